@@ -1,0 +1,29 @@
+"""Give each batch job its own GPUs, NPUs and RDMA adapters, and have the kernel enforce it."""
+
+from cgdev.api import Job, Node
+from cgdev.devices import Device, DeviceNode
+from cgdev.errors import (
+    BadInputError,
+    BusyError,
+    CgdevError,
+    CgdevWarning,
+    ConfigError,
+    NeedsRootError,
+    NodeFaultError,
+)
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BadInputError",
+    "BusyError",
+    "CgdevError",
+    "CgdevWarning",
+    "ConfigError",
+    "Device",
+    "DeviceNode",
+    "Job",
+    "NeedsRootError",
+    "Node",
+    "NodeFaultError",
+]

@@ -1,0 +1,5 @@
+import sys
+
+from cgdev.cli import main
+
+sys.exit(main())

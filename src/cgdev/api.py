@@ -1,0 +1,189 @@
+"""The public library: a Node, and the Jobs on it."""
+
+from __future__ import annotations
+
+import os
+
+from cgdev import node
+from cgdev.devices import Device, Request
+from cgdev.errors import BadInputError
+from cgdev.ledger import Lease, with_state
+from cgdev.site import Site
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Sequence
+    from typing import Any
+
+    from cgdev.site import PathArgument
+
+
+class Job:
+    """A job's lease. As a context manager, it is released on leaving."""
+
+    def __init__(self, site: Site, lease: Lease) -> None:
+        self._site = site
+        self._lease = lease
+
+    @property
+    def id(self) -> str:
+        return self._lease.job
+
+    @property
+    def user(self) -> str | None:
+        return self._lease.user
+
+    @property
+    def devices(self) -> list[Device]:
+        return [with_state(device, [self._lease], None) for device in self._lease.devices]
+
+    @property
+    def env(self) -> dict[str, str | None]:
+        """The variables to set in the job; None means unset.
+
+        This process's environment counts as the job's own, where that takes precedence.
+        """
+        return self._lease.env.changes(os.environ)
+
+    @property
+    def cgroup(self) -> str | None:
+        """The job's first cgroup, or None until it has one."""
+        return self._lease.cgroups[0].path if self._lease.cgroups else None
+
+    def join(self, pid: int) -> None:
+        """Confine a process, and the children that it starts from now on."""
+        self._lease = node.join(self._site, self.id, pid, self._lease.token)
+
+    def release(self) -> None:
+        """Kill what is left of the job and free its devices. A later job of this id is safe."""
+        if self._lease.token:
+            node.release(self._site, self.id, lambda lease: lease.token == self._lease.token)
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "job": self.id,
+            "user": self.user,
+            "state": "ending" if self._lease.ending else "active",
+            "devices": [device.as_json() for device in self.devices],
+            "cgroup": self.cgroup,
+            "env": self.env,
+        }
+
+    def __enter__(self) -> Job:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+    def __repr__(self) -> str:
+        return f"<Job {self.id!r}: {', '.join(d.name for d in self.devices) or 'no device'}>"
+
+
+class Node:
+    """This machine, or the one that `sysroot` or `topology` describes.
+
+    The keywords are the command's common options. The configuration is read once, here; the
+    hardware and the leases are read at each call.
+    """
+
+    def __init__(
+        self,
+        *,
+        sysroot: PathArgument = None,
+        topology: PathArgument = None,
+        config: PathArgument = None,
+        state_dir: PathArgument = None,
+        cgroup_parent: PathArgument = None,
+    ) -> None:
+        self._site = Site(
+            sysroot=sysroot,
+            topology=topology,
+            config=config,
+            state_dir=state_dir,
+            cgroup_parent=cgroup_parent,
+        )
+        _ = self._site.config
+
+    def devices(self, *, all: bool = False) -> list[Device]:
+        """Accelerators and RDMA adapters; with `all`, every other PCI function too."""
+        inventory = self._site.scan(thorough=True)
+        devices = node.current_ledger(self._site).annotate(inventory.devices)
+        return devices + inventory.others() if all else devices
+
+    def grant(
+        self,
+        job: str,
+        *,
+        gpus: int = 0,
+        npus: int = 0,
+        nics: int = 0,
+        model: str | None = None,
+        rdma: bool = False,
+        devices: str | Iterable[str] = (),
+        user: str | None = None,
+        pid: int | None = None,
+        dry_run: bool = False,
+    ) -> Job:
+        """Lease devices. `pid` joins the job at once, and its exit lets the lease be reaped."""
+        request = Request(gpus, npus, nics, model, bool(rdma), _selectors(devices))
+        terms = node.Terms(user=user, uid=_uid(user), pid=pid, keeper=pid)
+        if dry_run:
+            # With no token, a plan can neither join nor release the live job of its id.
+            return Job(self._site, node.plan(self._site, job, request, terms).replace(token=""))
+        return Job(self._site, node.grant(self._site, job, request, terms))
+
+    def run(
+        self,
+        command: Sequence[str],
+        *,
+        job: str | None = None,
+        gpus: int = 0,
+        npus: int = 0,
+        nics: int = 0,
+        model: str | None = None,
+        rdma: bool = False,
+        devices: str | Iterable[str] = (),
+        user: str | None = None,
+    ) -> int:
+        """Grant, run the command confined, release. Returns the status as a shell gives it."""
+        from cgdev import launch
+
+        if isinstance(command, str):
+            raise BadInputError("give the command as a list of words")
+        request = Request(gpus, npus, nics, model, bool(rdma), _selectors(devices))
+        job = f"run-{os.getpid()}-{os.urandom(2).hex()}" if job is None else job
+        return launch.run(self._site, job, request, user, [os.fspath(word) for word in command])
+
+    def jobs(self) -> list[Job]:
+        """Every job that has a lease, oldest first."""
+        return [Job(self._site, lease) for lease in node.current_ledger(self._site).leases.values()]
+
+    def job(self, job: str) -> Job:
+        return Job(self._site, node.live_lease(self._site.ledger(), job))
+
+    def release(self, job: str) -> None:
+        """Kill what is left of a job and free its devices. An unknown job is no error."""
+        node.release(self._site, job)
+
+    def prepare(self) -> None:
+        """At boot: have lazily made driver nodes created, and record the inventory."""
+        node.prepare(self._site)
+
+
+def _selectors(devices: str | Iterable[str]) -> tuple[str, ...]:
+    given = [devices] if isinstance(devices, str) else devices
+    return tuple(part.strip() for item in given for part in str(item).split(","))
+
+
+def _uid(user: str | None) -> int | None:
+    """A lease's user is a label, and need not have an account on this node."""
+    import pwd
+
+    if user is None:
+        return None
+    if not (isinstance(user, str) and user and user.isprintable()):
+        raise BadInputError(f"the user name {user!r} is empty or has a control character")
+    try:
+        return int(user) if user.isdecimal() else pwd.getpwnam(user).pw_uid
+    except KeyError:
+        return None

@@ -1,0 +1,126 @@
+"""The bpf(2) commands that device programs need. Each raises OSError as the kernel does.
+
+The layouts are those of union bpf_attr, which are the same on every architecture.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import struct
+
+from cgdev._linux import ffi, lib
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+PROG_LOAD, PROG_ATTACH, PROG_DETACH, PROG_GET_FD_BY_ID, OBJ_GET_INFO, PROG_QUERY = (
+    5,
+    8,
+    9,
+    13,
+    15,
+    16,
+)
+DEVICE_PROGRAM, DEVICE_HOOK = 15, 6
+ALLOW_OVERRIDE, ALLOW_MULTI, REPLACE = 1, 2, 4
+QUERY_EFFECTIVE = 1
+# Kernels 6.17 to 7.1 write past the end of a short query, and all accept trailing zeros.
+ATTRIBUTE_BYTES = 256
+MOST_PROGRAMS = 4096
+LOAD_TRIES = 10
+
+
+def _call(command: int, layout: str, *fields: object) -> tuple[int, bytes]:
+    attributes = ffi.new("char[]", ATTRIBUTE_BYTES)
+    struct.pack_into(f"={layout}", ffi.buffer(attributes), 0, *fields)
+    result = lib.cgdev_bpf(command, attributes, ATTRIBUTE_BYTES)
+    if result < 0:
+        number = ffi.errno
+        raise OSError(number, os.strerror(number))
+    return result, ffi.buffer(attributes)[:]
+
+
+def _address(buffer: Any) -> int:
+    return int(ffi.cast("uintptr_t", buffer))
+
+
+def load(code: bytes, name: str) -> int:
+    """Load a device program and return its descriptor."""
+    try:
+        try:
+            return _load(code, name, None)
+        except PermissionError:
+            return _load_unlimited(code, name)
+    except OSError as error:
+        # Asking for the verifier's log fails a good program when the buffer is too small, so it
+        # is asked for only now, and only its last words are kept.
+        log = ffi.new("char[]", 1 << 20)
+        try:
+            os.close(_load(code, name, log))
+        except OSError:
+            said = ffi.string(log).decode(errors="replace").splitlines()[-2:]
+            if said and error.errno in (errno.EINVAL, errno.EACCES, errno.E2BIG):
+                error.strerror = f"{error.strerror}; the verifier says: {'; '.join(said)}"
+        raise
+
+
+def _load_unlimited(code: bytes, name: str) -> int:
+    """Before Linux 5.11 a program counts against RLIMIT_MEMLOCK, and the error is EPERM."""
+    import resource
+
+    limits = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    try:
+        try:
+            resource.setrlimit(resource.RLIMIT_MEMLOCK, (resource.RLIM_INFINITY,) * 2)
+        except (ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_MEMLOCK, (limits[1], limits[1]))
+        return _load(code, name, None)
+    finally:
+        # The job may inherit this process's limits.
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, limits)
+
+
+def _load(code: bytes, name: str, log: Any) -> int:
+    instructions, licence = ffi.new("char[]", code), ffi.new("char[]", b"Apache-2.0")
+    program = DEVICE_PROGRAM, len(code) // 8, _address(instructions), _address(licence)
+    logging = (0, 0, 0) if log is None else (1, len(log), _address(log))
+    tries_left = LOAD_TRIES
+    while True:
+        try:
+            return _call(PROG_LOAD, "IIQQIIQ8x16s", *program, *logging, name.encode())[0]
+        except BlockingIOError:
+            # The verifier gives up with EAGAIN whenever a signal is pending.
+            tries_left -= 1
+            if not tries_left:
+                raise
+
+
+def attach(cgroup: int, program: int, flags: int = ALLOW_MULTI, replaced: int = 0) -> None:
+    _call(PROG_ATTACH, "IIIII", cgroup, program, DEVICE_HOOK, flags, replaced)
+
+
+def detach(cgroup: int, program: int) -> None:
+    _call(PROG_DETACH, "III", cgroup, program, DEVICE_HOOK)
+
+
+def query(cgroup: int, effective: bool = False) -> tuple[list[int], int]:
+    """The ids and the attach flags of a cgroup's own programs, or the ids of all that it runs."""
+    ids = ffi.new("uint32_t[]", MOST_PROGRAMS)
+    which = QUERY_EFFECTIVE if effective else 0
+    _, reply = _call(PROG_QUERY, "IIIIQI", cgroup, DEVICE_HOOK, which, 0, _address(ids), len(ids))
+    flags, count = struct.unpack_from("=12xI8xI", reply)
+    return list(ids[0:count]), flags
+
+
+def open_program(program_id: int) -> int:
+    return _call(PROG_GET_FD_BY_ID, "I", program_id)[0]
+
+
+def describe(program: int) -> tuple[int, str]:
+    """A program's id and name."""
+    info = ffi.new("char[]", 80)
+    _call(OBJ_GET_INFO, "IIQ", program, len(info), _address(info))
+    program_id, name = struct.unpack("=4xI56x16s", ffi.buffer(info))
+    return program_id, name.rstrip(b"\0").decode(errors="replace")

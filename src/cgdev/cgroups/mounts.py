@@ -1,0 +1,94 @@
+"""Finds the hierarchy that controls devices, and a process's place in it."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from cgdev.errors import NodeFaultError, cause
+from cgdev.files import read_text
+from cgdev.records import Record
+
+
+class Hierarchy(Record):
+    version: int
+    mount_point: str
+    # The cgroup that is mounted there. It is not "/" in some containers.
+    root: str
+    device: int
+
+    def cgroup_of(self, pid: int) -> str:
+        """The directory of the cgroup that a process is in."""
+        name = self.name_of(pid)
+        if not is_within(name, self.root) or "/../" in f"{name}/":
+            raise NodeFaultError(f"pid {pid} is in the cgroup {name}, which is not mounted here")
+        return os.path.normpath(f"{self.mount_point}/{name[len(self.root) :]}")
+
+    def name_of(self, pid: int) -> str:
+        # The kernel allows no newline in a cgroup's name, so a user cannot forge a line.
+        for line in read_text(f"/proc/{pid}/cgroup").split("\n")[:-1]:
+            number, controllers, name = line.split(":", 2)
+            if "devices" in controllers.split(",") if self.version == 1 else number == "0":
+                return name
+        raise NodeFaultError(f"pid {pid} is in no cgroup of the hierarchy at {self.mount_point}")
+
+
+def is_within(path: str, ancestor: str) -> bool:
+    return f"{path}/".startswith(f"{ancestor.rstrip('/')}/")
+
+
+def default() -> Hierarchy:
+    """A hybrid host uses v1, where its devices controller is."""
+    found = _mounted()
+    if not found:
+        raise NodeFaultError(
+            "no devices controller: neither cgroup v1's devices hierarchy nor cgroup2 is mounted"
+        )
+    return min(found, key=lambda hierarchy: (hierarchy.version, len(hierarchy.root)))
+
+
+def containing(directory: str) -> Hierarchy:
+    """The hierarchy of a directory, by its file system: files of the right names prove nothing."""
+    try:
+        device = os.stat(f"{directory}/").st_dev
+    except OSError as error:
+        raise NodeFaultError(f"cannot use the cgroup {directory}: {cause(error)}") from None
+    for hierarchy in reversed(_mounted()):
+        if hierarchy.device == device and is_within(directory, hierarchy.mount_point):
+            return hierarchy
+    raise NodeFaultError(
+        f"{directory} has no devices controller: it is neither in cgroup v1's devices hierarchy "
+        "nor in cgroup2"
+    )
+
+
+def _mounted() -> list[Hierarchy]:
+    found = []
+    for line in read_text("/proc/self/mountinfo").split("\n"):
+        if " - cgroup" not in line:
+            continue
+        mount, _, source = (part.split(" ") for part in line.partition(" - "))
+        if source[0] == "cgroup2" or (source[0] == "cgroup" and "devices" in source[2].split(",")):
+            hierarchy = Hierarchy(
+                version=2 if source[0] == "cgroup2" else 1,
+                mount_point=_unescape(mount[4]),
+                root=_unescape(mount[3]),
+                device=os.makedev(*map(int, mount[2].split(":"))),
+            )
+            if _is_visible(hierarchy):
+                found.append(hierarchy)
+    return found
+
+
+def _is_visible(hierarchy: Hierarchy) -> bool:
+    """A mount stays listed when another is mounted over it."""
+    try:
+        return os.stat(hierarchy.mount_point).st_dev == hierarchy.device
+    except OSError:
+        return False
+
+
+def _unescape(field: str) -> str:
+    if "\\" not in field:
+        return field
+    return re.sub(r"\\([0-7]{3})", lambda found: chr(int(found[1], 8)), field)

@@ -1,0 +1,141 @@
+"""The life of a cgroup, which is alike on v1 and v2: make, enter, empty, remove."""
+
+from __future__ import annotations
+
+import errno
+import os
+import time
+
+from cgdev.errors import NodeFaultError, cause
+from cgdev.files import read_bytes
+
+# A cgroup that is removed while one of its files is open gives ENODEV.
+VANISHED = (errno.ENOENT, errno.ENODEV)
+PIDFDS_AT_ONCE = 200
+
+
+def name_for(job: str, token: str) -> str:
+    """A name that shows the job. The token makes sure that it is no one else's cgroup."""
+    plain = "".join(c if c.isascii() and (c.isalnum() or c in "._-") else "_" for c in job[:100])
+    return f"cgdev-{plain}-{token}"
+
+
+def make(path: str) -> None:
+    try:
+        try:
+            os.mkdir(path, 0o755)
+        except FileExistsError:
+            # The ledger shows the name first, so the owner of a delegated parent could race us.
+            if os.stat(path).st_uid != 0:
+                raise
+        # A hook runs under the job's umask, and the job must be able to read its own cgroup.
+        os.chmod(path, 0o755)
+    except OSError as error:
+        raise NodeFaultError(f"cannot make the cgroup {path}: {cause(error)}") from None
+
+
+def write(path: str, text: str) -> None:
+    descriptor = os.open(path, os.O_WRONLY)
+    try:
+        os.write(descriptor, text.encode())
+    finally:
+        os.close(descriptor)
+
+
+def enter(path: str, pid: int) -> None:
+    """Move a process with all of its threads. Its children stay where they are."""
+    try:
+        write(f"{path}/cgroup.procs", str(pid))
+    except OSError as error:
+        raise NodeFaultError(f"cannot move pid {pid} into {path}: {cause(error)}") from None
+
+
+def subtree(path: str) -> list[str]:
+    """The cgroup and those below it, parents first. Empty if it is gone."""
+    found, pending = [], [path]
+    while pending:
+        directory = pending.pop()
+        try:
+            with os.scandir(directory) as entries:
+                pending += [entry.path for entry in entries if entry.is_dir()]
+            found.append(directory)
+        except OSError as error:
+            if error.errno not in VANISHED:
+                raise
+    return found
+
+
+def members(path: str) -> list[int]:
+    """The processes in a subtree. One in a pid namespace that is out of sight shows as 0."""
+    pids: set[int] = set()
+    for directory in subtree(path):
+        try:
+            pids.update(map(int, read_bytes(f"{directory}/cgroup.procs").split()))
+        except OSError as error:
+            # A threaded cgroup has no list of its own; its parent's covers it.
+            if error.errno not in (*VANISHED, errno.EOPNOTSUPP):
+                raise
+    return sorted(pids)
+
+
+def remove(path: str) -> bool:
+    """Remove a subtree if it is empty. That the kernel agrees is the proof that it is."""
+    for directory in reversed(subtree(path)):
+        try:
+            os.rmdir(directory)
+        except OSError as error:
+            if error.errno == errno.EBUSY:
+                return False
+            if error.errno not in VANISHED:
+                raise
+    return True
+
+
+def destroy(path: str, deadline: float) -> bool:
+    """Kill what is in a subtree and remove it. False if something outlives the deadline."""
+    pause = 0.0005
+    while not remove(path):
+        _kill(path)
+        if time.monotonic() > deadline:
+            return remove(path)
+        time.sleep(pause)
+        pause = min(2 * pause, 0.05)
+    return True
+
+
+def _kill(path: str) -> None:
+    try:
+        write(f"{path}/cgroup.kill", "1")
+    except FileNotFoundError:
+        # v1, and v2 before Linux 5.14. A process that forks meanwhile is met on the next round.
+        pids = [pid for pid in members(path) if pid > 0]
+        for start in range(0, len(pids), PIDFDS_AT_ONCE):
+            _kill_members(path, pids[start : start + PIDFDS_AT_ONCE])
+
+
+def _kill_members(path: str, pids: list[int]) -> None:
+    """Pin each pid, then check that it is still inside, so that no reused pid is hit."""
+    import signal
+
+    pinned: dict[int, int | None] = {}
+    try:
+        for pid in pids:
+            try:
+                pinned[pid] = os.pidfd_open(pid)
+            except ProcessLookupError:
+                continue
+            except (OSError, AttributeError):
+                pinned[pid] = None  # Before Linux 5.3 the second look is all there is.
+        for pid in pinned.keys() & set(members(path)):
+            pidfd = pinned[pid]
+            try:
+                if pidfd is None:
+                    os.kill(pid, signal.SIGKILL)
+                else:
+                    signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+            except ProcessLookupError:
+                continue
+    finally:
+        for pidfd in pinned.values():
+            if pidfd is not None:
+                os.close(pidfd)

@@ -1,0 +1,58 @@
+"""The cgdev command. Each subcommand is a module with `add_arguments` and `main`."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from cgdev.errors import CgdevError, NodeFaultError, cause_with_path, printable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+RUN_REFUSED = 125
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    import warnings
+
+    from cgdev.cli import parser
+
+    reopen_closed_streams()
+    arguments = parser.parse(sys.argv[1:] if argv is None else argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: say(f"warning: {message}")
+            status: int = arguments.module.main(arguments)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        # The reader has gone, as `head` does. Python would complain again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 141
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        say(cause_with_path(error))
+        if arguments.subcommand == "run":
+            return RUN_REFUSED
+        return error.status if isinstance(error, CgdevError) else NodeFaultError.status
+
+
+def say(message: str) -> None:
+    """One line on standard error."""
+    try:
+        print(f"cgdev: {printable(message)}", file=sys.stderr, flush=True)
+    except OSError:
+        pass  # The exit status still tells.
+
+
+def reopen_closed_streams() -> None:
+    """Some hooks start with streams closed, whose place the next file opened would take."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+    for name, number in (("stdout", 1), ("stderr", 2)):
+        if getattr(sys, name) is None:
+            setattr(sys, name, os.fdopen(number, "w", closefd=False))

@@ -1,0 +1,18 @@
+"""cgdev join"""
+
+from __future__ import annotations
+
+import argparse
+
+from cgdev import node
+from cgdev.cli import parser
+
+
+def add_arguments(command: argparse.ArgumentParser) -> None:
+    command.add_argument("job", metavar="JOB")
+    command.add_argument("--pid", type=int, required=True, help="the process to move")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    node.join(parser.site(arguments), arguments.job, arguments.pid)
+    return 0

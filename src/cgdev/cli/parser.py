@@ -1,0 +1,96 @@
+"""The argument parser, and the arguments that several commands share."""
+
+from __future__ import annotations
+
+import argparse
+
+import cgdev
+from cgdev.errors import printable
+from cgdev.site import Site
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from typing import Any, NoReturn
+
+COMMANDS = {
+    "list": "show the accelerators and RDMA adapters",
+    "run": "grant devices, run a command confined to them, release them",
+    "grant": "lease devices to a job and set up its cgroup",
+    "join": "move a process into a job",
+    "env": "print a job's variables, for a shell to eval",
+    "release": "end what is left of a job and free its devices",
+    "jobs": "show the jobs that have a lease",
+    "prepare": "at boot: have driver nodes created, and record the inventory",
+    "demo": "confine two jobs on a built-in sample node",
+}
+OPTIONS = {
+    "sysroot": ("DIR", "read the hardware's sys/, proc/ and dev/ below DIR"),
+    "topology": ("FILE", "read an hwloc XML file: list and plan only"),
+    "config": ("FILE", "in place of /etc/cgdev/cgdev.toml"),
+    "state_dir": ("DIR", "in place of /run/cgdev and /var/lib/cgdev"),
+    "cgroup_parent": ("DIR", "make job cgroups below DIR, on cgroup v1 or v2"),
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        # An abbreviation that works today would break when a later release adds an option.
+        super().__init__(allow_abbrev=False, **settings)
+        group = self.add_argument_group("options of every command")
+        for name, (value, summary) in OPTIONS.items():
+            flag = f"--{name.replace('_', '-')}"
+            group.add_argument(flag, metavar=value, help=summary, default=argparse.SUPPRESS)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {printable(message)}\nSee '{self.prog} --help'.\n")
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = Parser(prog="cgdev", description=cgdev.__doc__)
+    parser.add_argument("--version", action="version", version=f"cgdev {cgdev.__version__}")
+    commands = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        # Import only what can be the command.
+        if name in argv:
+            module = __import__(f"cgdev.cli.{name}", fromlist=["main"])
+            module.add_arguments(command)
+            command.set_defaults(module=module)
+    return parser.parse_args(argv)
+
+
+def options(arguments: argparse.Namespace) -> dict[str, str]:
+    """The common options that were given, as keywords for a Node or a Site."""
+    return {name: value for name, value in vars(arguments).items() if name in OPTIONS}
+
+
+def node(arguments: argparse.Namespace) -> cgdev.Node:
+    return cgdev.Node(**options(arguments))
+
+
+def site(arguments: argparse.Namespace) -> Site:
+    """For the commands that must work while the config file is broken."""
+    return Site(**options(arguments))
+
+
+def add_request(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("the request (none means no accelerator)")
+    for name, what in (("gpus", "GPUs"), ("npus", "NPUs"), ("nics", "RDMA adapters")):
+        group.add_argument(f"--{name}", type=int, default=0, metavar="N", help=f"any N {what}")
+    group.add_argument("--model", metavar="TEXT", help="count only models whose name has TEXT")
+    group.add_argument("--rdma", action="store_true", help="ready the job for host RDMA")
+    group.add_argument(
+        "--device",
+        action="append",
+        default=[],
+        metavar="D",
+        help="a name, UUID, node path or PCI address; repeat it, or separate with commas",
+    )
+    parser.add_argument("--dry-run", action="store_true", help="show the plan and change nothing")
+
+
+def request(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The request, as keywords for Node.grant and Node.run."""
+    names = ("gpus", "npus", "nics", "model", "rdma", "user")
+    return {"devices": arguments.device, **{name: getattr(arguments, name) for name in names}}

@@ -1,0 +1,157 @@
+"""The records that every other module passes around."""
+
+from __future__ import annotations
+
+import re
+
+from cgdev.records import Record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+class DeviceNode(Record):
+    """A character device. `path` is as a job sees it, never below a sysroot."""
+
+    path: str
+    major: int
+    minor: int
+
+
+class PciFunction(Record):
+    address: str
+    class_id: int
+    vendor: int
+    device: int
+    subvendor: int = 0
+    subdevice: int = 0
+    numa: tuple[int, ...] = ()
+    # From the host bridge down to the port that the function hangs on.
+    bridges: tuple[str, ...] = ()
+    # These two come from an XML file alone. On a node, sysfs is asked each time.
+    label: str | None = None
+    verbs: tuple[str, ...] = ()
+
+    @property
+    def directory(self) -> str:
+        return f"/sys/bus/pci/devices/{self.address}"
+
+
+class Device(Record):
+    """A card, a chip or a partition: the smallest thing that a job can be given.
+
+    The attributes that `as_json` reports are public. The rest are cgdev's own.
+    """
+
+    # The provider's stable identity, which leases refer to.
+    id: str
+    family: str
+    kind: str
+    vendor: str
+    model: str
+    pci: str | None
+    name: str = ""
+    uuid: str | None = None
+    numa: tuple[int, ...] = ()
+    nodes: tuple[DeviceNode, ...] = ()
+    state: str = "free"
+    reason: str | None = None
+    jobs: tuple[str, ...] = ()
+    # The number that the vendor's tool shows on the host. It is not the minor.
+    vendor_index: int | None = None
+    # A family's further facts, as JSON values: an adapter's ports, for example.
+    details: dict[str, Any] = {}
+
+    # False for what is never leased: a shared adapter, or a function that is no accelerator.
+    exclusive: bool = True
+    # For a partition, the id of its card and its place there.
+    card: str | None = None
+    partition: int | None = None
+    bridges: tuple[str, ...] = ()
+    # Devices of one hive have direct links to each other.
+    hive: str | None = None
+    # A GPU inside the CPU, which a count picks only on a node that has no other.
+    integrated: bool = False
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    @property
+    def working(self) -> bool:
+        return self.state not in ("missing", "unusable")
+
+    def unusable(self, reason: str) -> Device:
+        return self.replace(state="unusable", reason=reason)
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "kind": self.kind,
+            "vendor": self.vendor,
+            "model": self.model,
+            "pci": self.pci,
+            "uuid": self.uuid,
+            "numa": list(self.numa),
+            "state": self.state,
+            "reason": self.reason,
+            "jobs": list(self.jobs),
+            "nodes": [{"path": n.path, "major": n.major, "minor": n.minor} for n in self.nodes],
+            "vendor_index": self.vendor_index,
+            "details": self.details,
+        }
+
+
+def dump_device(device: Device) -> dict[str, Any]:
+    """What the state files keep of a device: enough to list it after it is gone."""
+    kept = {**device.as_json(), "id": device.id, "family": device.family, "card": device.card}
+    for transient in ("state", "reason", "jobs"):
+        del kept[transient]
+    return kept
+
+
+def load_device(kept: dict[str, Any]) -> Device:
+    nodes = tuple(DeviceNode(**node) for node in kept["nodes"])
+    return Device(**{**kept, "numa": tuple(kept["numa"]), "nodes": nodes})
+
+
+class Request(Record):
+    """What a job asks for. Named devices come on top of the counts."""
+
+    gpus: int = 0
+    npus: int = 0
+    nics: int = 0
+    model: str | None = None
+    rdma: bool = False
+    devices: tuple[str, ...] = ()
+
+
+class Pool(Record):
+    """Devices of which a vendor's rule lets a job take any. A lower rank is preferred."""
+
+    ids: frozenset[str]
+    rank: int = 0
+
+
+class PlacementRule(Record):
+    """A vendor's limit on a request of one size: it must be met from a single pool."""
+
+    text: str
+    pools: list[Pool]
+
+
+def pci_address(text: str) -> str | None:
+    """Spell an address as sysfs does, given lspci's or nvidia-smi's form; None if it is none."""
+    found = re.fullmatch(r"(?:([\da-f]{1,8}):)?([\da-f]{1,2}):([\da-f]{1,2})\.([0-7])", text, re.I)
+    if not found:
+        return None
+    return format_pci(*(int(part or "0", 16) for part in found.groups()))
+
+
+def format_pci(domain: int, bus: int, slot: int, function: int) -> str:
+    return f"{domain:04x}:{bus:02x}:{slot:02x}.{function:x}"
+
+
+def pci_order(address: str) -> tuple[int, str]:
+    """A sort key that puts domain 10000 after domain ffff."""
+    return len(address), address

@@ -1,0 +1,85 @@
+"""A job's variables, in the numbering that the job itself sees. It does no I/O."""
+
+from __future__ import annotations
+
+from cgdev import placement
+from cgdev.devices import Device
+from cgdev.records import Record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping, Sequence
+
+    from cgdev.config import Config
+    from cgdev.inventory import Inventory
+
+
+class Environment(Record):
+    # These follow from the lease or from the site, and replace the job's own. None unsets.
+    forced: dict[str, str | None]
+    # These give way to a value that the job already has.
+    defaults: dict[str, str]
+
+    def changes(self, own: Mapping[str, str]) -> dict[str, str | None]:
+        """What to set and unset in a job whose environment is `own`."""
+        return {**{name: own.get(name, v) for name, v in self.defaults.items()}, **self.forced}
+
+
+def for_job(
+    inventory: Inventory, held: Sequence[Device], config: Config, rdma: bool
+) -> Environment:
+    selection = device_selection(inventory, held, confined=not config.audit)
+    leased = [device for device in held if device.kind == "rdma"]
+    if not (rdma or leased):
+        return Environment(selection, {})
+    defaults = _rdma_defaults(inventory, held, leased, rdma)
+    return Environment({**config.rdma_env, **selection}, defaults)
+
+
+def device_selection(
+    inventory: Inventory, held: Sequence[Device], confined: bool
+) -> dict[str, str | None]:
+    ids = {device.id for device in held}
+    bystanding: dict[str, str | None] = {}
+    selecting: dict[str, str | None] = {}
+    for family, provider in inventory.providers.items():
+        working = inventory.working(family)
+        mine = [device for device in working if device.id in ids]
+        variables = provider.variables(mine, mine if confined else working)
+        # Runtimes read each other's variables. A family that the job holds overrules one that it
+        # does not, and among those a value overrules an unset.
+        target = selecting if mine else bystanding
+        target.update({k: v for k, v in variables.items() if v is not None or k not in target})
+    return dict(sorted({**bystanding, **selecting}.items()))
+
+
+def _rdma_defaults(
+    inventory: Inventory, held: Sequence[Device], leased: list[Device], switched_on: bool
+) -> dict[str, str]:
+    accelerators = [device for device in held if device.kind != "rdma"]
+    if leased:
+        adapters = [device for device in leased if device.details.get("verbs")]
+    else:
+        shared = [d for d in inventory.devices if d.kind == "rdma" and not d.exclusive]
+        live = [d for d in shared if d.details.get("verbs") and placement.active_ports(d)]
+        adapters = placement.nearest([d for d in live if d.working], accelerators)
+    if not adapters:
+        return {}
+    ports = ",".join(
+        f"{adapter.details['interface']}:{port}"
+        for adapter in adapters
+        for port in placement.active_ports(adapter) or [1]
+    )
+    defaults = {"UCX_NET_DEVICES": ports}
+    if leased:
+        # Without the "=", mlx5_1 would match mlx5_10 too.
+        defaults["NCCL_IB_HCA"] = f"={ports}"
+
+    def transports(devices: Sequence[Device]) -> list[tuple[str, ...]]:
+        return [inventory.providers[device.family].ucx_transports(device) for device in devices]
+
+    if switched_on and all(transports(adapters)):
+        gpu = [name for names in transports(accelerators) for name in names]
+        local = ["sm", "self", *gpu] if gpu else []
+        defaults["UCX_TLS"] = ",".join(dict.fromkeys([*transports(adapters)[0], *local]))
+    return defaults

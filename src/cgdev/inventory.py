@@ -1,0 +1,147 @@
+"""What a node has: the topology, each provider's answers and the recorded names, put together."""
+
+from __future__ import annotations
+
+from cgdev import names, providers
+from cgdev.devices import Device, DeviceNode, PciFunction
+from cgdev.errors import NodeFaultError, cause_with_path, warn
+from cgdev.providers import bystanders
+from cgdev.providers.base import Provider, Survey
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from cgdev.config import Config
+    from cgdev.sysroot import Sysroot
+
+
+class Inventory:
+    """One scan. With no `root` the functions come from an XML file and have no nodes."""
+
+    def __init__(
+        self,
+        root: Sysroot | None,
+        functions: list[PciFunction],
+        config: Config,
+        recorded: list[Device],
+        *,
+        thorough: bool = False,
+    ) -> None:
+        self.root = root
+        self.providers = {p.family: p for p in providers.for_config(config)}
+        self.claimed: dict[str, list[PciFunction]] = {family: [] for family in self.providers}
+        self.unclaimed: list[PciFunction] = []
+        self.control_nodes: dict[str, list[DeviceNode]] = {}
+        # Majors on which a job may open only what it was given.
+        self.withheld: set[int] = set()
+        # Of those, the ones with nodes that could not be traced to their devices.
+        self.untraced: set[int] = set()
+        self._found: list[Device] = []
+        try:
+            self._sort_out(functions)
+            for family, provider in self.providers.items():
+                cards = [card for card in recorded if card.family == family]
+                self._survey(provider, cards, thorough)
+        except OSError as error:
+            raise NodeFaultError(
+                f"cannot tell the devices apart: {cause_with_path(error)}"
+            ) from None
+        self.name(recorded)
+
+    def _sort_out(self, functions: list[PciFunction]) -> None:
+        for function in functions:
+            for family, provider in self.providers.items():
+                if provider.claims(function, self.root):
+                    self.claimed[family].append(function)
+                    break
+            else:
+                self.unclaimed.append(function)
+
+    def _survey(self, provider: Provider, recorded: list[Device], thorough: bool) -> None:
+        functions = self.claimed[provider.family]
+        if self.root is None:
+            self._found += map(provider.describe, functions)
+            return
+        majors = provider.withheld_majors(self.root, present=bool(functions or recorded))
+        try:
+            devices = provider.discover(Survey(self.root, functions, recorded, thorough))
+            self.control_nodes[provider.family] = (
+                provider.control_nodes(self.root) if devices else []
+            )
+        # Whatever a driver's files do to one provider, the other families go on working.
+        except Exception as error:
+            reason = f"cannot read the {provider.family} devices: {cause_with_path(error)}"
+            warn(reason)
+            devices = _as_unusable(provider, functions, recorded, reason)
+        majors.update(node.major for device in devices if device.exclusive for node in device.nodes)
+        self.withheld |= majors
+        if any(device.exclusive and not device.working for device in devices):
+            self.untraced |= majors
+        self._found += devices
+
+    def name(self, recorded: list[Device]) -> None:
+        """Set `devices`, in the order of their names, and `record`, which is what to keep."""
+        prefixes = {family: provider.prefix for family, provider in self.providers.items()}
+        self._named, self.record = names.assign(self._found, recorded, prefixes)
+        self.devices = sorted(self._named, key=names.order)
+
+    def working(self, family: str) -> list[Device]:
+        """A family's working devices in the vendor's order, which a name need not follow."""
+        return [device for device in self._named if device.family == family and device.working]
+
+    def complaints(self, family: str) -> list[str]:
+        return self.providers[family].complaints(self.root) if self.root else []
+
+    def exclusive_nodes(self) -> set[tuple[int, int]]:
+        """The numbers of every node that only a lease may open."""
+        return {(n.major, n.minor) for d in self.devices if d.exclusive for n in d.nodes}
+
+    def bystanders(self) -> list[DeviceNode]:
+        """Nodes on the withheld majors that are no accelerator's."""
+        if self.root is None:
+            return []
+        shared = [f for family, fs in self.claimed.items() if self._shares(family) for f in fs]
+        try:
+            nodes = bystanders.find(self.root, self.unclaimed + shared, self.withheld)
+        except (OSError, ValueError) as error:
+            warn(f"some ordinary devices will be refused: {cause_with_path(error)}")
+            return []
+        owned = self.exclusive_nodes()
+        return [node for node in nodes if (node.major, node.minor) not in owned]
+
+    def _shares(self, family: str) -> bool:
+        return not any(device.exclusive for device in self._found if device.family == family)
+
+    def others(self) -> list[Device]:
+        """Every PCI function that belongs to no family."""
+        from cgdev import pci_names
+
+        labels = pci_names.look_up({(f.vendor, f.device) for f in self.unclaimed})
+        devices = []
+        for function in self.unclaimed:
+            vendor, model = labels[function.vendor, function.device]
+            device = Device(
+                id=function.address,
+                name=function.address,
+                family="",
+                kind="other",
+                vendor=vendor or f"{function.vendor:04x}",
+                model=model or function.label or f"{function.vendor:04x}:{function.device:04x}",
+                pci=function.address,
+                numa=function.numa,
+                details={"class": f"{function.class_id:04x}"},
+                exclusive=False,
+            )
+            devices.append(device)
+        return devices
+
+
+def _as_unusable(
+    provider: Provider, functions: list[PciFunction], recorded: list[Device], reason: str
+) -> list[Device]:
+    """Rows for a family whose provider failed. The record knows its second chips and its nodes."""
+    on_bus = {None, *(function.address for function in functions)}
+    devices = {function.address: provider.describe(function) for function in functions}
+    for card in recorded:
+        if card.pci in on_bus:
+            devices[card.id] = card.replace(exclusive=devices.get(card.id, card).exclusive)
+    return [device.unusable(reason) for device in devices.values()]

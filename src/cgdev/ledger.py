@@ -1,0 +1,149 @@
+"""Which job has which device: leases and busy marks, in one file that ends with the boot."""
+
+from __future__ import annotations
+
+from cgdev import state
+from cgdev.devices import Device, dump_device, load_device
+from cgdev.environment import Environment
+from cgdev.files import boot_id
+from cgdev.processes import Process
+from cgdev.records import Record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+    from typing import Any
+
+
+class JobCgroup(Record):
+    path: str
+    version: int
+    # None for one that cgdev makes, and so may empty and remove. For a scheduler's own, its
+    # inode: the scheduler may use the same path again for another job.
+    inode: int | None = None
+
+    @property
+    def made(self) -> bool:
+        return self.inode is None
+
+
+class Lease(Record):
+    job: str
+    # Tells this run from an earlier one under the same id.
+    token: str
+    user: str | None
+    uid: int | None
+    # The request with its devices as ids, to tell a repeated grant from a different one.
+    request: dict[str, Any]
+    devices: list[Device]
+    # The whitelist as of the grant, the same for each of the job's cgroups. None in audit mode.
+    rules: list[str] | None
+    env: Environment
+    rdma: bool
+    granted: float
+    keeper: Process | None = None
+    scheduler: str | None = None
+    cgroup_parent: str | None = None
+    cgroups: list[JobCgroup] = []
+    # Set by release. The lease then lasts only until its cgroups are empty.
+    ending: bool = False
+    survivors: list[int] = []
+
+
+class BusyMark(Record):
+    """Processes that hold a device with no lease."""
+
+    holders: list[Process]
+    # The device numbers of its nodes, so that the holders can be checked again without a scan.
+    numbers: list[int]
+
+
+class Ledger:
+    """The file as it was read. To change it, read it and save it under the lock."""
+
+    def __init__(self, directory: str | None) -> None:
+        """With no directory the ledger is empty, and cannot be saved."""
+        self.leases: dict[str, Lease] = {}
+        self.busy: dict[str, BusyMark] = {}
+        self._path = f"{directory}/leases.json"
+        if directory is not None:
+            remedy = "no device is handed out until you end this node's jobs and move it away"
+            state.load(self._path, self._parse, remedy)
+
+    def _parse(self, document: dict[str, Any]) -> None:
+        # A state directory on disk outlasts a reboot, but no job does.
+        if document["boot"] != boot_id():
+            return
+        for kept in document["leases"]:
+            lease = Lease(**kept)
+            lease.devices = [load_device(device) for device in kept["devices"]]
+            lease.env = Environment(**kept["env"])
+            lease.keeper = Process(**kept["keeper"]) if kept["keeper"] else None
+            lease.cgroups = [JobCgroup(**cgroup) for cgroup in kept["cgroups"]]
+            self.leases[lease.job] = lease
+        for identity, mark in document["busy"].items():
+            self.busy[identity] = BusyMark([Process(**p) for p in mark["holders"]], mark["numbers"])
+
+    def save(self) -> None:
+        leases = [
+            {
+                **vars(lease),
+                "devices": [dump_device(device) for device in lease.devices],
+                "env": vars(lease.env),
+                "keeper": vars(lease.keeper) if lease.keeper else None,
+                "cgroups": [vars(cgroup) for cgroup in lease.cgroups],
+            }
+            for lease in self.leases.values()
+        ]
+        busy = {
+            identity: {"holders": [vars(p) for p in mark.holders], "numbers": mark.numbers}
+            for identity, mark in self.busy.items()
+        }
+        state.save(self._path, {"boot": boot_id(), "leases": leases, "busy": busy})
+
+    def owners(self, devices: Iterable[Device]) -> dict[str, list[Lease]]:
+        """The leases on each device, by its id.
+
+        A card can be split or made whole under a lease, so a lease on a card also covers its
+        partitions, and a lease on a partition covers the whole card.
+        """
+        exact: dict[str, list[Lease]] = {}
+        parts: dict[str, list[Lease]] = {}
+        for lease in self.leases.values():
+            for device in lease.devices:
+                exact.setdefault(device.id, []).append(lease)
+            for card in {device.card for device in lease.devices if device.card}:
+                parts.setdefault(card, []).append(lease)
+        return {
+            d.id: exact.get(d.id, []) + (exact.get(d.card, []) if d.card else parts.get(d.id, []))
+            for d in devices
+        }
+
+    def annotate(self, devices: list[Device]) -> list[Device]:
+        """Give each device its jobs and its state."""
+        owners = self.owners(devices)
+        return [with_state(d, owners[d.id], self.busy.get(d.id)) for d in devices]
+
+
+def with_state(device: Device, leases: list[Lease], mark: BusyMark | None) -> Device:
+    if not (leases or mark):
+        return device
+    device = device.replace(jobs=tuple(lease.job for lease in leases))
+    if not device.working:
+        return device
+    if not all(lease.ending for lease in leases):
+        return device.replace(state="leased")
+    reasons = [
+        f"job {lease.job} has ended, but {name_pids(lease.survivors)} has not exited"
+        for lease in leases
+    ]
+    if mark:
+        reasons.append(f"{name_pids([p.pid for p in mark.holders])} holds it with no lease")
+    return device.replace(state="busy", reason="; ".join(reasons))
+
+
+def name_pids(pids: list[int]) -> str:
+    if not pids:
+        return "a process"
+    others = ", ".join(map(str, pids[1:8])) + (", ..." if len(pids) > 8 else "")
+    return f"pid {pids[0]}" + (f" (with {others})" if others else "")

@@ -1,0 +1,104 @@
+"""The record of the node's cards, which keeps a name with its card for good."""
+
+from __future__ import annotations
+
+import os
+
+from cgdev import state
+from cgdev.devices import Device, dump_device, load_device
+from cgdev.errors import NodeFaultError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+class CardRecord:
+    """The file in /var/lib, with a stand-in in /run for as long as /var cannot be written."""
+
+    def __init__(self, lib_directory: str, run_directory: str) -> None:
+        self._lasting = f"{lib_directory}/inventory.json"
+        self._stand_in = f"{run_directory}/inventory-unsaved.json"
+
+    def load(self) -> list[Device]:
+        remedy = "move it away, and the cards are named afresh; leases are not affected"
+        for path in (self._stand_in, self._lasting):
+            cards = state.load(path, _parse, remedy)
+            if cards is not None:
+                return cards
+        return []
+
+    def save(self, cards: list[Device]) -> None:
+        """The caller holds the lock."""
+        document = {"cards": [dump_device(card) for card in cards]}
+        try:
+            state.save(self._lasting, document, sync=True)
+        except NodeFaultError:
+            state.save(self._stand_in, document)
+        else:
+            if os.path.exists(self._stand_in):
+                os.unlink(self._stand_in)
+
+
+def _parse(document: dict[str, Any]) -> list[Device]:
+    return [load_device(card) for card in document["cards"]]
+
+
+def assign(
+    found: list[Device], recorded: list[Device], prefixes: dict[str, str]
+) -> tuple[list[Device], list[Device]]:
+    """Name what was found, and add what was lost. Returns that list and the record to keep.
+
+    `prefixes` gives each family's name prefix. Recorded cards of other families are ignored.
+    """
+    cards = {card.id: card for card in recorded}
+    taken = {card.name for card in recorded}
+    # Until its driver has spoken, the vendor's order is unknown and a family's names may change.
+    settled = {device.family for device in found if device.working}
+    names: dict[str, str] = {}
+    counters = dict.fromkeys(prefixes.values(), 0)
+    devices = []
+    for device in sorted(found, key=lambda device: device.family not in settled):
+        key = device.card or device.id
+        known = cards.get(key)
+        if known and known.family != device.family:
+            known = None  # Another kind of card is in the slot now.
+        if key not in names:
+            prefix = prefixes[device.family]
+            while not known and f"{prefix}{counters[prefix]}" in taken:
+                counters[prefix] += 1
+            names[key] = known.name if known else f"{prefix}{counters[prefix]}"
+            taken.add(names[key])
+        named = device.replace(name=names[key])
+        if device.card:
+            devices.append(named.replace(name=f"{named.name}.{device.partition}"))
+            # Partitions come and go, so only their card is recorded.
+            cards[key] = known or _as_recorded(
+                named.replace(id=key, card=None, uuid=None, nodes=())
+            )
+        else:
+            devices.append(named)
+            if device.working or (not known and device.family in settled):
+                # A UUID that only the vendor's library knows is not forgotten at a job's start.
+                uuid = device.uuid or (known.uuid if known else None)
+                cards[key] = _as_recorded(named.replace(uuid=uuid))
+    lost = [
+        card.replace(state="missing", reason="it was recorded on this node and is gone", nodes=())
+        for card in cards.values()
+        if card.id not in names and card.family in prefixes
+    ]
+    return devices + lost, list(cards.values())
+
+
+def _as_recorded(device: Device) -> Device:
+    # A port's state changes by the minute, and the record must not be rewritten each time.
+    details = {key: value for key, value in device.details.items() if key != "ports"}
+    return load_device({**dump_device(device), "details": details})
+
+
+def order(device: Device) -> tuple[int, str, int, int]:
+    """A sort key: GPUs, NPUs, the site's own families, then adapters, each by number."""
+    card = device.name.partition(".")[0]
+    prefix = card.rstrip("0123456789")
+    rank = ("gpu", "npu", "other", "rdma").index(device.kind)
+    return rank, prefix, int(card[len(prefix) :]), device.partition or 0

@@ -1,0 +1,252 @@
+"""Decides which devices meet a request, or says exactly why none do. It does no I/O."""
+
+from __future__ import annotations
+
+import re
+
+from cgdev import links
+from cgdev.devices import Device, PlacementRule, Pool, Request, pci_address
+from cgdev.errors import BadInputError, BusyError, CgdevError, NodeFaultError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping, Sequence
+
+    from cgdev.providers.base import Provider
+
+NOUNS = {"gpu": "GPU", "npu": "NPU", "rdma": "RDMA adapter"}
+MOST_NAMED = 16
+
+
+class UnknownNameError(BadInputError):
+    """No device has this name or model, as far as is known without the vendors' libraries."""
+
+
+def validate(request: Request) -> None:
+    for option in ("gpus", "npus", "nics"):
+        count = getattr(request, option)
+        if type(count) is not int or count < 0:
+            raise BadInputError(f"{option} must be a whole number, 0 or more, not {count!r}")
+    if request.model is not None and not (request.gpus or request.npus):
+        raise BadInputError("a model chooses among devices for a count; give gpus or npus too")
+    if request.model is not None and not request.model.strip():
+        raise BadInputError("the model is empty")
+
+
+def knows_names(devices: Sequence[Device], request: Request) -> bool:
+    try:
+        named(devices, request.devices)
+        _of_model(list(devices), request.model)
+    except UnknownNameError:
+        return False
+    return True
+
+
+def named(devices: Sequence[Device], selectors: Sequence[str]) -> list[Device]:
+    """Look up names, UUIDs, node paths and PCI addresses. A card stands for all of its parts."""
+    if not selectors:
+        return []
+    index: dict[str, list[Device]] = {}
+    for device in devices:
+        keys = {device.id, device.name, device.name.partition(".")[0], device.pci, device.uuid}
+        keys |= {device.details.get("interface"), *(node.path for node in device.nodes)}
+        for key in {key.lower() for key in keys if key}:
+            index.setdefault(key, []).append(device)
+    chosen: dict[str, Device] = {}
+    unknown = []
+    for selector in selectors:
+        matches = index.get(pci_address(selector) or selector.lower(), [])
+        if not matches:
+            unknown.append(repr(selector))
+        for device in matches:
+            if device.id in chosen:
+                raise BadInputError(f"{device.name} is named twice, the second time as {selector}")
+            chosen[device.id] = device
+    if unknown:
+        known = _some([device.name for device in devices]) or "none"
+        raise UnknownNameError(f"unknown device {', '.join(unknown)}; this node has {known}")
+    return list(chosen.values())
+
+
+def choose(
+    devices: Sequence[Device],
+    request: Request,
+    providers: Mapping[str, Provider],
+    shareable: frozenset[str] = frozenset(),
+) -> list[Device]:
+    """Meet the whole request or none of it. `shareable` holds ids that may be named while leased.
+
+    Adapters that all jobs share are checked like any device, and left out of the answer.
+    """
+    chosen = named(devices, request.devices)
+    refusals: list[CgdevError] = []
+    for device in chosen:
+        if not device.working:
+            refusals.append(NodeFaultError(f"{device.name} is {device.state}: {device.reason}"))
+    taken = [d for d in chosen if d.working and d.state != "free" and d.id not in shareable]
+    if taken:
+        refusals.append(BusyError(_holders(taken)))
+
+    counts = {"gpu": request.gpus, "npu": request.npus, "rdma": request.nics}
+    rest = [device for device in devices if device.id not in {d.id for d in chosen}]
+    of_model = _of_model(
+        [d for d in rest if d.kind != "rdma" and counts.get(d.kind)], request.model
+    )
+    for kind, count in counts.items():
+        if not count:
+            continue
+        # The model binds a kind only if it names one of that kind.
+        candidates = [d for d in of_model if d.kind == kind] or [d for d in rest if d.kind == kind]
+        candidates = [device for device in candidates if not device.integrated] or candidates
+        try:
+            if kind == "rdma":
+                chosen += _adapters(candidates, count, [d for d in chosen if d.kind != "rdma"])
+            else:
+                chosen += _accelerators(candidates, count, kind, providers)
+        except CgdevError as refusal:
+            refusals.append(refusal)
+    if refusals:
+        # "Never" comes before "the node is at fault", and that before "try again".
+        raise min(refusals, key=lambda refusal: refusal.status)
+    ids = {device.id for device in chosen if device.exclusive}
+    return [device for device in devices if device.id in ids]
+
+
+def _of_model(devices: list[Device], model: str | None) -> list[Device]:
+    """Prefer the closest match, so that "A10" does not also pick an A100."""
+    if model is None:
+        return devices
+    text = re.escape(" ".join(model.split()))
+    for pattern in (rf"^{text}$", rf"(?<![a-z\d]){text}(?![a-z\d])", text):
+        matches = [device for device in devices if re.search(pattern, device.model, re.I)]
+        if matches:
+            return matches
+    known = _some(list(dict.fromkeys(device.model for device in devices))) or "none"
+    raise UnknownNameError(f"no device has the model {model!r}; this node has {known}")
+
+
+def _accelerators(
+    candidates: list[Device], count: int, kind: str, providers: Mapping[str, Provider]
+) -> list[Device]:
+    models: dict[tuple[str, str], list[Device]] = {}
+    for device in candidates:
+        if device.working:
+            models.setdefault((device.family, device.model), []).append(device)
+    options = []
+    # For each model with enough devices: those, the vendor's rule, and whether it can ever hold.
+    hopes: list[tuple[list[Device], PlacementRule | None, bool]] = []
+    for (family, _), group in models.items():
+        if len(group) < count:
+            continue
+        free = [device for device in group if device.state == "free"]
+        rule = providers[family].placement_rule(group, frozenset(d.id for d in free), count)
+        pools = rule.pools if rule else [Pool(frozenset(device.id for device in group))]
+        hopes.append((group, rule, any(len(pool.ids) >= count for pool in pools)))
+        chooser = links.Chooser(free)
+        choices = []
+        for pool in pools:
+            members = [device for device in free if device.id in pool.ids]
+            if len(members) >= count:
+                choices.append((pool.rank, *chooser.closest(members, count)))
+        if choices:
+            _, cost, best = min(choices, key=lambda choice: choice[:2])
+            # Between models: whole cards before partitions, then links, then the list's order.
+            options.append(((group[0].card is not None, cost[0]), best))
+    if options:
+        return list(min(options, key=lambda option: option[0])[1])
+
+    wish = f"cannot give {count} {NOUNS[kind]}{'s' * (count != 1)}"
+    for group, rule, possible in hopes:
+        if possible:
+            unfree = [device for device in group if device.state != "free"]
+            enough = rule and len(group) - len(unfree) >= count
+            limit = f", as {rule.text}" if rule and enough else ""
+            raise BusyError(f"{wish} now{limit}: {_holders(unfree)}")
+    rules = [rule for _, rule, _ in hopes if rule]
+    if not (rules and all(not rule.pools for rule in rules)):
+        _blame_the_broken(candidates, count, wish)
+    if rules:
+        raise BadInputError(f"{wish}: {rules[0].text}")
+    if len(candidates) >= count:
+        stock = ", ".join(f"{len(group)} {model}" for (_, model), group in models.items())
+        raise BadInputError(f"{wish} of one model: this node has {stock}; name devices to mix them")
+    raise BadInputError(f"{wish}: this node has {_stock(candidates)}")
+
+
+def _adapters(candidates: list[Device], count: int, accelerators: list[Device]) -> list[Device]:
+    """Give each accelerator in turn its nearest adapter, until there are enough."""
+    wish = f"cannot give {count} RDMA adapter{'s' * (count != 1)}"
+    if len(candidates) < count:
+        raise BadInputError(f"{wish}: this node has {len(candidates) or 'none'}")
+    working = [device for device in candidates if device.working]
+    if len(working) < count:
+        _blame_the_broken(candidates, count, wish)
+    free = [device for device in working if device.state == "free"]
+    if len(free) < count:
+        raise BusyError(f"{wish} now: {_holders([d for d in working if d.state != 'free'])}")
+    live = [adapter for adapter in free if active_ports(adapter)]
+    if not accelerators:
+        pool = live if len(live) >= count else free
+        return list(links.Chooser(pool).closest(pool, count)[1])
+
+    chosen: list[Device] = []
+    served = dict.fromkeys(accelerators, 0)
+    while len(chosen) < count:
+        left = [d for d in live if d not in chosen] or [d for d in free if d not in chosen]
+        # Closest pair first, so that no accelerator takes the only near adapter of another.
+        # Among equals, an adapter that is nearest to none chosen so far covers more ground.
+        turn = [device for device, times in served.items() if times == min(served.values())]
+        accelerator, adapter = max(
+            ((one, other) for one in turn for other in left),
+            key=lambda pair: (
+                links.closeness(*pair),
+                -max((links.closeness(pair[0], other) for other in chosen), default=0),
+            ),
+        )
+        served[accelerator] += 1
+        chosen.append(adapter)
+    return chosen
+
+
+def active_ports(adapter: Device) -> list[int]:
+    """An XML file does not tell, so there a port counts as active."""
+    ports = adapter.details.get("ports", [{"port": 1, "state": "ACTIVE"}])
+    return [port["port"] for port in ports if port["state"] == "ACTIVE"]
+
+
+def nearest(adapters: Sequence[Device], accelerators: Sequence[Device]) -> list[Device]:
+    """The adapters that are a nearest one to some accelerator; with no accelerator, all."""
+    if not (adapters and accelerators):
+        return list(adapters)
+    near = set()
+    for accelerator in accelerators:
+        scores = [links.closeness(accelerator, adapter) for adapter in adapters]
+        near |= {a.id for a, score in zip(adapters, scores) if score == max(scores)}
+    return [adapter for adapter in adapters if adapter.id in near]
+
+
+def _blame_the_broken(candidates: list[Device], count: int, wish: str) -> None:
+    broken = [f"{d.name} is {d.state} ({d.reason})" for d in candidates if not d.working]
+    if broken and len(candidates) >= count:
+        raise NodeFaultError(f"{wish}: {_some(broken, most=3)}")
+
+
+def _stock(devices: list[Device]) -> str:
+    models = ", ".join(dict.fromkeys(device.model for device in devices))
+    return f"{len(devices)} ({models})" if devices else "none"
+
+
+def _holders(devices: Sequence[Device]) -> str:
+    return _some(
+        [
+            f"{device.name} is leased to job {' and '.join(device.jobs)}"
+            if device.state == "leased"
+            else f"{device.name} is {device.state} ({device.reason})"
+            for device in devices
+        ]
+    )
+
+
+def _some(items: list[str], most: int = MOST_NAMED) -> str:
+    more = f", and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + more

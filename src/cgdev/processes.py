@@ -1,0 +1,120 @@
+"""What /proc says about processes. Any of them can exit between two reads."""
+
+from __future__ import annotations
+
+import os
+
+from cgdev.errors import cause, warn
+from cgdev.files import read_bytes
+from cgdev.records import Record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+GONE = (FileNotFoundError, ProcessLookupError)
+FIRST_ORDINARY_UID = 1000
+KERNEL_THREAD = 0x00200000
+
+
+class Process(Record):
+    """A pid is reused, but not within one clock tick; and it has meaning in one namespace only."""
+
+    pid: int
+    start: int
+    namespace: int
+
+
+def status(pid: int) -> list[bytes] | None:
+    """The fields of /proc/PID/stat after the name: state, parent, group, session and so on."""
+    try:
+        # The name is the user's, and may hold spaces and parentheses.
+        return read_bytes(f"/proc/{pid}/stat").rpartition(b")")[2].split() or None
+    except GONE:
+        return None
+
+
+def find(pid: int) -> Process | None:
+    """The user-space process that has this pid, unless it has exited."""
+    fields = status(pid)
+    if not fields or int(fields[6]) & KERNEL_THREAD:
+        return None
+    # A leader that has exited shows as a zombie while its other threads run on.
+    if fields[0] in (b"Z", b"X") and int(fields[17]) <= 1:
+        return None
+    return Process(pid, int(fields[19]), _pid_namespace())
+
+
+def is_gone(process: Process) -> bool:
+    """True only with proof. A process in another namespace cannot be seen, so it is alive."""
+    try:
+        return process.namespace == _pid_namespace() and find(process.pid) != process
+    except OSError:
+        return False
+
+
+def _pid_namespace() -> int:
+    return os.stat("/proc/self/ns/pid").st_ino
+
+
+def service_uids(users: Iterable[str]) -> set[int]:
+    """The uids of the accounts that the site names. One file serves nodes that lack some."""
+    import pwd
+
+    uids = set()
+    for user in users:
+        try:
+            uids.add(int(user) if user.isdecimal() else pwd.getpwnam(user).pw_uid)
+        except KeyError:
+            continue
+    return uids
+
+
+def open_devices(exempt: set[int], pids: Iterable[int] | None = None) -> dict[int, set[int]]:
+    """Map each character device that an ordinary user's process has open to those pids."""
+    if pids is None:
+        pids = [int(name) for name in os.listdir("/proc") if name.isdecimal()]
+    holders: dict[int, set[int]] = {}
+    for pid in pids:
+        try:
+            uid = os.stat(f"/proc/{pid}").st_uid
+            if uid >= FIRST_ORDINARY_UID and uid not in exempt:
+                for device in _devices_of(pid):
+                    holders.setdefault(device, set()).add(pid)
+        except (*GONE, PermissionError):
+            continue
+    return holders
+
+
+def _devices_of(pid: int) -> set[int]:
+    from cgdev._linux import lib
+
+    devices = set()
+    for descriptor in os.listdir(f"/proc/{pid}/fd"):
+        device = lib.cgdev_char_device(f"/proc/{pid}/fd/{descriptor}".encode())
+        if device < 0 or device in devices:
+            continue
+        try:
+            facts = read_bytes(f"/proc/{pid}/fdinfo/{descriptor}").split()
+        except GONE:
+            continue
+        # Anyone can get an O_PATH descriptor for any node, and it reaches no driver.
+        if not int(facts[facts.index(b"flags:") + 1], 8) & os.O_PATH:
+            devices.add(device)
+    return devices
+
+
+def unlimit_locked_memory(pid: int) -> None:
+    """RDMA pins the memory that it registers, and only root can raise the limit on that."""
+    import resource
+
+    try:
+        resource.prlimit(pid, resource.RLIMIT_MEMLOCK, (resource.RLIM_INFINITY,) * 2)
+    except (OSError, ValueError) as error:
+        try:
+            hard = resource.prlimit(pid, resource.RLIMIT_MEMLOCK)[1]
+            resource.prlimit(pid, resource.RLIMIT_MEMLOCK, (hard, hard))
+            reached = f"; it is {hard >> 10} KiB"
+        except (OSError, ValueError):
+            reached = ""
+        warn(f"cannot lift the locked-memory limit (memlock) for RDMA: {cause(error)}{reached}")

@@ -1,0 +1,132 @@
+"""What a family of devices must tell cgdev. Every answer is plain data."""
+
+from __future__ import annotations
+
+from cgdev.devices import Device, DeviceNode, PciFunction, PlacementRule
+from cgdev.records import Record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from cgdev.config import Config
+    from cgdev.sysroot import Sysroot
+
+DRM_MAJOR = 226
+ACCEL_MAJOR = 261
+
+
+class Survey(Record):
+    """What a provider is given to find its devices."""
+
+    root: Sysroot
+    # The functions that it claimed, in address order.
+    functions: list[PciFunction]
+    # Its cards as root last saw them, for when the driver will not say.
+    recorded: list[Device]
+    # Whether there is time to ask the vendor's library. At a job's start there is not.
+    thorough: bool
+
+
+class Provider:
+    family: str
+    kind: str
+    vendor: str
+    # Names in /proc/devices. No node on their majors is open to a job that was not given it.
+    drivers: tuple[str, ...] = ()
+    # Fixed majors, withheld even before the driver loads, on a node that has such a card.
+    fixed_majors: tuple[int, ...] = ()
+    # Names of PCI device ids, for when the driver gives none.
+    models: dict[int, str] = {}
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+
+    @property
+    def prefix(self) -> str:
+        """What the names of its devices start with."""
+        return "nic" if self.kind == "rdma" else self.kind
+
+    def claims(self, function: PciFunction, root: Sysroot | None) -> bool:
+        """Is this function one of the family? `root` is None for an XML file."""
+        raise NotImplementedError
+
+    def describe(self, function: PciFunction) -> Device:
+        """The device as far as PCI alone tells."""
+        ids = f"{function.vendor:04x}:{function.device:04x}"
+        return Device(
+            id=function.address,
+            family=self.family,
+            kind=self.kind,
+            vendor=self.vendor,
+            model=self.models.get(function.device) or function.label or ids,
+            pci=function.address,
+            numa=function.numa,
+            bridges=function.bridges,
+        )
+
+    def discover(self, survey: Survey) -> list[Device]:
+        """The devices with their nodes, in the order of the vendor's own tool."""
+        raise NotImplementedError
+
+    def withheld_majors(self, root: Sysroot, present: bool) -> set[int]:
+        """Asked apart from `discover`, so that a family that fails there stays refused."""
+        return {*root.majors(*self.drivers), *(self.fixed_majors if present else ())}
+
+    def control_nodes(self, root: Sysroot) -> list[DeviceNode]:
+        """The nodes that every job with one of these devices needs as well."""
+        return []
+
+    def complaints(self, root: Sysroot) -> list[str]:
+        """What will stop a job that holds one of these devices from using it."""
+        return []
+
+    def variables(self, held: Sequence[Device], visible: Sequence[Device]) -> dict[str, str | None]:
+        """Select `held` in a process that can open `visible`. None unsets a variable.
+
+        Both are in the order of `discover`, and `held` may be empty.
+        """
+        return {}
+
+    def ucx_transports(self, device: Device) -> tuple[str, ...]:
+        """What UCX_TLS must name for UCX to use this adapter, or this accelerator's memory."""
+        return ()
+
+    def placement_rule(
+        self, devices: Sequence[Device], free: frozenset[str], count: int
+    ) -> PlacementRule | None:
+        """The vendor's limit on which `count` of these devices, all of one model, work together."""
+        return None
+
+    def prepare(self, root: Sysroot, functions: list[PciFunction]) -> None:
+        """At boot, create whatever the driver would otherwise leave to its first user."""
+
+
+def drm_nodes(root: Sysroot, directory: str) -> list[DeviceNode]:
+    return root.class_nodes(f"{directory}/drm", "/dev/dri", "card", "renderD")
+
+
+def verbs_nodes(root: Sysroot, directory: str) -> list[DeviceNode]:
+    return root.class_nodes(f"{directory}/infiniband_verbs", "/dev/infiniband", "uverbs")
+
+
+def why_unbound(root: Sysroot, function: PciFunction, *drivers: str) -> str:
+    """Say why the family's driver has nothing to show for a function."""
+    bound = root.driver(function.directory)
+    if bound is None:
+        return f"no driver is bound; it needs {' or '.join(drivers)}"
+    if bound in drivers:
+        return f"the {bound} driver is bound, but has not set the device up"
+    return f"it is bound to {bound}, not to {' or '.join(drivers)}"
+
+
+def positions(held: Sequence[Device], visible: Sequence[Device]) -> str:
+    """The indexes that a runtime gives `held` when it counts `visible` from 0."""
+    wanted = {device.id for device in held}
+    return ",".join(str(index) for index, device in enumerate(visible) if device.id in wanted)
+
+
+def numbered(devices: Sequence[Device]) -> list[Device]:
+    """Give the working devices the vendor indexes 0, 1, ..., as a tool that counts them does."""
+    indexes = iter(range(len(devices)))
+    return [d.replace(vendor_index=next(indexes)) if d.working else d for d in devices]

@@ -1,0 +1,29 @@
+"""Nodes that share a major with accelerators without being one, such as the console's card0.
+
+A job is refused a whole major, so that nodes made later stay refused. These are let through
+one by one. Only what is known not to be an accelerator's counts.
+"""
+
+from __future__ import annotations
+
+from cgdev.devices import DeviceNode, PciFunction
+from cgdev.providers.base import DRM_MAJOR, drm_nodes
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from cgdev.sysroot import Sysroot
+
+MISC_MAJOR = 10
+
+
+def find(root: Sysroot, unclaimed: list[PciFunction], withheld: set[int]) -> list[DeviceNode]:
+    nodes = []
+    if DRM_MAJOR in withheld:
+        for function in unclaimed:
+            if function.class_id >> 8 == 0x03:
+                nodes += drm_nodes(root, function.directory)
+    if MISC_MAJOR in withheld:
+        # A site's family can have its nodes here, beside fuse, kvm and tun.
+        registered = {int(minor) for minor in root.fields("/proc/misc", None)}
+        nodes += [DeviceNode("", MISC_MAJOR, minor) for minor in {*range(256), *registered}]
+    return [node for node in nodes if node.major in withheld]

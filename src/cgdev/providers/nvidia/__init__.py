@@ -1,0 +1,190 @@
+"""NVIDIA GPUs and their MIG instances, read from the driver's procfs files."""
+
+from __future__ import annotations
+
+import re
+
+from cgdev.devices import Device, DeviceNode, PciFunction
+from cgdev.errors import cause_with_path
+from cgdev.providers.base import (
+    DRM_MAJOR,
+    Provider,
+    Survey,
+    drm_nodes,
+    numbered,
+    positions,
+    why_unbound,
+)
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from cgdev.sysroot import Sysroot
+
+PROC = "/proc/driver/nvidia"
+MAJOR = 195
+CORE_DRIVERS = ("nvidia", "nvidia-frontend")  # The second is its name up to release 535.
+
+
+class Nvidia(Provider):
+    family = vendor = "nvidia"
+    kind = "gpu"
+    # No job is given an IMEX channel or an NVSwitch: they reach other jobs' memory and links.
+    drivers = (
+        *CORE_DRIVERS,
+        "nvidiactl",
+        "nvidia-modeset",
+        "nvidia-uvm",
+        "nvidia-caps",
+        "nvidia-caps-imex-channels",
+        "nvidia-nvswitch",
+        "nvidia-nvlink",
+    )
+    fixed_majors = (MAJOR, DRM_MAJOR)
+    models = {
+        **dict.fromkeys((0x1DB1, 0x1DB4, 0x1DB5, 0x1DB6, 0x1DB8), "NVIDIA V100"),
+        **dict.fromkeys((0x20B0, 0x20B2, 0x20B5, 0x20F1), "NVIDIA A100"),
+        **dict.fromkeys((0x2330, 0x2331), "NVIDIA H100"),
+        **dict.fromkeys((0x2335, 0x233B), "NVIDIA H200"),
+        0x1EB8: "NVIDIA T4",
+        0x2237: "NVIDIA A10G",
+        0x27B8: "NVIDIA L4",
+        0x26B9: "NVIDIA L40S",
+        0x2342: "NVIDIA GH200",
+        0x2901: "NVIDIA B200",
+        0x2941: "NVIDIA GB200",
+        0x3182: "NVIDIA B300",
+    }
+
+    def claims(self, function: PciFunction, root: Sysroot | None) -> bool:
+        return function.vendor == 0x10DE and function.class_id in (0x0300, 0x0302)
+
+    def discover(self, survey: Survey) -> list[Device]:
+        # NVML, and so nvidia-smi, counts in PCI order. Minors follow the order of probing.
+        cards = numbered([self._card(survey.root, function) for function in survey.functions])
+        devices = [device for card in cards for device in _instances(survey.root, card) or [card]]
+        if any(self._needs_nvml(device, survey.thorough) for device in devices):
+            from cgdev.providers.nvidia import nvml
+
+            return nvml.with_names(devices)
+        return devices
+
+    def _needs_nvml(self, device: Device, thorough: bool) -> bool:
+        if device.uuid or not device.working:
+            return False
+        # An index cannot pick one instance from several that are all visible.
+        by_uuid = self.config.nvidia_visible_devices == "uuid"
+        return thorough or by_uuid or (self.config.audit and device.card is not None)
+
+    def _card(self, root: Sysroot, function: PciFunction) -> Device:
+        card = self.describe(function)
+        path = f"{PROC}/gpus/{function.address}/information"
+        try:
+            facts = root.fields(path)
+        except OSError as error:
+            return card.unusable(cause_with_path(error))
+        if not facts:
+            return card.unusable(why_unbound(root, function, "nvidia"))
+        minor = facts.get("Device Minor", "")
+        # The minors above belong to nvidiactl and its kin.
+        if not (minor.isdecimal() and int(minor) < 248):
+            return card.unusable(f"{path} gives no valid Device Minor")
+        uuid = facts.get("GPU UUID", "")
+        model = facts.get("Model", "Unknown")
+        node = DeviceNode(f"/dev/nvidia{int(minor)}", core_major(root), int(minor))
+        card = card.replace(
+            model=card.model if model == "Unknown" else model,
+            # Drivers that do not know the UUID yet print question marks.
+            uuid=uuid if re.fullmatch(r"GPU-[\da-f-]{36}", uuid) else None,
+            nodes=(node, *drm_nodes(root, function.directory)),
+        )
+        if "Yes" in (facts.get("GPU Excluded"), facts.get("Blacklisted")):
+            return card.unusable("excluded by the driver's NVreg_ExcludedGpus option")
+        return card
+
+    def control_nodes(self, root: Sysroot) -> list[DeviceNode]:
+        # Numbers come from the driver, not from /dev: the nodes may not be made yet, or be
+        # left over from an earlier load.
+        nodes = [
+            DeviceNode("/dev/nvidiactl", core_major(root), 255),
+            DeviceNode("/dev/nvidia-modeset", core_major(root), 254),
+        ]
+        for major in root.majors("nvidia-uvm"):
+            nodes.append(DeviceNode("/dev/nvidia-uvm", major, 0))
+            nodes.append(DeviceNode("/dev/nvidia-uvm-tools", major, 1))
+        nodes += [DeviceNode("/dev/gdrdrv", major, 0) for major in root.majors("gdrdrv")]
+        for major in root.majors("nvidia-fs"):
+            nodes += [DeviceNode(f"/dev/nvidia-fs{minor}", major, minor) for minor in range(16)]
+        return nodes
+
+    def complaints(self, root: Sysroot) -> list[str]:
+        # The default policy leaves a major that appears later open; the strict one cannot.
+        if self.config.policy == "strict" and not root.majors("nvidia-uvm"):
+            return ["nvidia-uvm is not loaded, so CUDA will fail in this job; run cgdev prepare"]
+        return []
+
+    def variables(self, held: Sequence[Device], visible: Sequence[Device]) -> dict[str, str | None]:
+        variables: dict[str, str | None] = {"NVIDIA_VISIBLE_DEVICES": None}
+        if not held:
+            return {**variables, "CUDA_VISIBLE_DEVICES": ""}
+        uuids = [device.uuid for device in held if device.uuid]
+        has_instances = any(device.card for device in visible)
+        selection: str | None
+        if len(uuids) == len(held) and (
+            self.config.nvidia_visible_devices == "uuid"
+            or (has_instances and len(visible) > len(held))
+        ):
+            selection = ",".join(uuids)
+        elif has_instances:
+            # NVIDIA documents no indexes for instances. Unset, CUDA takes what it can open.
+            selection = None
+        else:
+            selection = positions(held, visible)
+        return {**variables, "CUDA_VISIBLE_DEVICES": selection, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+
+    def ucx_transports(self, device: Device) -> tuple[str, ...]:
+        return "cuda_copy", "cuda_ipc"
+
+    def prepare(self, root: Sysroot, functions: list[PciFunction]) -> None:
+        from cgdev.providers.nvidia import boot
+
+        boot.prepare(self, root, functions)
+
+
+def core_major(root: Sysroot) -> int:
+    return next(iter(root.majors(*CORE_DRIVERS)), MAJOR)
+
+
+def _instances(root: Sysroot, card: Device) -> list[Device]:
+    """The card's MIG compute instances. Each shares the card's node and has two of its own."""
+    if not card.working:
+        return []
+    parent = card.nodes[0]
+    directory = f"{PROC}/capabilities/gpu{parent.minor}/mig"
+    gpu_instances = root.numbered(directory, "gi")
+    found: list[Device] = []
+    for gi in gpu_instances:
+        for ci in root.numbered(f"{directory}/gi{gi}", "ci"):
+            paths = (f"{directory}/gi{gi}", f"{directory}/gi{gi}/ci{ci}")
+            instance = card.replace(
+                id=f"{card.id}/gi{gi}/ci{ci}",
+                card=card.id,
+                partition=len(found),
+                model=f"{card.model} MIG",
+                uuid=None,
+                nodes=(parent, *(_capability(root, path) for path in paths)),
+                details={"gpu_instance": gi, "compute_instance": ci},
+            )
+            found.append(instance)
+    if gpu_instances and not found:
+        return [card.unusable("it is in MIG mode, but has no compute instance")]
+    return found
+
+
+def _capability(root: Sysroot, directory: str) -> DeviceNode:
+    minor = root.fields(f"{directory}/access").get("DeviceFileMinor", "")
+    majors = root.majors("nvidia-caps")
+    if not (minor.isdecimal() and majors):
+        raise ValueError(f"{directory}/access names no node of the nvidia-caps driver")
+    return DeviceNode(f"/dev/nvidia-caps/nvidia-cap{int(minor)}", majors[0], int(minor))

@@ -1,0 +1,95 @@
+"""What the five common options select: the hardware, the configuration and the state."""
+
+from __future__ import annotations
+
+import os
+
+from cgdev import state
+from cgdev.config import Config
+from cgdev.config import load as load_config
+from cgdev.errors import BadInputError, CgdevError, NeedsRootError, warn
+from cgdev.ledger import Ledger
+from cgdev.sysroot import Sysroot
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from cgdev.inventory import Inventory
+
+    PathArgument = str | os.PathLike[str] | None
+
+
+class Site:
+    def __init__(
+        self,
+        *,
+        sysroot: PathArgument = None,
+        topology: PathArgument = None,
+        config: PathArgument = None,
+        state_dir: PathArgument = None,
+        cgroup_parent: PathArgument = None,
+    ) -> None:
+        self.sysroot = _absolute("sysroot", sysroot)
+        self.topology = _absolute("topology", topology)
+        self.config_file = _absolute("config", config)
+        self.state_dir = _absolute("state-dir", state_dir)
+        self.cgroup_parent = _absolute("cgroup-parent", cgroup_parent)
+        if self.sysroot and self.topology:
+            raise BadInputError("give a sysroot or a topology, not both")
+        self.run_directory = self.state_dir or state.RUN_DIRECTORY
+        self._config: Config | None = None
+
+    @property
+    def config(self) -> Config:
+        """Read at first use, so that a typing error in the file stops no release."""
+        if self._config is None:
+            self._config = load_config(self.config_file)
+        return self._config
+
+    def ledger(self) -> Ledger:
+        # A machine in an XML file has none of this machine's jobs.
+        return Ledger(None if self.topology else self.run_directory)
+
+    def lock(self) -> state.Lock:
+        return state.Lock(self.run_directory)
+
+    def insist_on_control(self, action: str) -> None:
+        if self.topology:
+            raise BadInputError(f"cannot {action} with a topology file, which only lists and plans")
+        if os.geteuid() != 0:
+            raise NeedsRootError(f"only root can {action}")
+
+    def scan(self, *, thorough: bool = False, remember: bool = True) -> Inventory:
+        """Look at the hardware. With `remember`, root records it; do not hold the lock then."""
+        from cgdev import topology
+        from cgdev.inventory import Inventory
+        from cgdev.names import CardRecord
+
+        if self.topology:
+            return Inventory(None, topology.read(self.topology), self.config, [])
+        root = Sysroot(self.sysroot)
+        if root.prefix and not self.state_dir:
+            # Another machine's cards must not enter this one's record, to be missing ever after.
+            return Inventory(root, topology.read(root), self.config, [], thorough=thorough)
+
+        remember = remember and os.geteuid() == 0
+        record = CardRecord(self.state_dir or state.LIB_DIRECTORY, self.run_directory)
+        recorded = record.load()
+        functions = topology.read(root, f"{self.run_directory}/pci.json", refill=remember)
+        inventory = Inventory(root, functions, self.config, recorded, thorough=thorough)
+        if remember and inventory.record != recorded:
+            try:
+                with self.lock():
+                    inventory.name(record.load())
+                    record.save(inventory.record)
+            except CgdevError as error:
+                warn(f"the names of the devices are not recorded: {error}")
+        return inventory
+
+
+def _absolute(option: str, path: PathArgument) -> str | None:
+    if path is None:
+        return None
+    # An unset shell variable must not turn into "this machine" or "this directory".
+    if not os.fspath(path) or "\0" in os.fspath(path):
+        raise BadInputError(f"the {option} option is {os.fspath(path)!r}, which is no path")
+    return os.path.abspath(path)
