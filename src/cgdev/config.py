@@ -49,6 +49,10 @@ class Config(Record):
     rdma_enable: bool = False
     rdma_env: dict[str, str] = {}
     family: tuple[SiteFamily, ...] = ()
+    torque_gpu_numbering: str = "minor"
+    torque_max_npus: int | None = None
+    torque_max_nics: int | None = None
+    torque_qstat: str | None = None
 
     @property
     def audit(self) -> bool:
@@ -67,6 +71,12 @@ def _one_of(*choices: str) -> Check:
 def _flag(value: Any) -> Any:
     if not isinstance(value, bool):
         raise ValueError(f"must be true or false, without quotes, not {value!r}")
+    return value
+
+
+def _count(value: Any) -> Any:
+    if type(value) is not int or value < 0:
+        raise ValueError(f"must be a whole number, 0 or more, not {value!r}")
     return value
 
 
@@ -156,6 +166,10 @@ KEYS: dict[str, Check] = {
     "rdma.enable": _flag,
     "rdma.env": _environment,
     "family": _families,
+    "torque.gpu_numbering": _one_of("minor", "vendor_index"),
+    "torque.max_npus": _count,
+    "torque.max_nics": _count,
+    "torque.qstat": _path,
 }
 FAMILY_KEYS: dict[str, Check] = {
     "pci": _list_of(_pci_id),

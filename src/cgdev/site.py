@@ -17,6 +17,14 @@ if TYPE_CHECKING:
 
     PathArgument = str | os.PathLike[str] | None
 
+OPTIONS = {
+    "sysroot": ("DIR", "read the hardware's sys/, proc/ and dev/ below DIR"),
+    "topology": ("FILE", "read an hwloc XML file: list and plan only"),
+    "config": ("FILE", "in place of /etc/cgdev/cgdev.toml"),
+    "state_dir": ("DIR", "in place of /run/cgdev and /var/lib/cgdev"),
+    "cgroup_parent": ("DIR", "make job cgroups below DIR, on cgroup v1 or v2"),
+}
+
 
 class Site:
     def __init__(

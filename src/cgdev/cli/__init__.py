@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import sys
+import warnings
 
+from cgdev.cli import hook
 from cgdev.errors import CgdevError, NodeFaultError, cause_with_path, printable
 
 TYPE_CHECKING = False
@@ -15,16 +17,21 @@ RUN_REFUSED = 125
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    import warnings
-
-    from cgdev.cli import parser
-
     reopen_closed_streams()
-    arguments = parser.parse(sys.argv[1:] if argv is None else argv)
+    words = sys.argv[1:] if argv is None else argv
+    runs_a_job = False
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: say(f"warning: {message}")
-            status: int = arguments.module.main(arguments)
+            hook_call = hook.recognise(words)
+            if hook_call:
+                status = hook_call()
+            else:
+                from cgdev.cli import parser
+
+                arguments = parser.parse(words)
+                runs_a_job = arguments.subcommand == "run"
+                status = arguments.module.main(arguments)
         sys.stdout.flush()
         return status
     except BrokenPipeError:
@@ -35,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     except Exception as error:
         say(cause_with_path(error))
-        if arguments.subcommand == "run":
+        if runs_a_job:
             return RUN_REFUSED
         return error.status if isinstance(error, CgdevError) else NodeFaultError.status
 

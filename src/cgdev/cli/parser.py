@@ -6,7 +6,7 @@ import argparse
 
 import cgdev
 from cgdev.errors import printable
-from cgdev.site import Site
+from cgdev.site import OPTIONS, Site
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,14 +22,10 @@ COMMANDS = {
     "release": "end what is left of a job and free its devices",
     "jobs": "show the jobs that have a lease",
     "prepare": "at boot: have driver nodes created, and record the inventory",
+    "export": "write the inventory in another program's format",
+    "setup": "print, install or remove a scheduler's hooks",
+    "hook": "what the hook scripts call",
     "demo": "confine two jobs on a built-in sample node",
-}
-OPTIONS = {
-    "sysroot": ("DIR", "read the hardware's sys/, proc/ and dev/ below DIR"),
-    "topology": ("FILE", "read an hwloc XML file: list and plan only"),
-    "config": ("FILE", "in place of /etc/cgdev/cgdev.toml"),
-    "state_dir": ("DIR", "in place of /run/cgdev and /var/lib/cgdev"),
-    "cgroup_parent": ("DIR", "make job cgroups below DIR, on cgroup v1 or v2"),
 }
 
 

@@ -1,0 +1,93 @@
+"""Writes and removes a scheduler's hook files, and never touches a file of the site's own."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from cgdev.errors import BadInputError, NeedsRootError, NodeFaultError, cause_with_path
+from cgdev.files import write_atomically
+from cgdev.records import Record
+
+# Every file that cgdev installs holds these words, which is how it is known again.
+MARK = "Installed by cgdev setup"
+DATA = Path(__file__).parents[1] / "data"
+# `-m` would import runpy as well, at every job's start.
+START = "import sys; from cgdev.cli import main; sys.exit(main())"
+
+
+class File(Record):
+    name: str
+    # What `cgdev setup` prints.
+    text: str
+    mode: int = 0o644
+    # For a file that is compiled from `text`.
+    build: Callable[[], bytes] | None = None
+    # What to do where the site has a file of this name.
+    if_taken: str = "move it away first"
+
+
+class Installation(Record):
+    # In an order in which each works once it is there. They are removed in reverse.
+    files: list[File]
+    # The configuration lines, and whatever else is left to the administrator.
+    instructions: str
+
+
+def cgdev_command(options: Mapping[str, str]) -> list[str]:
+    """This cgdev with these options, as a command that no variable or directory can steer."""
+    flags = [f"--{k.replace('_', '-')}={os.path.abspath(v)}" for k, v in options.items()]
+    return [sys.executable, "-I", "-c", START, *flags]
+
+
+def template(path: str, **values: str) -> str:
+    """A shipped file with each @NAME@ filled in. The caller quotes the values for its language."""
+    import re
+
+    filled = {"MARK": MARK, **values}
+    text = (DATA / path).read_text(encoding="utf-8")
+    return re.sub(r"@([A-Z_]+)@", lambda found: filled[found[1]], text)
+
+
+def install(installation: Installation, directory: str) -> list[str]:
+    """Write every file, or none if the site has one of the names. Returns their paths."""
+    _check(directory)
+    try:
+        taken = [
+            f"{directory}/{file.name} is the site's own: {file.if_taken}"
+            for file in installation.files
+            if os.path.lexists(f"{directory}/{file.name}") and not _is_ours(directory, file)
+        ]
+        if taken:
+            raise BadInputError(f"nothing was installed. {'; '.join(taken)}")
+        contents = [f.build() if f.build else os.fsencode(f.text) for f in installation.files]
+        for file, content in zip(installation.files, contents):
+            write_atomically(f"{directory}/{file.name}", content, mode=file.mode, sync=True)
+    except OSError as error:
+        raise NodeFaultError(f"cannot install in {directory}: {cause_with_path(error)}") from None
+    return [f"{directory}/{file.name}" for file in installation.files]
+
+
+def remove(installation: Installation, directory: str) -> list[str]:
+    _check(directory)
+    try:
+        paths = [f"{directory}/{f.name}" for f in installation.files if _is_ours(directory, f)]
+        for path in reversed(paths):
+            os.unlink(path)
+    except OSError as error:
+        raise NodeFaultError(f"cannot remove from {directory}: {cause_with_path(error)}") from None
+    return paths
+
+
+def _check(directory: str) -> None:
+    if os.geteuid() != 0:
+        raise NeedsRootError("only root can install or remove hooks")
+    if not os.path.isdir(directory):
+        raise BadInputError(f"{directory} is not a directory")
+
+
+def _is_ours(directory: str, file: File) -> bool:
+    path = Path(directory, file.name)
+    return path.is_file() and not path.is_symlink() and MARK.encode() in path.read_bytes()

@@ -1,0 +1,76 @@
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("support")
+
+from support.bench import Bench  # noqa: E402
+from support.scratch import scratch_cgroup  # noqa: E402
+
+SAMPLES = Path(os.environ.get("CGDEV_SAMPLES", Path(__file__).parents[2] / "shared/samples"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Where every level must run, as in CI, a skip is a failure."""
+    report = yield
+    if report.skipped and os.environ.get("CGDEV_NO_SKIPS"):
+        report.outcome = "failed"
+        report.longrepr = f"CGDEV_NO_SKIPS is set, but the test wants to skip: {report.longrepr[2]}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def samples():
+    """Captures of real machines. They belong to their sources, and are not in the repository."""
+    if not SAMPLES.is_dir():
+        pytest.skip(f"no samples at {SAMPLES}; set CGDEV_SAMPLES")
+    return SAMPLES
+
+
+@pytest.fixture
+def open_path():
+    """As tmp_path, but other users can enter it."""
+    path = Path(tempfile.mkdtemp(prefix="cgdev-test-"))
+    path.chmod(0o755)
+    yield path
+    shutil.rmtree(path)
+
+
+@pytest.fixture(params=[1, 2], ids=["v1", "v2"])
+def version(request):
+    return request.param
+
+
+@pytest.fixture
+def cgroup(version):
+    """A scratch cgroup. Whatever is in it afterwards is killed, and it is removed."""
+    with scratch_cgroup(version) as path:
+        yield path
+
+
+@pytest.fixture
+def bench(open_path):
+    """A stand-in machine to list and plan on."""
+    bench = Bench(open_path)
+    yield bench
+    bench.close()
+
+
+@pytest.fixture
+def root_bench(bench):
+    """The same, where the test needs device nodes or the record, which only root can make."""
+    if os.geteuid() != 0:
+        pytest.skip("needs root")
+    return bench
+
+
+@pytest.fixture
+def kernel(open_path, cgroup, version):
+    """A stand-in machine whose jobs the real kernel confines, once on v1 and once on v2."""
+    bench = Bench(open_path, cgroup, version)
+    yield bench
+    bench.close()

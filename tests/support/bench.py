@@ -1,0 +1,90 @@
+"""A stand-in machine with a config file and a state directory of its own."""
+
+import json
+import subprocess
+import sys
+
+import cgdev
+from cgdev.demo.machine import Machine, sample
+from support.prober import Prober
+
+CGDEV = [sys.executable, "-m", "cgdev"]
+
+
+class Bench:
+    """With a `parent`, which is a scratch cgroup, jobs on it are confined by the real kernel."""
+
+    def __init__(self, directory, parent=None, version=None):
+        self.directory = directory
+        self.parent = parent
+        self.version = version
+        self.state = directory / "state"
+        self.config = directory / "cgdev.toml"
+        self.configure("")
+        self._machine = None
+        self._probers = []
+
+    @property
+    def machine(self):
+        """The demo's sample node, unless `empty_machine` came first."""
+        if self._machine is None:
+            self._machine = sample(self.directory / "sysroot")
+        return self._machine
+
+    def empty_machine(self, **settings):
+        self._machine = Machine(self.directory / "sysroot", **settings)
+        return self._machine
+
+    def configure(self, text):
+        self.config.write_text(text)
+        self.config.chmod(0o644)
+
+    @property
+    def keywords(self):
+        keywords = {"sysroot": self.machine.root, "config": self.config, "state_dir": self.state}
+        return {**keywords, "cgroup_parent": self.parent} if self.parent else keywords
+
+    @property
+    def options(self):
+        return [f"--{name.replace('_', '-')}={value}" for name, value in self.keywords.items()]
+
+    @property
+    def node(self):
+        return cgdev.Node(**self.keywords)
+
+    def command(self, *arguments):
+        return [*CGDEV, *self.options, *map(str, arguments)]
+
+    def cgdev(self, *arguments, status=0, **settings):
+        """Run the command, and insist on its exit status unless that is None."""
+        return run(self.command(*arguments), status, **settings)
+
+    def json(self, *arguments):
+        return json.loads(self.cgdev(*arguments, "--json").stdout)
+
+    def devices(self):
+        return {device.name: device for device in self.node.devices()}
+
+    def prober(self):
+        self._probers.append(Prober())
+        return self._probers[-1]
+
+    def start(self, job, **request):
+        """A job of one process."""
+        prober = self.prober()
+        prober.job = self.node.grant(job, pid=prober.pid, **request)
+        return prober
+
+    def close(self):
+        for prober in self._probers:
+            prober.end()
+
+
+def run(command, status=0, **settings):
+    settings.setdefault("timeout", 120)
+    if "input" not in settings:
+        settings.setdefault("stdin", subprocess.DEVNULL)
+    done = subprocess.run(command, capture_output=True, text=True, check=False, **settings)
+    assert "Traceback" not in done.stderr, done.stderr
+    assert status in (None, done.returncode), (done.returncode, done.stdout, done.stderr)
+    return done
