@@ -1,0 +1,155 @@
+"""The events of a job. PBS gives only counts, so cgdev picks the devices."""
+
+from __future__ import annotations
+
+from cgdev import node, processes
+from cgdev.cgroups import tree
+from cgdev.errors import BadInputError, warn
+from cgdev.files import read_bytes
+from cgdev.schedulers import journal
+from cgdev.schedulers.openpbs import protocol, stages
+from cgdev.schedulers.openpbs.protocol import SCHEDULER, Call
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from cgdev.ledger import Lease
+    from cgdev.reaping import LeaseTest
+    from cgdev.site import Site
+
+
+def begin(site: Site, call: Call) -> None:
+    protocol.answer(audit=site.config.audit)
+    if not site.config.audit:
+        stages.write(site, call.job, stages.CLOSED)
+    wish = protocol.request(call)
+
+    def outdated(lease: Lease) -> bool:
+        had = (lease.user, lease.request["gpus"], lease.request["npus"])
+        return lease.scheduler == SCHEDULER and had != (call.user, wish.gpus, wish.npus)
+
+    # A rerun whose earlier end was lost. With the same request, it takes the lease over.
+    _release(site, call.job, outdated)
+    _grant(site, call)
+
+
+def launch(site: Site, call: Call) -> None:
+    """Confine the job's shell or a task, which is still root's, and give it its variables."""
+    lease = _lease(site, call)
+    if lease is None:
+        return
+    lease = node.join(site, call.job, call.pid, lease.token)
+    if lease.rules is None:
+        return
+    variables = lease.env
+    if call.rdma and not lease.rdma:
+        from cgdev import environment
+
+        variables = environment.for_job(site.scan(), lease.devices, site.config, rdma=True)
+        processes.unlimit_locked_memory(call.pid)
+    protocol.answer(forced=variables.forced, defaults=variables.defaults)
+
+
+def attach(site: Site, call: Call) -> None:
+    """The pid is a user's word, which PBS checks only after the hook has run."""
+    lease = _lease(site, call)
+    if lease is None:
+        return
+    for other in site.ledger().leases.values():
+        if other.job != call.job and any(call.pid in tree.members(c.path) for c in other.cgroups):
+            raise BadInputError(f"pid {call.pid} is in job {other.job} already")
+    if _uids(call.pid) != {lease.uid}:
+        raise BadInputError(f"pid {call.pid} does not belong to {lease.user}, the job's owner")
+    node.join(site, call.job, call.pid, lease.token)
+
+
+def end(site: Site, call: Call) -> None:
+    """Both end and abort, of which a node may get either or both."""
+    known = protocol.known_to_hook(call)
+    try:
+        # First, so that a launch which is still under way does not lease the devices again.
+        if stages.read(site, call.job) == stages.LEASED:
+            lease = site.ledger().leases.get(call.job)
+            if lease is None or known(lease):
+                stages.write(site, call.job, stages.CLOSED)
+    finally:
+        _release(site, call.job, known)
+
+
+def crash(site: Site, call: Call) -> None:
+    """The hook's report of a call that died before it could log or undo anything."""
+    journal.refused(call.job, call.user, "", call.reason)
+    if call.undo:
+        _release(site, call.job, _is_ours)
+
+
+def _lease(site: Site, call: Call) -> Lease | None:
+    """The lease that a process of this job must join, or None if the job needs none."""
+    try:
+        lease = site.ledger().leases.get(call.job)
+    except Exception:
+        protocol.answer(audit=site.config.audit)
+        raise
+    if lease and _is_ours(lease):
+        protocol.answer(audit=lease.rules is None)
+        return lease
+    stage = stages.read(site, call.job)
+    if stage is None:
+        warn(f"job {call.job} began without cgdev, so pid {call.pid} is not confined")
+        return None
+    if stage == stages.EXEMPT and not call.rdma:
+        return None
+    protocol.answer(audit=site.config.audit)
+    if stage == stages.CLOSED:
+        raise BadInputError(f"job {call.job} has no lease on this node")
+    # The job lives, and PBS still counts the devices as its own.
+    return _grant(site, call)
+
+
+def _grant(site: Site, call: Call) -> Lease | None:
+    wish = protocol.request(call)
+    inventory = site.scan()
+    config = site.config
+    wants = wish.gpus or wish.npus or call.rdma or config.rdma_enable
+    if not (wants or config.policy == "strict" or any(d.exclusive for d in inventory.devices)):
+        stages.write(site, call.job, stages.EXEMPT)
+        return None
+    terms = node.Terms(call.user, _uid(call.user), scheduler=SCHEDULER)
+    lease = node.grant(site, call.job, wish, terms, inventory)
+    if not _is_ours(lease):
+        raise BadInputError(f"job {call.job} has a lease that OpenPBS did not ask for")
+    journal.granted(lease)
+    try:
+        stages.write(site, call.job, stages.LEASED)
+    except BaseException:
+        # A node that rejects a begin gets neither an abort nor an end.
+        _release(site, call.job, _is_ours)
+        raise
+    return lease
+
+
+def _release(site: Site, job: str, only: LeaseTest) -> None:
+    lease = node.release(site, job, only)
+    if lease:
+        journal.released(lease)
+
+
+def _is_ours(lease: Lease) -> bool:
+    return lease.scheduler == SCHEDULER
+
+
+def _uid(user: str) -> int:
+    import pwd
+
+    try:
+        return pwd.getpwnam(user).pw_uid
+    except (KeyError, ValueError):
+        raise BadInputError(f"this node has no user {user!r}") from None
+
+
+def _uids(pid: int) -> set[int]:
+    """Real, effective and saved: a daemon that has only borrowed a uid is not that user's."""
+    try:
+        status = read_bytes(f"/proc/{pid}/status")
+    except processes.GONE:
+        raise BadInputError(f"no running process has pid {pid}") from None
+    return set(map(int, status.partition(b"\nUid:")[2].split()[:3]))

@@ -1,0 +1,109 @@
+"""What the hook says about an event, what that asks of this node, and the way to answer."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import time
+
+from cgdev import processes
+from cgdev.devices import Request
+from cgdev.errors import BadInputError
+from cgdev.records import Record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    from cgdev.ledger import Lease
+
+SCHEDULER = "openpbs"
+
+
+class Call(Record):
+    job: str = ""
+    user: str = ""
+    # PBS's short name for this host.
+    node: str = ""
+    # The job's exec_vnode, for all of its hosts: a vnode's name, its ngpus and its nnpus.
+    chunks: list[tuple[str, int, int]] = []
+    # The process to confine.
+    pid: int = 0
+    # The job has CGDEV_RDMA=1.
+    rdma: bool = False
+    # The hook's own pid.
+    hook: int = 0
+    # The jobs that the daemon knows.
+    jobs: list[str] = []
+    # How an earlier call died, and whether to take back what it did.
+    reason: str = ""
+    undo: bool = False
+
+
+def parse(text: bytes, needed: list[str]) -> Call:
+    try:
+        facts = json.loads(text)
+    except ValueError as error:
+        raise BadInputError(f"the hook's call is not JSON: {error}") from None
+    if not isinstance(facts, dict):
+        raise BadInputError("the hook's call is not a JSON object")
+    blank = vars(Call())
+    known = {name: facts[name] for name in blank if facts.get(name) is not None}
+    wrong = [name for name in needed if name not in known]
+    wrong += [name for name, value in known.items() if type(value) is not type(blank[name])]
+    if "chunks" not in wrong and not all(map(_is_chunk, known.get("chunks", ()))):
+        wrong.append("chunks")
+    if wrong:
+        raise BadInputError(f"the hook's call has no valid {', '.join(wrong)}")
+    return Call(**known)
+
+
+def _is_chunk(chunk: Any) -> bool:
+    return type(chunk) is list and list(map(type, chunk)) == [str, int, int]
+
+
+def answer(**facts: object) -> None:
+    sys.stdout.write(json.dumps(facts) + "\n")
+    sys.stdout.flush()
+
+
+def request(call: Call) -> Request:
+    """The sum of this host's chunks. Its vnodes are called HOST or HOST[k]."""
+    hosts = {vnode.partition("[")[0].lower() for vnode, _, _ in call.chunks}
+    node = call.node.lower()
+    # The server may know the host by its full name, but the daemon tells only the short one.
+    mine = hosts & {node} or {host for host in hosts if host.partition(".")[0] == node}
+    if len(mine) != 1 and any(gpus or npus for _, gpus, npus in call.chunks):
+        raise BadInputError(
+            f"cannot tell which of the job's vnodes ({', '.join(sorted(hosts)[:8])}) are on this "
+            f"host; name them {call.node} or {call.node}[0], {call.node}[1], ..."
+        )
+    local = [chunk for chunk in call.chunks if chunk[0].partition("[")[0].lower() in mine]
+    return Request(gpus=sum(c[1] for c in local), npus=sum(c[2] for c in local))
+
+
+def asked(call: Call) -> str:
+    """The request, for the log."""
+    try:
+        wish = request(call)
+    except BadInputError:
+        return ""
+    return ",".join(f"{k}:{n}" for k, n in (("ngpus", wish.gpus), ("nnpus", wish.npus)) if n)
+
+
+def known_to_hook(call: Call) -> Callable[[Lease], bool]:
+    """A test for the leases that PBS had when it forked the hook.
+
+    The end and periodic hooks run beside the daemon, which may begin a job meanwhile, even one
+    of the same id. Their word does not bear on that job.
+    """
+    process = processes.find(call.hook)
+    if process is None:
+        raise BadInputError(f"the hook, pid {call.hook}, has exited")
+    # The start is counted in whole ticks. No begin is quick enough to fit into the rest of one.
+    started = (process.start + 1) / os.sysconf("SC_CLK_TCK")
+    forked = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + started
+    # A grant that lies in the future came before the clock was set back.
+    return lambda lease: lease.scheduler == SCHEDULER and not forked < lease.granted <= time.time()

@@ -1,0 +1,43 @@
+"""`cgdev setup openpbs`: the hook's file, and the qmgr commands that put it to work."""
+
+from __future__ import annotations
+
+import os
+import shlex
+
+from cgdev.schedulers.installation import File, Installation, template
+
+HOOK = "cgdev_hook.py"
+EVENTS = (
+    "execjob_begin,execjob_launch,execjob_attach,execjob_end,execjob_abort,"
+    "exechost_startup,exechost_periodic"
+)
+INSTRUCTIONS = """
+Every execution host needs this cgdev at {python} first: a host without it refuses all jobs.
+Then, as root on the server (leave out a resource that is defined already):
+
+    qmgr -c 'create resource ngpus type=long,flag=nh'
+    qmgr -c 'create resource nnpus type=long,flag=nh'
+    qmgr -c 'create hook cgdev'
+    qmgr -c 'import hook cgdev application/x-python default -' < {path}
+    qmgr -c 'set hook cgdev alarm = 60'
+    qmgr -c 'set hook cgdev event = "{events}"'
+
+Add ngpus and nnpus to the "resources:" line of PBS_HOME/sched_priv/sched_config and send SIGHUP
+to pbs_sched. Without that, PBS gives no job a device. If the pbs_cgroups hook is enabled, keep
+its "devices" section disabled.
+
+To take the hook out again, run: qmgr -c 'delete hook cgdev'
+"""
+
+
+def plan(command: list[str], directory: str | None) -> Installation:
+    # The shipped file is valid Python, with the quotes around the first and the last word.
+    words = '", "'.join(w.encode("unicode_escape").decode().replace('"', r"\"") for w in command)
+    hook = File(
+        HOOK,
+        template("torque_hooks/openpbs_hook.py", COMMAND=words),
+        if_taken="install into another directory; PBS runs any number of hooks for one event",
+    )
+    path = shlex.quote(os.path.join(directory or "", HOOK))
+    return Installation([hook], INSTRUCTIONS.format(python=command[0], path=path, events=EVENTS))
