@@ -47,9 +47,9 @@ def device_selection(
         mine = [device for device in working if device.id in ids]
         variables = provider.variables(mine, mine if confined else working)
         # Runtimes read each other's variables. A family that the job holds overrules one that it
-        # does not, and among those a value overrules an unset.
+        # does not, and among equals the first value stands.
         target = selecting if mine else bystanding
-        target.update({k: v for k, v in variables.items() if v is not None or k not in target})
+        target.update({name: v for name, v in variables.items() if target.get(name) is None})
     return dict(sorted({**bystanding, **selecting}.items()))
 
 

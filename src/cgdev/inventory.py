@@ -74,7 +74,7 @@ class Inventory:
             devices = _as_unusable(provider, functions, recorded, reason)
         majors.update(node.major for device in devices if device.exclusive for node in device.nodes)
         self.withheld |= majors
-        if any(device.exclusive and not device.working for device in devices):
+        if any(device.exclusive and not (device.working or device.nodes) for device in devices):
             self.untraced |= majors
         self._found += devices
 
@@ -140,8 +140,8 @@ def _as_unusable(
 ) -> list[Device]:
     """Rows for a family whose provider failed. The record knows its second chips and its nodes."""
     on_bus = {None, *(function.address for function in functions)}
-    devices = {function.address: provider.describe(function) for function in functions}
-    for card in recorded:
-        if card.pci in on_bus:
-            devices[card.id] = card.replace(exclusive=devices.get(card.id, card).exclusive)
-    return [device.unusable(reason) for device in devices.values()]
+    described = [provider.describe(function) for function in functions]
+    exclusive = all(device.exclusive for device in described)
+    known = [card.replace(exclusive=exclusive) for card in recorded if card.pci in on_bus]
+    new = [device for device in described if device.pci not in {card.pci for card in known}]
+    return [device.unusable(reason) for device in known + new]

@@ -82,6 +82,9 @@ def assign(
                 # A UUID that only the vendor's library knows is not forgotten at a job's start.
                 uuid = device.uuid or (known.uuid if known else None)
                 cards[key] = _as_recorded(named.replace(uuid=uuid))
+    # A card that was recorded before its driver had told its identity is not lost once it has.
+    slots = {device.pci for device in found if device.pci}
+    cards = {i: c for i, c in cards.items() if i in names or c.nodes or c.pci not in slots}
     lost = [
         card.replace(state="missing", reason="it was recorded on this node and is gone", nodes=())
         for card in cards.values()

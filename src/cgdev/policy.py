@@ -46,7 +46,9 @@ def _site_rules(inventory: Inventory, config: Config, withheld: set[int]) -> lis
                 rules += without(rule, withheld)
             elif rule.type == "c" and (rule.first, rule.minor) in leased_only:
                 warn(f"allow = {entry!r} covers an accelerator, which only a lease opens")
-            elif rule.type == "b" or rule.first not in inventory.untraced:
+            elif rule.type == "c" and rule.first in inventory.untraced:
+                warn(f"allow = {entry!r} is left out: it may cover an unusable accelerator")
+            else:
                 rules.append(rule)
     return rules
 

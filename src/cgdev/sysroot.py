@@ -98,17 +98,23 @@ class Sysroot:
         found = (self.node(path) for pattern in patterns for path in self.glob(pattern))
         return [node for node in found if node]
 
-    def class_node(self, directory: str, dev_directory: str = "/dev") -> DeviceNode | None:
-        """The node of a sysfs class device. Its minor need not be the number in its name."""
+    def class_node(self, directory: str, dev_directory: str | None = None) -> DeviceNode | None:
+        """The node of a sysfs class device. Its minor need not be the number in its name.
+
+        Without `dev_directory`, the kernel is asked where the node is.
+        """
         numbers = self.text(f"{directory}/dev")
         if not numbers:
             return None
         major, minor = numbers.split(":")
-        name = self.fields(f"{directory}/uevent", "=").get("DEVNAME")
-        path = f"/dev/{name}" if name else f"{dev_directory}/{os.path.basename(directory)}"
-        return DeviceNode(path, int(major), int(minor))
+        name = os.path.basename(directory)
+        if dev_directory is None:
+            name = self.fields(f"{directory}/uevent", "=").get("DEVNAME", name)
+        return DeviceNode(f"{dev_directory or '/dev'}/{name}", int(major), int(minor))
 
-    def class_nodes(self, directory: str, dev_directory: str, *stems: str) -> list[DeviceNode]:
+    def class_nodes(
+        self, directory: str, dev_directory: str | None, *stems: str
+    ) -> list[DeviceNode]:
         """The nodes of the class devices in a directory whose names are a stem plus a number."""
         names = [name for name in self.names(directory) if name.rstrip("0123456789") in stems]
         found = (self.class_node(f"{directory}/{name}", dev_directory) for name in names)

@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+from cgdev.providers.accel import Accel
+from cgdev.providers.amd import Amd
 from cgdev.providers.ascend import Ascend
 from cgdev.providers.base import Provider
+from cgdev.providers.described import Described
+from cgdev.providers.gaudi import Gaudi
+from cgdev.providers.intel import Intel
+from cgdev.providers.neuron import Neuron
 from cgdev.providers.nvidia import Nvidia
+from cgdev.providers.rdma import Rdma
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from cgdev.config import Config
 
-# A PCI function goes to the first provider that claims it.
-BUILT_IN = (Nvidia, Ascend)
+# A PCI function goes to the first provider that claims it, and the site's come first.
+BUILT_IN = (Nvidia, Amd, Intel, Ascend, Gaudi, Neuron, Accel, Rdma)
 
 
 def for_config(config: Config) -> list[Provider]:
-    return [provider(config) for provider in BUILT_IN]
+    described = [Described(config, description) for description in config.family]
+    return [*described, *(provider(config) for provider in BUILT_IN)]

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from cgdev.sysroot import Sysroot
 
 DRM_MAJOR = 226
+INFINIBAND_MAJOR = 231
 ACCEL_MAJOR = 261
 
 
@@ -36,6 +37,10 @@ class Provider:
     drivers: tuple[str, ...] = ()
     # Fixed majors, withheld even before the driver loads, on a node that has such a card.
     fixed_majors: tuple[int, ...] = ()
+    # The drivers that its PCI functions are bound to.
+    pci_drivers: tuple[str, ...] = ()
+    # The Flags= value of its lines in Slurm's gres.conf.
+    gres_flags: str | None = None
     # Names of PCI device ids, for when the driver gives none.
     models: dict[int, str] = {}
 
@@ -67,7 +72,25 @@ class Provider:
 
     def discover(self, survey: Survey) -> list[Device]:
         """The devices with their nodes, in the order of the vendor's own tool."""
-        raise NotImplementedError
+        return numbered([self.card(survey.root, function) for function in survey.functions])
+
+    def nodes(self, root: Sysroot, function: PciFunction) -> list[DeviceNode]:
+        """The function's own nodes, its main one first, where sysfs links them to it."""
+        return []
+
+    def card(self, root: Sysroot, function: PciFunction) -> Device:
+        """The function as one device with its `nodes`, or as unusable if it has none."""
+        device = self.describe(function).replace(nodes=tuple(self.nodes(root, function)))
+        return device if device.nodes else device.unusable(self.why_unbound(root, function))
+
+    def why_unbound(self, root: Sysroot, function: PciFunction) -> str:
+        """Say why the family's driver has nothing to show for a function."""
+        bound, wanted = root.driver(function.directory), " or ".join(self.pci_drivers)
+        if bound is None:
+            return f"no driver is bound; it needs {wanted}"
+        if bound in self.pci_drivers:
+            return f"the {bound} driver is bound, but has not set the device up"
+        return f"it is bound to {bound}, not to {wanted}"
 
     def withheld_majors(self, root: Sysroot, present: bool) -> set[int]:
         """Asked apart from `discover`, so that a family that fails there stays refused."""
@@ -88,6 +111,10 @@ class Provider:
         """
         return {}
 
+    def gres_files(self, device: Device) -> tuple[DeviceNode, ...]:
+        """The nodes that Slurm's gres.conf lists for the device."""
+        return device.nodes[:1]
+
     def ucx_transports(self, device: Device) -> tuple[str, ...]:
         """What UCX_TLS must name for UCX to use this adapter, or this accelerator's memory."""
         return ()
@@ -103,21 +130,12 @@ class Provider:
 
 
 def drm_nodes(root: Sysroot, directory: str) -> list[DeviceNode]:
-    return root.class_nodes(f"{directory}/drm", "/dev/dri", "card", "renderD")
+    """The render node, then the card node."""
+    return root.class_nodes(f"{directory}/drm", "/dev/dri", "card", "renderD")[::-1]
 
 
 def verbs_nodes(root: Sysroot, directory: str) -> list[DeviceNode]:
     return root.class_nodes(f"{directory}/infiniband_verbs", "/dev/infiniband", "uverbs")
-
-
-def why_unbound(root: Sysroot, function: PciFunction, *drivers: str) -> str:
-    """Say why the family's driver has nothing to show for a function."""
-    bound = root.driver(function.directory)
-    if bound is None:
-        return f"no driver is bound; it needs {' or '.join(drivers)}"
-    if bound in drivers:
-        return f"the {bound} driver is bound, but has not set the device up"
-    return f"it is bound to {bound}, not to {' or '.join(drivers)}"
 
 
 def positions(held: Sequence[Device], visible: Sequence[Device]) -> str:

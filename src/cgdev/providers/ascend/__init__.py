@@ -5,7 +5,7 @@ from __future__ import annotations
 from cgdev.devices import Device, DeviceNode, PciFunction, PlacementRule
 from cgdev.errors import NodeFaultError
 from cgdev.providers.ascend.chips import Chip, from_record, from_sysfs
-from cgdev.providers.base import Provider, Survey, numbered, positions, why_unbound
+from cgdev.providers.base import Provider, Survey, numbered, positions
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -15,7 +15,6 @@ if TYPE_CHECKING:
 
 HUAWEI = 0x19E5
 OEM_VENDORS = (0x20C6, 0x203F, 0x20E9)
-DRIVER = "devdrv_device_driver"
 SHARED = ("davinci_manager", "devmm_svm", "hisi_hdc", "dvpp_cmdlist")
 # Minors from here up belong to vNPUs, sixteen to a chip.
 FIRST_VIRTUAL_MINOR = 100
@@ -33,6 +32,7 @@ class Ascend(Provider):
         "hisi_hdc",
         "dvpp_cmdlist",
     )
+    pci_drivers = ("devdrv_device_driver",)
     # Only these ids count. Huawei's BMC display chip has its vendor id, and Kunpeng's ZIP
     # engine has an NPU's class as well.
     models = {
@@ -84,7 +84,7 @@ class Ascend(Provider):
                 cards.append(card.unusable(f"no /dev/davinci node has minor {chip.physical_id}"))
         for function in survey.functions:
             for place in range(seen.get(function.address, -1) + 1, _chips_behind(function)):
-                reason = trouble or why_unbound(survey.root, function, DRIVER)
+                reason = trouble or self.why_unbound(survey.root, function)
                 cards.append(self._chip_of(function, place).unusable(reason))
         if trouble and not cards:
             raise NodeFaultError(trouble)

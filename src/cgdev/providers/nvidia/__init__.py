@@ -13,7 +13,6 @@ from cgdev.providers.base import (
     drm_nodes,
     numbered,
     positions,
-    why_unbound,
 )
 
 TYPE_CHECKING = False
@@ -42,6 +41,8 @@ class Nvidia(Provider):
         "nvidia-nvlink",
     )
     fixed_majors = (MAJOR, DRM_MAJOR)
+    pci_drivers = ("nvidia",)
+    gres_flags = "nvidia_gpu_env"
     models = {
         **dict.fromkeys((0x1DB1, 0x1DB4, 0x1DB5, 0x1DB6, 0x1DB8), "NVIDIA V100"),
         **dict.fromkeys((0x20B0, 0x20B2, 0x20B5, 0x20F1), "NVIDIA A100"),
@@ -85,7 +86,7 @@ class Nvidia(Provider):
         except OSError as error:
             return card.unusable(cause_with_path(error))
         if not facts:
-            return card.unusable(why_unbound(root, function, "nvidia"))
+            return card.unusable(self.why_unbound(root, function))
         minor = facts.get("Device Minor", "")
         # The minors above belong to nvidiactl and its kin.
         if not (minor.isdecimal() and int(minor) < 248):
@@ -142,6 +143,9 @@ class Nvidia(Provider):
         else:
             selection = positions(held, visible)
         return {**variables, "CUDA_VISIBLE_DEVICES": selection, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+
+    def gres_files(self, device: Device) -> tuple[DeviceNode, ...]:
+        return device.nodes if device.card else device.nodes[:1]
 
     def ucx_transports(self, device: Device) -> tuple[str, ...]:
         return "cuda_copy", "cuda_ipc"
