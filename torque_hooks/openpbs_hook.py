@@ -117,6 +117,8 @@ def lift_own_limits():
 
 def escape(value):
     """PBS joins the variables with commas, and splits them again."""
+    if "\\," in value:
+        raise RefusalError(f"PBS would cut the value {value!r} at the backslash and comma")
     return re.sub(r"""[\\,'"]""", r"\\\g<0>", value)
 
 
@@ -130,7 +132,11 @@ def publish(event, name):
     if list(event.vnode_list.keys()) != [node]:
         return
     available = event.vnode_list[node].resources_available
+    published = set(available.keys())
     for kind, count in counts.items():
+        # Every value that is set goes to the server, from every host.
+        if kind in published and available[kind] == count:
+            continue
         try:
             available[kind] = count
         except Exception as error:
@@ -143,8 +149,11 @@ def ask(name, call):
     """Run cgdev, and return its answer: JSON objects, one to a line, taken together."""
     status, output, remarks = run(name, call)
     answer = {}
-    for line in output.split(b"\n")[:-1]:
-        answer.update(json.loads(line.decode()))
+    for line in output.decode("utf-8", "replace").splitlines():
+        try:
+            answer.update(json.loads(line))
+        except (ValueError, TypeError):
+            continue  # Vendors' libraries print to standard output too.
     for remark in remarks:
         log(remark)
     if status == 0 and answer.get("done"):

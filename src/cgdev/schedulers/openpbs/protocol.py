@@ -65,7 +65,8 @@ def _is_chunk(chunk: Any) -> bool:
 
 
 def answer(**facts: object) -> None:
-    sys.stdout.write(json.dumps(facts) + "\n")
+    # A vendor's library may have left a line unfinished.
+    sys.stdout.write(f"\n{json.dumps(facts)}\n")
     sys.stdout.flush()
 
 

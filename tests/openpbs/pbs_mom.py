@@ -1,0 +1,100 @@
+"""Stands in for pbs_mom, with the process tree and the verdicts of OpenPBS 23.06.
+
+    pbs_mom.py PYTHON HOOK DIRECTORY CGROUP
+
+It reads an event from each line of standard input, and writes the result on a line.
+"""
+
+import contextlib
+import json
+import os
+import pwd
+import resource
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+PYTHON, HOOK, DIRECTORY, CGROUP = sys.argv[1:]
+PBS_PYTHON = [PYTHON, "-I", "-S", "-OO", str(Path(__file__).with_name("pbs_python.py"))]
+BLOCKED = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD}
+UNHANDLED_EXCEPTION = 254
+
+
+def run_hook(event, **streams):
+    given, taken = (Path(DIRECTORY, f"hook-{os.getpid()}.{end}") for end in ("in", "out"))
+    given.write_text(json.dumps(event))
+    hook = subprocess.Popen(
+        [*PBS_PYTHON, HOOK, given, taken],
+        env={"PATH": "/bin:/usr/bin"},
+        cwd=DIRECTORY,
+        start_new_session=True,
+        **streams,
+    )
+    # Until it is reaped, no other process can have the hook's pid.
+    os.waitid(os.P_PID, hook.pid, os.WEXITED | os.WNOWAIT)
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(hook.pid, signal.SIGKILL)
+    if hook.wait() == 0:
+        return json.loads(taken.read_text())
+    if hook.returncode == UNHANDLED_EXCEPTION or event["kind"] == "EXECJOB_BEGIN":
+        return {"rejected": f"the hook ended with status {hook.returncode}"}
+    # A launch or an attach whose hook was killed is accepted.
+    return {"rejected": None, "env": event.get("env")}
+
+
+def launch(event):
+    """The starter reports back just before it becomes the user's process."""
+    report, reporter = os.pipe()
+    if os.fork() == 0:
+        try:
+            start(event, reporter)
+        finally:
+            os._exit(1)
+    os.close(reporter)
+    with open(report) as file:
+        return json.loads(file.read() or '{"rejected": "the starter died"}')
+
+
+def start(event, reporter):
+    os.setsid()
+    if event["role"] == "interactive" and os.fork():
+        os.close(reporter)
+        os.wait()
+        return
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    os.umask(0o077)
+    null = os.open(os.devnull, os.O_RDWR)
+    output = os.open(event["output"], os.O_WRONLY | os.O_APPEND)
+    streams, command = [null] * 3, ["sh", "-c", event["script"]]
+    if event["role"] != "task":
+        script, writer = os.pipe()
+        os.write(writer, event["script"].encode())
+        os.close(writer)
+        streams, command = [script, output, output], ["-sh"]
+    for number, stream in enumerate(streams):
+        os.dup2(stream, number)
+    for name, limit in event["limits"].items():
+        resource.setrlimit(getattr(resource, name), (limit, limit))
+
+    result = run_hook(event)
+    os.write(reporter, json.dumps({**result, "pid": os.getpid()}).encode())
+    if result["rejected"] is None:
+        os.dup2(output, 1)
+        user = pwd.getpwnam(event["job"]["user"])
+        os.setgid(user.pw_gid)
+        os.setuid(user.pw_uid)
+        os.chdir("/")
+        os.execve("/bin/sh", command, result["env"])
+
+
+Path(CGROUP, "cgroup.procs").write_text(str(os.getpid()))
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+signal.pthread_sigmask(signal.SIG_BLOCK, BLOCKED)
+for line in sys.stdin:
+    event = json.loads(line)
+    if event["kind"] == "EXECJOB_LAUNCH":
+        result = launch(event)
+    else:
+        result = run_hook(event, **dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL))
+    print(json.dumps(result), flush=True)
