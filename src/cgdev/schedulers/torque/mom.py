@@ -1,0 +1,151 @@
+"""What pbs_mom has on this node: its pid, its job files, its settings and its own cgroups."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from cgdev import processes
+from cgdev.cgroups import mounts
+from cgdev.errors import NodeFaultError
+from cgdev.files import read_bytes, read_text
+from cgdev.records import Record
+from cgdev.schedulers.torque import STARTER
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from xml.etree.ElementTree import Element
+
+# Torque passes a user's control characters into its XML, and no parser takes them.
+NOT_XML = rb"[^\t\n -~]|&#x?[0-9A-Fa-f]+;"
+
+
+class JobFile(Record):
+    """The little that is needed of a .JB file."""
+
+    uid: int
+    started: int
+
+
+def parse_xml(content: bytes) -> Element:
+    from xml.etree import ElementTree
+
+    try:
+        return ElementTree.fromstring(re.sub(NOT_XML, b"?", content.strip()))
+    except ElementTree.ParseError as error:
+        raise ValueError(f"bad XML: {error}") from None
+
+
+def daemons(mom_priv: str) -> set[int]:
+    """The pids in mom.lock and, where a host has several daemons, in mom<port>.lock."""
+    pids = set()
+    for name in os.listdir(mom_priv):
+        if name.startswith("mom") and name.endswith(".lock"):
+            digits = read_bytes(f"{mom_priv}/{name}").partition(b"\n")[0].strip(b"\0 ")
+            if digits.isdigit():
+                pids.add(int(digits))
+    return pids
+
+
+def insist_on_starter(mom_priv: str, pid: int) -> None:
+    """Refuse any process but the child of pbs_mom that becomes the job.
+
+    The two have one command line. To move the daemon would put every later job inside this one,
+    and the release would kill them all.
+    """
+    known = daemons(mom_priv)
+    fields = processes.status(pid)
+    if not fields:
+        fault = "has exited"
+    elif pid in known:
+        fault = "is pbs_mom itself"
+    elif int(fields[1]) not in known:
+        fault = f"is no child of the pbs_mom in {mom_priv}/mom.lock"
+    elif int(fields[3]) != pid:
+        fault = "leads no session"
+    elif uids(pid) != {0}:
+        fault = "is not root's"
+    else:
+        return
+    raise NodeFaultError(f"the prologue's parent, pid {pid}, {fault}, so it does not start a job")
+
+
+def uids(pid: int) -> set[int]:
+    """A process's real, effective, saved and file system uids. Empty if it has exited."""
+    try:
+        status = read_bytes(f"/proc/{pid}/status")
+    except processes.GONE:
+        return set()
+    # The kernel escapes a newline in the process's name, so no user can forge this line.
+    return set(map(int, status.partition(b"\nUid:")[2].split()[:4]))
+
+
+def job_file(mom_priv: str, job: str) -> JobFile | None:
+    """None if pbs_mom has no such job. If that cannot be told, OSError or ValueError."""
+    for content in _job_files(mom_priv, job):
+        document = parse_xml(content)
+        if document.findtext("jobid") == job:
+            # The daemon's start time moves on while a job is suspended. The server's does not.
+            times = [*document.iterfind("start_time"), *document.iterfind("attributes/start_time")]
+            started = min(filter(None, (int(time.text or 0) for time in times)), default=0)
+            return JobFile(int(document.findtext("execution_uid", "-1")), started)
+    return None
+
+
+def has_job(mom_priv: str, job: str) -> bool:
+    """Unknown means yes."""
+    try:
+        return any(_job_files(mom_priv, job))
+    except OSError:
+        return True
+
+
+def _job_files(mom_priv: str, job: str) -> Iterator[bytes]:
+    """The files that mention a job. Their names are cut short and rewritten, so they are read."""
+    names = [name for name in os.listdir(f"{mom_priv}/jobs") if name.endswith(".JB")]
+    for name in sorted(names, key=lambda name: not name.startswith(job)):
+        try:
+            content = read_bytes(f"{mom_priv}/jobs/{name}")
+        except FileNotFoundError:
+            continue
+        if os.fsencode(f">{job}<") in content:
+            yield content
+
+
+def has_starter(mom_priv: str) -> bool:
+    """A site's own starter may call cgdev's, but that cannot be seen from here."""
+    setting = _setting(mom_priv, "$job_starter")
+    return setting is not None and os.path.basename(setting) == STARTER
+
+
+def wants_login_shell(mom_priv: str, kind: str) -> bool:
+    """`kind` is batch or interactive."""
+    setting = _setting(mom_priv, f"$source_login_{kind}") or "true"
+    return not setting.lower().startswith(("f", "n", "0", "off"))
+
+
+def _setting(mom_priv: str, name: str) -> str | None:
+    try:
+        lines = [line.split() for line in read_text(f"{mom_priv}/config").splitlines()]
+    except OSError:
+        return None
+    values = [line[1] for line in lines if len(line) > 1 and line[0].lower() == name]
+    return values[-1] if values else None
+
+
+def hierarchy(cgroup_parent: str | None) -> mounts.Hierarchy:
+    return mounts.containing(os.path.realpath(cgroup_parent)) if cgroup_parent else mounts.default()
+
+
+def cgroup_around(cgroup: str, job: str) -> str | None:
+    """Torque's own cgroup for the job, if `cgroup` is that one or a task's below it."""
+    above, found, _ = f"{cgroup}/".partition(f"/torque/{job}/")
+    return f"{above}/torque/{job}" if found else None
+
+
+def cgroup_on_sister(cgroup_parent: str | None, job: str) -> str | None:
+    """Torque's own cgroup for the job, which holds no process yet."""
+    top = os.path.realpath(cgroup_parent) if cgroup_parent else mounts.default().mount_point
+    path = f"{top}/torque/{job}"
+    return path if os.path.isdir(path) else None

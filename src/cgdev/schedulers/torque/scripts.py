@@ -1,0 +1,188 @@
+"""The prologue and the epilogue, on a job's first node and on its sisters.
+
+`qsub -T` makes Torque run one script in place of another, so a script's name says nothing. The
+role comes from the number of arguments and from PBS_NODENUM, which no user can set.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+
+from cgdev import node, processes
+from cgdev.devices import Request
+from cgdev.errors import (
+    BadInputError,
+    BusyError,
+    CgdevError,
+    NodeFaultError,
+    cause,
+    cause_with_path,
+    warn,
+)
+from cgdev.records import Record
+from cgdev.schedulers import journal
+from cgdev.schedulers.torque import assignment, mom
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from cgdev.inventory import Inventory
+    from cgdev.ledger import Lease
+    from cgdev.site import Site
+
+SCHEDULER = "torque"
+PROLOGUE_ARGUMENTS, EPILOGUE_ARGUMENTS = 7, 10
+# A sister saves its job file only after its prologues. Another prologue can overlap with those
+# for as long as the wrapper lets it run, which is half of this.
+JOB_FILE_SECONDS = 120
+
+
+class Call(Record):
+    mom_priv: str
+    job: str
+    user: str
+    node_number: int
+    # The script's parent. On a sister that is pbs_mom itself.
+    parent: int
+
+
+def run(site: Site, mom_priv: str, parent: int, arguments: list[str]) -> int:
+    job, user = [*arguments, "", ""][:2]
+    ending = len(arguments) >= EPILOGUE_ARGUMENTS
+    asked: list[str] = []
+    try:
+        number = os.environ.get("PBS_NODENUM", "")
+        if len(arguments) < PROLOGUE_ARGUMENTS or not number.isdecimal():
+            raise NodeFaultError("this is not how pbs_mom calls a prologue or an epilogue")
+        node.check_job_id(job)
+        call = Call(mom_priv, job, user, int(number), parent)
+        if ending:
+            _epilogue(site, call, session=arguments[4])
+        else:
+            _prologue(site, call, asked)
+    except Exception as error:
+        reason = cause_with_path(error)
+        if ending:
+            journal.log(journal.ERROR, f"cannot release job={job} user={user}: {reason}")
+        elif audits(site):
+            journal.log(journal.WARNING, f"mode=audit lets job={job} user={user} go on: {reason}")
+        else:
+            journal.refused(job, user, ",".join(asked), reason)
+        # A failed epilogue can take the node out of service. Survivors hold only their devices.
+        if not (audits(site) or (ending and isinstance(error, BusyError))):
+            raise
+    return 0
+
+
+def audits(site: Site) -> bool:
+    try:
+        return site.config.audit
+    except CgdevError:
+        return False
+
+
+def _prologue(site: Site, call: Call, asked: list[str]) -> None:
+    """`asked` collects the request as it becomes known, for the log line of a refusal."""
+    inventory = site.scan()
+    if call.node_number:
+        numbers = assignment.on_sister(call.job, call.node_number, inventory, site.config)
+    else:
+        numbers = assignment.on_first_node(call.mom_priv, call.job)
+    gres = os.environ.get("PBS_RESOURCE_GRES", "")
+    asked += [f"gpu/{number}" for number in numbers] + [gres[:80]] * bool(gres)
+    try:
+        request = assignment.wishes(gres, site.config).replace(
+            devices=assignment.gpu_ids(numbers, inventory, site.config)
+        )
+        if assignment.is_bare(inventory, site.config) and not (request.npus or request.nics):
+            return
+        journal.granted(_start(site, call, request, inventory))
+    except BadInputError as error:
+        from cgdev.schedulers.torque import refusals
+
+        refusal = refusals.Refusal(cause(error))
+        if site.config.audit or not (call.node_number or mom.has_starter(call.mom_priv)):
+            raise
+        if call.node_number and call.job not in refusals.load(site):
+            refusals.note(site, call.job, refusal)
+            raise
+        lease = _start(site, call, Request(), inventory)
+        refusals.note(site, call.job, refusal.replace(token=lease.token))
+        journal.refused(call.job, call.user, ",".join(asked), refusal.reason)
+        warn(f"job {call.job} gets no device: {refusal.reason}")
+
+
+def _start(site: Site, call: Call, request: Request, inventory: Inventory) -> Lease:
+    terms = node.Terms(user=call.user, uid=_uid(call.user), scheduler=SCHEDULER)
+    if call.node_number:
+        theirs = mom.cgroup_on_sister(site.cgroup_parent, call.job)
+    else:
+        mom.insist_on_starter(call.mom_priv, call.parent)
+        here = mom.hierarchy(site.cgroup_parent).cgroup_of(call.parent)
+        theirs = mom.cgroup_around(here, call.job)
+        # A move out of Torque's cgroup would shed Torque's rules, and leave its tasks behind.
+        terms = terms.replace(keeper=call.parent, pid=None if theirs else call.parent)
+
+    _clear_away(site, call)
+    lease = node.grant(site, call.job, request, terms, inventory)
+    try:
+        if theirs:
+            node.confine(site, call.job, theirs)
+    except BaseException:
+        # After a failed prologue a sister runs no epilogue.
+        try:
+            node.release(site, call.job, lambda current: current.token == lease.token)
+        except CgdevError:
+            pass  # The first failure is the one to report, and the next grant reaps the lease.
+        raise
+    return lease
+
+
+def _uid(user: str) -> int:
+    import pwd
+
+    try:
+        return pwd.getpwnam(user).pw_uid
+    except KeyError:
+        raise NodeFaultError(f"this node cannot look up the user {user!r}") from None
+
+
+def _clear_away(site: Site, call: Call) -> None:
+    """Release what no epilogue did: an earlier run of this job, and jobs that pbs_mom forgot."""
+    for lease in site.ledger().leases.values():
+        if lease.scheduler != SCHEDULER or lease.ending:
+            continue
+        if lease.job == call.job:
+            if not (lease.keeper and lease.keeper == processes.find(call.parent)):
+                _release(site, lease)
+        elif _may_be_over(lease) and not mom.has_job(call.mom_priv, lease.job):
+            try:
+                _release(site, lease)
+            except CgdevError as error:
+                warn(str(error))  # It matters to this job only if it needs those devices.
+
+
+def _may_be_over(lease: Lease) -> bool:
+    if lease.keeper:
+        return processes.is_gone(lease.keeper)
+    return time.time() - lease.granted > JOB_FILE_SECONDS
+
+
+def _epilogue(site: Site, call: Call, session: str) -> None:
+    def is_this_run(lease: Lease) -> bool:
+        if lease.scheduler != SCHEDULER:
+            return False
+        if lease.keeper is None:
+            # pbs_mom runs a sister's scripts itself, one at a time, so none of them is late.
+            return call.node_number > 0
+        return session == str(lease.keeper.pid) or processes.is_gone(lease.keeper)
+
+    # Where there is no lease, as on a node with no accelerators, leave no lock file either.
+    lease = site.ledger().leases.get(call.job)
+    if lease and is_this_run(lease):
+        _release(site, lease)
+
+
+def _release(site: Site, lease: Lease) -> None:
+    if node.release(site, lease.job, lambda current: current.token == lease.token):
+        journal.released(lease)

@@ -1,0 +1,186 @@
+"""The join service: a root process that the job starter asks to be confined.
+
+Any user can connect. So one loop reads all callers without waiting for any, and each whole request
+is answered in a child process: one at a time for each user, who can thus delay no one else.
+The service keeps no state, and can be restarted under running jobs.
+"""
+
+from __future__ import annotations
+
+import os
+import resource
+import selectors
+import signal
+import socket
+import struct
+import time
+from collections import Counter
+
+from cgdev import node
+from cgdev.errors import BusyError, NodeFaultError, cause
+from cgdev.files import make_directory
+from cgdev.records import Record
+from cgdev.schedulers.torque import SOCKET, admission
+from cgdev.site import Site
+
+LONGEST_REQUEST = 4 * node.LONGEST_JOB_ID + 64
+MOST_CALLERS = 512
+MOST_WORKERS = 8
+SILENT_SECONDS = 10.0
+WORKER_SECONDS = 60
+SYSTEMD_SOCKET = 3
+# Its own, and a pipe from each worker.
+SPARE_DESCRIPTORS = 32
+
+
+class Connection(Record):
+    channel: socket.socket
+    caller: admission.Caller
+    deadline: float
+    message: bytes = b""
+    whole: bool = False
+
+
+def serve(site: Site, mom_priv: str) -> int:
+    site.insist_on_control("run the join service")
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    try:
+        site.scan(remember=False)  # Import once what the workers need.
+    except Exception:
+        pass  # They report it, to those whom it concerns.
+    with _listen(site.run_directory) as listener:
+        Service(site, os.path.abspath(mom_priv), listener).run()
+    return 0
+
+
+def _listen(directory: str) -> socket.socket:
+    if (os.environ.get("LISTEN_PID"), os.environ.get("LISTEN_FDS")) == (str(os.getpid()), "1"):
+        return socket.socket(fileno=SYSTEMD_SOCKET)
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        make_directory(directory)
+        # A socket's address holds only 107 bytes.
+        handle = os.open(directory, os.O_PATH)
+        path = f"/proc/self/fd/{handle}/{SOCKET}"
+        with socket.socket(socket.AF_UNIX) as probe:
+            if probe.connect_ex(path) == 0:
+                raise BusyError(f"another join service is listening on {directory}/{SOCKET}")
+        # Bound under another name, so that the socket works from the moment that it is there.
+        draft = f"{path}.{os.getpid()}"
+        listener.bind(draft)
+        os.chmod(draft, 0o666)
+        listener.listen(MOST_CALLERS)
+        os.rename(draft, path)
+        os.close(handle)
+    except OSError as error:
+        raise NodeFaultError(f"cannot listen on {directory}/{SOCKET}: {cause(error)}") from None
+    return listener
+
+
+class Service:
+    def __init__(self, site: Site, mom_priv: str, listener: socket.socket) -> None:
+        self._site = site
+        self._mom_priv = mom_priv
+        self._listener = listener
+        self._selector = selectors.PollSelector()
+        # Oldest first.
+        self._connections: dict[socket.socket, Connection] = {}
+        # The uids that have a worker.
+        self._served: set[int] = set()
+        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._room = max(1, min(MOST_CALLERS, descriptors - SPARE_DESCRIPTORS))
+
+    def run(self) -> None:
+        self._listener.setblocking(False)
+        self._selector.register(self._listener, selectors.EVENT_READ, self._accept)
+        while True:
+            for key, _ in self._selector.select(1.0 if self._connections else None):
+                key.data()
+            now = time.monotonic()
+            for connection in list(self._connections.values()):
+                if not connection.whole:
+                    if now > connection.deadline:
+                        self._drop(connection)
+                elif connection.caller.uid not in self._served and len(self._served) < MOST_WORKERS:
+                    self._hand_over(connection)
+
+    def _accept(self) -> None:
+        try:
+            channel, _ = self._listener.accept()
+        except OSError:
+            return
+        channel.setblocking(False)
+        credentials = channel.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        caller = admission.Caller(*struct.unpack("iII", credentials)[:2])
+        connection = Connection(channel, caller, time.monotonic() + SILENT_SECONDS)
+        self._connections[channel] = connection
+        self._selector.register(channel, selectors.EVENT_READ, lambda: self._read(connection))
+        if len(self._connections) > self._room:
+            # The user with the most connections loses one, a silent one if there is any.
+            everyone = self._connections.values()
+            ((uid, _),) = Counter(each.caller.uid for each in everyone).most_common(1)
+            self._drop(min((c for c in everyone if c.caller.uid == uid), key=lambda c: c.whole))
+
+    def _read(self, connection: Connection) -> None:
+        if connection.channel not in self._connections:
+            return  # It was dropped earlier in this round.
+        try:
+            chunk = connection.channel.recv(LONGEST_REQUEST + 1)
+        except BlockingIOError:
+            return
+        except OSError:
+            self._drop(connection)
+            return
+        connection.message += chunk
+        if not 0 < len(connection.message) <= LONGEST_REQUEST:
+            self._drop(connection)
+        elif not chunk:
+            self._selector.unregister(connection.channel)
+            connection.whole = True
+
+    def _drop(self, connection: Connection) -> None:
+        if not connection.whole:
+            self._selector.unregister(connection.channel)
+        del self._connections[connection.channel]
+        connection.channel.close()
+
+    def _hand_over(self, connection: Connection) -> None:
+        # The pipe closes when the worker exits, however it does.
+        watch, held = os.pipe()
+        try:
+            worker = os.fork()
+        except OSError:
+            os.close(watch)  # The starter asks again.
+        else:
+            if worker == 0:
+                self._work(connection)
+            uid = connection.caller.uid
+
+            def collect() -> None:
+                self._selector.unregister(watch)
+                os.close(watch)
+                os.waitpid(worker, 0)
+                self._served.remove(uid)
+
+            self._served.add(uid)
+            self._selector.register(watch, selectors.EVENT_READ, collect)
+        os.close(held)
+        self._drop(connection)
+
+    def _work(self, connection: Connection) -> None:
+        try:
+            signal.alarm(WORKER_SECONDS)
+            for channel in {self._listener, *self._connections} - {connection.channel}:
+                channel.close()
+            # A new Site reads the config file again.
+            site = Site(
+                sysroot=self._site.sysroot,
+                config=self._site.config_file,
+                state_dir=self._site.state_dir,
+                cgroup_parent=self._site.cgroup_parent,
+            )
+            reply = admission.answer(site, self._mom_priv, connection.caller, connection.message)
+            connection.channel.settimeout(1.0)
+            connection.channel.sendall(reply)
+        finally:
+            os._exit(0)

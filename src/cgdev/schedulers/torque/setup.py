@@ -1,0 +1,116 @@
+"""The files that `cgdev setup torque` puts in mom_priv, and what it leaves to the administrator."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from pathlib import Path
+
+from cgdev import state
+from cgdev.errors import BadInputError, NodeFaultError
+from cgdev.schedulers.installation import File, Installation, template
+from cgdev.schedulers.torque import MOM_PRIV, SOCKET, STARTER
+
+# The prologue goes in last: jobs that are older than it may run with no lease.
+SCRIPTS = ("epilogue", "epilogue.parallel", "prologue.parallel", "prologue")
+SERVICE = "cgdev-service"
+UNITS = ("cgdev-torque.service", "cgdev-torque.socket")
+SYSTEM_PYTHON = "/usr/bin/python3"
+
+INSTRUCTIONS = """
+1. Start the join service. No task starts without it. With systemd:
+
+    install -m 644 {units} /etc/systemd/system/
+    systemctl enable --now cgdev-torque.socket
+
+   Or as root in the foreground, where it listens on {socket}:
+
+    {service}
+
+2. Add these lines to {config}, and restart pbs_mom:
+
+    $job_starter {starter}
+    $cuda_visible_devices false
+
+   $job_starter_run_privileged must stay false.
+"""
+SELECTABLE = """
+Warning: with qsub -T a user can have Torque run {names} in place of
+cgdev's script. Remove each, or rename it to site-NAME and link NAME to cgdev's:
+
+    cd {directory} && mv {name} {site_name} && ln -s prologue {name}
+"""
+
+
+def plan(command: list[str], directory: str | None) -> Installation:
+    directory = directory or MOM_PRIV
+    options = dict(word.split("=", 1) for word in command if word.startswith("--"))
+    socket = f"{options.get('--state-dir', state.RUN_DIRECTORY)}/{SOCKET}"
+    for path in (directory, socket):
+        if not path.isprintable():
+            raise BadInputError(f"the path {path!r} has a control character")
+    hook = [*command, "hook", "torque"]
+    shell = {"HOOK": shlex.join(hook), "MOM_PRIV": shlex.quote(directory)}
+    systemd = {"SOCKET": socket.replace("%", "%%"), "SERVICE": _for_systemd(directory, SERVICE)}
+    python = {"PYTHON": _python_for_users(command[0]), "SOCKET": ascii(socket), "HOOK": ascii(hook)}
+    wrapper = template("torque_hooks/wrapper", **shell)
+    files = [
+        File(SERVICE, template("torque_hooks/service", **shell), 0o755),
+        *(File(unit, template(f"torque_hooks/{unit}", **systemd)) for unit in UNITS),
+        File(STARTER, template("torque_hooks/starter", **python), 0o755),
+        *(
+            File(
+                name, wrapper, 0o755, if_taken=f"rename it to site-{name}, which cgdev's chains to"
+            )
+            for name in SCRIPTS
+        ),
+    ]
+    instructions = INSTRUCTIONS.format(
+        units=shlex.join(f"{directory}/{unit}" for unit in UNITS),
+        socket=socket,
+        service=shlex.quote(f"{directory}/{SERVICE}"),
+        config=f"{directory}/config",
+        starter=f"{directory}/{STARTER}",
+    )
+    return Installation(files, instructions + _about_other_scripts(directory))
+
+
+def _for_systemd(directory: str, name: str) -> str:
+    escaped = re.sub(r'[\\"]', r"\\\g<0>", f"{directory}/{name}")
+    return '"' + re.sub(r"[%$]", r"\g<0>\g<0>", escaped) + '"'
+
+
+def _python_for_users(own: str) -> str:
+    """The starter runs as the job's owner, and needs only the standard library."""
+    for candidate in (own, SYSTEM_PYTHON):
+        path = Path(candidate).resolve()
+        # A "#!" line cannot quote, and old kernels read only 127 bytes of it.
+        fits = re.fullmatch(r"[!-~]{1,110}", str(path))
+        if fits and path.exists() and all(p.stat().st_mode & 0o001 for p in (path, *path.parents)):
+            return str(path)
+    raise NodeFaultError(
+        f"the job starter needs a Python that every user can run, and neither {own} "
+        f"nor {SYSTEM_PYTHON} is one"
+    )
+
+
+def _about_other_scripts(directory: str) -> str:
+    try:
+        names = sorted(
+            entry.name
+            for entry in os.scandir(directory)
+            if entry.name.startswith(("prologue.", "epilogue."))
+            and entry.name not in SCRIPTS
+            and not (entry.is_symlink() and os.readlink(entry) in SCRIPTS)
+        )
+    except OSError:
+        return ""  # Only printing, on a machine that is no Torque node.
+    if not names:
+        return ""
+    return SELECTABLE.format(
+        names=", ".join(names),
+        directory=shlex.quote(directory),
+        name=shlex.quote(names[0]),
+        site_name=shlex.quote(f"site-{names[0]}"),
+    )
