@@ -9,9 +9,18 @@ from cgdev.records import Record
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
+    from typing import Protocol
 
     from cgdev.config import Config
-    from cgdev.inventory import Inventory
+    from cgdev.providers.base import Provider
+
+    class View(Protocol):
+        """An inventory, or the part of one that some process can open."""
+
+        providers: dict[str, Provider]
+        devices: list[Device]
+
+        def working(self, family: str) -> list[Device]: ...
 
 
 class Environment(Record):
@@ -25,9 +34,7 @@ class Environment(Record):
         return {**{name: own.get(name, v) for name, v in self.defaults.items()}, **self.forced}
 
 
-def for_job(
-    inventory: Inventory, held: Sequence[Device], config: Config, rdma: bool
-) -> Environment:
+def for_job(inventory: View, held: Sequence[Device], config: Config, rdma: bool) -> Environment:
     selection = device_selection(inventory, held, confined=not config.audit)
     leased = [device for device in held if device.kind == "rdma"]
     if not (rdma or leased):
@@ -37,7 +44,7 @@ def for_job(
 
 
 def device_selection(
-    inventory: Inventory, held: Sequence[Device], confined: bool
+    inventory: View, held: Sequence[Device], confined: bool
 ) -> dict[str, str | None]:
     ids = {device.id for device in held}
     bystanding: dict[str, str | None] = {}
@@ -54,7 +61,7 @@ def device_selection(
 
 
 def _rdma_defaults(
-    inventory: Inventory, held: Sequence[Device], leased: list[Device], switched_on: bool
+    inventory: View, held: Sequence[Device], leased: list[Device], switched_on: bool
 ) -> dict[str, str]:
     accelerators = [device for device in held if device.kind != "rdma"]
     if leased:

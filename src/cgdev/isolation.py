@@ -56,15 +56,13 @@ def _answer(function: Callable[[], Any], writer: int) -> NoReturn:
         null = os.open(os.devnull, os.O_RDWR)
         for stream in (0, 1, 2):
             os.dup2(null, stream)
-        for descriptor in map(int, os.listdir("/proc/self/fd")):
-            if descriptor > 3:
-                os.closerange(descriptor, descriptor + 1)
+        os.closerange(4, min(os.sysconf("SC_OPEN_MAX"), 1 << 16))
         try:
             reply = [True, function()]
         except Exception as error:
             reply = [False, cause_with_path(error)]
-        with open(3, "w", encoding="ascii") as pipe:
-            json.dump(reply, pipe)
+        with open(3, "wb") as pipe:
+            pipe.write(json.dumps(reply).encode())
     finally:
         os._exit(0)
 

@@ -11,6 +11,7 @@ import json
 import os
 import pwd
 import signal
+import warnings  # noqa: F401 - execvpe imports it, by when the user may be unable to.
 
 from cgdev import node
 from cgdev.devices import Request
@@ -108,8 +109,8 @@ def _supervise(
         raise
     try:
         try:
-            with open(opener, "w", encoding="ascii") as pipe:
-                json.dump(lease.env.changes(os.environ), pipe)
+            with open(opener, "wb") as pipe:
+                pipe.write(json.dumps(lease.env.changes(os.environ)).encode())
         except BrokenPipeError:
             pass  # The child was killed at the gate, and its status says so.
         return _wait(child)
@@ -127,7 +128,7 @@ def _become(
     """Wait until confined, then turn into the command. If the parent dies first, just exit."""
     status = REFUSED
     try:
-        with open(gate, encoding="ascii") as pipe:
+        with open(gate, "rb") as pipe:
             changes = json.load(pipe)
         if owner:
             os.setgroups(owner.groups)

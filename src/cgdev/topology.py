@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 
 from cgdev.devices import PciFunction, format_pci, pci_address, pci_order
 from cgdev.errors import BadInputError, NodeFaultError, cause, cause_with_path
@@ -30,6 +31,7 @@ PCI_TO_PCI_BRIDGE = 0x0604
 CACHE_FORMAT = 1
 HWLOC_SECONDS = 60
 MAX_XML_BYTES = 64 << 20
+PREAMBLE = rb"(?s)\A(?:\xef\xbb\xbf)?(?:\s*<!--.*?-->)*\s*"
 
 
 def read(
@@ -108,7 +110,8 @@ def _from_xml(path: str) -> Any:
             raise BadInputError(f"{refusal}: it is larger than the limit of 64 MiB")
         # hwloc's built-in parser reads only its own output: no comments, no byte-order mark,
         # no single quotes. So a real parser reads the file, and hwloc gets a plain copy.
-        document = ElementTree.fromstring(content.lstrip())
+        # Not even that parser takes a licence comment that was pasted above the declaration.
+        document = ElementTree.fromstring(re.sub(PREAMBLE, b"", content))
         plain = ElementTree.tostring(document, encoding="unicode").replace(" />", "/>")
     except OSError as error:
         raise BadInputError(f"{refusal}: {cause(error)}") from None

@@ -17,6 +17,7 @@ from cgdev.whitelist import (
     LAST_DRIVER_MAJOR,
     LAST_MAJOR,
     LETTERS,
+    MKNOD,
     Whitelist,
     access_bits,
     access_letters,
@@ -55,9 +56,12 @@ def apply(path: str, whitelist: Whitelist) -> None:
         current = read(path) or {}
     _deny(path, _lacking(current, target))
     _verify(path, target)
-    for (kind, major, minor), access in wanted.items():
-        if minor is not None and access & ~_granted(target, (kind, major, minor)):
-            warn(f"the job's parent cgroup refuses {kind} {major}:{minor}, and so it stays refused")
+    nodes = {
+        key: bits & ~_granted(target, key) for key, bits in wanted.items() if key[2] is not None
+    }
+    lost = [_line(key, bits) for key, bits in nodes.items() if bits & ~MKNOD]
+    if lost:
+        warn(f"the job's parent cgroup refuses {', '.join(lost[:8])}, which stays refused")
 
 
 def narrow(path: str, whitelist: Whitelist, known: Iterable[tuple[int, int]]) -> None:

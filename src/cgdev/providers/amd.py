@@ -28,6 +28,7 @@ class Amd(Provider):
     fixed_majors = (DRM_MAJOR,)
     pci_drivers = ("amdgpu",)
     gres_flags = "amd_gpu_env"
+    gres_autodetect = {"rsmi": "vendor"}
     models = {
         0x66A1: "AMD Instinct MI50",
         0x738C: "AMD Instinct MI100",

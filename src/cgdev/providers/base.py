@@ -41,6 +41,9 @@ class Provider:
     pci_drivers: tuple[str, ...] = ()
     # The Flags= value of its lines in Slurm's gres.conf.
     gres_flags: str | None = None
+    # The values of its AutoDetect that find this family, and how Slurm then sorts the devices:
+    # in the order of `discover` ("vendor"), or by the names of their files ("file").
+    gres_autodetect: dict[str, str] = {}
     # Names of PCI device ids, for when the driver gives none.
     models: dict[int, str] = {}
 

@@ -18,6 +18,7 @@ class Described(Provider):
         super().__init__(config)
         self._description = description
         self.family = f"family.{description.name}"
+        self.vendor = description.vendor or description.name
         self.kind = description.kind
 
     @property
@@ -29,10 +30,7 @@ class Described(Provider):
 
     def describe(self, function: PciFunction) -> Device:
         device = super().describe(function)
-        return device.replace(
-            vendor=self._description.vendor or f"{function.vendor:04x}",
-            model=self._description.model or device.model,
-        )
+        return device.replace(model=self._description.model or device.model)
 
     def discover(self, survey: Survey) -> list[Device]:
         devices = []

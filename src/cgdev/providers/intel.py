@@ -20,6 +20,7 @@ class Intel(Provider):
     fixed_majors = (DRM_MAJOR,)
     pci_drivers = ("i915", "xe")
     gres_flags = "intel_gpu_env"
+    gres_autodetect = {"oneapi": "vendor"}
     models = {
         **dict.fromkeys((0x0BD0, *range(0x0BD4, 0x0BDC), 0x0B69, 0x0B6E), "Intel GPU Max"),
         **dict.fromkeys((0x0BD5, 0x0BD6), "Intel GPU Max 1550"),

@@ -32,6 +32,7 @@ class Neuron(Provider):
     kind = "npu"
     drivers = ("neuron",)
     pci_drivers = ("neuron-driver", "neuron")
+    gres_autodetect = {"nrt": "file"}
     models = {
         **dict.fromkeys(range(0x7064, 0x7068), "AWS Inferentia"),
         0x7164: "AWS Trainium",

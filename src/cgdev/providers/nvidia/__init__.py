@@ -43,6 +43,7 @@ class Nvidia(Provider):
     fixed_majors = (MAJOR, DRM_MAJOR)
     pci_drivers = ("nvidia",)
     gres_flags = "nvidia_gpu_env"
+    gres_autodetect = {"nvml": "vendor", "nvidia": "file"}
     models = {
         **dict.fromkeys((0x1DB1, 0x1DB4, 0x1DB5, 0x1DB6, 0x1DB8), "NVIDIA V100"),
         **dict.fromkeys((0x20B0, 0x20B2, 0x20B5, 0x20F1), "NVIDIA A100"),
