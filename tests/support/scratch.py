@@ -10,19 +10,19 @@ from pathlib import Path
 import pytest
 
 
-def own_cgroup(version):
+def own_cgroup(version, controller="devices"):
     """This process's cgroup in one hierarchy, found without the code under test."""
     for line in Path("/proc/mounts").read_text().splitlines():
         _, point, kind, options, *_ = line.split()
-        if kind == "cgroup2" if version == 2 else kind == "cgroup" and "devices" in options:
-            return Path(point + cgroup_name(os.getpid(), version))
+        if kind == "cgroup2" if version == 2 else kind == "cgroup" and controller in options:
+            return Path(point + cgroup_name(os.getpid(), version, controller))
     return None
 
 
-def cgroup_name(pid, version):
+def cgroup_name(pid, version, controller="devices"):
     for line in Path(f"/proc/{pid}/cgroup").read_text().splitlines():
         number, controllers, name = line.split(":", 2)
-        if number == "0" if version == 2 else "devices" in controllers.split(","):
+        if number == "0" if version == 2 else controller in controllers.split(","):
             return name
     return None
 
@@ -44,12 +44,12 @@ def wait_until(condition, seconds=60):
 
 
 @contextlib.contextmanager
-def scratch_cgroup(version):
+def scratch_cgroup(version, controller="devices"):
     if os.geteuid() != 0:
         pytest.skip("needs root")
-    parent = own_cgroup(version)
+    parent = own_cgroup(version, controller)
     if parent is None:
-        pytest.skip(f"cgroup v{version} does not control devices here")
+        pytest.skip(f"this machine has no cgroup v{version} hierarchy for {controller}")
     path = parent / f"cgdev-test-{uuid.uuid4().hex[:12]}"
     try:
         path.mkdir()
@@ -72,3 +72,22 @@ def _clear(cgroup):
     except OSError:
         return not cgroup.exists()
     return True
+
+
+@contextlib.contextmanager
+def as_user(uid):
+    """Act as another user for a while. The code is imported first: they may not reach it."""
+    import pkgutil
+
+    import cgdev
+
+    for module in pkgutil.walk_packages(cgdev.__path__, "cgdev."):
+        if not module.name.endswith(("__main__", "_build")):
+            __import__(module.name)
+    os.setegid(uid)
+    os.seteuid(uid)
+    try:
+        yield
+    finally:
+        os.seteuid(0)
+        os.setegid(0)

@@ -1,0 +1,57 @@
+"""What needs a whole machine: its own cgroup root, drivers to load, and the default paths."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+from support import guest, scratch
+from support.bench import CGDEV, run
+
+import cgdev
+
+SITE = '[family.virtio]\nkind = "gpu"\npci = ["1af4:1050"]\nnodes = ["drm/*"]\n'
+
+
+@pytest.fixture(autouse=True)
+def version():
+    return guest.version_inside()
+
+
+def test_the_demo_finds_the_hierarchy_by_itself(version):
+    shown = run([*CGDEV, "demo"]).stdout
+    assert f"cgroup /sys/fs/cgroup{'/devices' * (version == 1)}/cgdev-job-a" in shown
+    assert not [
+        path for path in scratch.children(scratch.own_cgroup(version)) if "job" in path.name
+    ]
+
+
+def test_drivers_that_really_load_after_the_job_started_are_usable(bench):
+    job = bench.start("j", gpus=1)
+    assert "nvme" not in Path("/proc/devices").read_text()
+    subprocess.run(["modprobe", "-a", "fuse", "nvme"], check=True)
+    for node in ("/dev/fuse", "/dev/nvme0"):
+        scratch.wait_until(lambda node=node: job.ask("hold", node, os.O_RDWR) == "ok")
+    job.job.release()
+
+
+def test_real_drm_nodes_are_found_leased_and_refused(bench):
+    subprocess.run(["modprobe", "virtio_gpu"], check=True)
+    Path("/etc/cgdev").mkdir()
+    Path("/etc/cgdev/cgdev.toml").write_text(SITE)
+    run([*CGDEV, "prepare"])
+    assert len(json.loads(Path("/var/lib/cgdev/inventory.json").read_text())["cards"]) == 2
+    node, task = cgdev.Node(), bench.prober()
+    with node.grant("j", gpus=1, pid=task.pid):
+        answers = {
+            (device.state, task.ask("hold", each.path, os.O_RDWR))
+            for device in node.devices()
+            for each in device.nodes
+        }
+    assert answers == {("leased", "ok"), ("free", "EPERM")}
+
+
+def test_with_full_privileges_locked_memory_becomes_unlimited(bench):
+    done = bench.cgdev("run", "--rdma", "--user=nobody", "sh", "-c", "ulimit -l")
+    assert (done.stdout, done.stderr) == ("unlimited\n", "")

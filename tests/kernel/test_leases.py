@@ -1,0 +1,264 @@
+import contextlib
+import fcntl
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import scratch
+from support.bench import run
+
+import cgdev
+from cgdev import ledger, processes, reaping, state
+
+RACER = """
+import sys
+from cgdev.cli import main
+print(flush=True)
+sys.stdin.read()
+sys.exit(main(sys.argv[1:]))
+"""
+# Its node is the real fuse device, so that it can be held open with no hardware.
+OPENABLE = '[family.card]\npci = ["1234:0001"]\nnodes = ["/dev/card{index}"]\n'
+
+
+def jobs(kernel):
+    return [job.id for job in kernel.node.jobs()]
+
+
+@pytest.mark.parametrize("kind", ["gpu", "npu"])
+def test_16_processes_asking_at_once_for_8_devices(kernel, kind):
+    machine, addresses = kernel.empty_machine(), [f"0000:1{n}:00.0" for n in range(8)]
+    if kind == "npu":
+        machine.ascend_npus(addresses)
+    for minor, address in enumerate(addresses if kind == "gpu" else ()):
+        machine.nvidia_gpu(address, minor)
+    gate, opener = os.pipe()
+    racers = [
+        subprocess.Popen(
+            [
+                sys.executable,
+                "-c",
+                RACER,
+                *kernel.options,
+                "grant",
+                f"j{n}",
+                f"--{kind}s=1",
+                "--json",
+            ],
+            stdin=gate,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for n in range(16)
+    ]
+    for racer in racers:
+        racer.stdout.readline()
+    os.close(opener)
+    os.close(gate)
+    said = [racer.communicate() for racer in racers]
+    assert sorted(racer.returncode for racer in racers) == [0] * 8 + [75] * 8
+    grants = [json.loads(out) for out, _ in said if out]
+    owners = {grant["devices"][0]["name"]: grant["job"] for grant in grants}
+    assert owners == {name: device.jobs[0] for name, device in kernel.devices().items()}
+    assert len(set(owners.values())) == len(scratch.children(kernel.parent)) == 8
+    for refusal in (error for out, error in said if not out):
+        assert dict(re.findall(r"(\w+) is leased to job (\w+)", refusal)) == owners
+
+
+def test_a_request_is_met_whole_or_not_at_all(kernel):
+    kernel.node.grant("a", npus=4)
+    with pytest.raises(cgdev.BusyError):
+        kernel.node.grant("b", gpus=2, npus=1)
+    assert (jobs(kernel), kernel.devices()["gpu0"].state) == (["a"], "free")
+
+
+def test_the_same_grant_may_be_repeated_and_a_different_one_may_not(kernel):
+    first = kernel.json("grant", "12[3].server.example.org", "--gpus=2", "--user=alice")
+    assert kernel.json("grant", "12[3].server.example.org", "--gpus=2", "--user=alice") == first
+    for other in (["--gpus=1", "--user=alice"], ["--gpus=2", "--user=bob"]):
+        refused = kernel.cgdev("grant", "12[3].server.example.org", *other, status=65)
+        assert "already has a different lease (gpu0, gpu1 for alice)" in refused.stderr
+    for _ in range(2):
+        kernel.cgdev("release", "12[3].server.example.org")
+    assert (jobs(kernel), scratch.children(kernel.parent)) == ([], [])
+
+
+def test_release_ends_all_that_is_in_the_job_and_nothing_else(kernel):
+    job, neighbour, outsider = kernel.start("a", gpus=1), kernel.start("b"), kernel.prober()
+    daemon = job.ask("spawn")
+    Path(job.job.cgroup, "nested").mkdir()
+    Path(job.job.cgroup, "nested/cgroup.procs").write_text(str(daemon))
+    kernel.cgdev("release", "a")
+    assert (job.process.wait(), processes.find(daemon)) == (-9, None)
+    assert [neighbour.access("/dev/null"), outsider.access("/dev/null")] == ["ok", "ok"]
+    assert scratch.children(kernel.parent) == [Path(neighbour.job.cgroup)]
+
+
+def test_a_lease_is_reaped_when_its_keeper_is_gone_and_its_cgroup_is_empty(kernel):
+    job = kernel.start("a", gpus=4)
+    daemon = job.ask("spawn")
+    job.end()
+    with pytest.raises(cgdev.BusyError):
+        kernel.node.grant("b", gpus=1)
+    assert processes.find(daemon)
+    os.kill(daemon, 9)
+    scratch.wait_until(lambda: not scratch.members(job.job.cgroup))
+    kernel.node.grant("b", gpus=1)
+    assert (jobs(kernel), Path(job.job.cgroup).exists()) == (["b"], False)
+
+
+def test_an_empty_cgroup_alone_ends_no_lease(kernel):
+    kernel.node.grant("no-keeper", gpus=1)
+    keeper = kernel.start("live-keeper", gpus=1)
+    (kernel.parent / "cgroup.procs").write_text(str(keeper.pid))
+    assert jobs(kernel) == ["no-keeper", "live-keeper"]
+
+
+def test_a_reused_pid_is_not_the_keeper_and_another_namespace_is_unknown():
+    me = processes.find(os.getpid())
+    assert not processes.is_gone(me)
+    assert processes.is_gone(me.replace(start=me.start - 1))
+    assert not processes.is_gone(me.replace(start=me.start - 1, namespace=me.namespace + 1))
+
+
+def test_late_clean_up_spares_a_requeued_job_of_the_same_id(kernel):
+    with kernel.node.grant("7", gpus=1) as earlier:
+        kernel.node.release("7")
+        requeued = kernel.start("7", gpus=2)
+        with pytest.raises(cgdev.BadInputError, match="has no lease"):
+            earlier.join(kernel.prober().pid)
+    with kernel.node.grant("7", gpus=2, dry_run=True):
+        pass
+    assert (jobs(kernel), requeued.access("/dev/null")) == (["7"], "ok")
+
+
+def test_a_release_from_inside_the_job_refuses(kernel):
+    inner = kernel.command("release", "j")
+    assert "from inside it" in kernel.cgdev("run", "--job=j", "--", *inner, status=65).stderr
+
+
+@contextlib.contextmanager
+def unkillable(pid):
+    """cgroup v1's freezer holds even SIGKILL back, as a stuck driver does."""
+    with scratch.scratch_cgroup(1, "freezer") as freezer:
+        (freezer / "cgroup.procs").write_text(str(pid))
+        (freezer / "freezer.state").write_text("FROZEN")
+        scratch.wait_until(lambda: (freezer / "freezer.state").read_text() == "FROZEN\n")
+        try:
+            yield
+        finally:
+            (freezer / "freezer.state").write_text("THAWED")
+
+
+def test_while_a_process_survives_its_devices_stay_out_of_use(kernel, monkeypatch):
+    monkeypatch.setattr(reaping, "EXIT_SECONDS", 0.1)
+    job = kernel.start("j", devices="gpu0")
+    with unkillable(job.pid):
+        with pytest.raises(cgdev.BusyError, match=f"pid {job.pid} has not exited"):
+            kernel.node.release("j")
+        gpu = kernel.devices()["gpu0"]
+        assert (gpu.state, gpu.jobs, str(job.pid) in gpu.reason) == ("busy", ("j",), True)
+        for name in ("j", "next"):
+            assert str(job.pid) in kernel.cgdev("grant", name, "--device=gpu0", status=75).stderr
+    job.process.wait()
+    kernel.node.grant("next", devices="gpu0")
+    assert jobs(kernel) == ["next"]
+
+
+def holder(kernel, uid, flags, config=""):
+    kernel.configure(config + OPENABLE)
+    kernel.machine.pci("0000:50:00.0", "1234:0001", 0x1200)
+    node, process = kernel.machine.node("card0", 10, 229), kernel.prober()
+    process.ask("become", uid)
+    if process.ask("hold", node, flags) != "ok":
+        pytest.skip("needs the fuse driver, and a temporary directory that allows devices")
+    kernel.node.grant("j", devices="card0").release()
+    return process
+
+
+def test_a_holder_outside_the_job_keeps_the_device_busy_and_is_left_alone(kernel):
+    process = holder(kernel, 4242, os.O_RDWR)
+    with pytest.raises(cgdev.BusyError, match=f"pid {process.pid} holds it with no lease"):
+        kernel.node.grant("next", devices="card0")
+    heir = process.ask("spawn")
+    process.end()
+    try:
+        assert kernel.devices()["card0"].reason == f"pid {heir} holds it with no lease"
+    finally:
+        os.kill(heir, 9)
+    scratch.wait_until(lambda: kernel.devices()["card0"].state == "free")
+
+
+@pytest.mark.parametrize(
+    ("uid", "flags", "config"),
+    [(999, os.O_RDWR, ""), (4242, os.O_PATH, ""), (4242, os.O_RDWR, "service_users = [4242]\n")],
+    ids=["system-account", "O_PATH", "named-service"],
+)
+def test_these_hold_nothing(kernel, uid, flags, config):
+    holder(kernel, uid, flags, config)
+    assert kernel.devices()["card0"].state == "free"
+
+
+def test_a_family_on_the_misc_major_leaves_its_neighbours_open(kernel):
+    kernel.configure(OPENABLE)
+    machine = kernel.empty_machine()
+    machine.pci("0000:50:00.0", "1234:0001", 0x1200)
+    machine.node("card0", 10, 60)
+    machine.node("fuse", 10, 229)
+    assert kernel.start("j").opens(machine) == {"fuse"}
+
+
+@pytest.mark.parametrize(
+    ("damage", "said"),
+    [
+        (lambda text: "", "is damaged"),
+        (lambda text: text[:-20], "is damaged"),
+        (lambda text: text.replace('"leases"', '"leashes"'), "is damaged"),
+        (lambda text: text.replace('"format": 1', '"format": 2'), "a newer cgdev"),
+    ],
+    ids=["empty", "cut", "altered", "newer"],
+)
+def test_a_damaged_ledger_is_kept_and_never_read_as_free(kernel, damage, said):
+    kernel.node.grant("a", gpus=4)
+    path = kernel.state / "leases.json"
+    path.write_text(content := damage(path.read_text()))
+    for command in (["grant", "b", "--gpus=1"], ["list"], ["release", "a"]):
+        assert said in kernel.cgdev(*command, status=69).stderr
+    assert path.read_text() == content
+
+
+def test_leases_end_with_the_boot(kernel, monkeypatch):
+    kernel.node.grant("a", gpus=4)
+    monkeypatch.setattr(ledger, "boot_id", lambda: "the next boot")
+    assert jobs(kernel) == []
+
+
+def test_all_can_read_the_state_and_only_root_can_lock_it(kernel):
+    kernel.cgdev("grant", "a", "--gpus=1", umask=0o077)
+    with scratch.as_user(4242):
+        assert (jobs(kernel), kernel.devices()["gpu0"].jobs) == (["a"], ("a",))
+        with pytest.raises(PermissionError):
+            os.open(kernel.state / "lock", os.O_RDONLY)
+    (kernel.state / "leases.json").chmod(0o666)
+    assert "others can write" in kernel.cgdev("grant", "b", status=69).stderr
+
+
+def test_a_held_lock_times_out(kernel, monkeypatch):
+    kernel.node.grant("a")
+    monkeypatch.setattr(state, "LOCK_SECONDS", 0.05)
+    with open(kernel.state / "lock") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        with pytest.raises(cgdev.BusyError, match="another command has held"):
+            kernel.node.grant("b")
+
+
+def test_a_broken_config_file_stops_no_release(kernel):
+    kernel.node.grant("a", gpus=1)
+    kernel.configure("polcy = 1")
+    run(kernel.command("release", "a"))
+    assert scratch.children(kernel.parent) == []

@@ -1,0 +1,149 @@
+import os
+import pty
+import pwd
+import signal
+import subprocess
+import sys
+
+import pytest
+from support import scratch
+from support.bench import CGDEV, run
+
+COUNTS_INTERRUPTS = """
+import signal, sys
+signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGUSR1})
+print("got", input("ready:"), "from", open("/dev/tty").isatty(), flush=True)
+count = 0
+while signal.sigwait({signal.SIGINT, signal.SIGUSR1}) == signal.SIGINT:
+    count += 1
+    print("interrupted", flush=True)
+sys.exit(count)
+"""
+
+
+def assert_released(kernel):
+    assert (scratch.children(kernel.parent), kernel.node.jobs()) == ([], [])
+
+
+def test_case_1_clearing_the_variables_gains_nothing(kernel):
+    script = 'for n in 0 1 2 3; do test -r "$1/dev/nvidia$n" && echo $n; done; true'
+    command = ["env", "-i", "/bin/sh", "-c", script, "-", kernel.machine.root]
+    assert kernel.cgdev("run", "--device=gpu1", "--", *command).stdout == "0\n"
+    assert kernel.cgdev("run", "--", *command).stdout == ""
+    assert_released(kernel)
+
+
+def test_inherited_values_that_contradict_the_lease_are_removed(kernel):
+    stale = dict.fromkeys(["CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES"], "2,3")
+    stale.update(ROCR_VISIBLE_DEVICES="5", NVIDIA_VISIBLE_DEVICES="all", KEPT_DEVICES="a b")
+    done = kernel.cgdev("run", "--device=gpu2,gpu3,npu2", "env", env={**os.environ, **stale})
+    lines = {line for line in done.stdout.splitlines() if line.partition("=")[0] in stale}
+    assert lines == {"CUDA_VISIBLE_DEVICES=0,1", "KEPT_DEVICES=a b"}
+
+
+@pytest.mark.parametrize(
+    ("command", "status"),
+    [
+        (["sh", "-c", "exit 65"], 65),
+        (["sh", "-c", "kill -SEGV $$"], 139),
+        (["no-such-command"], 127),
+        (["/dev/null"], 126),
+    ],
+)
+def test_the_status_is_the_commands(kernel, command, status):
+    kernel.cgdev("run", "--gpus=1", "--", *command, status=status)
+    assert_released(kernel)
+
+
+def test_the_commands_words_are_its_own(kernel):
+    words = ["--gpus", "--", "--config=x", "$HOME; `id`", "", "hook"]
+    done = kernel.cgdev("run", "--", "printf", "%s\n", *words)
+    assert done.stdout.splitlines() == words
+
+
+def test_a_refusal_is_125_and_a_live_id_is_not_taken_over(kernel):
+    job = kernel.start("j")
+    for request in (["--gpus=5"], ["--job=j"], ["--user=no-such-user"]):
+        assert kernel.cgdev("run", *request, "--", "echo", "ran", status=125).stdout == ""
+    assert job.access("/dev/null") == "ok"
+
+
+def test_what_the_command_leaves_running_is_ended(kernel):
+    kernel.cgdev("run", "--gpus=1", "--", "sh", "-c", "setsid sleep 1000 &")
+    assert_released(kernel)
+
+
+@pytest.mark.parametrize("name", ["TERM", "INT", "HUP", "USR1"])
+def test_signals_are_passed_on(kernel, name):
+    script = f"trap 'exit 42' {name}; echo; sleep 1000 & wait"
+    with subprocess.Popen(kernel.command("run", "sh", "-c", script), stdout=subprocess.PIPE) as job:
+        job.stdout.readline()
+        job.send_signal(signal.Signals[f"SIG{name}"])
+        assert job.wait() == 42
+    assert_released(kernel)
+
+
+def test_the_command_starts_with_ordinary_signals_and_no_stray_descriptor(kernel):
+    command = ["sh", "-c", "grep -E 'Sig(Blk|Ign)' /proc/self/status; ls /proc/$$/fd"]
+    assert kernel.cgdev("run", "--", *command).stdout == run(command).stdout
+
+
+def test_killing_cgdev_leaves_the_job_confined_and_leased_until_it_ends(kernel):
+    script = 'echo; read line; test -r "$1" && echo open || echo refused'
+    command = kernel.command("run", "--device=gpu0", "sh", "-c", script, "-")
+    command.append(kernel.machine.root / "dev/nvidia0")
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
+        job.stdout.readline()
+        job.kill()
+        job.wait()
+        assert kernel.devices()["gpu0"].state == "leased"
+        assert job.communicate(b"\n")[0] == b"refused\n"
+    scratch.wait_until(lambda: kernel.devices()["gpu0"].state == "free")
+    assert_released(kernel)
+
+
+def test_a_terminal_stays_usable_and_control_c_arrives_once(kernel):
+    kernel.configure('policy = "strict"')
+    command = kernel.command("run", "--", sys.executable, "-c", COUNTS_INTERRUPTS)
+    pid, terminal = pty.fork()
+    if pid == 0:
+        os.execv(command[0], command)
+
+    def expect(text):
+        seen = b""
+        while text not in seen:
+            seen += os.read(terminal, 1)
+
+    expect(b"ready:")
+    os.write(terminal, b"hello\n")
+    expect(b"got hello from True")
+    # With cgdev stopped, a second SIGINT from it could not merge with the terminal's.
+    os.kill(pid, signal.SIGSTOP)
+    os.write(terminal, b"\x03")
+    expect(b"interrupted")
+    os.kill(pid, signal.SIGCONT)
+    os.kill(pid, signal.SIGUSR1)
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 1
+    os.close(terminal)
+
+
+def test_user_drops_groups_gid_and_uid(kernel):
+    nobody = pwd.getpwnam("nobody")
+    script = (
+        "grep -E '^(Uid|Gid|Groups|CapEff)' /proc/self/status; echo $USER; test -r $0 || echo no"
+    )
+    node = kernel.machine.root / "dev/nvidia0"
+    done = kernel.cgdev("run", "--user=nobody", "sh", "-c", script, node, extra_groups=[0, 44])
+    uid, gid = str(nobody.pw_uid), str(nobody.pw_gid)
+    expected = ["Uid:", *[uid] * 4, "Gid:", *[gid] * 4, "Groups:", gid, "CapEff:", "0" * 16]
+    assert done.stdout.split() == [*expected, "nobody", "no"]
+
+
+def test_the_demo_shows_real_answers_and_leaves_nothing(cgroup, tmp_path):
+    variables = {**os.environ, "TMPDIR": str(tmp_path)}
+    shown = run([*CGDEV, "demo", "--cgroup-parent", cgroup], env=variables).stdout
+    rows = {row[0]: row[1:] for row in map(str.split, shown.splitlines()) if row}
+    assert "sample" in shown.splitlines()[0]
+    assert rows["/dev/nvidia2"] == ["gpu0", "open", "EPERM"]
+    assert rows["/dev/davinci0"] == ["npu0", "EPERM", "open"]
+    assert (scratch.children(cgroup), list(tmp_path.iterdir())) == ([], [])

@@ -1,0 +1,96 @@
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from cgdev import ConfigError, config
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLES = [
+    pytest.param(block, id=f"{page.name}-{number}")
+    for page in PAGES
+    for number, block in enumerate(re.findall(r"```toml\n(.*?)```", page.read_text(), re.S))
+]
+PLAIN = 'policy = "strict"  # é\nallow = ["/dev/fuse", "c 10:200 rw"]\n[rdma]\nexclusive = true\n'
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_case_3_every_example_in_the_docs_loads_and_sets_something(example):
+    assert config.parse(example.encode()) != config.Config()
+
+
+def test_every_key_is_documented():
+    text = (ROOT / "docs/configuration.md").read_text()
+    assert [key for key in [*config.KEYS, *config.FAMILY_KEYS] if f"`{key}" not in text] == []
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ('polcy = "strict"', "did you mean 'policy'"),
+        ('Policy = "strict"', "did you mean 'policy'"),
+        ("[rdma]\nexclusiv = true", "did you mean 'rdma.exclusive'"),
+        ("[rmda]\nexclusive = true", "did you mean 'rdma'"),
+        ("exclusive = true", "did you mean 'rdma.exclusive'"),
+        ('[rdma]\nmode = "audit"', "goes above the first [table]"),
+        ('[family.fpga]\npci = ["10ee:5001"]\nnode = ["drm/*"]', "did you mean 'nodes'"),
+    ],
+)
+def test_case_3_a_misspelt_key_is_an_error_that_suggests_the_right_one(text, said):
+    with pytest.raises(ConfigError, match=re.escape(said)):
+        config.parse(text.encode())
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ('policy = "open"', "must be 'accelerators' or 'strict'"),
+        ('[rdma]\nexclusive = "true"', "without quotes"),
+        ('allow = "/dev/fuse"', "must be a list"),
+        ('allow = ["a *:* rwm"]', "not a path or a rule"),
+        ('allow = ["c *:5 r"]', "a minor needs a major"),
+        ('allow = ["c 5000:0 r"]', "majors end at 4095"),
+        ("rdma = true", "must be a table"),
+        ('[rdma.env]\n"A;B" = "x"', "not a variable's name"),
+        ('[family.gpu]\npci = ["10ee:5001"]\nnodes = ["drm/*"]', "leave gpu, npu and nic"),
+        ('[family.fpga]\npci = ["10ee:5001"]', "family.fpga.nodes is missing"),
+        ("policy = strict", "line 1"),
+        ("allow = " + "[" * 5000, "nested too deeply"),
+        ("#" * (2 << 20), "limit of 1 MiB"),
+    ],
+    ids=lambda value: value[:24],
+)
+def test_a_wrong_value_is_named(text, said):
+    with pytest.raises(ConfigError, match=re.escape(said)):
+        config.parse(text.encode())
+
+
+def test_all_faults_are_reported_at_once():
+    with pytest.raises(ConfigError, match=r"polcy.*mode must be"):
+        config.parse(b'polcy = "strict"\nmode = "lax"')
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_the_file_may_be_saved_by_any_editor(encoding, newline):
+    loaded = config.parse(PLAIN.replace("\n", newline).encode(encoding))
+    allow = ("/dev/fuse", "c 10:200 rw")
+    assert loaded == config.Config(policy="strict", allow=allow, rdma_exclusive=True)
+
+
+def test_only_the_default_file_may_be_absent(tmp_path, monkeypatch):
+    monkeypatch.setattr(config, "DEFAULT_PATH", str(tmp_path / "cgdev.toml"))
+    assert config.load(None) == config.Config()
+    with pytest.raises(ConfigError, match="No such file"):
+        config.load(config.DEFAULT_PATH)
+    os.symlink("unmounted/cgdev.toml", config.DEFAULT_PATH)
+    with pytest.raises(ConfigError, match="No such file"):
+        config.load(None)
+
+
+def test_root_refuses_a_file_that_others_can_write(root_bench):
+    root_bench.configure('mode = "audit"')
+    root_bench.config.chmod(0o666)
+    assert "others can write" in root_bench.cgdev("list", status=78).stderr

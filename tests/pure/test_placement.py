@@ -1,0 +1,138 @@
+import re
+
+import pytest
+
+from cgdev import BadInputError, BusyError, NodeFaultError, placement, providers
+from cgdev.config import Config
+from cgdev.devices import Device, Request
+
+PROVIDERS = {provider.family: provider for provider in providers.for_config(Config())}
+BOARDS = {
+    "910A": ("ascend", "Ascend 910A", 8),
+    "910B": ("ascend", "Ascend 910B", 8),
+    "Box16": ("ascend", "Ascend 910B", 16),
+    "A3": ("ascend", "Ascend 910 A3", 16),
+    "Duo": ("ascend", "Ascend 310P Duo", 6),
+    "Neuron": ("neuron", "AWS Trainium", 16),
+    "Gaudi": ("gaudi", "Intel Gaudi 2", 8),
+}
+
+
+def board(name, taken=()):
+    family, model, size = BOARDS[name]
+    devices = []
+    for n in range(size):
+        card = n // 2 if name == "Duo" else n
+        device = Device(str(n), family, "npu", "v", model, f"0000:{card:02x}:00.0", f"npu{n}")
+        # NUMA nodes alternate, so that links alone would choose across every rule.
+        device = device.replace(numa=(card % 2,), vendor_index=n)
+        device = device.replace(details={"physical_id": n, "module_id": n})
+        devices.append(device.replace(state="leased", jobs=(f"j{n}",)) if n in taken else device)
+    return devices
+
+
+def gpus(*models):
+    return [
+        Device(str(n), "nvidia", "gpu", "nvidia", model, f"0000:{n:02x}:00.0", f"gpu{n}")
+        for n, model in enumerate(models)
+    ]
+
+
+def choose(devices, /, **request):
+    return [int(device.id) for device in placement.choose(devices, Request(**request), PROVIDERS)]
+
+
+@pytest.mark.parametrize(
+    ("name", "taken", "count", "chosen"),
+    [
+        ("910A", [], 4, [0, 1, 2, 3]),
+        ("910A", [0], 4, [4, 5, 6, 7]),
+        ("910A", [0, 1, 4], 1, [6]),  # A ring with three free, before one with two.
+        ("910A", [0, 4, 5, 6], 1, [7]),
+        ("910A", [0], 2, [4, 6]),  # A ring with four free, before one with three.
+        ("910A", [], 8, list(range(8))),
+        ("910B", [], 3, [0, 2, 4]),
+        ("Box16", [8, 9], 6, list(range(10, 16))),
+        ("Box16", [0, 9, 2], 10, [3, 4, 5, 6, 7, 11, 12, 13, 14, 15]),
+        ("A3", [4], 1, [5]),
+        ("A3", [0, 3, 4, 7, 8, 11], 4, [12, 13, 14, 15]),
+        ("Duo", [0], 2, [2, 3]),
+        ("Duo", [2], 1, [3]),
+        ("Duo", [0, 2, 3], 3, [1, 4, 5]),
+        ("Neuron", [3, 8], 4, [4, 5, 6, 7]),
+        ("Neuron", [5, 8], 2, [6, 7]),
+        ("Gaudi", [1], 2, [2, 3]),
+        ("Gaudi", [3], 4, [4, 5, 6, 7]),
+        ("Gaudi", [6], 1, [7]),
+    ],
+)
+def test_vendor_rules_hold(name, taken, count, chosen):
+    assert choose(board(name, taken), npus=count) == chosen
+
+
+@pytest.mark.parametrize(
+    ("name", "taken", "count", "refusal", "rule"),
+    [
+        ("910A", [], 3, BadInputError, "of one ring"),
+        ("910A", [0, 4], 4, BusyError, "of one ring"),
+        ("Box16", [], 9, BadInputError, "both halves"),
+        ("Box16", [0, 8], 8, BusyError, "one half"),
+        ("A3", [], 3, BadInputError, "whole cards"),
+        ("A3", range(0, 16, 2), 2, BusyError, "whole cards"),
+        ("Duo", [0, 2, 4], 2, BusyError, "whole cards"),
+        ("Neuron", [3, 7, 11, 15], 4, BusyError, "consecutive"),
+        ("Gaudi", [], 3, BadInputError, "a pair"),
+        ("Gaudi", [0, 3, 4, 7], 2, BusyError, "a pair"),
+    ],
+)
+def test_a_refusal_names_the_rule_in_the_way(name, taken, count, refusal, rule):
+    with pytest.raises(refusal, match=rule):
+        choose(board(name, taken), npus=count)
+
+
+def test_named_devices_are_exempt_from_rules():
+    assert choose(board("910A"), devices=("npu3", "npu4", "npu5")) == [3, 4, 5]
+
+
+def test_a_job_gets_one_model_unless_it_names_devices():
+    devices = gpus("NVIDIA A100", "NVIDIA A10", "NVIDIA A10")
+    assert choose(devices, gpus=2) == [1, 2]
+    assert choose(devices, devices=("gpu0", "gpu1")) == [0, 1]
+    with pytest.raises(BadInputError, match="of one model: this node has 1 NVIDIA A100, 2"):
+        choose(devices, gpus=3)
+
+
+@pytest.mark.parametrize(("model", "chosen"), [("a100", 0), ("A10", 1), ("nvidia  a10", 1)])
+def test_a_model_is_picked_by_its_closest_name(model, chosen):
+    assert choose(gpus("NVIDIA A100", "NVIDIA A10"), gpus=1, model=model) == [chosen]
+
+
+def test_an_unknown_model_lists_the_known():
+    with pytest.raises(BadInputError, match=re.escape("model 'H.00'; this node has NVIDIA H100")):
+        choose(gpus("NVIDIA H100"), gpus=1, model="H.00")
+
+
+def test_whole_cards_go_before_partitions_and_integrated_gpus_last():
+    part, inside, whole = gpus("A100 MIG", "UHD", "A100")
+    devices = [part.replace(card="c"), inside.replace(integrated=True), whole]
+    assert choose(devices, gpus=1) == [2]
+    assert choose(devices[1:2], gpus=1) == [1]
+    with pytest.raises(BusyError):
+        choose([devices[1], whole.replace(state="leased", jobs=("j",))], gpus=1)
+
+
+def test_never_comes_before_fault_and_fault_before_busy():
+    leased, lost = gpus("A100", "A100")
+    devices = [leased.replace(state="leased", jobs=("7",)), lost.replace(state="missing")]
+    with pytest.raises(BusyError, match="gpu0 is leased to job 7"):
+        choose(devices, gpus=1)
+    with pytest.raises(NodeFaultError, match="gpu1 is missing"):
+        choose(devices, gpus=2)
+    with pytest.raises(BadInputError, match="this node has 2"):
+        choose(devices, gpus=3)
+    with pytest.raises(BadInputError, match="1 NPU: this node has none"):
+        choose(devices, gpus=1, npus=1)
+
+
+def test_a_count_comes_on_top_of_named_devices():
+    assert choose(gpus("A100", "A100", "A100"), gpus=1, devices=("gpu0",)) == [0, 1]

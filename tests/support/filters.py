@@ -1,0 +1,31 @@
+"""Another owner's device filter on a scratch cgroup, as systemd's or Slurm's would be."""
+
+import os
+
+from cgdev.cgroups import bpf, program
+from cgdev.whitelist import Rule, Whitelist
+
+
+def refuse(cgroup, version, major, minor, flags=bpf.ALLOW_MULTI):
+    """Refuse one character device, and allow all else."""
+    if version == 1:
+        (cgroup / "devices.deny").write_text(f"c {major}:{minor} rwm")
+        return
+    rules = [f"c 0-{major - 1}:*", f"c {major + 1}-4095:*", "b *:*"]
+    rules += [f"c {major}:{other}" for other in range(256) if other != minor]
+    filter_ = bpf.load(program.assemble(Whitelist(map(Rule.parse, rules))), "foreign")
+    directory = os.open(cgroup, os.O_RDONLY)
+    try:
+        bpf.attach(directory, filter_, flags)
+    finally:
+        os.close(directory)
+        os.close(filter_)
+
+
+def names(cgroup):
+    directory = os.open(cgroup, os.O_RDONLY)
+    descriptors = [bpf.open_program(each) for each in bpf.query(directory)[0]]
+    found = sorted(bpf.describe(descriptor)[1] for descriptor in descriptors)
+    for descriptor in (directory, *descriptors):
+        os.close(descriptor)
+    return found
