@@ -1,0 +1,130 @@
+"""Times Torque's installed hooks against a bare `python -I -c pass`, on cgroup v1 and v2.
+
+    python benchmarks/hook.py        as root
+
+This process plays pbs_mom on a stand-in node of 8 GPUs, inside a scratch cgroup. Each round starts
+a job of 2 GPUs beside three that keep running. Everything runs in a fresh virtual environment,
+because a slow .pth file would lengthen the bare start and flatter the ratio.
+"""
+
+from __future__ import annotations
+
+import compileall
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import venv
+from pathlib import Path
+
+import cffi
+
+import cgdev
+from cgdev.cgroups import mounts, tree
+from cgdev.demo.machine import Machine
+
+ROUNDS = 41
+BASE = {"PATH": "/bin:/usr/bin", "LANG": "C.UTF-8"}
+
+
+def clean_python(directory: Path) -> str:
+    venv.create(directory, symlinks=True)
+    (packages,) = directory.glob("lib/python*/site-packages")
+    sources = [str(Path(module.__file__ or "").parents[1]) for module in (cgdev, cffi)]
+    (packages / "paths.pth").write_text("\n".join(sources))
+    compileall.compile_dir(Path(cgdev.__file__).parent, quiet=2)
+    return str(directory / "bin/python")
+
+
+def timed(command: list[str], variables: dict[str, str]) -> tuple[float, float]:
+    """Milliseconds on the clock, and of CPU time in the command and its children."""
+    start = time.perf_counter()
+    pid = os.posix_spawn(command[0], command, {**BASE, **variables})
+    _, status, usage = os.wait4(pid, 0)
+    if status:
+        raise RuntimeError(f"{command[0]} failed")
+    return (time.perf_counter() - start) * 1000, (usage.ru_utime + usage.ru_stime) * 1000
+
+
+def one_job(python: str, home: Path, job: str) -> dict[str, tuple[float, float]]:
+    (home / "aux" / job).write_text("node\n")
+    (home / "aux" / f"{job}gpu").write_text("node-gpu6\nnode-gpu7\n")
+    variables = {"PBS_NODENUM": "0", "PBS_MSHOST": "node", "PBS_NODEFILE": f"{home}/aux/{job}"}
+    head, resources = [job, "root", "root", "name"], "nodes=1:gpus=2"
+    reader, writer = os.pipe()
+    starter = os.fork()
+    if starter == 0:
+        try:
+            os.setsid()
+            prologue = [f"{home}/mom_priv/prologue", *head, resources, "batch", "", "script"]
+            task = [f"{home}/mom_priv/cgdev-starter", "/bin/true"]
+            times = {
+                "python -I -c pass": timed([python, "-I", "-c", "pass"], {}),
+                "prologue": timed(prologue, variables),
+                "job starter": timed(task, {"PBS_JOBID": job}),
+            }
+            os.write(writer, json.dumps(times).encode())
+        finally:
+            os._exit(0)
+    os.close(writer)
+    with open(reader) as pipe:
+        times = json.load(pipe)
+    os.waitpid(starter, 0)
+    epilogue = [f"{home}/mom_priv/epilogue", *head, str(starter), resources, "", "batch", "", "0"]
+    return {**times, "epilogue": timed(epilogue, variables)}
+
+
+def measure(python: str, home: Path, parent: str) -> list[dict[str, tuple[float, float]]]:
+    machine = Machine(home / "sysroot")
+    for minor in range(8):
+        machine.nvidia_gpu(f"0000:{0x18 + 0x10 * minor:02x}:00.0", minor, numa=minor // 4)
+    (home / "aux").mkdir()
+    (home / "mom_priv/jobs").mkdir(parents=True)
+    (home / "mom_priv/mom.lock").write_text(f"{os.getpid()}\n")
+    node = cgdev.Node(sysroot=machine.root, state_dir=home / "state", cgroup_parent=parent)
+    for other in range(3):
+        node.grant(f"other{other}", devices=[f"gpu{2 * other}", f"gpu{2 * other + 1}"])
+    options = [
+        f"--sysroot={machine.root}",
+        f"--state-dir={home}/state",
+        f"--cgroup-parent={parent}",
+    ]
+    setup = [python, "-I", "-m", "cgdev", *options, "setup", "torque", f"--install={home}/mom_priv"]
+    subprocess.run(setup, check=True, stdout=subprocess.DEVNULL)
+    with subprocess.Popen([home / "mom_priv/cgdev-service"]) as service:
+        try:
+            while service.poll() is None and not (home / "state/torque.sock").exists():
+                time.sleep(0.01)
+            return [one_job(python, home, f"{number}.server") for number in range(ROUNDS)]
+        finally:
+            service.kill()
+
+
+def main() -> None:
+    print("cgroup  step                  clock  ratio       CPU  ratio")
+    with tempfile.TemporaryDirectory(prefix="cgdev-benchmark-") as scratch:
+        python = clean_python(Path(scratch, "venv"))
+        for version, hierarchy in sorted({h.version: h for h in mounts._mounted()}.items()):
+            parent = f"{hierarchy.cgroup_of(os.getpid())}/{Path(scratch).name}"
+            os.mkdir(parent)
+            try:
+                rounds = measure(python, Path(scratch, f"v{version}"), parent)
+            finally:
+                tree.destroy(parent, time.monotonic() + 10)
+            medians = {
+                step: [statistics.median(times[step][kind] for times in rounds) for kind in (0, 1)]
+                for step in rounds[0]
+            }
+            bare = medians["python -I -c pass"]
+            for step, figures in medians.items():
+                cells = [f"{ms:6.1f} ms  {ms / base:5.2f}" for ms, base in zip(figures, bare)]
+                print(f"v{version}      {step:17} {' '.join(cells)}")
+
+
+if __name__ == "__main__":
+    if os.geteuid() != 0:
+        sys.exit("this benchmark needs root")
+    main()

@@ -1,0 +1,164 @@
+"""Whatever goes wrong in a prologue, the job does not run unconfined."""
+
+import contextlib
+import fcntl
+import os
+import signal
+from pathlib import Path
+
+import pytest
+from support.scratch import wait_until
+from torque_rig import Job
+
+SISTER = {"nodeb": [0], "nodea": [1]}
+
+
+def descendant(pid, name, generations):
+    """Wait for a process that many generations down to be running the named program."""
+
+    def look():
+        pids = [pid]
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            for _ in range(generations):
+                lists = [Path(f"/proc/{p}/task/{p}/children").read_text() for p in pids]
+                pids = " ".join(lists).split()
+            for candidate in pids:
+                if name in Path(f"/proc/{candidate}/comm").read_text():
+                    return int(candidate)
+        return None
+
+    return wait_until(look)
+
+
+@contextlib.contextmanager
+def stalled(mom):
+    """Hold the ledger's lock, which keeps a prologue from finishing."""
+    with open(mom.bench.state / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSEGV], ids=["KILL", "SEGV"])
+def test_a_killed_hook_requeues_and_a_killed_wrapper_ends_the_job(one_mom, number):
+    with stalled(one_mom):
+        job = Job(one_mom, "1.server", [0]).prepare()
+        job.launch()
+        os.kill(descendant(job.shell.pid, "python", 3), number)
+        assert one_mom.hear() == 2
+        assert "the hook crashed or timed out" in job.shell.read()
+        assert one_mom.logged()[0].startswith("failure job=1.server user=nobody")
+
+        job = Job(one_mom, "2.server", [0]).prepare()
+        job.launch()
+        job.shell.type("echo the job ran")
+        hook = descendant(job.shell.pid, "python", 3)
+        os.kill(descendant(job.shell.pid, "prologue", 1), number)
+        assert one_mom.hear() == 0
+        assert job.shell.wait() == 69
+        os.kill(hook, signal.SIGKILL)
+        output = job.shell.read()
+        assert "its prologue did not finish" in output
+        assert "the job ran" not in output
+    assert one_mom.leases() == {}
+
+
+@pytest.mark.parametrize("mom", [False, True], ids=["plain", "cgroups"], indirect=True)
+def test_a_prologue_that_dies_between_lease_and_rules_leaves_no_job_unconfined(mom):
+    # The hook kills its wrapper and itself at its first attempt to write rules.
+    die = "lambda *_: [os.kill(p, 9) for p in (os.getsid(0), os.getpid())]"
+    patch = f"import os, cgdev.cgroups as c; c.apply = c.narrow = {die}; import sys;"
+    mom.edit("import sys;", patch)
+    job = Job(mom, "1.server", [0]).start()
+    assert job.opens(shell=True) == {"nvidia0"}
+    assert Job(mom, "2.server", SISTER).start().opens() == {"nvidia1"}
+    assert not any("job=1.server" in line for line in mom.logged())
+
+
+def test_a_hook_that_hangs_is_killed_and_the_job_requeued(one_mom):
+    one_mom.edit("limit=60", "limit=0.2")
+    with stalled(one_mom):
+        job = Job(one_mom, gpus=[0]).start(status=2)
+    assert "crashed or timed out, with status 137" in job.shell.read()
+
+
+def test_a_broken_install_does_not_destroy_the_job(one_mom):
+    one_mom.edit("import sys;", "import no_such_module;")
+    Job(one_mom, gpus=[0]).start(status=2)
+    Job(one_mom, gpus=SISTER).start(status=2)
+
+
+def test_in_audit_mode_a_crash_stops_nothing(one_mom):
+    one_mom.configure('mode = "audit"')
+    with stalled(one_mom):
+        job = Job(one_mom, gpus=[0]).prepare()
+        job.launch()
+        os.kill(descendant(job.shell.pid, "python", 3), signal.SIGKILL)
+        assert one_mom.hear() == 0
+        assert job.shell.ask("echo ran") == "ran"
+
+
+def test_a_requeue_waits_first(one_mom):
+    one_mom.edit("pause=0", "pause=600")
+    one_mom.bench.node.grant("by-hand", devices="/dev/nvidia0")
+    job = Job(one_mom, gpus=[0]).prepare()
+    job.launch()
+    os.kill(descendant(job.shell.pid, "sleep", 2), signal.SIGKILL)
+    assert one_mom.hear() == 2
+    assert "gpu1 is leased to job by-hand" in job.shell.read()
+
+
+def test_a_bad_config_file_requeues_new_jobs_and_spares_running_ones(one_mom):
+    job = Job(one_mom, "1.server", [0]).start()
+    one_mom.configure("polcy = 1")
+    assert "unknown key 'polcy'" in Job(one_mom, "2.server").start(status=2).shell.read()
+    assert job.opens() == {"nvidia0"}
+    job.end()
+    assert one_mom.logged()[-1].startswith("release job=1.server")
+
+
+@pytest.mark.parametrize(
+    ("gres", "reason"),
+    [("npu:3", "at most 2 NPUs on a node, not 3"), ("nic:1", "this node has none")],
+)
+def test_an_impossible_request_ends_the_job_with_its_reason(one_mom, gres, reason):
+    one_mom.configure(torque="max_npus = 2")
+    # Torque delivers no output after a failed prologue, so it is the starter that ends the job.
+    job = Job(one_mom, "1.server", [0], gres).start()
+    job.shell.type("echo the job ran")
+    assert job.shell.wait() == 65
+    output = job.shell.read()
+    assert reason in output.splitlines()[-1]
+    assert "the job ran" not in output
+    assert job.epilogue() == 0
+
+    one_mom.starter = "/usr/bin/env"
+    assert Job(one_mom, "2.server", [0], gres).start().opens(shell=True) == set()
+    (one_mom.priv / "config").unlink()
+    assert reason in Job(one_mom, "3.server", [0], gres).start(status=1).shell.read()
+
+
+def test_a_sister_requeues_an_impossible_request_only_once(one_mom):
+    Job(one_mom, gpus=SISTER, gres="npu:5").start(status=2)
+    assert one_mom.leases() == {}
+    job = Job(one_mom, gpus=SISTER, gres="npu:5").start()
+    assert "cannot give 5 NPUs" in job.task("echo ran", status=65)
+    job.end()
+    # After qalter, the same id is welcome.
+    assert len(Job(one_mom, gpus=SISTER, gres="npu:4").start().opens()) == 5
+
+
+def test_a_sister_that_cannot_ask_the_server_requeues_only_gpu_jobs(one_mom):
+    Job(one_mom, "1.server", SISTER).start()
+    assert "PBS_O_WORKDIR" not in Path(f"{one_mom.qstat}.env").read_text()
+    one_mom.qstat.write_text("#!/bin/sh\necho cannot connect to trqauthd >&2; exit 3\n")
+    Job(one_mom, "2.server", SISTER).start(status=2)
+    assert one_mom.logged()[-1].endswith("status 3: cannot connect to trqauthd")
+    Job(one_mom, "3.server", {"nodeb": [], "nodea": []}).start()
+    assert [*one_mom.leases()] == ["1.server", "3.server"]
+
+
+@pytest.mark.parametrize("mom", [True], indirect=True)
+def test_a_sister_undoes_a_lease_that_it_cannot_enforce(mom):
+    mom.edit("import sys;", "import cgdev.cgroups as c; c.narrow = None; import sys;")
+    Job(mom, gpus=SISTER, gres="npu:1").start(status=2)
+    assert mom.leases() == {}

@@ -1,0 +1,190 @@
+"""The join service and the job starter."""
+
+import contextlib
+import os
+import pwd
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+from support.bench import run
+from support.scratch import members, wait_until
+from torque_rig import ALICE, BOB, Job
+
+from cgdev.schedulers.torque import admission, service
+from cgdev.site import Site
+
+
+def connect(mom, stack):
+    channel = stack.enter_context(socket.socket(socket.AF_UNIX))
+    channel.connect(str(mom.socket))
+    channel.settimeout(60)
+    return channel
+
+
+def is_closed(channel):
+    try:
+        return channel.recv(1) == b""
+    except ConnectionResetError:
+        return True
+
+
+def test_a_task_cannot_join_another_users_job(one_mom):
+    alice = Job(one_mom, "1.server", [0]).start()
+    for user in (BOB, "root"):
+        output = Job(one_mom, "2.server", user=user).task("echo ran", 65, PBS_JOBID=alice.id)
+        assert output == f"cgdev: job 1.server is not a Torque job of uid {pwd.getpwnam(user)[2]}"
+    assert one_mom.logged()[-1].startswith("refusal job=1.server")
+    assert members(one_mom.bench.node.job(alice.id).cgroup) == [alice.shell.pid]
+
+
+def test_a_task_joins_no_lease_that_is_not_torques_or_is_over(one_mom):
+    one_mom.bench.node.grant("by-hand", gpus=1, user=ALICE)
+    assert "not a Torque job" in Job(one_mom, "by-hand").task("echo ran", status=65)
+    job = Job(one_mom, gpus=[1]).start()
+    job.kill()
+    assert "has ended" in job.task("echo ran", status=65)
+
+
+def test_a_pid_that_is_no_longer_the_callers_is_not_moved(one_mom):
+    job = Job(one_mom, gpus=[1]).start()
+    stranger = Job(one_mom, "2.server", user=BOB).start()
+    assert stranger.shell.ask("echo up") == "up"
+    before = stranger.shell.cgroup()
+    caller = admission.Caller(stranger.shell.pid, pwd.getpwnam(ALICE).pw_uid)
+    site = Site(**one_mom.bench.keywords)
+    reply = admission.answer(site, str(one_mom.priv), caller, f"{job.id}\0task\0000\0".encode())
+    assert reply.startswith(b"stop\0")
+    assert b"is not a process of uid" in reply
+    assert stranger.shell.cgroup() == before
+
+
+def test_a_task_in_a_users_own_cgroup_is_refused(one_mom):
+    job = Job(one_mom, gpus=[1]).start()
+    job.cgroup = str(one_mom.bench.parent / "delegated")
+    os.mkdir(job.cgroup)
+    os.chown(job.cgroup, pwd.getpwnam(ALICE).pw_uid, -1)
+    assert "a cgroup that is not root's" in job.task("echo ran", status=65)
+
+
+def test_silent_and_garrulous_callers_delay_no_one(new_mom):
+    # So few descriptors that the callers below would use them all up.
+    mom = new_mom().serve("prlimit", "--nofile=100")
+    job = Job(mom, "1.server", [0]).start()
+    same_user = Job(mom, "2.server", [1], user="root").start()
+    with contextlib.ExitStack() as stack:
+        silent = [connect(mom, stack) for _ in range(300)]
+        silent[-1].send(b"half a requ")
+        garrulous = connect(mom, stack)
+        with contextlib.suppress(ConnectionError):
+            garrulous.sendall(b"x" * (2 * service.LONGEST_REQUEST))
+        assert is_closed(garrulous)
+        for message in (b"\xff\n", b"../../x\0task\0000\0", b"\0" * 9):
+            channel = connect(mom, stack)
+            channel.send(message)
+            channel.shutdown(socket.SHUT_WR)
+            assert channel.recv(1 << 16).startswith(b"stop\x0065\0")
+        assert job.opens() == {"nvidia0"}
+        assert same_user.opens() == {"nvidia1"}
+        # They were served while the newest silent callers were still waiting.
+        silent[-1].setblocking(False)
+        with contextlib.suppress(BlockingIOError):
+            assert silent[-1].recv(1) is None
+    assert mom.service.poll() is None
+
+
+def test_a_silent_caller_is_dropped_in_the_end(new_mom):
+    mom = new_mom()
+    patch = "import cgdev.schedulers.torque.service as s; s.SILENT_SECONDS = 0; import sys;"
+    mom.edit("import sys;", patch, names=["cgdev-service"])
+    with contextlib.ExitStack() as stack:
+        assert is_closed(connect(mom.serve(), stack))
+
+
+def test_many_tasks_at_once(one_mom):
+    job = Job(one_mom, gpus={"nodeb": [0], "nodea": [3]}).start()
+    tasks = [job.spawn("bash", "-c", "echo up; exec sleep 600") for _ in range(24)]
+    assert {task.read("\n") for task in tasks} == {"up\n"}
+    assert sorted(members(one_mom.bench.node.job(job.id).cgroup)) == sorted(t.pid for t in tasks)
+
+
+def test_no_task_runs_without_the_service_and_a_new_one_takes_over(one_mom):
+    job = Job(one_mom, gpus=[0]).start()
+    assert job.opens(shell=True) == {"nvidia0"}
+    second = run([one_mom.priv / "cgdev-service"], status=75)
+    assert "another join service is listening" in second.stderr
+    one_mom.stop_service()
+    output = job.task("echo ran", status=69)
+    assert output.startswith(f"cgdev: cannot reach the join service at {one_mom.socket}")
+    stale = one_mom.socket.stat().st_ino
+    one_mom.service = subprocess.Popen([one_mom.priv / "cgdev-service"])
+    wait_until(lambda: one_mom.socket.stat().st_ino != stale)
+    assert job.opens() == {"nvidia0"}
+
+
+def test_socket_activation(new_mom):
+    mom = new_mom()
+    job = Job(mom, gpus={"nodeb": [0], "nodea": [3]}).start()
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(str(mom.socket))
+        listener.listen()
+        mom.socket.chmod(0o666)
+        as_systemd = 'LISTEN_PID=$$ LISTEN_FDS=1 exec /bin/sh "$0" 3<&0 </dev/null'
+        command = ["/bin/sh", "-c", as_systemd, mom.priv / "cgdev-service"]
+        mom.service = subprocess.Popen(command, stdin=listener)
+    assert job.opens() == {"nvidia3"}
+
+
+def test_the_starter_changes_nothing_but_the_leases_variables(one_mom):
+    hostile = one_mom.home / "python"
+    hostile.mkdir()
+    (hostile / "errno.py").write_text("raise SystemExit(9)")
+    own = {"LANG": "C", "PYTHONPATH": str(hostile), "PYTHONHOME": "/none", "ODD": "a\n=\udcff"}
+    job = Job(one_mom, gpus=[3], variables={**own, "NVIDIA_VISIBLE_DEVICES": "all"}).start()
+    task = job.spawn("sh", "-c", "echo up; kill -STOP $$")
+    task.read("up")
+    entries = os.fsdecode(Path(f"/proc/{task.pid}/environ").read_bytes()).split("\0")[:-1]
+    wanted = {**job.process([])["env"], **one_mom.bench.node.job(job.id).env}
+    assert dict(e.split("=", 1) for e in entries) == {
+        name: value for name, value in wanted.items() if value is not None
+    }
+    assert sorted(os.listdir(f"/proc/{task.pid}/fd")) == ["0", "1", "2"]
+    ignored = int(job.task("grep SigIgn /proc/$$/status").split()[1], 16)
+    assert not ignored & (1 << signal.SIGXFSZ - 1 | 1 << signal.SIGPIPE - 1)
+
+
+def test_the_starter_runs_commands_as_execvp_does(one_mom):
+    job = Job(one_mom).start()
+    script = one_mom.home / "no-first-line"
+    script.write_text('echo "$# $2"\n')
+    script.chmod(0o755)
+    assert job.spawn(str(script), "", "-x $y").read() == "2 -x $y\n"
+    missing = job.spawn("no-such-command")
+    assert "cannot run 'no-such-command'" in missing.read()
+    assert missing.wait() == 127
+    assert job.task(f"exec {one_mom.starter} true <&- >&- 2>&-") == ""
+
+
+def test_only_the_jobs_shell_is_a_login_shell_and_only_if_the_site_wants_that(one_mom):
+    job = Job(one_mom, "1.server").start()
+    # mpirun passes its own variables on.
+    assert job.task("echo $0", PBS_TASKNUM="1") == "bash"
+    (one_mom.priv / "config").write_text("$source_login_batch False\n")
+    assert Job(one_mom, "2.server").start().shell.ask("echo $0") == "/bin/bash"
+    assert Job(one_mom, "3.server").start(interactive=True).shell.ask("echo $0") == "-bash"
+
+
+def test_a_job_can_switch_rdma_on(one_mom):
+    one_mom.configure('[rdma.env]\nSITE_FABRIC = "ib"')
+    job = Job(one_mom, "1.server", [0]).start()
+    line = "echo $SITE_FABRIC/$CUDA_VISIBLE_DEVICES $(ulimit -l)"
+    hard = run([sys.executable, "-c", "import resource; print(resource.getrlimit(8)[1] >> 10)"])
+    assert job.task(line).startswith("/0 ")
+    for output in (
+        job.task(line, CGDEV_RDMA="1"),
+        Job(one_mom, "2.server", [1], gres="rdma").start().task(line),
+    ):
+        # Where root lacks CAP_SYS_RESOURCE, the hard limit is as far as it goes.
+        assert output in ("ib/0 unlimited", f"ib/0 {hard.stdout.strip()}")
