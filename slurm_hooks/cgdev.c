@@ -1,0 +1,222 @@
+/*
+ * cgdev's SPANK plugin.
+ *
+ * It decides nothing: it runs `cgdev hook slurm` and applies the answer. That command prints its
+ * messages, then a NUL, then records that each end in a NUL:
+ *
+ *     =NAME=VALUE   set a variable       -NAME   unset one       +NAME=VALUE   set one if unset
+ *     !TEXT         each task must ask for its own variables, with TEXT
+ *     ?PATH         and must say whether the kernel refuses it this device
+ */
+#define _GNU_SOURCE
+#include <errno.h>
+#include <grp.h>
+#include <signal.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <slurm/slurm.h>
+#include <slurm/spank.h>
+
+SPANK_PLUGIN(cgdev, 1)
+const char cgdev_mark[] = "@MARK@";
+
+#define HOOK(...) ((const char *[]){@COMMAND@, "hook", "slurm", __VA_ARGS__, NULL})
+#define JOB_GRES @JOB_GRES@
+#define HOOK_SECONDS 120
+#define EACH_RECORD(record, call) \
+	for (char *record = (call)->text + strlen((call)->text) + 1; \
+	     record < (call)->text + (call)->size; record += strlen(record) + 1)
+
+struct call {
+	pid_t pid;
+	int socket;
+	char *text;
+	size_t size;
+	bool succeeded;
+};
+
+static pid_t stepd;
+/* The step's call is over before the tasks are forked, so each of them has its answer. */
+static struct call step, task;
+
+static _Noreturn void execute(int socket, const char **words)
+{
+	static char *kept[256];
+	size_t count = 0;
+	sigset_t none;
+
+	for (char **entry = environ; *entry && count < 255; entry++)
+		if (!strncmp(*entry, "SLURM", 5))
+			kept[count++] = *entry;
+	/* slurmstepd blocks signals, and before it forks the tasks it has the user's ids. */
+	sigemptyset(&none);
+	sigprocmask(SIG_SETMASK, &none, NULL);
+	signal(SIGALRM, SIG_DFL);
+	alarm(HOOK_SECONDS);
+	if (dup2(socket, 0) < 0 || dup2(socket, 1) < 0 || dup2(socket, 2) < 0 ||
+	    setresuid(0, 0, 0) || setresgid(0, 0, 0) || setgroups(0, NULL) || chdir("/"))
+		_exit(126);
+	execve(words[0], (char **)words, kept);
+	_exit(127);
+}
+
+static void start(struct call *call, const char **words)
+{
+	int ends[2];
+
+	*call = (struct call){.pid = -1, .socket = -1};
+	if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends))
+		return;
+	call->socket = ends[0];
+	if ((call->pid = fork()) == 0)
+		execute(ends[1], words);
+	close(ends[1]);
+}
+
+static void tell(struct call *call, const char *text)
+{
+	while (send(call->socket, text, strlen(text), MSG_NOSIGNAL) < 0 && errno == EINTR)
+		;
+}
+
+static int finish(struct call *call)
+{
+	FILE *answer = open_memstream(&call->text, &call->size);
+	char chunk[4096];
+	ssize_t size;
+	int status = -1;
+
+	shutdown(call->socket, SHUT_WR);
+	while ((size = read(call->socket, chunk, sizeof chunk)) > 0 || (size < 0 && errno == EINTR))
+		if (answer && size > 0)
+			fwrite(chunk, 1, size, answer);
+	close(call->socket);
+	while (call->pid > 0 && waitpid(call->pid, &status, 0) < 0 && errno == EINTR)
+		;
+	if (answer && status && !ftell(answer))
+		fprintf(answer, "cgdev: cannot run %s, or it was killed (wait status %#x)",
+			HOOK("")[0], status);
+	call->succeeded = answer && !fclose(answer) && !status;
+	if (call->text && *call->text)
+		(call->succeeded ? slurm_info : slurm_error)("%s", call->text);
+	return call->succeeded ? 0 : -1;
+}
+
+static int run(struct call *call, const char **words)
+{
+	start(call, words);
+	return finish(call);
+}
+
+static int confine(spank_t spank)
+{
+	uint32_t job_id, step_id;
+	uid_t uid;
+	char job[16], user[16], pid[16], rdma[2] = "";
+
+	if (spank_get_item(spank, S_JOB_ID, &job_id) || spank_get_item(spank, S_JOB_UID, &uid) ||
+	    spank_get_item(spank, S_JOB_STEPID, &step_id))
+		return -1;
+	snprintf(job, sizeof job, "%u", job_id);
+	snprintf(user, sizeof user, "%u", uid);
+	snprintf(pid, sizeof pid, "%d", stepd);
+	bool wants_rdma = !spank_getenv(spank, "CGDEV_RDMA", rdma, sizeof rdma) && *rdma == '1';
+	const char *kind = step_id == SLURM_EXTERN_CONT ? "extern" :
+			   step_id == SLURM_BATCH_SCRIPT || step_id == SLURM_INTERACTIVE_STEP ? "batch" :
+			   "srun";
+	return run(&step, HOOK("step", JOB_GRES, job, user, kind, pid, wants_rdma ? "1" : "0"));
+}
+
+static int apply(spank_t spank, struct call *call)
+{
+	EACH_RECORD(record, call) {
+		const char *value = strchrnul(record + 1, '=');
+		char *name = strndup(record + 1, value - record - 1);
+		spank_err_t error = name ? ESPANK_SUCCESS : ESPANK_ERROR;
+
+		if (name && *record == '-')
+			error = spank_unsetenv(spank, name);
+		else if (name && (*record == '=' || *record == '+'))
+			error = spank_setenv(spank, name, value + 1, *record == '=');
+		free(name);
+		if (error && error != ESPANK_ENV_EXISTS) {
+			slurm_error("cgdev: cannot change %s: %s", record + 1, spank_strerror(error));
+			return -1;
+		}
+	}
+	return 0;
+}
+
+#define CALLBACK(name) \
+	int slurm_spank_##name(spank_t spank __attribute__((unused)), \
+			       int argc __attribute__((unused)), char **argv __attribute__((unused)))
+
+CALLBACK(init)
+{
+	stepd = getpid();
+	return 0;
+}
+
+CALLBACK(job_prolog)
+{
+	return run(&step, HOOK("prolog", JOB_GRES));
+}
+
+/* Here Slurm has made the step's cgroup, and no task exists yet. */
+CALLBACK(user_init)
+{
+	/* To fail here would drain the node. Each task fails instead, which ends only the job. */
+	confine(spank);
+	return 0;
+}
+
+/* The extern step, which adopts ssh sessions, has no user_init. */
+CALLBACK(task_post_fork)
+{
+	uint32_t step_id = 0;
+
+	spank_get_item(spank, S_JOB_STEPID, &step_id);
+	return step_id == SLURM_EXTERN_CONT ? confine(spank) : 0;
+}
+
+/* The call starts while the task is still root: its user need not be able to run cgdev. */
+CALLBACK(task_init_privileged)
+{
+	if (step.succeeded)
+		EACH_RECORD(record, &step)
+			if (*record == '!')
+				start(&task, HOOK("task", record + 1));
+	return 0;
+}
+
+/* Only now is the task in its final cgroup, with the variables of Slurm's GPU binding. */
+CALLBACK(task_init)
+{
+	static char gpus[4096];
+
+	if (!step.succeeded) {
+		slurm_error("%s", step.text ? step.text : "cgdev: this step is not confined");
+		return -1;
+	}
+	if (!task.pid)
+		return apply(spank, &step);
+	EACH_RECORD(record, &step)
+		if (*record == '?')
+			tell(&task, access(record + 1, R_OK) && errno == EPERM ? "n" : "y");
+	tell(&task, " ");
+	if (!spank_getenv(spank, "SLURM_STEP_GPUS", gpus, sizeof gpus))
+		tell(&task, gpus);
+	return finish(&task) || apply(spank, &step) || apply(spank, &task) ? -1 : 0;
+}
+
+CALLBACK(job_epilog)
+{
+	return run(&step, HOOK("epilog"));
+}

@@ -1,0 +1,115 @@
+"""Slurm: what the SPANK plugin and the Prolog and Epilog scripts call.
+
+    prolog [JOB_GRES]                        lease; the plugin names its way to the controller
+    step JOB_GRES JOB UID KIND PID RDMA      confine the step of slurmstepd PID
+    task QUESTION                            one task's variables
+    epilog                                   release
+
+Slurm drains the node when a prolog or an epilog fails, so they fail only for the node's faults.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+
+from cgdev.errors import BadInputError, CgdevError, cause_with_path, warn
+from cgdev.records import Record
+from cgdev.schedulers import journal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from cgdev.site import Site
+
+STEP_KINDS = ("batch", "srun", "extern")
+
+
+class Job(Record):
+    id: str
+    uid: int
+    node: str
+    # The path of slurm.conf. On a configless node it is in slurmd's cache.
+    conf: str
+
+    @property
+    def user(self) -> str:
+        import pwd
+
+        try:
+            return pwd.getpwuid(self.uid).pw_name
+        except KeyError:
+            return str(self.uid)
+
+
+def hook(site: Site, words: list[str]) -> int:
+    event, *rest = words or [""]
+    if event == "task" and len(rest) == 1:
+        from cgdev.schedulers.slurm import tasks
+
+        tasks.answer(rest[0])
+        return 0
+    if event == "step" and len(rest) == 6 and rest[3] in STEP_KINDS:
+        job = _job(rest[1], rest[2])
+    elif (event == "prolog" and len(rest) <= 1) or (event == "epilog" and not rest):
+        job = _job(_variable("SLURM_JOB_ID"), _variable("SLURM_JOB_UID"))
+    else:
+        raise BadInputError(f"the Slurm hook takes prolog or epilog, not {' '.join(words)!r}")
+    try:
+        _carry_out(site, event, job, rest)
+    except Exception as error:
+        reason = cause_with_path(error)
+        gpus = os.environ.get("SLURM_JOB_GPUS") if event == "prolog" else None
+        journal.refused(job.id, job.user, f"gpu:{gpus}" if gpus else "", f"{event}: {reason}")
+        if not _is_audited(site, job):
+            raise
+        warn(f"job {job.id} goes on, as this is audit mode: {reason}")
+    return 0
+
+
+def _carry_out(site: Site, event: str, job: Job, words: list[str]) -> None:
+    from cgdev.schedulers.slurm import leasing
+
+    if event == "prolog":
+        leasing.begin(site, job, os.environ.get("SLURM_JOB_GPUS", ""), *words)
+    elif event == "epilog":
+        leasing.end(site, job)
+    else:
+        from cgdev.schedulers.slurm import steps
+
+        program, _, _, kind, pid, rdma = words
+        steps.begin(site, job, program, kind, int(_number(pid, "pid")), rdma == "1")
+
+
+def _is_audited(site: Site, job: Job) -> bool:
+    """A job keeps the mode that it started in."""
+    from cgdev.schedulers.slurm import leasing
+
+    try:
+        lease = leasing.find(site.ledger(), job)
+    except CgdevError:
+        lease = None
+    try:
+        return lease.rules is None if lease else site.config.audit
+    except CgdevError:
+        return False
+
+
+def _job(number: str, uid: str) -> Job:
+    return Job(
+        id=_number(number, "job id"),
+        uid=int(_number(uid, "uid")),
+        node=_variable("SLURMD_NODENAME"),
+        conf=_variable("SLURM_CONF"),
+    )
+
+
+def _variable(name: str) -> str:
+    if not os.environ.get(name):
+        raise BadInputError(f"{name} is not set; only slurmd can call this hook")
+    return os.environ[name]
+
+
+def _number(text: str, what: str) -> str:
+    if not re.fullmatch(r"[0-9]{1,10}", text):
+        raise BadInputError(f"the {what} {text[:80]!r} is not a number")
+    return text

@@ -1,0 +1,115 @@
+"""Reads slurm.conf, cgroup.conf and gres.conf as slurmd does, as far as they concern one node."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from cgdev.errors import ConfigError, cause
+from cgdev.files import read_text
+from cgdev.records import Record
+from cgdev.schedulers.slurm import hostlist
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+PAIR = r'\s*([\w.]+)\s*[-*+/]?=\s*(?:"([^"]*)"|(\S+))'
+DEEPEST_INCLUDE = 20
+
+
+class Line(Record):
+    where: str
+    # Keys are in lower case. The first says what kind of line it is.
+    values: dict[str, str]
+    # Whatever is not KEY=VALUE.
+    rest: str
+
+    @property
+    def kind(self) -> str:
+        return next(iter(self.values), "")
+
+    def is_for(self, node: str) -> bool:
+        try:
+            return hostlist.contains(self.values["nodename"], node)
+        except ValueError as error:
+            raise ConfigError(f"{self.where}: NodeName: {error}") from None
+
+    def expand(self, key: str) -> list[str]:
+        try:
+            return hostlist.expand(self.values[key])
+        except ValueError as error:
+            raise ConfigError(f"{self.where}: {error}") from None
+
+
+class Conf:
+    def __init__(self, path: str, node: str) -> None:
+        self.node = node
+        self.directory = os.path.dirname(path)
+        # The top-level keys, in lower case.
+        self.settings: dict[str, str] = {}
+        # The node's own line over the defaults. None for a dynamic node, which has no line.
+        self.node_line: Line | None = None
+        defaults: dict[str, str] = {}
+        hosts_with_ports = set()
+        for line in self._lines(path):
+            if line.kind != "nodename":
+                self.settings.update(line.values)
+            elif line.values["nodename"].upper() == "DEFAULT":
+                defaults.update(line.values)
+            elif self.node_line is None and line.is_for(node):
+                self.node_line = line.replace(values={**defaults, **line.values})
+            elif "port" in line.values:
+                hosts_with_ports |= _hosts({**defaults, **line.values})
+        # Nodes are given ports of their own only to run several slurmd on one host.
+        own = self.node_line.values if self.node_line else {}
+        self.shares_host = "port" in own or bool(hosts_with_ports & {node, *_hosts(own)})
+
+    def has(self, key: str, word: str, default: str = "") -> bool:
+        """Does a setting such as PrologFlags or TaskPlugin name this?"""
+        return word in re.split("[,/]", self.settings.get(key, default).lower())
+
+    def beside(self, name: str) -> list[Line]:
+        """The lines of a file in slurm.conf's directory, which need not exist."""
+        path = os.path.join(self.directory, name)
+        return list(self._lines(path)) if os.path.exists(path) else []
+
+    def _lines(self, path: str, depth: int = 0) -> Iterator[Line]:
+        try:
+            text = read_text(path).lstrip("\ufeff")
+        except OSError as error:
+            raise ConfigError(f"cannot read {path}: {cause(error)}") from None
+        pair = re.compile(PAIR)
+        for number, line in _logical_lines(text):
+            where = f"{path}, line {number}"
+            words = line.split(None, 2)
+            if words[0].lower() != "include" or len(words) < 2:
+                values = {key.lower(): quoted or bare for key, quoted, bare in pair.findall(line)}
+                yield Line(where, values, pair.sub("", line).strip())
+            elif depth == DEEPEST_INCLUDE:
+                raise ConfigError(f"{where}: the files include each other without end")
+            elif "*" not in words[1]:  # Slurm skips a pattern.
+                name = words[1].replace("%c", self.settings.get("clustername", "").lower())
+                yield from self._lines(os.path.join(self.directory, name), depth + 1)
+
+
+def _hosts(values: dict[str, str]) -> set[str]:
+    return {values[key] for key in ("nodehostname", "nodeaddr") if key in values}
+
+
+def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
+    """Strip comments, join continued lines and undo escapes, in that order. Skip what is empty."""
+    joined, first = "", 0
+    for number, line in enumerate([*text.split("\n"), ""], 1):
+        first = first or number
+        continued = False
+        if "\\" in line:
+            line = re.sub(r"(\\.)|#.*", r"\1", line).rstrip()  # noqa: PLW2901
+            continued = (len(line) - len(line.rstrip("\\"))) % 2 == 1
+            joined += re.sub(r"\\(.?)", r"\1", line)
+        else:
+            joined += line.partition("#")[0]
+        if not continued:
+            if joined.strip():
+                yield first, joined
+            joined, first = "", 0

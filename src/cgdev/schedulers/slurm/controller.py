@@ -1,0 +1,121 @@
+"""Asks slurmctld which GRES a job has on this node. The prolog is told only of GPUs."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+
+from cgdev.errors import CgdevError, NodeFaultError, cause
+from cgdev.schedulers.slurm import hostlist
+from cgdev.schedulers.slurm.gres import GPU, GPU_SLICES
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    # The indexes under each name. A GRES that is only counted has none.
+    Allocation = dict[str, list[int]]
+
+# `npu:910b:2(IDX:0,3)`, `shard:1(0/2,1/2)` or `npu(CNT:2)`. A type can be the user's own text,
+# but Slurm has split the request at colons and commas, so it holds neither.
+ENTRY = r"([\w.-]+)(?::[^:,]*?)?(?::\d+\((?:IDX:([\d,-]*)|([\d/,]+))\)|\(CNT:\d+\))(?:,|\Z)"
+NODE_LINE = r"(?m)^ *Nodes=(\S+) CPU_IDs=\S* Mem=\d+ GRES=(.*)$"
+
+
+class NoAnswerError(CgdevError):
+    """The controller is silent, or does not say for sure. That is not the node's fault."""
+
+    status = 75
+
+
+class Controller:
+    def __init__(self, program: str | None) -> None:
+        """`program` is the plugin's cgdev-job-gres. Without it, scontrol is asked."""
+        self._program = program
+        self._deadline = 0.0
+
+    def allocation(self, job: str, node: str, seconds: float) -> Allocation:
+        self._deadline = time.monotonic() + seconds
+        try:
+            return parse(self._through_api(job, node) if self._program else self._text(job, node))
+        except ValueError as error:
+            raise NoAnswerError(f"cannot tell which GRES job {job} has: {error}") from None
+
+    def release(self) -> float:
+        self._deadline = time.monotonic() + 10
+        said = self._run(self._program or "scontrol", "--version")
+        found = re.search(r"\d+\.\d+", said)
+        if not found:
+            raise NodeFaultError(f"cannot tell Slurm's version from {said[:80]!r}")
+        return float(found[0])
+
+    def _through_api(self, job: str, node: str) -> str:
+        assert self._program
+        nodes, *details = self._run(self._program, job).split("\0")
+        names = hostlist.expand(nodes)
+        if node not in names:
+            raise ValueError(f"the controller says that it is not running on {node}")
+        if len(details) - 1 not in (0, len(names)):
+            raise ValueError(f"it has {len(names)} nodes, but the GRES of {len(details) - 1}")
+        return details[names.index(node)] if len(details) > 1 else ""
+
+    def _text(self, job: str, node: str) -> str:
+        """The job's owner can add lines to scontrol's text, but cannot take the true one away."""
+        text = self._run("scontrol", "--details", "show", "job", job)
+        if re.match(rf"JobId=\d+ ArrayJobId={job} ", text):
+            # This id also stands for the whole array, and where one task's text ends can be forged.
+            tasks = self._run("squeue", "--noheader", "--array", "--format=%A %K", f"--jobs={job}")
+            task = re.search(rf"(?m)^{job} (\d+)$", tasks)
+            if not task:
+                raise ValueError("squeue does not list it")
+            text = self._run("scontrol", "--details", "show", "job", f"{job}_{task[1]}")
+        lines = re.findall(NODE_LINE, text)
+        details = {detail for nodes, detail in lines if hostlist.contains(nodes, node)}
+        if not details:
+            raise ValueError(f"scontrol does not show it on {node}")
+        if len(details) > 1:
+            raise ValueError("its name, comment or other text imitates scontrol's GRES line")
+        return str(details.pop())
+
+    def _run(self, *command: str) -> str:
+        import subprocess
+
+        pause = 0.25
+        failure = "no answer came in time"
+        while (left := self._deadline - time.monotonic()) > 0:
+            try:
+                done = subprocess.run(
+                    command,
+                    stdin=subprocess.DEVNULL,
+                    capture_output=True,
+                    timeout=left,
+                    check=False,
+                )
+            except subprocess.TimeoutExpired:
+                break
+            except OSError as error:
+                raise NodeFaultError(f"cannot run {command[0]}: {cause(error)}") from None
+            if done.returncode == 0:
+                return os.fsdecode(done.stdout)
+            failure = os.fsdecode(done.stderr).strip().rpartition("\n")[2][:200]
+            if done.returncode == 127:  # The dynamic linker's, as after an upgrade of Slurm.
+                raise NodeFaultError(f"cannot run {command[0]}: {failure}")
+            # A thousand nodes must not all come back at a restarted controller in step.
+            time.sleep(min(left, pause * (1 + os.urandom(1)[0] / 255)))
+            pause = min(2 * pause, 2.0)
+        raise NoAnswerError(f"cannot ask slurmctld about the job: {failure}")
+
+
+def parse(detail: str) -> Allocation:
+    allocation: Allocation = {}
+    entry = re.compile(ENTRY, re.ASCII)
+    position = 0
+    while position < len(detail):
+        found = entry.match(detail, position)
+        if not found:
+            raise ValueError(f"{detail[:200]!r} is not a list of GRES")
+        name = GPU if found[1].lower() in GPU_SLICES else found[1].lower()
+        shares = found[3].split(",") if found[3] else []
+        indexes = [index for index, share in enumerate(shares) if not share.startswith("0/")]
+        allocation.setdefault(name, []).extend(indexes or hostlist.numbers(found[2] or ""))
+        position = found.end()
+    return allocation

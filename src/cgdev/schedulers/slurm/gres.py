@@ -1,0 +1,212 @@
+"""Which devices Slurm means by an index.
+
+An index is a position in a list that slurmd builds for each GRES name. It takes the types in the
+order of the node's Gres= in slurm.conf and, for each, gres.conf's Name= lines and then its
+NodeName= lines, until it has the count. AutoDetect then sorts the GPUs again.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import stat
+
+from cgdev.errors import ConfigError, NodeFaultError
+from cgdev.records import Record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable
+
+    from cgdev.devices import Device
+    from cgdev.inventory import Inventory
+    from cgdev.schedulers.slurm.conf import Conf, Line
+
+GPU = "gpu"
+# Slices of GPUs. Their indexes are those of the GPUs that they are on.
+GPU_SLICES = ("mps", "shard")
+REMEDY = "`cgdev export gres` prints lines that leave no doubt"
+
+
+class Slot(Record):
+    """One position in a list. It has no files where only slurm.conf tells of it."""
+
+    type: str | None
+    files: tuple[str, ...]
+
+
+class NodeGres:
+    def __init__(self, conf: Conf, inventory: Inventory, release: Callable[[], float]) -> None:
+        """`release` tells Slurm's version, and is called only where the order depends on it."""
+        self._conf = conf
+        self._inventory = inventory
+        self._release = release
+        self._counts = None if conf.node_line is None else _counts(conf.node_line)
+        self._listed: dict[str, list[Slot]] = {}
+        self._autodetect = "off"
+        lines = conf.beside("gres.conf")
+        for line in lines:
+            if line.rest or line.kind not in ("name", "nodename", "autodetect"):
+                raise ConfigError(
+                    f"{line.where}: expected Name=, NodeName= or AutoDetect= and more KEY=VALUE "
+                    f"pairs, not {line.rest or line.kind!r}"
+                )
+        general = [line for line in lines if line.kind != "nodename"]
+        for line in general + [x for x in lines if x.kind == "nodename" and x.is_for(conf.node)]:
+            if line.kind != "name":
+                self._autodetect = line.values.get("autodetect", self._autodetect).lower()
+            if "name" in line.values:
+                self._listed.setdefault(line.values["name"].lower(), []).extend(_slots(line))
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._listed if self._counts is None else self._counts)
+
+    def slices_gpus(self) -> bool:
+        return any(name in GPU_SLICES for name in self.names)
+
+    def has_gpu_types(self) -> bool:
+        if self._counts is None:
+            return self._autodetect != "off" or len({s.type for s in self._listed.get(GPU, [])}) > 1
+        return len(self._counts.get(GPU, {})) > 1
+
+    def others(self) -> list[str]:
+        """The names, GPUs apart, under which Slurm hands out devices that only a lease opens."""
+        return [n for n in self.names if n not in (GPU, *GPU_SLICES) and self._is_ours(n)]
+
+    def lists_any(self, devices: Iterable[Device]) -> bool:
+        slots = [slot for name in self.names for slot in self._listed.get(name, [])]
+        listed = {self._number(file) for slot in slots for file in slot.files}
+        return any((n.major, n.minor) in listed for device in devices for n in device.nodes)
+
+    def devices(self, name: str, indexes: Iterable[int]) -> list[Device]:
+        """The devices at these positions. Those that all jobs may open anyway are left out."""
+        indexes = list(indexes)
+        slots = self.slots(name) if indexes else []
+        found = []
+        for index in indexes:
+            given = f"Slurm gave out {name} {index}"
+            if index >= len(slots):
+                raise ConfigError(
+                    f"{given}, but the files in {self._conf.directory} give node {self._conf.node} "
+                    f"only {len(slots)}; if they have changed, restart slurmd"
+                )
+            try:
+                found += self.at(slots[index])
+            except NodeFaultError as error:
+                raise NodeFaultError(f"{given}, but {error}") from None
+        return found
+
+    def slots(self, name: str) -> list[Slot]:
+        listed = self._listed.get(name, [])
+        if self._counts is None:
+            # A dynamic node gets its Gres= from slurmd's command line, which is out of sight.
+            if len({slot.type for slot in listed}) > 1:
+                raise ConfigError(
+                    f"cannot tell the order of the {name} types, since node {self._conf.node} "
+                    "has no line in slurm.conf; add one"
+                )
+            slots = listed
+        else:
+            slots = []
+            for kind, count in self._counts.get(name, {}).items():
+                matching = [slot for slot in listed if kind in (None, slot.type)][:count]
+                slots += [slot.replace(type=kind) for slot in matching]
+                slots += [Slot(kind, ())] * (count - len(matching))
+        if name == GPU and self._autodetect != "off":
+            from cgdev.schedulers.slurm import autodetect
+
+            return autodetect.order(self._autodetect, slots, self._inventory, self._release)
+        if not all(slot.files for slot in slots):
+            raise ConfigError(f"gres.conf gives no File= for some of the node's {name}; {REMEDY}")
+        return slots
+
+    def at(self, slot: Slot) -> list[Device]:
+        inventory = self._inventory
+        sharers = []
+        for file in slot.files:
+            number = self._number(file)
+            if number is None:
+                raise NodeFaultError(f"{file} is gone, or is no character device")
+            owners = [d for d in inventory.devices if number in _numbers(d)]
+            # The record of a lost card may hold numbers that another has been given since.
+            sharers.append([device for device in owners if device.working] or owners)
+        # A partition's files include its card's node, which alone stands for all partitions.
+        chosen = [owners[0] for owners in sharers if len(owners) == 1]
+        for owners in sharers:
+            if not any(device in chosen for device in owners):
+                chosen += owners
+        if not chosen:
+            self._insist_on_bystanders(slot)
+        return [device for device in dict.fromkeys(chosen) if device.exclusive]
+
+    def _insist_on_bystanders(self, slot: Slot) -> None:
+        for file in slot.files:
+            number = self._number(file)
+            withheld = number and number[0] in self._inventory.withheld
+            if withheld and number not in {
+                (n.major, n.minor) for n in self._inventory.bystanders()
+            }:
+                raise NodeFaultError(f"no working device is behind {file}; see `cgdev list`")
+
+    def _is_ours(self, name: str) -> bool:
+        inventory = self._inventory
+        slots = self._listed.get(name, [])
+        if not slots:
+            leasable = (device for device in inventory.devices if device.exclusive)
+            return any(inventory.providers[device.family].prefix == name for device in leasable)
+        try:
+            return any(self.at(slot) for slot in slots)
+        except NodeFaultError:
+            return True
+
+    def _number(self, file: str) -> tuple[int, int] | None:
+        root = self._inventory.root
+        # Below a sysroot, gres.conf may name a node with the sysroot's path or without it.
+        for path in dict.fromkeys((root.path(file) if root else file, file)):
+            try:
+                status = os.stat(path)
+            except OSError:
+                continue
+            if stat.S_ISCHR(status.st_mode):
+                return os.major(status.st_rdev), os.minor(status.st_rdev)
+            if stat.S_ISBLK(status.st_mode):
+                return 0, 0  # No character device has this, and cgdev leases no other kind.
+        return None
+
+
+def _numbers(device: Device) -> set[tuple[int, int]]:
+    return {(node.major, node.minor) for node in device.nodes}
+
+
+def _slots(line: Line) -> list[Slot]:
+    kind = line.values.get("type", "").lower() or None
+    if "multiplefiles" in line.values:
+        return [Slot(kind, tuple(line.expand("multiplefiles")))]
+    key = "file" if "file" in line.values else "files"
+    return [Slot(kind, (file,)) for file in line.expand(key)] if key in line.values else []
+
+
+def _counts(line: Line) -> dict[str, dict[str | None, int]]:
+    """A node's Gres=, as the count of each type of each name."""
+    counts: dict[str, dict[str | None, int]] = {}
+    for entry in re.sub(r"\([^)]*\)", "", line.values.get("gres", "")).lower().split(","):
+        name, *fields = [field for field in entry.strip().split(":") if field != "no_consume"] or [
+            ""
+        ]
+        count = 1
+        if fields and fields[-1][:1].isdigit():
+            found = re.fullmatch(r"([0-9]+)([kmgtp]i?b?)?", fields.pop())
+            if not found:
+                raise ConfigError(f"{line.where}: the count in Gres={entry} is not a number")
+            # A suffix is for bandwidth and the like, of which no list is ever made.
+            count = min(int(found[1]) << 10 * bool(found[2]), 1 << 16)
+        if name and count:
+            types = counts.setdefault(name, {})
+            kind = fields[0] if fields else None
+            types[kind] = types.get(kind, 0) + count
+    # Slurm ignores a count with no type beside those that have one.
+    return {
+        name: {kind: count for kind, count in types.items() if kind} or types
+        for name, types in counts.items()
+    }

@@ -1,0 +1,190 @@
+"""A Slurm job's lease, from its prolog to its epilog."""
+
+from __future__ import annotations
+
+import time
+
+from cgdev import node, reaping
+from cgdev.cgroups import mounts
+from cgdev.devices import Request
+from cgdev.errors import BadInputError, BusyError, ConfigError, warn
+from cgdev.schedulers import journal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import TypeVar
+
+    from cgdev.devices import Device
+    from cgdev.inventory import Inventory
+    from cgdev.ledger import Lease, Ledger
+    from cgdev.schedulers.slurm import Job
+    from cgdev.schedulers.slurm.conf import Conf
+    from cgdev.schedulers.slurm.controller import Allocation, Controller
+    from cgdev.schedulers.slurm.gres import NodeGres
+    from cgdev.site import Site
+
+    T = TypeVar("T")
+
+SCHEDULER = "slurm"
+# How long the controller may take. A step tries again if the prolog got no answer.
+PROLOG_SECONDS = 30.0
+STEP_SECONDS = 10.0
+# How long the last processes of a job that has ended may take to go.
+EXIT_SECONDS = 10.0
+
+
+class Setting:
+    """What a grant goes by: Slurm's files, this node's devices and the way to the controller."""
+
+    def __init__(self, site: Site, job: Job, program: str | None, thorough: bool = False) -> None:
+        from cgdev.schedulers.slurm import conf, controller, gres
+
+        self.conf: Conf = conf.Conf(job.conf, job.node)
+        self.controller: Controller = controller.Controller(program)
+        self.inventory: Inventory = site.scan(thorough=thorough)
+        self.gres: NodeGres = gres.NodeGres(self.conf, self.inventory, self.controller.release)
+
+
+def find(ledger: Ledger, job: Job) -> Lease | None:
+    leases = (ledger.leases.get(name) for name in (f"{job.id}@{job.node}", job.id))
+    return next((lease for lease in leases if lease and lease.scheduler == SCHEDULER), None)
+
+
+def begin(site: Site, job: Job, gpus: str, program: str | None = None) -> None:
+    """The prolog. `gpus` is its SLURM_JOB_GPUS, and `program` is given only by the plugin."""
+    from cgdev.schedulers.slurm import hostlist
+    from cgdev.schedulers.slurm.controller import NoAnswerError
+    from cgdev.schedulers.slurm.gres import GPU
+
+    try:
+        allocation = {GPU: hostlist.numbers(gpus)}
+    except ValueError as error:
+        raise BadInputError(f"SLURM_JOB_GPUS: {error}") from None
+    site.insist_on_control("lease devices")
+    setting = Setting(site, job, program)
+    if program:
+        _insist_on_step_cgroups(setting.conf)
+    earlier = find(site.ledger(), job)
+    if earlier:
+        # The job was requeued, and the epilog of its last run never came.
+        _reap(site, lambda lease: lease.job == earlier.job)
+
+    others = setting.gres.others()
+    # Of a job that asks for GPUs of several types, the variable tells only one type's.
+    if others or (gpus and setting.gres.has_gpu_types()):
+        try:
+            seconds = PROLOG_SECONDS if others else STEP_SECONDS
+            told = setting.controller.allocation(job.id, job.node, seconds)
+            allocation = {**told, GPU: allocation[GPU] + told.get(GPU, [])}
+        except NoAnswerError as error:
+            if program and others and not find(site.ledger(), job):
+                _complain(f"job {job.id} has no lease yet, and runs only if it gets one: {error}")
+                return
+            _complain(f"the lease of job {job.id} may lack some of its devices: {error}")
+    _grant(site, job, setting, allocation)
+
+
+def begin_late(site: Site, job: Job, program: str) -> Lease:
+    """For a step with no lease: its job is older than the plugin, or its prolog got no answer."""
+    setting = Setting(site, job, program)
+    allocation = setting.controller.allocation(job.id, job.node, STEP_SECONDS)
+    return _grant(site, job, setting, allocation)
+
+
+def end(site: Site, job: Job) -> None:
+    """The epilog. It also comes on a node where the job's prolog never ran."""
+    site.insist_on_control("release a job")
+    lease = find(site.ledger(), job)
+    if lease is None:
+        return
+    try:
+        # By its token, so as to spare a later run of a job that was requeued.
+        _patiently(lambda: node.release(site, lease.job, lambda now: now.token == lease.token))
+    except BusyError as error:
+        _complain(str(error))  # The node can still run jobs that do not need these devices.
+    else:
+        journal.released(lease)
+
+
+def _grant(site: Site, job: Job, setting: Setting, allocation: Allocation) -> Lease:
+    from cgdev.schedulers.slurm.gres import GPU
+
+    devices: list[Device] = []
+    for name in (GPU, *setting.gres.others()):
+        if name != GPU and name in allocation:
+            setting.gres.slots(name)  # This refuses a GRES that is only counted.
+        devices += setting.gres.devices(name, allocation.get(name, []))
+    ids = tuple(dict.fromkeys(device.id for device in devices))
+    _reap_forgotten(site, job, setting, set(ids))
+
+    # Where a host runs several slurmd, one job can have a lease from each.
+    name = f"{job.id}@{job.node}" if setting.conf.shares_host else job.id
+    terms = node.Terms(job.user, job.uid, scheduler=SCHEDULER)
+    lease = _patiently(
+        lambda: node.grant(site, name, Request(devices=ids), terms, setting.inventory)
+    )
+    journal.granted(lease)
+    return lease
+
+
+def _reap_forgotten(site: Site, job: Job, setting: Setting, given: set[str]) -> None:
+    """Slurm runs no epilog for a job that it ended while it thought the node down.
+
+    To be wrong here does no harm: a lease that has processes stays, and a step with none gets one.
+    """
+    # With this flag a job has its extern step's cgroup from start to end.
+    contained = setting.conf.has("prologflags", "contain")
+    exclusive = not setting.gres.slices_gpus()
+    ledger = site.ledger()
+    own = find(ledger, job)
+
+    def is_over(lease: Lease) -> bool:
+        if lease.scheduler != SCHEDULER or (own and lease.job == own.job):
+            return False
+        if exclusive and any(device.id in given for device in lease.devices):
+            return True
+        return contained and bool(lease.cgroups) and not any(map(reaping.exists, lease.cgroups))
+
+    if any(map(is_over, ledger.leases.values())):
+        _reap(site, is_over)
+
+
+def _reap(site: Site, is_over: Callable[[Lease], bool]) -> None:
+    with site.lock():
+        for lease in reaping.reap(site, site.ledger(), is_over):
+            journal.released(lease)
+
+
+def _insist_on_step_cgroups(conf: Conf) -> None:
+    """Better one drained node with a reason than every job failing on it."""
+    if not conf.has("proctracktype", "cgroup", default="cgroup"):
+        raise ConfigError("the plugin needs ProctrackType=proctrack/cgroup in slurm.conf")
+    if mounts.default().version == 2:
+        return
+    settings = {k: v.lower() for line in conf.beside("cgroup.conf") for k, v in line.values.items()}
+    constrained = settings.get("constraindevices") in ("yes", "true", "up", "1")
+    if not (constrained and conf.has("taskplugin", "cgroup")):
+        raise ConfigError(
+            "on cgroup v1 the plugin needs TaskPlugin=task/cgroup in slurm.conf "
+            "and ConstrainDevices=yes in cgroup.conf"
+        )
+
+
+def _patiently(action: Callable[[], T]) -> T:
+    deadline = time.monotonic() + EXIT_SECONDS
+    pause = 0.02
+    while True:
+        try:
+            return action()
+        except BusyError:
+            if time.monotonic() > deadline:
+                raise
+        time.sleep(pause)
+        pause = min(2 * pause, 1.0)
+
+
+def _complain(message: str) -> None:
+    """Slurm throws away what a Prolog script prints."""
+    journal.log(journal.WARNING, message)
+    warn(message)

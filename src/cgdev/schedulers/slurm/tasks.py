@@ -1,0 +1,93 @@
+"""A task's variables, which follow from what that very task can open.
+
+Slurm may narrow a job's devices for a step and again for a task. So the step writes down a
+question, each task tries the devices' nodes, and the answer needs no file and no second scan.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+
+from cgdev import environment
+from cgdev.config import Config, SiteFamily
+from cgdev.devices import Device, DeviceNode
+from cgdev.errors import BadInputError, cause
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from cgdev.environment import Environment
+
+# The variable, the verdicts and a space fit many times over.
+LONGEST_REPORT = 1 << 16
+
+
+class Sight:
+    """The part of the inventory that one task can open, each family in its vendor's order."""
+
+    def __init__(self, config: Config, devices: list[Device]) -> None:
+        from cgdev import providers
+
+        self.providers = {provider.family: provider for provider in providers.for_config(config)}
+        self.devices = devices
+
+    def working(self, family: str) -> list[Device]:
+        return [device for device in self.devices if device.family == family]
+
+
+def question(
+    devices: list[Device], indexes: dict[str, int], config: Config, rdma: bool, sysroot: str
+) -> list[str]:
+    """`indexes` holds Slurm's index for each of the devices that it counts as GPUs."""
+    facts = {"devices": devices, "indexes": indexes, "config": config, "rdma": rdma}
+    paths = [f"?{sysroot}{node.path}" for device in devices for node in device.nodes]
+    return [f"!{json.dumps(facts, default=vars, separators=(',', ':'))}", *paths]
+
+
+def answer(asked: str) -> None:
+    """The task reports a y or an n for each path, a space, and its SLURM_STEP_GPUS."""
+    verdicts, _, bound = os.fsdecode(sys.stdin.buffer.read(LONGEST_REPORT)).partition(" ")
+    try:
+        facts = json.loads(asked)
+        families = tuple(SiteFamily(**family) for family in facts["config"]["family"])
+        config = Config(**{**facts["config"], "family": families})
+        devices = [
+            Device(**{**kept, "nodes": tuple(DeviceNode(**node) for node in kept["nodes"])})
+            for kept in facts["devices"]
+        ]
+        indexes, rdma = facts["indexes"], facts["rdma"]
+    except (ValueError, LookupError, TypeError) as error:
+        raise BadInputError(f"the task's question is damaged ({cause(error)})") from None
+    owners = [device.id for device in devices for _ in device.nodes]
+    if len(verdicts) != len(owners):
+        raise BadInputError(f"the task tried {len(verdicts)} device nodes, not {len(owners)}")
+    refused = {owner for owner, verdict in zip(owners, verdicts) if verdict != "y"}
+
+    sight = Sight(config, [device for device in devices if device.id not in refused])
+    held = _bound([device for device in sight.devices if device.exclusive], indexes, bound)
+    variables = environment.for_job(sight, held, config, rdma)
+    selection = environment.device_selection(sight, held, confined=False)
+    reply(records(variables.replace(forced={**variables.forced, **selection})))
+
+
+def _bound(openable: list[Device], indexes: dict[str, int], step_gpus: str) -> list[Device]:
+    """Leave out the GPUs that the task can open, but that Slurm did not bind it to."""
+    named = set(step_gpus.split(",")) - {""}
+    gpus = {str(indexes[device.id]) for device in openable if device.id in indexes}
+    # Where a cgroup has done the binding, the variable can name another task's GPUs.
+    if not named < gpus:
+        return openable
+    return [d for d in openable if d.id not in indexes or str(indexes[d.id]) in named]
+
+
+def records(variables: Environment) -> list[str]:
+    return [
+        *(f"+{name}={value}" for name, value in variables.defaults.items()),
+        *(f"-{name}" if v is None else f"={name}={v}" for name, v in variables.forced.items()),
+    ]
+
+
+def reply(lines: list[str]) -> None:
+    """In the form that slurm_hooks/cgdev.c describes. Nothing may be printed after it."""
+    sys.stdout.buffer.write(os.fsencode("\0".join(["", *lines, ""])))
