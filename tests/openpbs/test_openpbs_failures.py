@@ -93,8 +93,7 @@ def test_only_a_full_answer_is_consent(any_host, code, reason):
 
 def test_stray_output_does_not_spoil_the_answer(any_host):
     use_command(any_host, "print(1); print('a banner', end='')")
-    any_host.event("begin", JOB)
-    assert any_host.launch(JOB).env["CUDA_VISIBLE_DEVICES"] == "0"
+    assert any_host.event("startup").sent["n1"]["ngpus"] == 4
 
 
 def test_a_fault_in_the_hook_itself_is_a_rejection(any_host):
@@ -133,11 +132,10 @@ def test_each_grant_release_and_refusal_is_one_syslog_line(any_host):
         any_host.refusal("begin", job("2.server", "(n1:ngpus=9)"))
         any_host.event("abort", JOB)
         any_host.event("end", JOB)
-        syslog.sendto(b"]: the end", str(path))
-        lines = [syslog.recv(4096).decode().partition("]: ")[2] for _ in range(4)]
-    assert [line.partition(": ")[0] for line in lines] == [
+        syslog.sendto(b"the end", str(path))
+        lines = list(iter(lambda: syslog.recv(4096).decode(), "the end"))
+    assert [line.split(": ")[1] for line in lines] == [
         "grant job=1.server user=nobody devices=gpu0",
         "refusal job=2.server user=nobody devices=ngpus:9",
         "release job=1.server user=nobody devices=gpu0",
-        "the end",
     ]
