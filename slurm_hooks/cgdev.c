@@ -86,6 +86,16 @@ static void tell(struct call *call, const char *text)
 		;
 }
 
+static void report(const struct call *call)
+{
+	for (const char *line = call->text; line && *line; line += strspn(line, "\n")) {
+		int length = strcspn(line, "\n");
+
+		(call->succeeded ? slurm_info : slurm_error)("%.*s", length, line);
+		line += length;
+	}
+}
+
 static int finish(struct call *call)
 {
 	FILE *answer = open_memstream(&call->text, &call->size);
@@ -104,8 +114,7 @@ static int finish(struct call *call)
 		fprintf(answer, "cgdev: cannot run %s, or it was killed (wait status %#x)",
 			HOOK("")[0], status);
 	call->succeeded = answer && !fclose(answer) && !status;
-	if (call->text && *call->text)
-		(call->succeeded ? slurm_info : slurm_error)("%s", call->text);
+	report(call);
 	return call->succeeded ? 0 : -1;
 }
 
@@ -202,7 +211,8 @@ CALLBACK(task_init)
 	static char gpus[4096];
 
 	if (!step.succeeded) {
-		slurm_error("%s", step.text ? step.text : "cgdev: this step is not confined");
+		report(&step);
+		slurm_error("cgdev: the task does not start, as its step is not confined");
 		return -1;
 	}
 	if (!task.pid)

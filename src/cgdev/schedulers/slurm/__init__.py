@@ -30,13 +30,15 @@ class Job(Record):
     node: str
     # The path of slurm.conf. On a configless node it is in slurmd's cache.
     conf: str
+    # The prolog is told it. Slurm runs jobs on nodes that cannot look their users up.
+    user_name: str | None = None
 
     @property
     def user(self) -> str:
         import pwd
 
         try:
-            return pwd.getpwuid(self.uid).pw_name
+            return self.user_name or pwd.getpwuid(self.uid).pw_name
         except KeyError:
             return str(self.uid)
 
@@ -52,6 +54,7 @@ def hook(site: Site, words: list[str]) -> int:
         job = _job(rest[1], rest[2])
     elif (event == "prolog" and len(rest) <= 1) or (event == "epilog" and not rest):
         job = _job(_variable("SLURM_JOB_ID"), _variable("SLURM_JOB_UID"))
+        job.user_name = os.environ.get("SLURM_JOB_USER")
     else:
         raise BadInputError(f"the Slurm hook takes prolog or epilog, not {' '.join(words)!r}")
     try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 
 from cgdev import node, reaping
@@ -46,6 +47,11 @@ class Setting:
         self.gres: NodeGres = gres.NodeGres(self.conf, self.inventory, self.controller.release)
 
 
+def hierarchy(site: Site) -> mounts.Hierarchy:
+    parent = site.cgroup_parent
+    return mounts.containing(os.path.realpath(parent)) if parent else mounts.default()
+
+
 def find(ledger: Ledger, job: Job) -> Lease | None:
     leases = (ledger.leases.get(name) for name in (f"{job.id}@{job.node}", job.id))
     return next((lease for lease in leases if lease and lease.scheduler == SCHEDULER), None)
@@ -64,7 +70,7 @@ def begin(site: Site, job: Job, gpus: str, program: str | None = None) -> None:
     site.insist_on_control("lease devices")
     setting = Setting(site, job, program)
     if program:
-        _insist_on_step_cgroups(setting.conf)
+        _insist_on_step_cgroups(setting.conf, hierarchy(site).version)
     earlier = find(site.ledger(), job)
     if earlier:
         # The job was requeued, and the epilog of its last run never came.
@@ -156,11 +162,11 @@ def _reap(site: Site, is_over: Callable[[Lease], bool]) -> None:
             journal.released(lease)
 
 
-def _insist_on_step_cgroups(conf: Conf) -> None:
+def _insist_on_step_cgroups(conf: Conf, version: int) -> None:
     """Better one drained node with a reason than every job failing on it."""
     if not conf.has("proctracktype", "cgroup", default="cgroup"):
         raise ConfigError("the plugin needs ProctrackType=proctrack/cgroup in slurm.conf")
-    if mounts.default().version == 2:
+    if version == 2:
         return
     settings = {k: v.lower() for line in conf.beside("cgroup.conf") for k, v in line.values.items()}
     constrained = settings.get("constraindevices") in ("yes", "true", "up", "1")

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def begin(site: Site, job: Job, program: str, kind: str, stepd: int, rdma: bool) -> None:
-    path = cgroup_of(stepd)
+    path = _cgroup_of(site, stepd)
     try:
         lease = leasing.find(site.ledger(), job) or leasing.begin_late(site, job, program)
         lease = node.confine(site, lease.job, path)
@@ -45,10 +45,10 @@ def begin(site: Site, job: Job, program: str, kind: str, stepd: int, rdma: bool)
     tasks.reply(records)
 
 
-def cgroup_of(stepd: int) -> str:
+def _cgroup_of(site: Site, stepd: int) -> str:
     """slurmstepd is in its step's cgroup on v1, and in a child of that on v2."""
     try:
-        own = mounts.default().cgroup_of(stepd)
+        own = leasing.hierarchy(site).cgroup_of(stepd)
     except processes.GONE:
         raise NodeFaultError(f"slurmstepd, pid {stepd}, has exited") from None
     for path in (own, os.path.dirname(own)):

@@ -1,0 +1,109 @@
+"""Calls the hook as slurmd and the plugin do, with a stand-in for the controller."""
+
+import os
+import shlex
+
+from support.bench import run
+
+from cgdev.ledger import Ledger
+from cgdev.schedulers.slurm.conf import Conf
+from cgdev.schedulers.slurm.gres import NodeGres
+from cgdev.site import Site
+
+GPUS = "Name=gpu File=/dev/nvidia[0-3]\n"
+NPUS = "Name=npu File=/dev/davinci[0-3]\n"
+
+
+class SlurmNode:
+    """On the sample machine, /dev/nvidia0 to 3 are gpu1, gpu3, gpu0 and gpu2."""
+
+    def __init__(self, bench):
+        self.bench = bench
+        self.etc = bench.directory / "slurm"
+        self.etc.mkdir()
+        self.asked = self.etc / "asked"
+        self.job_gres = self.etc / "job-gres"
+        self.write("cgroup.conf", "ConstrainDevices=yes\n")
+        self.configure("gpu:4", GPUS)
+        self.controller("exit 1")
+
+    def write(self, name, text):
+        (self.etc / name).write_bytes(text.encode())
+
+    def configure(self, counts, gres, settings="TaskPlugin=task/affinity,task/cgroup"):
+        self.write("slurm.conf", f"{settings}\nNodeName=n[1-2] Gres={counts}\n")
+        self.write("gres.conf", gres)
+
+    def controller(self, commands, name="job-gres"):
+        self.write(name, f'#!/bin/sh\necho "$*" >> {self.asked}\n{commands}\n')
+        (self.etc / name).chmod(0o755)
+
+    def allocate(self, *details, nodes="n1"):
+        self.controller(f"printf '%s\\0' {shlex.join([nodes, *details])}")
+
+    @property
+    def site(self):
+        return Site(**self.bench.keywords)
+
+    def gres(self, node="n1", release=26.05):
+        conf = Conf(str(self.etc / "slurm.conf"), node)
+        return NodeGres(conf, self.site.scan(), lambda: release)
+
+    def order(self, name="gpu", **settings):
+        gres = self.gres(**settings)
+        return ["+".join(device.name for device in gres.at(slot)) for slot in gres.slots(name)]
+
+    def env(self, job=7, node="n1", **more):
+        return {
+            "PATH": f"{self.etc}:{os.environ['PATH']}",
+            "SLURM_CONF": str(self.etc / "slurm.conf"),
+            "SLURMD_NODENAME": node,
+            "SLURM_JOB_ID": str(job),
+            "SLURM_JOB_UID": "65534",
+            **more,
+        }
+
+    def hook(self, *words, status=0, **env):
+        return self.bench.cgdev("hook", "slurm", *words, status=status, env=self.env(**env))
+
+    def prolog(self, job, gpus="", *, plugin=True, **settings):
+        words = [self.job_gres] if plugin else []
+        return self.hook("prolog", *words, job=job, SLURM_JOB_GPUS=gpus, **settings)
+
+    def epilog(self, job, **settings):
+        return self.hook("epilog", job=job, **settings)
+
+    def step(self, job, stepd, kind="batch", rdma=False, **settings):
+        return self.hook("step", self.job_gres, job, 65534, kind, stepd.pid, +rdma, **settings)
+
+    def stepd(self, path):
+        """A process in a cgroup such as Slurm makes, below the test's scratch cgroup."""
+        cgroup = self.bench.parent / path
+        cgroup.mkdir(parents=True, exist_ok=True)
+        process = self.bench.prober()
+        (cgroup / "cgroup.procs").write_text(str(process.pid))
+        return process
+
+    def task(self, step, process, step_gpus):
+        """The variables that the plugin would give a task, after the step's call."""
+        records = step.stdout.split("\0")[1:-1]
+        (question,) = (record[1:] for record in records if record[0] == "!")
+        answers = [process.access(r[1:], os.R_OK) for r in records if r[0] == "?"]
+        report = "".join("n" if answer == "EPERM" else "y" for answer in answers)
+        command = self.bench.command("hook", "slurm", "task", question)
+        return variables(run(command, input=f"{report} {step_gpus}"))
+
+    def opens(self, process):
+        names = process.opens(self.bench.machine)
+        return {name for name in names if name[-1].isdigit() and "/" not in name}
+
+    def leases(self):
+        leases = Ledger(str(self.bench.state)).leases
+        return {job: [device.name for device in lease.devices] for job, lease in leases.items()}
+
+
+def variables(call):
+    """An answer's records, with None for a variable that is to be unset."""
+    records = [record for record in call.stdout.split("\0")[1:-1] if record[0] in "=+-"]
+    pairs = (record[1:].partition("=") for record in records)
+    return {name: value if equals else None for name, equals, value in pairs}

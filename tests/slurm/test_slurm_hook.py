@@ -1,0 +1,328 @@
+"""The hook on scratch cgroups, where the real kernel confines real processes."""
+
+import os
+import resource
+import shlex
+import sys
+
+import pytest
+from slurm_node import GPUS, NPUS, SlurmNode, variables
+from support import families, filters, scratch
+from support.bench import run
+
+from cgdev.cgroups import bpf
+from cgdev.errors import CgdevWarning
+from cgdev.schedulers import slurm as hook
+from cgdev.schedulers.slurm import leasing
+
+one_version = pytest.mark.parametrize("version", [2], ids=["v2"])
+
+
+@pytest.fixture
+def slurm(kernel):
+    return SlurmNode(kernel)
+
+
+@pytest.fixture
+def mixed(slurm):
+    slurm.configure("gpu:4,npu:4", GPUS + NPUS)
+    return slurm
+
+
+@pytest.fixture
+def impatient(slurm, monkeypatch):
+    """Calls the hook in this process, where its waits can be cut short."""
+    for name in ("PROLOG_SECONDS", "STEP_SECONDS", "EXIT_SECONDS"):
+        monkeypatch.setattr(leasing, name, 0.3)
+
+    def call(*words, **env):
+        for name, value in slurm.env(**env).items():
+            monkeypatch.setenv(name, value)
+        with pytest.warns(CgdevWarning) as warnings:
+            assert hook.hook(slurm.site, list(map(str, words))) == 0
+        return str(warnings[0].message)
+
+    return call
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "uid_7/job_7/step_0",
+        "scope/job_7/step_batch/slurm",
+        "step_x.scope/sC89MANHSF3P00/step_1/slurm",
+    ],
+)
+def test_a_step_is_confined_whatever_its_job_is_called_and_gpus_need_no_controller(slurm, path):
+    slurm.prolog(7, "0,2", SLURM_JOB_USER="unknown-here")
+    assert slurm.bench.node.jobs()[0].user == "unknown-here"
+    stepd = slurm.stepd(path)
+    assert variables(slurm.step(7, stepd))["CUDA_VISIBLE_DEVICES"] == "0,1"
+    task = slurm.stepd(f"{path.removesuffix('/slurm')}/user/task_0")
+    assert slurm.opens(task) == {"nvidia0", "nvidia2"}
+    assert slurm.leases() == {"7": ["gpu0", "gpu1"]}
+    stepd.end(), task.end()
+    slurm.epilog(7)
+    assert slurm.leases() == {}
+    assert not slurm.asked.exists()
+
+
+def test_a_stepd_outside_any_step_is_an_error(slurm):
+    slurm.prolog(7)
+    refusal = slurm.step(7, slurm.stepd("step_0/user/task_0"), status=69)
+    assert "which is no step's cgroup" in refusal.stderr and refusal.stdout == ""
+
+
+def test_a_tasks_variables_follow_slurms_filter_and_slurms_binding(slurm):
+    (slurm.bench.parent / "job_7").mkdir()
+    filters.refuse(slurm.bench.parent / "job_7", slurm.bench.version, 195, 2, bpf.ALLOW_OVERRIDE)
+    slurm.prolog(7, "0,1,2,3")
+    task = slurm.stepd("job_7/step_0")
+    step = slurm.step(7, task, "srun")
+    assert slurm.opens(task) == {"nvidia0", "nvidia1", "nvidia3"}
+    # On the bus, which is how CUDA counts, they are nvidia0, nvidia3, nvidia1.
+    expected = {"0,1,3": "0,1,2", "1": "2", "3,0": "0,1", "": "", "2": "0,1,2", "$(x)": "0,1,2"}
+    for bound, cuda in expected.items():
+        assert slurm.task(step, task, bound)["CUDA_VISIBLE_DEVICES"] == cuda
+
+
+def test_rdma_names_only_the_adapters_that_slurm_left_open(slurm):
+    for number in range(2):
+        families.adapter(slurm.bench.machine, f"0000:1{number}:00.0", f"mlx5_{number}", number)
+    slurm.prolog(7)
+    task = slurm.stepd("job_7/step_batch")
+    assert "UCX_NET_DEVICES" not in variables(slurm.step(7, task))
+    resource.prlimit(task.pid, resource.RLIMIT_MEMLOCK, (4096, task.ask("memlock")[1]))
+    shared = variables(slurm.step(7, task, rdma=True))
+    assert (shared["UCX_NET_DEVICES"], shared["SLURM_RLIMIT_MEMLOCK"]) == (
+        "mlx5_0:1,mlx5_1:1",
+        None,
+    )
+    assert task.ask("memlock")[0] != 4096
+
+    slurm.configure("nic:2", "Name=nic File=/dev/infiniband/uverbs[0-1]")
+    filters.refuse(slurm.bench.parent / "job_7", slurm.bench.version, 231, 192)
+    step = slurm.step(7, task, rdma=True)
+    assert slurm.task(step, task, "")["UCX_NET_DEVICES"] == "mlx5_1:1"
+
+
+def test_the_controller_tells_of_other_gres_on_this_node(mixed):
+    mixed.allocate("npu:1(IDX:0)", "gpu:1(IDX:1),npu:2(IDX:1,3)", nodes="n[1-2]")
+    mixed.prolog(7, "1", node="n2")
+    stepd = mixed.stepd("job_7/step_0")
+    mixed.step(7, stepd, node="n2")
+    assert mixed.opens(stepd) == {"nvidia1", "davinci1", "davinci3"}
+    assert mixed.asked.read_text() == "7\n"
+
+
+@one_version
+def test_the_controller_is_asked_again_until_it_answers(mixed):
+    mixed.controller(f"[ $(wc -l < {mixed.asked}) = 3 ] && printf 'n1\\0npu:1(IDX:2)\\0'")
+    mixed.prolog(7)
+    assert mixed.leases() == {"7": ["npu2"]}
+
+
+@one_version
+@pytest.mark.parametrize(
+    ("silence", "reason"),
+    [("exec sleep 600", "cannot ask slurmctld"), ("printf 'n2\\0'", "not running on n1")],
+)
+def test_a_silent_controller_does_not_fail_the_prolog(
+    mixed, impatient, monkeypatch, silence, reason
+):
+    mixed.controller(silence)
+    if "sleep" not in silence:
+        monkeypatch.setattr(leasing, "PROLOG_SECONDS", 60)
+    assert reason in impatient("prolog", mixed.job_gres, SLURM_JOB_GPUS="0")
+    assert mixed.leases() == {}
+
+
+def test_with_no_lease_a_step_fails_and_ssh_gets_nothing_until_the_controller_answers(mixed):
+    mixed.allocate(nodes="")
+    extern, batch = mixed.stepd("job_7/step_extern"), mixed.stepd("job_7/step_batch")
+    mixed.step(7, extern, "extern", status=75)
+    assert mixed.opens(extern) == set()
+    assert mixed.step(7, batch, status=75).stdout == ""
+
+    mixed.allocate("shard:1(0/2,0/2,1/2,0/2),npu:1(IDX:3)")
+    mixed.step(7, batch, SLURM_JOB_GPUS="0")
+    assert mixed.opens(batch) == {"nvidia2", "davinci3"}
+    # On v1 a denial cannot be taken back.
+    assert mixed.opens(extern) == (mixed.opens(batch) if mixed.bench.version == 2 else set())
+
+
+@one_version
+def test_gpus_of_several_types_are_asked_for_but_need_no_answer(slurm, impatient):
+    slurm.configure(
+        "gpu:a:1,gpu:b:1", "Name=gpu Type=a File=/dev/nvidia0\nName=gpu Type=b File=/dev/nvidia1"
+    )
+    slurm.allocate("gpu:a:1(IDX:0),gpu:b:1(IDX:1)")
+    slurm.prolog(7, "1")
+    assert slurm.leases() == {"7": ["gpu1", "gpu3"]}
+    slurm.controller("exit 1")
+    assert "may lack some" in impatient("prolog", slurm.job_gres, SLURM_JOB_GPUS="1")
+    assert slurm.leases() == {"7": ["gpu3"]}
+
+
+@one_version
+def test_npus_that_slurm_only_counts_are_not_guessed(slurm):
+    slurm.configure("npu:4", "")
+    slurm.allocate()
+    slurm.prolog(6)
+    slurm.allocate("npu(CNT:1)")
+    assert "no File= for some of the node's npu" in slurm.prolog(7, status=78).stderr
+    assert slurm.leases() == {"6": []}
+
+
+def scontrol_text(job, gres, name="x", comment="x", array=""):
+    return (
+        f"JobId={job} {array}JobName={name}\n   UserId=a(1)\n   JOB_GRES=npu:1\n"
+        f"     Nodes=n[0-1] CPU_IDs=0 Mem=0 GRES={gres}\n"
+        f"     Nodes=n2 CPU_IDs=0-3 Mem=0 GRES=npu:1(IDX:3)\n   Comment={comment}\n\n"
+    )
+
+
+@one_version
+@pytest.mark.parametrize("field", [None, "name", "comment"])
+def test_the_prolog_script_believes_scontrol_only_where_it_is_unambiguous(mixed, field):
+    forged = {field: "x\n     Nodes=n1 CPU_IDs=0 Mem=0 GRES=npu:4(IDX:0-3)"} if field else {}
+    text = scontrol_text(7, "npu:1(IDX:1)", **forged)
+    mixed.controller(f"printf %s {shlex.quote(text)}", "scontrol")
+    complaint = mixed.prolog(7, "0", plugin=False).stderr
+    assert mixed.leases() == {"7": ["gpu1"] if field else ["gpu1", "npu1"]}
+    assert ("imitates" in complaint) == bool(field)
+
+
+@one_version
+def test_the_prolog_script_picks_its_own_task_from_an_array(mixed):
+    own, other = (
+        scontrol_text(job, f"npu:1(IDX:{job - 7})", array="ArrayJobId=7 ") for job in (7, 8)
+    )
+    mixed.controller(f"[ $4 = 7_5 ] || printf %s '{other}'; printf %s '{own}'", "scontrol")
+    mixed.controller("echo 8 4; echo 7 5", "squeue")
+    mixed.prolog(7, plugin=False)
+    assert mixed.leases() == {"7": ["npu0"]}
+
+
+@one_version
+def test_shards_share_a_gpu_but_a_lease_from_outside_slurm_is_not_shared(slurm, monkeypatch):
+    slurm.configure("gpu:4,shard:8", GPUS)
+    slurm.prolog(7, "0"), slurm.prolog(8, "0")
+    slurm.epilog(7)
+    assert slurm.leases() == {"8": ["gpu1"]}
+
+    slurm.bench.node.grant("by-hand", devices=["gpu3"])
+    monkeypatch.setattr(leasing, "EXIT_SECONDS", 0)
+    job = hook.Job("9", 0, "n1", str(slurm.etc / "slurm.conf"))
+    with pytest.raises(leasing.BusyError, match="gpu3 is leased to job by-hand"):
+        leasing.begin(slurm.site, job, "1")
+
+
+@one_version
+def test_leases_whose_epilog_never_came_are_cleared_but_not_live_ones(slurm):
+    slurm.prolog(5, "0"), slurm.prolog(6, "1"), slurm.prolog(7, "2")
+    slurm.step(6, slurm.stepd("job_6/step_0"))
+    slurm.prolog(8, "0,1")
+    slurm.prolog(7, "3")  # It was requeued.
+    assert slurm.leases() == {"6": ["gpu3"], "8": ["gpu1", "gpu3"], "7": ["gpu2"]}
+
+
+@one_version
+def test_under_contain_a_lease_is_over_when_its_extern_step_is(slurm):
+    bench = slurm.bench
+    slurm.configure("gpu:4", GPUS, "PrologFlags=Alloc,Contain\nTaskPlugin=task/cgroup")
+    for job in (5, 6):
+        slurm.prolog(job)
+        slurm.step(job, slurm.stepd(f"job_{job}/step_extern"), "extern")
+    bench._probers[0].end()
+    # The second is the empty cgroup that --cgroup-parent has a grant make.
+    for cgroup in (bench.parent / "job_5/step_extern", *bench.parent.glob("cgdev-5-*")):
+        cgroup.rmdir()
+    slurm.prolog(7)
+    assert slurm.leases().keys() == {"6", "7"}
+
+
+def test_an_epilog_kills_nothing_and_a_survivor_keeps_the_device_busy(slurm, impatient):
+    slurm.epilog(7)
+    slurm.prolog(7, "0")
+    survivor = slurm.stepd("job_7/step_0")
+    slurm.step(7, survivor)
+    assert f"pid {survivor.pid} has not exited" in impatient("epilog")
+    assert slurm.opens(survivor) == {"nvidia0"}
+    assert slurm.bench.devices()["gpu1"].state == "busy"
+    survivor.end()
+    slurm.prolog(8, "0")
+    assert slurm.leases() == {"8": ["gpu1"]}
+
+
+@pytest.mark.parametrize(
+    ("settings", "cgroup_conf", "versions", "needed"),
+    [
+        ("ProctrackType=proctrack/linuxproc", "", (1, 2), "ProctrackType=proctrack/cgroup"),
+        ("TaskPlugin=task/cgroup", "#ConstrainDevices=yes", (1,), "ConstrainDevices=yes"),
+        ("TaskPlugin=task/affinity", "constraindevices=YES", (1,), "TaskPlugin=task/cgroup"),
+    ],
+)
+def test_the_prolog_names_a_missing_setting(slurm, settings, cgroup_conf, versions, needed):
+    slurm.configure("gpu:4", GPUS, settings)
+    slurm.write("cgroup.conf", cgroup_conf)
+    refused = slurm.bench.version in versions
+    assert (needed in slurm.prolog(7, status=78 if refused else 0).stderr) == refused
+    slurm.prolog(8, plugin=False)
+
+
+@one_version
+def test_a_failed_prolog_leaves_nothing_and_a_broken_config_stops_no_epilog(slurm):
+    assert "give node n1 only 4" in slurm.prolog(7, "0,4", status=78).stderr
+    assert slurm.leases() == {} and scratch.children(slurm.bench.parent) == []
+    slurm.prolog(7, "0")
+    slurm.bench.configure("nonsense")
+    slurm.write("slurm.conf", "Include absent")
+    slurm.prolog(8, status=78)
+    slurm.epilog(7)
+    assert slurm.leases() == {}
+
+
+def test_audit_mode_refuses_nothing_but_a_job_that_started_confined_stays_so(slurm):
+    slurm.prolog(6, "1")
+    slurm.bench.configure('mode = "audit"')
+    slurm.prolog(7, "0")
+    stepd = slurm.stepd("job_7/step_0")
+    assert slurm.step(7, stepd, "srun", rdma=True).stdout == ""
+    assert len(slurm.opens(stepd)) == 8
+    assert "goes on, as this is audit mode" in slurm.prolog(8, "9").stderr
+    astray = slurm.stepd("elsewhere")
+    slurm.step(7, astray)
+    slurm.step(6, astray, status=69)
+
+
+@one_version
+@pytest.mark.parametrize(
+    ("words", "env", "complaint"),
+    [
+        ([], {}, "takes prolog or epilog"),
+        (["epilog", "x"], {}, "takes prolog or epilog"),
+        (["prolog"], {"node": ""}, "SLURMD_NODENAME is not set"),
+        (["prolog"], {"job": "../7\n"}, "is not a number"),
+        (["prolog"], {"SLURM_JOB_GPUS": "all"}, "SLURM_JOB_GPUS: 'all'"),
+        (["task", "{}"], {}, "question is damaged"),
+    ],
+)
+def test_a_bad_call_is_named(slurm, words, env, complaint):
+    assert complaint in slurm.hook(*words, status=65, **env).stderr
+
+
+def test_a_gpu_jobs_start_imports_nothing_heavy(slurm):
+    slurm.prolog(6)  # This fills the cache.
+    stepd = slurm.stepd("job_7/step_0")
+    start = "import sys; from cgdev.cli import main; sys.exit(main())"
+    command = [sys.executable, "-I", "-X", "importtime", "-c"]
+    heavy = {"dataclasses", "pathlib", "logging", "subprocess", "argparse", "socket"}
+
+    def imported(*words):
+        log = run([*command, *map(os.fspath, words)], env=slurm.env(SLURM_JOB_GPUS="0")).stderr
+        return {line.rpartition("|")[2].strip() for line in log.splitlines()}
+
+    for words in (["prolog", "x"], ["step", "x", "7", "0", "srun", str(stepd.pid), "0"]):
+        modules = imported(start, *slurm.bench.options, "hook", "slurm", *words)
+        assert "cgdev.node" in modules and not (modules - imported("pass")) & heavy
