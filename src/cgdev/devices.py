@@ -67,7 +67,9 @@ class Device(Record):
     exclusive: bool = True
     # For a partition, the id of its card and its place there.
     card: str | None = None
-    partition: int | None = None
+    partition: tuple[int, ...] = ()
+    # Where the nodes of a card that has stopped working were, so that it is still known by them.
+    former_paths: tuple[str, ...] = ()
     bridges: tuple[str, ...] = ()
     # Devices of one hive have direct links to each other.
     hive: str | None = None

@@ -23,15 +23,24 @@ if TYPE_CHECKING:
         def working(self, family: str) -> list[Device]: ...
 
 
+ADAPTERS, TRANSPORTS = "UCX_NET_DEVICES", "UCX_TLS"
+
+
 class Environment(Record):
     # These follow from the lease or from the site, and replace the job's own. None unsets.
     forced: dict[str, str | None]
     # These give way to a value that the job already has.
     defaults: dict[str, str]
+    # The adapters that the default UCX_TLS cannot drive.
+    other_adapters: list[str] = []
 
     def changes(self, own: Mapping[str, str]) -> dict[str, str | None]:
         """What to set and unset in a job whose environment is `own`."""
-        return {**{name: own.get(name, v) for name, v in self.defaults.items()}, **self.forced}
+        changes = {**{name: own.get(name, v) for name, v in self.defaults.items()}, **self.forced}
+        chosen = [port.partition(":")[0] for port in (changes.get(ADAPTERS) or "").split(",")]
+        if TRANSPORTS not in {**own, **self.forced} and set(chosen) & set(self.other_adapters):
+            changes.pop(TRANSPORTS, None)
+        return changes
 
 
 def for_job(inventory: View, held: Sequence[Device], config: Config, rdma: bool) -> Environment:
@@ -40,7 +49,13 @@ def for_job(inventory: View, held: Sequence[Device], config: Config, rdma: bool)
     if not (rdma or leased):
         return Environment(selection, {})
     defaults = _rdma_defaults(inventory, held, leased, rdma)
-    return Environment({**config.rdma_env, **selection}, defaults)
+    others = [
+        device.details["interface"]
+        for device in inventory.devices
+        if device.details.get("verbs")
+        and not inventory.providers[device.family].ucx_transports(device)
+    ]
+    return Environment({**config.rdma_env, **selection}, defaults, others)
 
 
 def device_selection(
@@ -57,7 +72,11 @@ def device_selection(
         # does not, and among equals the first value stands.
         target = selecting if mine else bystanding
         target.update({name: v for name, v in variables.items() if target.get(name) is None})
-    return dict(sorted({**bystanding, **selecting}.items()))
+    variables = {**bystanding, **selecting}
+    for family in {device.family for device in held}:
+        mine = [device for device in held if device.family == family]
+        variables.update(inventory.providers[family].beside(variables, mine))
+    return dict(sorted(variables.items()))
 
 
 def _rdma_defaults(
@@ -77,7 +96,7 @@ def _rdma_defaults(
         for adapter in adapters
         for port in placement.active_ports(adapter) or [1]
     )
-    defaults = {"UCX_NET_DEVICES": ports}
+    defaults = {ADAPTERS: ports}
     if leased:
         # Without the "=", mlx5_1 would match mlx5_10 too.
         defaults["NCCL_IB_HCA"] = f"={ports}"
@@ -88,5 +107,5 @@ def _rdma_defaults(
     if switched_on and all(transports(adapters)):
         gpu = [name for names in transports(accelerators) for name in names]
         local = ["sm", "self", *gpu] if gpu else []
-        defaults["UCX_TLS"] = ",".join(dict.fromkeys([*transports(adapters)[0], *local]))
+        defaults[TRANSPORTS] = ",".join(dict.fromkeys([*transports(adapters)[0], *local]))
     return defaults

@@ -95,6 +95,14 @@ class Inventory:
         """The numbers of every node that only a lease may open."""
         return {(n.major, n.minor) for d in self.devices if d.exclusive for n in d.nodes}
 
+    def reserved_nodes(self) -> set[tuple[int, int]]:
+        """As `exclusive_nodes`, with those that reach an accelerator but have no owner."""
+        nodes: list[DeviceNode] = []
+        for family, functions in self.claimed.items():
+            if self.root and family in self.control_nodes:  # Or else its provider failed.
+                nodes += self.providers[family].reserved_nodes(self.root, functions)
+        return self.exclusive_nodes() | {(node.major, node.minor) for node in nodes}
+
     def bystanders(self) -> list[DeviceNode]:
         """Nodes on the withheld majors that are no accelerator's."""
         if self.root is None:

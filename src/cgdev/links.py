@@ -1,9 +1,9 @@
 """How close devices are to each other, and which of them make the closest set.
 
-A device's place is a path through a tree of six levels: hive, NUMA node, host bridge, root
-port, nearest PCI switch, card. Two devices are as close as their paths have levels in common.
-One set is closer than another if more of its pairs share the first level; on a tie, the second;
-and so on down. So the worst link counts first, as it does in a collective operation.
+A device's place is a path through a tree: hive, NUMA node, host bridge, three levels of PCI
+switches, card. Two devices are as close as their paths have levels in common. One set is closer
+than another if more of its pairs share the first level; on a tie, the second; and so on down.
+So the worst link counts first, as it does in a collective operation.
 """
 
 from __future__ import annotations
@@ -12,15 +12,17 @@ from cgdev.devices import Device
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Sequence
+    from collections.abc import Callable, Iterable, Sequence
 
     Place = tuple[object, ...]
     # Less is better. Costs are added field by field and compared in order: the set's links,
-    # the links that it takes from the devices left free, and its devices' positions in the list.
-    Cost = tuple[int, int, int]
+    # its distance from what else the job gets, the links that it takes from the devices left
+    # free, and its devices' positions in the list.
+    Cost = tuple[int, ...]
     Choice = tuple[Cost, tuple[Device, ...]]
 
-LEVELS = 6
+LEVELS = 7
+NO_HIVE = (None,)
 # Room for any number of pairs, so that no deeper level can outweigh the one above it.
 LEVEL_BITS = 32
 
@@ -30,9 +32,10 @@ def place(device: Device) -> Place:
     bridges = device.bridges
     host = bridges[0] if bridges else card
     root_port = bridges[1] if len(bridges) > 1 else card
-    # A switch is two bridges: its upstream port, and the port that the device hangs on.
-    switch = bridges[-2] if len(bridges) > 3 else root_port
-    return device.hive, device.numa, host, root_port, switch, card
+    # A switch is two bridges, and is known by the port above it. Some cards have one inside.
+    # None joins the devices that hang directly on the switch of the level before.
+    second, third = (bridges[port] if len(bridges) > port + 1 else None for port in (3, 5))
+    return device.hive, device.numa, host, root_port, second, third, card
 
 
 def closeness(one: Device, other: Device) -> int:
@@ -50,20 +53,20 @@ def _pairs(count: int) -> int:
 
 
 def _total(choices: Iterable[Choice]) -> Choice:
-    links = loss = position = 0
+    costs: list[Cost] = [(0, 0, 0, 0)]
     devices: list[Device] = []
     for cost, chosen in choices:
-        links += cost[0]
-        loss += cost[1]
-        position += cost[2]
+        costs.append(cost)
         devices += chosen
-    return (links, loss, position), tuple(devices)
+    return tuple(map(sum, zip(*costs))), tuple(devices)
 
 
 class Chooser:
     """Chooses among the free devices, exactly and in time linear in their number."""
 
-    def __init__(self, free: Sequence[Device]) -> None:
+    def __init__(self, free: Sequence[Device], remoteness: Callable[[Device], int]) -> None:
+        """`remoteness` is how far a device's card is from what else the job gets."""
+        self._remoteness = remoteness
         self._places = {device.id: place(device) for device in free}
         self._positions = {device.id: position for position, device in enumerate(free)}
         self._free_below: dict[Place, int] = {}
@@ -74,20 +77,29 @@ class Chooser:
     def closest(self, candidates: Sequence[Device], count: int) -> Choice:
         """The best `count` of the candidates, which are free and at least that many."""
         self._known: dict[tuple[Place, int], Choice] = {}
-        return self._best((), candidates, count)
+        hived = [device for device in candidates if device.hive is not None]
+        loose = [device for device in candidates if device.hive is None]
+        # Being in no hive is nothing to have in common, so those devices are shared out apart.
+        options = []
+        for inside in range(max(0, count - len(loose)), min(count, len(hived)) + 1):
+            parts = [self._spread((), hived, inside)] if inside else []
+            parts += [self._best(NO_HIVE, loose, count - inside)] if inside < count else []
+            options.append(_total(parts))
+        return min(options, key=lambda option: option[0])
 
     def _best(self, branch: Place, devices: Sequence[Device], count: int) -> Choice:
         if (branch, count) not in self._known:
             if len(branch) == LEVELS:
                 chosen = tuple(devices[:count])
-                below: Choice = (0, 0, sum(self._positions[d.id] for d in chosen)), chosen
+                position = sum(self._positions[device.id] for device in chosen)
+                below: Choice = (0, count * self._remoteness(chosen[0]), 0, position), chosen
             else:
                 below = self._spread(branch, devices, count)
-            weight = 1 << LEVEL_BITS * (LEVELS - len(branch))
-            free = self._free_below.get(branch, count)
+            weight = 0 if branch == NO_HIVE else 1 << LEVEL_BITS * (LEVELS - len(branch))
+            free = self._free_below[branch]
             lost = _pairs(free) - _pairs(free - count)
-            here: Choice = (-weight * _pairs(count), weight * lost, 0), ()
-            self._known[branch, count] = _total([here, below]) if branch else below
+            here: Choice = (-weight * _pairs(count), 0, weight * lost, 0), ()
+            self._known[branch, count] = _total([here, below])
         return self._known[branch, count]
 
     def _spread(self, branch: Place, devices: Sequence[Device], count: int) -> Choice:
@@ -124,8 +136,7 @@ class Chooser:
                 spare, _ = whole[taken]
                 if len(spare[1]) != len(members):
                     continue
-                lost = among_whole[child][0]
-                cost += [spare[0], (-lost[0], -lost[1], -lost[2])]
+                cost += [spare[0], tuple(-field for field in among_whole[child][0])]
             options.append((tuple(map(sum, zip(*cost))), child))
         _, last = min(options, key=lambda option: option[0])
         others = [choice for choice, child in whole if child != last][:taken]

@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from typing import Any
 
 
+GONE = "it was recorded on this node and is gone"
+
+
 class CardRecord:
     """The file in /var/lib, with a stand-in in /run for as long as /var cannot be written."""
 
@@ -71,13 +74,13 @@ def assign(
             taken.add(names[key])
         named = device.replace(name=names[key])
         if device.card:
-            devices.append(named.replace(name=f"{named.name}.{device.partition}"))
+            devices.append(named.replace(name=".".join([named.name, *map(str, device.partition)])))
             # Partitions come and go, so only their card is recorded.
             cards[key] = known or _as_recorded(
                 named.replace(id=key, card=None, uuid=None, nodes=())
             )
         else:
-            devices.append(named)
+            devices.append(named if device.working or not known else _as_it_was(named, known))
             if device.working or (not known and device.family in settled):
                 # A UUID that only the vendor's library knows is not forgotten at a job's start.
                 uuid = device.uuid or (known.uuid if known else None)
@@ -86,11 +89,17 @@ def assign(
     slots = {device.pci for device in found if device.pci}
     cards = {i: c for i, c in cards.items() if i in names or c.nodes or c.pci not in slots}
     lost = [
-        card.replace(state="missing", reason="it was recorded on this node and is gone", nodes=())
+        _as_it_was(card.replace(state="missing", reason=GONE, nodes=()), card)
         for card in cards.values()
         if card.id not in names and card.family in prefixes
     ]
     return devices + lost, list(cards.values())
+
+
+def _as_it_was(device: Device, known: Device) -> Device:
+    """A request for a broken card is the node's fault, so the card must still answer to it."""
+    paths = tuple(node.path for node in known.nodes)
+    return device.replace(model=known.model, uuid=device.uuid or known.uuid, former_paths=paths)
 
 
 def _as_recorded(device: Device) -> Device:
@@ -99,9 +108,9 @@ def _as_recorded(device: Device) -> Device:
     return load_device({**dump_device(device), "details": details})
 
 
-def order(device: Device) -> tuple[int, str, int, int]:
+def order(device: Device) -> tuple[int, str, int, tuple[int, ...]]:
     """A sort key: GPUs, NPUs, the site's own families, then adapters, each by number."""
     card = device.name.partition(".")[0]
     prefix = card.rstrip("0123456789")
     rank = ("gpu", "npu", "other", "rdma").index(device.kind)
-    return rank, prefix, int(card[len(prefix) :]), device.partition or 0
+    return rank, prefix, int(card[len(prefix) :]), device.partition

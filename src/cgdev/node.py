@@ -197,7 +197,6 @@ def _inventory_for(
     placement.validate(request)
     inventory = inventory or site.scan(remember=remember)
     if not placement.knows_names(inventory.devices, request):
-        # Some UUIDs and models are known only to a vendor's library.
         return site.scan(thorough=True, remember=remember)
     return inventory
 
@@ -222,6 +221,10 @@ def _draft(
         warn("every job shares the RDMA adapters; to lease them, set exclusive = true in [rdma]")
 
     rdma = request.rdma or site.config.rdma_enable
+    if request.rdma and site.config.rdma_exclusive and not any(d.kind == "rdma" for d in held):
+        warn(
+            "the job asks for host RDMA, but has no adapter; adapters are leased here, so add nics"
+        )
     rules = policy.whitelist(inventory, held, site.config, terms.withheld).rules
     lease = Lease(
         job=job,

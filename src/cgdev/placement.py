@@ -10,7 +10,7 @@ from cgdev.errors import BadInputError, BusyError, CgdevError, NodeFaultError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
+    from collections.abc import Callable, Mapping, Sequence
 
     from cgdev.providers.base import Provider
 
@@ -34,6 +34,10 @@ def validate(request: Request) -> None:
 
 
 def knows_names(devices: Sequence[Device], request: Request) -> bool:
+    """Is what the drivers' files say enough, or must the vendors' libraries name the devices?"""
+    # Several partitions must be of one size, which only their full model shows.
+    if request.gpus > 1 and any(device.card and device.kind == "gpu" for device in devices):
+        return False
     try:
         named(devices, request.devices)
         _of_model(list(devices), request.model)
@@ -52,6 +56,9 @@ def named(devices: Sequence[Device], selectors: Sequence[str]) -> list[Device]:
         keys |= {device.details.get("interface"), *(node.path for node in device.nodes)}
         for key in {key.lower() for key in keys if key}:
             index.setdefault(key, []).append(device)
+    for device in devices:
+        for path in device.former_paths:
+            index.setdefault(path.lower(), [device])
     chosen: dict[str, Device] = {}
     unknown = []
     for selector in selectors:
@@ -88,21 +95,32 @@ def choose(
         refusals.append(BusyError(_holders(taken)))
 
     counts = {"gpu": request.gpus, "npu": request.npus, "rdma": request.nics}
-    rest = [device for device in devices if device.id not in {d.id for d in chosen}]
+    named_ids = {device.id for device in chosen}
     of_model = _of_model(
-        [d for d in rest if d.kind != "rdma" and counts.get(d.kind)], request.model
+        [d for d in devices if d.kind != "rdma" and counts.get(d.kind)], request.model
     )
+    adapters = [d for d in devices if d.kind == "rdma" and d.exclusive and _is_ready(d)]
+
+    def remoteness(device: Device) -> int:
+        near = sum(links.closeness(device, other) for other in chosen)
+        if request.nics:
+            near += max((links.closeness(device, adapter) for adapter in adapters), default=0)
+        return -near
+
     for kind, count in counts.items():
         if not count:
             continue
         # The model binds a kind only if it names one of that kind.
-        candidates = [d for d in of_model if d.kind == kind] or [d for d in rest if d.kind == kind]
+        candidates = [d for d in of_model if d.kind == kind] or [
+            d for d in devices if d.kind == kind
+        ]
         candidates = [device for device in candidates if not device.integrated] or candidates
+        candidates = [device for device in candidates if device.id not in named_ids]
         try:
             if kind == "rdma":
                 chosen += _adapters(candidates, count, [d for d in chosen if d.kind != "rdma"])
             else:
-                chosen += _accelerators(candidates, count, kind, providers)
+                chosen += _accelerators(candidates, count, kind, providers, remoteness)
         except CgdevError as refusal:
             refusals.append(refusal)
     if refusals:
@@ -113,11 +131,11 @@ def choose(
 
 
 def _of_model(devices: list[Device], model: str | None) -> list[Device]:
-    """Prefer the closest match, so that "A10" does not also pick an A100."""
+    """The whole name, or else a word, or else a word's start: "A10" is never an A100."""
     if model is None:
         return devices
     text = re.escape(" ".join(model.split()))
-    for pattern in (rf"^{text}$", rf"(?<![a-z\d]){text}(?![a-z\d])", text):
+    for pattern in (rf"^{text}$", rf"(?<![a-z\d]){text}(?![a-z\d])", rf"(?<![a-z\d]){text}(?!\d)"):
         matches = [device for device in devices if re.search(pattern, device.model, re.I)]
         if matches:
             return matches
@@ -126,7 +144,11 @@ def _of_model(devices: list[Device], model: str | None) -> list[Device]:
 
 
 def _accelerators(
-    candidates: list[Device], count: int, kind: str, providers: Mapping[str, Provider]
+    candidates: list[Device],
+    count: int,
+    kind: str,
+    providers: Mapping[str, Provider],
+    remoteness: Callable[[Device], int],
 ) -> list[Device]:
     models: dict[tuple[str, str], list[Device]] = {}
     for device in candidates:
@@ -142,7 +164,7 @@ def _accelerators(
         rule = providers[family].placement_rule(group, frozenset(d.id for d in free), count)
         pools = rule.pools if rule else [Pool(frozenset(device.id for device in group))]
         hopes.append((group, rule, any(len(pool.ids) >= count for pool in pools)))
-        chooser = links.Chooser(free)
+        chooser = links.Chooser(free, remoteness)
         choices = []
         for pool in pools:
             members = [device for device in free if device.id in pool.ids]
@@ -178,21 +200,30 @@ def _adapters(candidates: list[Device], count: int, accelerators: list[Device]) 
     wish = f"cannot give {count} RDMA adapter{'s' * (count != 1)}"
     if len(candidates) < count:
         raise BadInputError(f"{wish}: this node has {len(candidates) or 'none'}")
-    working = [device for device in candidates if device.working]
-    if len(working) < count:
-        _blame_the_broken(candidates, count, wish)
-    free = [device for device in working if device.state == "free"]
+    if not any(device.exclusive and device.working for device in candidates):
+        if sum(device.working for device in candidates) < count:
+            _blame_the_broken(candidates, count, wish)
+        return []
+    # An adapter with no link would leave the job to crawl over TCP, or to hang.
+    linked = [device for device in candidates if device.working and active_ports(device)]
+    if len(linked) < count:
+        down = [
+            f"{d.name} ({d.reason or 'no port is active'})" for d in candidates if d not in linked
+        ]
+        raise NodeFaultError(f"{wish}: out of service: {_some(down, most=3)}")
+    free = [device for device in linked if device.state == "free"]
     if len(free) < count:
-        raise BusyError(f"{wish} now: {_holders([d for d in working if d.state != 'free'])}")
-    live = [adapter for adapter in free if active_ports(adapter)]
+        raise BusyError(f"{wish} now: {_holders([d for d in linked if d.state != 'free'])}")
     if not accelerators:
-        pool = live if len(live) >= count else free
-        return list(links.Chooser(pool).closest(pool, count)[1])
+        # Beside a fabric, Ethernet adapters are mostly for storage or management.
+        fabric = [adapter for adapter in free if not _is_ethernet(adapter)]
+        pool = fabric if len(fabric) >= count else free
+        return list(links.Chooser(pool, lambda _: 0).closest(pool, count)[1])
 
     chosen: list[Device] = []
     served = dict.fromkeys(accelerators, 0)
     while len(chosen) < count:
-        left = [d for d in live if d not in chosen] or [d for d in free if d not in chosen]
+        left = [adapter for adapter in free if adapter not in chosen]
         # Closest pair first, so that no accelerator takes the only near adapter of another.
         # Among equals, an adapter that is nearest to none chosen so far covers more ground.
         turn = [device for device, times in served.items() if times == min(served.values())]
@@ -209,9 +240,17 @@ def _adapters(candidates: list[Device], count: int, accelerators: list[Device]) 
 
 
 def active_ports(adapter: Device) -> list[int]:
-    """An XML file does not tell, so there a port counts as active."""
-    ports = adapter.details.get("ports", [{"port": 1, "state": "ACTIVE"}])
+    """Where no port is shown, as in an XML file, the first counts as active."""
+    ports = adapter.details.get("ports") or [{"port": 1, "state": "ACTIVE"}]
     return [port["port"] for port in ports if port["state"] == "ACTIVE"]
+
+
+def _is_ready(adapter: Device) -> bool:
+    return adapter.state == "free" and bool(active_ports(adapter))
+
+
+def _is_ethernet(adapter: Device) -> bool:
+    return any(port["link_layer"] == "Ethernet" for port in adapter.details.get("ports", ()))
 
 
 def nearest(adapters: Sequence[Device], accelerators: Sequence[Device]) -> list[Device]:

@@ -24,7 +24,9 @@ def whitelist(
     """`also_withheld` names majors that a scheduler manages; a wildcard would undo its denials."""
     usable = [*held, *(device for device in inventory.devices if not device.exclusive)]
     nodes: list[DeviceNode] = [node for device in usable for node in device.nodes]
-    for family in {device.family for device in usable}:
+    # The RDMA connection manager is every job's, whoever has the adapters.
+    adapters = [device for device in inventory.devices if device.kind == "rdma"]
+    for family in {device.family for device in usable + adapters}:
         nodes += inventory.control_nodes.get(family, [])
     withheld = inventory.withheld.union(also_withheld)
     rules = [*BASELINE, *_site_rules(inventory, config, withheld)]
@@ -38,7 +40,7 @@ def _site_rules(inventory: Inventory, config: Config, withheld: set[int]) -> lis
     """The site's `allow` list, less anything that would open a device without a lease."""
     if not config.allow or inventory.root is None:
         return []
-    leased_only = inventory.exclusive_nodes()
+    leased_only = inventory.reserved_nodes()
     rules = []
     for entry in config.allow:
         for rule in _at(inventory.root, entry) if entry[0] == "/" else [Rule.parse(entry)]:

@@ -55,11 +55,11 @@ def test_mig_jobs_share_the_card_and_get_their_own_capabilities(node):
     for n in range(2):
         node.machine.nvidia_gpu(f"0000:1{n}:00.0", 1 - n)
     families.mig(node.machine, 1, [(1, 0), (2, 0), (2, 1)])
-    assert list(node.devices()) == ["gpu0.0", "gpu0.1", "gpu0.2", "gpu1"]
-    assert opens(node, "a", devices="gpu0.0") == {"nvidia1", *caps(147, 148), *NVIDIA}
-    assert opens(node, "b", devices="gpu0.2") == {"nvidia1", *caps(156, 158), *NVIDIA}
+    assert list(node.devices()) == ["gpu0.1", "gpu0.2", "gpu0.2.1", "gpu1"]
+    assert opens(node, "a", devices="gpu0.1") == {"nvidia1", *caps(147, 148), *NVIDIA}
+    assert opens(node, "b", devices="gpu0.2.1") == {"nvidia1", *caps(156, 158), *NVIDIA}
     assert opens(node, "c", gpus=1) == {"nvidia0", *NVIDIA}
-    with pytest.raises(cgdev.BusyError, match=r"gpu0\.0 is leased to job a"):
+    with pytest.raises(cgdev.BusyError, match=r"gpu0\.1 is leased to job a"):
         node.node.grant("d", devices="0000:10:00.0")
 
 
@@ -67,7 +67,7 @@ def test_a_card_that_is_split_under_a_lease_stays_that_jobs(node):
     node.machine.nvidia_gpu("0000:10:00.0", 0)
     node.start("a", gpus=1)
     families.mig(node.machine, 0, [(1, 0)])
-    with pytest.raises(cgdev.BusyError, match=r"gpu0\.0 is leased to job a"):
+    with pytest.raises(cgdev.BusyError, match=r"gpu0\.1 is leased to job a"):
         node.node.grant("b", gpus=1)
 
 
@@ -132,6 +132,18 @@ def test_a_vnpu_is_refused_to_all_but_its_owner(node):
     assert opens(node, "b", devices="npu1.1") == {"vdavinci117", *shared}
 
 
+@pytest.mark.filterwarnings("ignore::cgdev.CgdevWarning")
+def test_the_sites_list_cannot_open_a_split_card_or_a_spare_partition(node):
+    machine = node.machine
+    machine.ascend_npus(["0000:01:00.0"])
+    machine.node("vdavinci100", DAVINCI, 100)
+    families.drm(machine, machine.nvidia_gpu("0000:10:00.0", 0), 20, 150)
+    families.mig(machine, 0, [(1, 0)])
+    families.amd_card(machine, "0000:43:00.0", 0, spare=7)
+    node.configure('allow = ["/dev/davinci*", "/dev/dri/*"]')
+    assert opens(node, "a") - {"devmm_svm", "hisi_hdc"} == {"davinci_manager"}
+
+
 def test_a_family_that_the_site_describes(node):
     node.configure(FPGA)
     machine = node.machine
@@ -174,7 +186,7 @@ def test_case_21_a_leased_adapter_is_one_jobs_and_its_variables_name_only_it(nod
     assert (job.job.env["NCCL_IB_HCA"], job.job.env["UCX_NET_DEVICES"]) == ("=mlx5_0:1", "mlx5_0:1")
     others = {"infiniband/uverbs0", "infiniband/uverbs2", "hfi1_0", "cxi0", MANAGER}
     assert opens(node, "b", nics=3) == others
-    assert opens(node, "c") <= {MANAGER}
+    assert opens(node, "c") == {MANAGER}
     with pytest.raises(cgdev.BusyError, match="nic1 is leased to job a"):
         node.node.grant("d", nics=1)
 

@@ -97,22 +97,51 @@ def test_nvml_names_mig_instances(bench):
     settings = with_nvml(bench)
     assert "NVIDIA H100 MIG 2g.10gb" in bench.cgdev("list", **settings).stdout
     for request in (["--device=MIG-2"], ["--gpus=1", "--model=2g.10gb"]):
-        assert "get gpu0.1\n" in bench.cgdev("grant", "j", "--dry-run", *request, **settings).stdout
+        assert "get gpu0.2\n" in bench.cgdev("grant", "j", "--dry-run", *request, **settings).stdout
     bench.configure('mode = "audit"')
-    plan = bench.cgdev("grant", "j", "--dry-run", "--device=gpu0.0", **settings)
+    plan = bench.cgdev("grant", "j", "--dry-run", "--device=gpu0.1", **settings)
     assert "CUDA_VISIBLE_DEVICES=MIG-1\n" in plan.stdout
 
 
 @pytest.mark.parametrize("start", ["raise NVMLError_LibraryNotFound", "import os; os.abort()"])
 def test_without_a_working_nvml_only_names_are_lost(bench, start):
     rows = bench.cgdev("list", **with_nvml(bench, start)).stdout.splitlines()[1:3]
-    assert [row.split()[0] for row in rows] == ["gpu0.0", "gpu0.1"]
+    assert [row.split()[0] for row in rows] == ["gpu0.1", "gpu0.2"]
     assert all("free" in row and row.endswith("HBM3 MIG") for row in rows)
+
+
+def test_several_instances_are_of_one_size(bench):
+    request = ["grant", "j", "--dry-run", "--gpus=2", "--model=MIG"]
+    assert "of one model" in bench.cgdev(*request, status=65, **with_nvml(bench)).stderr
+
+
+def test_several_instances_are_of_different_gpu_instances(bench):
+    families.mig(bench.machine, 2, [(1, 0), (1, 1), (2, 0)])
+    plan = bench.node.grant("j", gpus=2, model="MIG", dry_run=True)
+    assert [device.name for device in plan.devices] == ["gpu0.1", "gpu0.2"]
+
+
+def test_an_instance_that_is_going_costs_no_other_its_name(bench):
+    families.mig(bench.machine, 2, [(1, 0), (2, 0)])
+    (bench.machine.root / "proc/driver/nvidia/capabilities/gpu2/mig/gi1/access").unlink()
+    assert [(d.name, d.state) for d in bench.node.devices()[:2]] == [
+        ("gpu0.2", "free"),
+        ("gpu1", "free"),
+    ]
+
+
+def test_a_request_for_a_card_whose_driver_has_gone_is_the_nodes_fault(root_bench):
+    uuid = root_bench.devices()["gpu0"].uuid
+    shutil.rmtree(root_bench.machine.root / "proc/driver/nvidia")
+    for request in (["--device", uuid], ["--device=/dev/nvidia2"], ["--gpus=1", "--model=80GB"]):
+        assert (
+            "is unusable" in root_bench.cgdev("grant", "j", "--dry-run", *request, status=69).stderr
+        )
 
 
 def test_a_jobs_start_does_not_touch_nvml(bench):
     settings = with_nvml(bench, f"open({str(bench.directory / 'asked')!r}, 'w')")
-    bench.cgdev("grant", "j", "--dry-run", "--device=gpu0.0", **settings)
+    bench.cgdev("grant", "j", "--dry-run", "--device=gpu0.1", **settings)
     assert not (bench.directory / "asked").exists()
 
 

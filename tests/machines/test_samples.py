@@ -207,3 +207,14 @@ def test_this_machine_lists_what_lspci_lists(tmp_path):
     devices = cgdev.Node(config=os.devnull, state_dir=tmp_path).devices(all=True)
     expected = {row.split()[0] for row in rows if row.split()[1] != "0604:"}
     assert {device.pci for device in devices} - {None} == expected
+
+
+@pytest.mark.parametrize("name", ["aws-p4d-8xa100.xml", "tioga-8xmi250x.xml"])
+def test_jobs_in_a_row_each_get_a_gpu_whose_nearest_adapter_is_free(samples, tmp_path, name):
+    inventory, apart = exclusive_inventory(samples, tmp_path, name)
+    devices = inventory.devices
+    for _ in range(4):
+        gpu, adapter = placement.choose(devices, Request(gpus=1, nics=1), inventory.providers)
+        nearest = min(apart[gpu.pci, other.pci] for other in devices if other.kind == "rdma")
+        assert apart[gpu.pci, adapter.pci] == nearest
+        devices = [d.replace(state="leased") if d in (gpu, adapter) else d for d in devices]

@@ -1,8 +1,13 @@
 """The variables of AMD, Intel, Gaudi and Neuron jobs, and of host RDMA."""
 
+import fcntl
+import os
+import struct
+
 import pytest
 from support import families
 
+import cgdev
 from cgdev.providers import neuron
 
 SELECTORS = ["ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"]
@@ -35,8 +40,6 @@ def test_case_12_an_amd_job_gets_one_selection_variable(bench):
 @pytest.mark.parametrize("wanted", [["gpu6", "gpu7"], ["gpu1", "gpu5", "gpu7"], ["gpu1"]])
 def test_case_12_nothing_filters_twice_on_a_mixed_node(bench, mode, names, wanted):
     families.amd_gpus(bench.machine, ["63", "43", "05", "26"])
-    if names == SELECTORS[:1] and "gpu1" in wanted:
-        names = None  # ROCr's variable alone leaves HIP to read NVIDIA's.
     bench.configure(f'mode = "{mode}"\n' + (f"[amd]\nvariables = {names}" if names else ""))
     env = variables(bench, devices=wanted)
     held = [name for name in wanted if name >= "gpu4"]
@@ -51,6 +54,15 @@ def test_an_mi300a_is_a_gpu_despite_its_class(bench):
     families.kfd_agent(machine, "0001:01:00.0", 128)
     (gpu,) = bench.node.devices()
     assert (gpu.kind, gpu.model, gpu.uuid) == ("gpu", "AMD Instinct MI300A", None)
+
+
+def test_a_count_never_gets_an_amd_gpu_that_cannot_do_the_job(bench):
+    machine = bench.empty_machine()
+    families.amd_card(machine, "0000:05:00.0", 0, "1002:164e", 0x0300)  # Inside a Ryzen.
+    families.kfd_agent(machine, "0000:05:00.0", 128)
+    families.amd_card(machine, "0000:43:00.0", 1)
+    with pytest.raises(cgdev.NodeFaultError, match="KFD does not list it"):
+        variables(bench, gpus=1)
 
 
 def test_intel_gets_no_mask_when_confined_and_whole_cards_otherwise(bench):
@@ -77,6 +89,18 @@ def test_neuron_counts_cores(bench):
     assert variables(bench, npus=2)["NEURON_RT_VISIBLE_CORES"] is None
     bench.configure('mode = "audit"')
     assert variables(bench, devices="npu1,npu2")["NEURON_RT_VISIBLE_CORES"] == "2-5"
+
+
+def test_neurons_ioctl_is_sent_as_a_query(monkeypatch):
+    def driver(descriptor, command, argument):
+        assert fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_WRONLY
+        assert (command, argument) == (2 << 30 | 8 << 16 | ord("N") << 8 | 106, bytes(16))
+        return struct.pack("IIIBBxx", 0, 1, 0xA0, 0x1D, 2)
+
+    real = os.open
+    monkeypatch.setattr(os, "open", lambda _, flags: real(os.devnull, flags))
+    monkeypatch.setattr(fcntl, "ioctl", driver)
+    assert neuron._ask(3) == "0001:a0:1d.2"
 
 
 def test_neuron_addresses_come_from_the_driver_and_then_from_the_record(root_bench, monkeypatch):
@@ -146,6 +170,15 @@ def test_rc_x_is_only_for_adapters_that_have_it(bench):
     assert rdma_variables(bench, gpus=1, rdma=True) == {"UCX_NET_DEVICES": "rdmap16s0:1"}
 
 
+def test_rc_x_gives_way_when_the_job_picks_an_adapter_that_lacks_it(fabric, monkeypatch):
+    families.adapter(
+        fabric.machine, "0000:f0:00.0", "bnxt_re0", 5, ids="14e4:1750", driver="bnxt_en"
+    )
+    assert "UCX_TLS" in rdma_variables(fabric, devices="gpu1", rdma=True)
+    monkeypatch.setenv("UCX_NET_DEVICES", "bnxt_re0:1")
+    assert rdma_variables(fabric, devices="gpu1", rdma=True) == {"UCX_NET_DEVICES": "bnxt_re0:1"}
+
+
 def test_the_site_beats_the_job_and_the_job_beats_the_default(fabric, monkeypatch):
     fabric.configure('[rdma.env]\nUCX_TLS = "ud"\nUCX_IB_GID_INDEX = 3')
     monkeypatch.setenv("UCX_TLS", "tcp")
@@ -159,7 +192,10 @@ def test_a_leased_adapter_is_a_nearest_active_one_and_is_named_exactly(fabric):
     expected = {"UCX_NET_DEVICES": "mlx5_0:1", "NCCL_IB_HCA": "=mlx5_0:1"}
     assert rdma_variables(fabric, devices="gpu1", nics=1) == expected
     assert rdma_variables(fabric, devices="mlx5_0") == expected
-    assert rdma_variables(fabric, gpus=1, rdma=True) == {}
+    with pytest.warns(cgdev.CgdevWarning, match="has no adapter"):
+        assert rdma_variables(fabric, gpus=1, rdma=True) == {}
+    with pytest.raises(cgdev.NodeFaultError, match=r"nic2 \(no port is active\)"):
+        variables(fabric, nics=3)
 
 
 def test_asking_for_shared_adapters_leases_none_and_says_so(fabric):

@@ -16,13 +16,15 @@ def random_devices(rng):
         path = f"{numa}{host}{port}{switch}"
         bridges = (path[:2], path[:3], f"up{path}", f"down{path}{card}")
         device = Device(str(number), "f", "gpu", "v", "m", f"{path}{card}", numa=(numa,))
-        devices.append(device.replace(bridges=bridges, hive=str(hive * rng.randint(0, 1))))
+        devices.append(device.replace(bridges=bridges, hive=rng.choice([None, "0", str(hive)])))
     return devices
 
 
 def shared_pairs(devices):
     places = [links.place(device) for device in devices]
-    return [sum(a[:n] == b[:n] for a, b in combinations(places, 2)) for n in range(1, 7)]
+    pairs = list(combinations(places, 2))
+    hives = sum(a[0] == b[0] and a[0] is not None for a, b in pairs)
+    return [hives, *(sum(a[:n] == b[:n] for a, b in pairs) for n in range(2, 8))]
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -33,6 +35,27 @@ def test_the_set_is_the_closest_and_then_leaves_the_closest_rest(seed):
         return shared_pairs(chosen), shared_pairs([d for d in devices if d not in chosen])
 
     for count in range(1, len(devices) + 1):
-        _, chosen = links.Chooser(devices).closest(devices, count)
+        _, chosen = links.Chooser(devices, lambda _: 0).closest(devices, count)
         assert len(set(chosen)) == count
         assert merit(chosen) == max(map(merit, combinations(devices, count)))
+
+
+def closest_pair(*places):
+    devices = [
+        Device(str(n), "f", "gpu", "v", "m", str(n), **place) for n, place in enumerate(places)
+    ]
+    return sorted(int(d.id) for d in links.Chooser(devices, lambda _: 0).closest(devices, 2)[1])
+
+
+def test_a_hive_across_numa_nodes_beats_unlinked_neighbours():
+    unlinked = {"numa": (0,)}
+    linked = [{"numa": (numa,), "hive": "h"} for numa in (0, 1)]
+    assert closest_pair(unlinked, unlinked, *linked) == [2, 3]
+
+
+def test_a_switch_inside_the_card_does_not_hide_the_one_above_it():
+    def below(leaf, port):
+        above = ("host", "root", "up", f"down{leaf}", f"up{leaf}", f"down{leaf}{port}")
+        return {"bridges": (*above, f"card-up{leaf}{port}", f"card-down{leaf}{port}")}
+
+    assert closest_pair(below(0, 1), below(1, 0), below(1, 1)) == [1, 2]

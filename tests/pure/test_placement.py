@@ -136,3 +136,14 @@ def test_never_comes_before_fault_and_fault_before_busy():
 
 def test_a_count_comes_on_top_of_named_devices():
     assert choose(gpus("A100", "A100", "A100"), gpus=1, devices=("gpu0",)) == [0, 1]
+
+
+def test_a_count_stays_near_the_named_devices():
+    devices = [d.replace(numa=(n // 2,)) for n, d in enumerate(gpus(*["A100"] * 4))]
+    assert choose(devices, gpus=1, devices=("gpu3",)) == [2, 3]
+
+
+def test_a_model_is_never_a_longer_number():
+    assert choose(gpus("NVIDIA L40S", "AMD MI300X"), gpus=1, model="MI300") == [1]
+    with pytest.raises(BadInputError, match="no device has the model 'L4'"):
+        choose(gpus("NVIDIA L40S"), gpus=1, model="L4")

@@ -7,18 +7,18 @@ from cgdev.providers.base import DRM_MAJOR, Provider, Survey, drm_nodes, numbere
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Mapping, Sequence
 
     from cgdev.sysroot import Sysroot
 
 KFD_NODES = "/sys/class/kfd/kfd/topology/nodes"
 PLATFORM = "/sys/devices/platform"
 CONSOLE_CHIPS = (0x515E, 0x4752)  # ATI's ES1000 and Rage XL.
-ROCR = "ROCR_VISIBLE_DEVICES"
+ROCR, HIP = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
 # HIP filters what ROCr lets through, and reads CUDA's variable when its own is unset. So its own
 # is the one that is right beside NVIDIA GPUs too. Ray also refuses to start with ROCr's.
-USUAL_VARIABLES = ("HIP_VISIBLE_DEVICES",)
-SELECTORS = (ROCR, "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
+USUAL_VARIABLES = (HIP,)
+SELECTORS = (ROCR, HIP, "GPU_DEVICE_ORDINAL")
 
 
 class Amd(Provider):
@@ -50,6 +50,10 @@ class Amd(Provider):
             and function.class_id in (0x0300, 0x0380, 0x1200)
             and function.device not in CONSOLE_CHIPS
         )
+
+    def describe(self, function: PciFunction) -> Device:
+        # The GPUs inside Ryzen processors have the low ids. MI300A's is among the cards'.
+        return super().describe(function).replace(integrated=function.device < 0x2000)
 
     def nodes(self, root: Sysroot, function: PciFunction) -> list[DeviceNode]:
         return drm_nodes(root, function.directory)
@@ -87,14 +91,16 @@ class Amd(Provider):
                 part = agent["location_id"] & 7
                 model = f"{card.model} {_mode(root, home) or 'partition'}"
                 device = device.replace(
-                    id=f"{home}/p{part}", card=home, partition=part, model=model
+                    id=f"{home}/p{part}", card=home, partition=(part,), model=model
                 )
             elif agent.get("unique_id"):
                 device = device.replace(uuid=f"GPU-{agent['unique_id']:016x}")
             devices.append(device)
         rest = [card for card in cards.values() if card.id not in homes]
         if not some_hidden:
-            return numbered(devices) + rest
+            unlisted = "KFD does not list it, so it cannot compute"
+            lost = [card.unusable(unlisted) if agents and card.working else card for card in rest]
+            return numbered(devices) + lost
         # Inside a job KFD tells only of the job's own GPUs. The record knows the others.
         known = {card.id: card for card in survey.recorded}
         return [
@@ -108,6 +114,9 @@ class Amd(Provider):
         node = root.class_node("/sys/class/kfd/kfd", "/dev") or root.node("/dev/kfd")
         return [node] if node else []
 
+    def reserved_nodes(self, root: Sysroot, functions: list[PciFunction]) -> list[DeviceNode]:
+        return [node for nodes in _platform_nodes(root).values() for node in nodes]
+
     def variables(self, held: Sequence[Device], visible: Sequence[Device]) -> dict[str, str | None]:
         variables: dict[str, str | None] = dict.fromkeys(SELECTORS)
         if not held:
@@ -120,6 +129,12 @@ class Amd(Provider):
         for name in names:
             variables[name] = positions(held, visible if name == ROCR else past_rocr)
         return variables
+
+    def beside(self, variables: Mapping[str, str | None], held: Sequence[Device]) -> dict[str, str]:
+        # Without its own variable, HIP would read the one that is meant for the NVIDIA GPUs.
+        if variables[ROCR] and variables["CUDA_VISIBLE_DEVICES"] and not variables[HIP]:
+            return {HIP: positions(held, held)}
+        return {}
 
     def ucx_transports(self, device: Device) -> tuple[str, ...]:
         return "rocm_copy", "rocm_ipc"

@@ -7,7 +7,7 @@ from cgdev.records import Record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Mapping, Sequence
 
     from cgdev.config import Config
     from cgdev.sysroot import Sysroot
@@ -103,6 +103,10 @@ class Provider:
         """The nodes that every job with one of these devices needs as well."""
         return []
 
+    def reserved_nodes(self, root: Sysroot, functions: list[PciFunction]) -> list[DeviceNode]:
+        """Nodes that reach an accelerator, though no device may own them: a split card's, say."""
+        return []
+
     def complaints(self, root: Sysroot) -> list[str]:
         """What will stop a job that holds one of these devices from using it."""
         return []
@@ -112,6 +116,10 @@ class Provider:
 
         Both are in the order of `discover`, and `held` may be empty.
         """
+        return {}
+
+    def beside(self, variables: Mapping[str, str | None], held: Sequence[Device]) -> dict[str, str]:
+        """What a job that holds these devices needs as well, given every family's variables."""
         return {}
 
     def gres_files(self, device: Device) -> tuple[DeviceNode, ...]:

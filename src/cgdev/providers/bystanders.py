@@ -21,8 +21,9 @@ def find(root: Sysroot, unclaimed: list[PciFunction], withheld: set[int]) -> lis
     nodes = []
     if DRM_MAJOR in withheld:
         for function in unclaimed:
-            if function.class_id >> 8 == 0x03:
+            if function.class_id >> 8 in (0x03, 0x12):
                 nodes += drm_nodes(root, function.directory)
+        nodes += drm_nodes(root, "/sys/devices/platform/simple-framebuffer.0")
     if INFINIBAND_MAJOR in withheld:
         networks = [f.directory for f in unclaimed if f.class_id >> 8 in (0x02, 0x0C)]
         # Software adapters, rxe and siw, have no PCI function.

@@ -66,9 +66,10 @@ class Neuron(Provider):
         if any(device.pci is None for device in devices):
             return devices  # Any of the functions that are left may be one of these.
         recorded_ids = {address: identity for identity, address in known.items()}
+        gone = (i for i, address in known.items() if address is None and i not in ids.values())
         for function in survey.functions:
             if function.address in cards:
-                identity = recorded_ids.get(function.address, function.address)
+                identity = recorded_ids.get(function.address) or next(gone, function.address)
                 devices.append(self.card(survey.root, function).replace(id=identity))
         return devices
 
@@ -122,7 +123,8 @@ def _ask(number: int) -> str | None:
     import struct
 
     try:
-        descriptor = os.open(f"/dev/neuron{number}", os.O_RDWR)
+        # To this driver, write-only means a query: it takes no process slot and waits for no reset.
+        descriptor = os.open(f"/dev/neuron{number}", os.O_WRONLY)
         try:
             reply = fcntl.ioctl(descriptor, ASK_ADDRESS, bytes(struct.calcsize(ADDRESS_LAYOUT)))
         finally:

@@ -131,6 +131,9 @@ class Ascend(Provider):
             paths += [f"{unified_bus}/{name}" for name in root.names(unified_bus)]
         return [node for node in map(root.node, paths) if node]
 
+    def reserved_nodes(self, root: Sysroot, functions: list[PciFunction]) -> list[DeviceNode]:
+        return _named_nodes(root)
+
     def variables(self, held: Sequence[Device], visible: Sequence[Device]) -> dict[str, str | None]:
         # The driver renumbers the chips that a process can open from 0, so a confined job needs
         # no variable. Unset is safest: some programs read the value as physical ids.
@@ -173,7 +176,7 @@ def _virtual(card: Device, nodes: dict[int, DeviceNode]) -> list[Device]:
         card.replace(
             id=f"{card.id}/vnpu{part}",
             card=card.id,
-            partition=part,
+            partition=(part,),
             model=f"{card.model} vNPU",
             nodes=(nodes[first + part],),
         )

@@ -19,11 +19,11 @@ RING_PREFERENCE = {1: (1, 3, 2, 4), 2: (2, 4, 3)}
 
 def rule(devices: Sequence[Device], free: frozenset[str], count: int) -> PlacementRule | None:
     model = devices[0].model
-    if model == "Ascend 310P Duo":
-        return _duo(devices, free, count)
     chips = {d.details["physical_id"]: d.id for d in devices if "physical_id" in d.details}
     if not chips:
         return None  # An XML file does not say which chip is which.
+    if model == "Ascend 310P Duo":
+        return _duo(devices, free, count)
     # Hosts with a few PCIe cards of these chips have no rings.
     if model == "Ascend 910A" and max(chips) >= 4:
         return _rings_of_four(chips, free, count)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from cgdev.devices import Device, DeviceNode, PciFunction
+from cgdev.devices import Device, DeviceNode, PciFunction, PlacementRule, Pool
 from cgdev.errors import cause_with_path
 from cgdev.providers.base import (
     DRM_MAJOR,
@@ -120,6 +120,9 @@ class Nvidia(Provider):
             nodes += [DeviceNode(f"/dev/nvidia-fs{minor}", major, minor) for minor in range(16)]
         return nodes
 
+    def reserved_nodes(self, root: Sysroot, functions: list[PciFunction]) -> list[DeviceNode]:
+        return [node for function in functions for node in drm_nodes(root, function.directory)]
+
     def complaints(self, root: Sysroot) -> list[str]:
         # The default policy leaves a major that appears later open; the strict one cannot.
         if self.config.policy == "strict" and not root.majors("nvidia-uvm"):
@@ -151,6 +154,17 @@ class Nvidia(Provider):
     def ucx_transports(self, device: Device) -> tuple[str, ...]:
         return "cuda_copy", "cuda_ipc"
 
+    def placement_rule(
+        self, devices: Sequence[Device], free: frozenset[str], count: int
+    ) -> PlacementRule | None:
+        if count == 1 or devices[0].card is None:
+            return None
+        one_of_each: dict[tuple[str | None, int], str] = {}
+        for device in sorted(devices, key=lambda device: device.id not in free):
+            one_of_each.setdefault((device.card, device.partition[0]), device.id)
+        text = "CUDA can use only one compute instance of each MIG GPU instance"
+        return PlacementRule(text, [Pool(frozenset(one_of_each.values()))])
+
     def prepare(self, root: Sysroot, functions: list[PciFunction]) -> None:
         from cgdev.providers.nvidia import boot
 
@@ -172,13 +186,17 @@ def _instances(root: Sysroot, card: Device) -> list[Device]:
     for gi in gpu_instances:
         for ci in root.numbered(f"{directory}/gi{gi}", "ci"):
             paths = (f"{directory}/gi{gi}", f"{directory}/gi{gi}/ci{ci}")
+            capabilities = [node for node in (_capability(root, path) for path in paths) if node]
+            if len(capabilities) < len(paths):
+                continue  # It is being made or destroyed just now.
             instance = card.replace(
                 id=f"{card.id}/gi{gi}/ci{ci}",
                 card=card.id,
-                partition=len(found),
+                # Named by the driver's own ids, so that no name shifts when a sibling goes.
+                partition=(gi, ci) if ci else (gi,),
                 model=f"{card.model} MIG",
                 uuid=None,
-                nodes=(parent, *(_capability(root, path) for path in paths)),
+                nodes=(parent, *capabilities),
                 details={"gpu_instance": gi, "compute_instance": ci},
             )
             found.append(instance)
@@ -187,9 +205,9 @@ def _instances(root: Sysroot, card: Device) -> list[Device]:
     return found
 
 
-def _capability(root: Sysroot, directory: str) -> DeviceNode:
+def _capability(root: Sysroot, directory: str) -> DeviceNode | None:
     minor = root.fields(f"{directory}/access").get("DeviceFileMinor", "")
     majors = root.majors("nvidia-caps")
     if not (minor.isdecimal() and majors):
-        raise ValueError(f"{directory}/access names no node of the nvidia-caps driver")
+        return None
     return DeviceNode(f"/dev/nvidia-caps/nvidia-cap{int(minor)}", majors[0], int(minor))
