@@ -82,7 +82,9 @@ def device_selection(
 def _rdma_defaults(
     inventory: View, held: Sequence[Device], leased: list[Device], switched_on: bool
 ) -> dict[str, str]:
-    accelerators = [device for device in held if device.kind != "rdma"]
+    # A lease does not keep where its devices are in the PCI tree.
+    ids = {device.id for device in held}
+    accelerators = [d for d in inventory.devices if d.id in ids and d.kind != "rdma"]
     if leased:
         adapters = [device for device in leased if device.details.get("verbs")]
     else:

@@ -35,6 +35,8 @@ class Inventory:
         self.withheld: set[int] = set()
         # Of those, the ones with nodes that could not be traced to their devices.
         self.untraced: set[int] = set()
+        # The kinds of which a thorough scan would find more.
+        self.skipped: set[str] = set()
         self._found: list[Device] = []
         try:
             self._sort_out(functions)
@@ -63,7 +65,9 @@ class Inventory:
             return
         majors = provider.withheld_majors(self.root, present=bool(functions or recorded))
         try:
-            devices = provider.discover(Survey(self.root, functions, recorded, thorough))
+            survey = Survey(self.root, functions, recorded, thorough)
+            devices = provider.discover(survey)
+            self.skipped.update([provider.kind] * survey.skipped)
             self.control_nodes[provider.family] = (
                 provider.control_nodes(self.root) if devices else []
             )
@@ -88,8 +92,9 @@ class Inventory:
         """A family's working devices in the vendor's order, which a name need not follow."""
         return [device for device in self._named if device.family == family and device.working]
 
-    def complaints(self, family: str) -> list[str]:
-        return self.providers[family].complaints(self.root) if self.root else []
+    def complaints(self, family: str, held: list[Device]) -> list[str]:
+        mine = [device for device in held if device.family == family]
+        return self.providers[family].complaints(self.root, mine) if self.root else []
 
     def exclusive_nodes(self) -> set[tuple[int, int]]:
         """The numbers of every node that only a lease may open."""

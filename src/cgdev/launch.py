@@ -24,18 +24,9 @@ if TYPE_CHECKING:
     from collections.abc import Iterable, Sequence
     from typing import NoReturn
 
-PASSED_ON = {
-    signal.SIGHUP,
-    signal.SIGINT,
-    signal.SIGQUIT,
-    signal.SIGTERM,
-    signal.SIGUSR1,
-    signal.SIGUSR2,
-    signal.SIGALRM,
-    signal.SIGXCPU,
-    signal.SIGWINCH,
-    signal.SIGCONT,
-}
+# All but those that cannot be caught, or that are about cgdev's own faults, files and child.
+OWN_SIGNALS = ("KILL", "STOP", "CHLD", "SEGV", "BUS", "ILL", "FPE", "PIPE", "XFSZ", "TTIN", "TTOU")
+PASSED_ON = signal.valid_signals() - {signal.Signals[f"SIG{name}"] for name in OWN_SIGNALS}
 SI_KERNEL = 0x80
 REFUSED, NOT_EXECUTABLE, NOT_FOUND = 125, 126, 127
 
@@ -139,7 +130,13 @@ def _become(
         restore_signals()
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         status = NOT_EXECUTABLE
-        os.execvpe(command[0], list(command), variables)
+        try:
+            os.execvpe(command[0], list(command), variables)
+        except OSError as error:
+            if error.errno != errno.ENOEXEC:
+                raise
+            # A script with no "#!" line is for the shell, as it is to execvp(3).
+            os.execve("/bin/sh", ["sh", "-c", 'exec "$0" "$@"', *command], variables)
     except OSError as error:
         if status == NOT_EXECUTABLE and error.errno == errno.ENOENT:
             status = NOT_FOUND
@@ -172,3 +169,8 @@ def _wait(child: int) -> int:
         leads = os.getsid(0) == os.getpid()
         if sent.si_code != SI_KERNEL or (sent.si_signo == signal.SIGHUP and leads):
             os.kill(child, sent.si_signo)
+        if sent.si_signo == signal.SIGTSTP:
+            # Stop too, so that the shell gets its terminal back.
+            os.kill(os.getpid(), signal.SIGTSTP)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTSTP})
+            signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTSTP})

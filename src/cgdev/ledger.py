@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 class JobCgroup(Record):
     path: str
     version: int
+    # The hierarchy's mount point, device and inode. Seen from where they differ, the cgroup's
+    # absence proves nothing.
+    mount: list[Any]
     # None for one that cgdev makes, and so may empty and remove. For a scheduler's own, its
     # inode: the scheduler may use the same path again for another job.
     inode: int | None = None
@@ -43,6 +46,9 @@ class Lease(Record):
     granted: float
     keeper: Process | None = None
     scheduler: str | None = None
+    sysroot: str | None = None
+    # The majors that the scheduler manages.
+    withheld: list[int] = []
     cgroup_parent: str | None = None
     cgroups: list[JobCgroup] = []
     # Set by release. The lease then lasts only until its cgroups are empty.
@@ -119,10 +125,37 @@ class Ledger:
             for d in devices
         }
 
-    def annotate(self, devices: list[Device]) -> list[Device]:
+    def annotate(self, devices: list[Device], marks: bool = True) -> list[Device]:
         """Give each device its jobs and its state."""
-        owners = self.owners(devices)
-        return [with_state(d, owners[d.id], self.busy.get(d.id)) for d in devices]
+        owners, busy = self.owners(devices), self.busy if marks else {}
+        clashes = self.clashes(devices)
+        annotated = [with_state(d, owners[d.id], busy.get(d.id)) for d in devices]
+        return [
+            d.replace(state="busy", reason=clashes[d.id])
+            if d.id in clashes and d.state == "free"
+            else d
+            for d in annotated
+        ]
+
+    def clashes(self, devices: Iterable[Device], ignored: str | None = None) -> dict[str, str]:
+        """The devices whose nodes a job can open as another card's, each with the reason.
+
+        A driver hands out its minors afresh when it reloads or loses a card.
+        """
+        given = {
+            (node.major, node.minor): (lease.job, device)
+            for lease in self.leases.values()
+            if lease.job != ignored
+            for device in lease.devices
+            for node in device.nodes
+        }
+        reasons = {}
+        for device in devices if given else ():
+            for node in device.nodes:
+                job, old = given.get((node.major, node.minor), ("", device))
+                if (old.card or old.id) != (device.card or device.id):
+                    reasons[device.id] = f"job {job} was given {node.path} when it was {old.name}"
+        return reasons
 
 
 def with_state(device: Device, leases: list[Lease], mark: BusyMark | None) -> Device:

@@ -1,23 +1,18 @@
-"""Grant, join and confine: the one place where inventory, ledger, whitelist and cgroups meet.
-
-Each step is written to the ledger before it is done in the kernel, and a process is moved last.
-So a command that is killed leaves no job half confined, and no cgroup that the ledger lacks.
-"""
+"""Grant, join, confine and release: where the inventory, the ledger and the cgroups meet."""
 
 from __future__ import annotations
 
 import os
 import time
 
-from cgdev import cgroups, processes, reaping
-from cgdev.cgroups import mounts, tree
+from cgdev import cgroups, confinement, processes, reaping
+from cgdev.cgroups import mounts
 from cgdev.devices import Device, Request
 from cgdev.errors import BadInputError, BusyError, CgdevError, NodeFaultError, cause_with_path, warn
 from cgdev.ledger import JobCgroup, Lease, Ledger, name_pids
 from cgdev.processes import Process
 from cgdev.records import Record
 from cgdev.site import Site
-from cgdev.whitelist import Rule, Whitelist
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -62,15 +57,13 @@ def check_job_id(job: str) -> None:
 
 def current_ledger(site: Site) -> Ledger:
     """The ledger for a reader. Root first clears away the leases that are over."""
-    ledger = site.ledger()
-    if os.geteuid() == 0 and reaping.is_due(ledger):
+    if os.geteuid() == 0:
+        site.ledger()  # A damaged file is an error, and no mere warning.
         try:
-            with site.lock():
-                reaping.reap(site, site.ledger())
+            reaping.sweep(site)
         except CgdevError as error:
             warn(f"jobs that have ended may still be listed: {error}")
-        return site.ledger()
-    return ledger
+    return site.ledger()
 
 
 def live_lease(ledger: Ledger, job: str, token: str | None = None) -> Lease:
@@ -84,7 +77,11 @@ def live_lease(ledger: Ledger, job: str, token: str | None = None) -> Lease:
 def plan(site: Site, job: str, request: Request, terms: Terms) -> Lease:
     """The lease that `grant` would give now. It changes nothing and needs no root."""
     inventory = _inventory_for(site, job, request, None, remember=False)
-    return _draft(site, inventory, site.ledger(), job, request, terms)
+    if site.cgroup_parent:
+        _hierarchy(site.cgroup_parent)
+    ledger = site.ledger()
+    ledger.leases = {j: old for j, old in ledger.leases.items() if not reaping.is_finished(old)}
+    return _draft(site, inventory, ledger, job, request, terms)
 
 
 def grant(
@@ -97,25 +94,27 @@ def grant(
     # Even with no process to move yet, a lease that cannot be enforced is not given.
     hierarchy = _hierarchy(site.cgroup_parent)
     process = None if terms.pid is None else _movable(terms.pid)
+    reaping.sweep(site)
     with site.lock():
         ledger = site.ledger()
-        reaping.reap(site, ledger)
         earlier = ledger.leases.get(job)
         lease = ledger.leases[job] = _draft(site, inventory, ledger, job, request, terms)
         if earlier:
-            _reapply(lease)
+            confinement.reapply(lease)
         try:
             if process or (lease.cgroup_parent and not any(map(reaping.exists, lease.cgroups))):
-                _enter(ledger, lease, hierarchy, lease.cgroup_parent, process, saved=False)
+                confinement.enter(
+                    ledger, lease, hierarchy, lease.cgroup_parent, process, saved=False
+                )
             else:
                 ledger.save()
         except BaseException:
             if not earlier and not lease.cgroups:
                 del ledger.leases[job]
-                _try_to_save(ledger)
+                confinement.try_to_save(ledger)
             raise
     for family in {device.family for device in lease.devices}:
-        for complaint in inventory.complaints(family):
+        for complaint in inventory.complaints(family, lease.devices):
             warn(complaint)
     return lease
 
@@ -125,11 +124,17 @@ def join(site: Site, job: str, pid: int, token: str | None = None) -> Lease:
     check_job_id(job)
     site.insist_on_control("move a process into a job")
     process = _movable(pid)
+    # Until a job has a process, nothing keeps its driver from reloading under other numbers.
+    lease = live_lease(site.ledger(), job, token)
+    is_first = not lease.cgroups and lease.sysroot == site.sysroot
+    inventory = site.scan() if is_first else None
     with site.lock():
         ledger = site.ledger()
         lease = live_lease(ledger, job, token)
+        if inventory and not lease.cgroups:
+            lease = ledger.leases[job] = _refreshed(site, inventory, ledger, lease)
         parent = site.cgroup_parent or lease.cgroup_parent
-        _enter(ledger, lease, _hierarchy(parent), parent, process, saved=True)
+        confinement.enter(ledger, lease, _hierarchy(parent), parent, process, saved=True)
     return lease
 
 
@@ -139,7 +144,8 @@ def confine(site: Site, job: str, path: str, *, make: bool = False) -> Lease:
     With `make`, a cgroup that the scheduler has not made yet is made for it to adopt.
     """
     site.insist_on_control("confine a job")
-    version = mounts.containing(os.path.dirname(path)).version
+    hierarchy = mounts.containing(os.path.dirname(path))
+    version = hierarchy.version
     known = site.scan().exclusive_nodes() if version == 1 else set()
     with site.lock():
         ledger = site.ledger()
@@ -148,15 +154,17 @@ def confine(site: Site, job: str, path: str, *, make: bool = False) -> Lease:
         lease.cgroups = [c for c in lease.cgroups if reaping.exists(c)]
         made = any(c.path == path and c.made for c in lease.cgroups)
         if made or (make and not os.path.exists(path)):
-            _set_up(ledger, lease, JobCgroup(path, version), None, saved=True)
+            confinement.set_up(
+                ledger, lease, JobCgroup(path, version, hierarchy.identity()), None, saved=True
+            )
             return lease
         try:
-            cgroup = JobCgroup(path, version, os.stat(path).st_ino)
+            cgroup = JobCgroup(path, version, hierarchy.identity(), os.stat(path).st_ino)
             if cgroup not in lease.cgroups:
                 lease.cgroups = [*lease.cgroups, cgroup]
                 ledger.save()
             if lease.rules is not None:
-                cgroups.narrow(path, version, _whitelist(lease), known)
+                cgroups.narrow(path, version, confinement.whitelist_of(lease), known)
         except OSError as error:
             raise NodeFaultError(f"cannot confine job {job}: {cause_with_path(error)}") from None
     return lease
@@ -196,7 +204,9 @@ def _inventory_for(
     check_job_id(job)
     placement.validate(request)
     inventory = inventory or site.scan(remember=remember)
-    if not placement.knows_names(inventory.devices, request):
+    counts = {"gpu": request.gpus, "npu": request.npus}
+    wants_skipped = any(counts.get(kind) or request.devices for kind in inventory.skipped)
+    if wants_skipped or not placement.knows_names(inventory.devices, request):
         return site.scan(thorough=True, remember=remember)
     return inventory
 
@@ -206,17 +216,19 @@ def _draft(
 ) -> Lease:
     from cgdev import environment, placement, policy
 
-    devices = ledger.annotate(inventory.devices)
+    # In audit mode any job may open any device, so holders keep none out of use.
+    devices = ledger.annotate(inventory.devices, marks=not site.config.audit)
     named = placement.named(devices, request.devices)
     asked = {**vars(request), "devices": sorted(device.id for device in named)}
+    keeper = None if terms.keeper is None else _movable(terms.keeper, moved=False)
     earlier = ledger.leases.get(job)
     if earlier:
         _insist_on_repeat(earlier, asked, terms)
-        now = {device.id: device for device in devices if device.working}
-        held = [now.get(device.id, device) for device in earlier.devices]
-    else:
-        shareable = _shareable(ledger, named, terms.scheduler)
-        held = placement.choose(devices, request, inventory.providers, shareable)
+        lease = _refreshed(site, inventory, ledger, earlier)
+        return lease.replace(keeper=_keeper(earlier.keeper, keeper))
+
+    shareable = _shareable(ledger, named, terms.scheduler)
+    held = placement.choose(devices, request, inventory.providers, shareable)
     if not site.config.rdma_exclusive and (request.nics or any(not d.exclusive for d in named)):
         warn("every job shares the RDMA adapters; to lease them, set exclusive = true in [rdma]")
 
@@ -226,7 +238,7 @@ def _draft(
             "the job asks for host RDMA, but has no adapter; adapters are leased here, so add nics"
         )
     rules = policy.whitelist(inventory, held, site.config, terms.withheld).rules
-    lease = Lease(
+    return Lease(
         job=job,
         token=os.urandom(4).hex(),
         user=terms.user,
@@ -237,18 +249,29 @@ def _draft(
         env=environment.for_job(inventory, held, site.config, rdma),
         rdma=rdma,
         granted=time.time(),
-        keeper=None if terms.keeper is None else _movable(terms.keeper, moved=False),
+        keeper=keeper,
         scheduler=terms.scheduler,
+        sysroot=site.sysroot,
+        withheld=list(terms.withheld),
         cgroup_parent=site.cgroup_parent,
     )
-    if earlier is None:
+
+
+def _refreshed(site: Site, inventory: Inventory, ledger: Ledger, lease: Lease) -> Lease:
+    """The lease with today's node numbers, and the rules that follow from them."""
+    from cgdev import policy
+
+    now = {device.id: device for device in inventory.devices}
+    held = [now.get(device.id) for device in lease.devices]
+    # What a driver cannot tell at the moment is no reason to take it from a running job.
+    if any(device is None or device.state == "unusable" for device in held):
         return lease
-    return earlier.replace(
-        devices=held,
-        # A job that started confined stays so, and one that started in audit mode is left alone.
-        rules=earlier.rules and [str(rule) for rule in rules],
-        keeper=_keeper(earlier.keeper, lease.keeper),
-    )
+    devices = [now[device.id] for device in lease.devices]
+    for reason in ledger.clashes(devices, ignored=lease.job).values():
+        raise BusyError(f"cannot confine job {lease.job} to its devices: {reason}")
+    rules = policy.whitelist(inventory, devices, site.config, lease.withheld).rules
+    # A job that started confined stays so, and one that started in audit mode is left alone.
+    return lease.replace(devices=devices, rules=lease.rules and [str(rule) for rule in rules])
 
 
 def _keeper(earlier: Process | None, new: Process | None) -> Process | None:
@@ -287,97 +310,3 @@ def _movable(pid: int, moved: bool = True) -> Process:
     if process is None:
         raise BadInputError(f"no running process has pid {pid}")
     return process
-
-
-def _enter(
-    ledger: Ledger,
-    lease: Lease,
-    hierarchy: mounts.Hierarchy,
-    parent: str | None,
-    process: Process | None,
-    saved: bool,
-) -> None:
-    name = tree.name_for(lease.job, lease.token)
-    path = f"{os.path.realpath(parent)}/{name}" if parent else ""
-    if process:
-        try:
-            here = hierarchy.cgroup_of(process.pid)
-        except processes.GONE:
-            raise BadInputError(f"no running process has pid {process.pid}") from None
-        for cgroup in lease.cgroups:
-            if mounts.is_within(here, cgroup.path) and cgroup.made:
-                _set_up(ledger, lease, cgroup, None, saved)
-                _raise_limits(lease, process)
-                return
-        path = path or f"{here}/{name}"
-        _insist_on_narrowing(ledger, lease, here, path)
-    _set_up(ledger, lease, JobCgroup(path, hierarchy.version), process, saved)
-
-
-def _insist_on_narrowing(ledger: Ledger, lease: Lease, source: str, target: str) -> None:
-    for other in ledger.leases.values():
-        for path in (cgroup.path for cgroup in other.cgroups if other is not lease):
-            if mounts.is_within(source, path) and not mounts.is_within(target, path):
-                raise BadInputError(
-                    f"the process is in job {other.job}, and moving it to {target} "
-                    "would lift that job's limits"
-                )
-
-
-def _set_up(
-    ledger: Ledger, lease: Lease, cgroup: JobCgroup, process: Process | None, saved: bool
-) -> None:
-    """Record, make and confine a cgroup, then move the process. A new one is undone on failure."""
-    earlier = lease.cgroups
-    try:
-        if cgroup not in earlier:
-            lease.cgroups = [*earlier, cgroup]
-        if cgroup not in earlier or not saved:
-            ledger.save()
-        tree.make(cgroup.path)
-        # Always, because a command that was killed may have left the cgroup without its rules.
-        if lease.rules is not None:
-            cgroups.apply(cgroup.path, cgroup.version, _whitelist(lease))
-        if process:
-            _raise_limits(lease, process)
-            if processes.is_gone(process):
-                raise BadInputError(f"pid {process.pid} exited before it could join the job")
-            tree.enter(cgroup.path, process.pid)
-    except BaseException:
-        if cgroup not in earlier and _try_to_remove(cgroup):
-            lease.cgroups = earlier
-            _try_to_save(ledger)
-        raise
-
-
-def _raise_limits(lease: Lease, process: Process) -> None:
-    if lease.rdma:
-        processes.unlimit_locked_memory(process.pid)
-
-
-def _reapply(lease: Lease) -> None:
-    for cgroup in lease.cgroups:
-        if lease.rules is not None and cgroup.made and reaping.exists(cgroup):
-            cgroups.apply(cgroup.path, cgroup.version, _whitelist(lease))
-
-
-def _whitelist(lease: Lease) -> Whitelist:
-    try:
-        return Whitelist(map(Rule.parse, lease.rules or ()))
-    except (ValueError, TypeError) as error:
-        raise NodeFaultError(f"the lease of job {lease.job} is damaged: {error}") from None
-
-
-def _try_to_remove(cgroup: JobCgroup) -> bool:
-    try:
-        return tree.remove(cgroup.path)
-    except OSError:
-        return False
-
-
-def _try_to_save(ledger: Ledger) -> None:
-    """While undoing, the first failure is the one to report."""
-    try:
-        ledger.save()
-    except CgdevError:
-        pass

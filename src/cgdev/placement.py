@@ -62,7 +62,7 @@ def named(devices: Sequence[Device], selectors: Sequence[str]) -> list[Device]:
     chosen: dict[str, Device] = {}
     unknown = []
     for selector in selectors:
-        matches = index.get(pci_address(selector) or selector.lower(), [])
+        matches = index.get(selector.lower()) or index.get(pci_address(selector) or "", [])
         if not matches:
             unknown.append(repr(selector))
         for device in matches:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 
 from cgdev.errors import cause, warn
 from cgdev.files import read_bytes
@@ -70,33 +71,53 @@ def service_uids(users: Iterable[str]) -> set[int]:
     return uids
 
 
-def open_devices(exempt: set[int], pids: Iterable[int] | None = None) -> dict[int, set[int]]:
-    """Map each character device that an ordinary user's process has open to those pids."""
+def open_devices(
+    exempt: set[int], deadline: float, pids: Iterable[int] | None = None
+) -> dict[int, set[int]]:
+    """Map each character device that an ordinary user's process has open to those pids.
+
+    It stops at the deadline. Small processes go first, so that a huge one hides no other.
+    """
     if pids is None:
         pids = [int(name) for name in os.listdir("/proc") if name.isdecimal()]
-    holders: dict[int, set[int]] = {}
+    tables = []
     for pid in pids:
         try:
             uid = os.stat(f"/proc/{pid}").st_uid
-            if uid >= FIRST_ORDINARY_UID and uid not in exempt:
-                for device in _devices_of(pid):
-                    holders.setdefault(device, set()).add(pid)
+            if uid >= FIRST_ORDINARY_UID and uid not in exempt and time.monotonic() < deadline:
+                tables.append((pid, *_descriptors(pid)))
         except (*GONE, PermissionError):
             continue
+    holders: dict[int, set[int]] = {}
+    for pid, directory, descriptors in sorted(tables, key=lambda table: len(table[2])):
+        for device in _devices(directory, descriptors, deadline):
+            holders.setdefault(device, set()).add(pid)
     return holders
 
 
-def _devices_of(pid: int) -> set[int]:
+def _descriptors(pid: int) -> tuple[str, list[str]]:
+    directory = f"/proc/{pid}"
+    descriptors = os.listdir(f"{directory}/fd")
+    if not descriptors:
+        # When the main thread has exited, only the others show the table.
+        directory = f"{directory}/task/{(os.listdir(f'{directory}/task') or [str(pid)])[-1]}"
+        descriptors = os.listdir(f"{directory}/fd")
+    return directory, descriptors
+
+
+def _devices(directory: str, descriptors: list[str], deadline: float) -> set[int]:
     from cgdev._linux import lib
 
-    devices = set()
-    for descriptor in os.listdir(f"/proc/{pid}/fd"):
-        device = lib.cgdev_char_device(f"/proc/{pid}/fd/{descriptor}".encode())
+    devices: set[int] = set()
+    for descriptor in descriptors:
+        if time.monotonic() > deadline:
+            break
+        device = lib.cgdev_char_device(f"{directory}/fd/{descriptor}".encode())
         if device < 0 or device in devices:
             continue
         try:
-            facts = read_bytes(f"/proc/{pid}/fdinfo/{descriptor}").split()
-        except GONE:
+            facts = read_bytes(f"{directory}/fdinfo/{descriptor}").split()
+        except (*GONE, PermissionError):
             continue
         # Anyone can get an O_PATH descriptor for any node, and it reaches no driver.
         if not int(facts[facts.index(b"flags:") + 1], 8) & os.O_PATH:

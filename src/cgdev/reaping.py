@@ -1,28 +1,30 @@
-"""The end of a lease. A rule change revokes no open descriptor, so only exits free a device."""
+"""The end of a lease. A rule change revokes no open descriptor, so only exits free a device.
+
+Waiting for processes to die, and looking for holders, take as long as users make them take. So
+both are done without the lock, and what they found is checked again under it.
+"""
 
 from __future__ import annotations
 
 import os
 import time
 
-from cgdev import processes
+from cgdev import holders, processes
 from cgdev.cgroups import tree
-from cgdev.errors import BadInputError, BusyError, CgdevError, NodeFaultError, cause_with_path
-from cgdev.ledger import BusyMark, JobCgroup, Lease, Ledger, name_pids
+from cgdev.errors import BadInputError, BusyError, NodeFaultError, cause_with_path
+from cgdev.ledger import JobCgroup, Lease, name_pids
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable
 
-    from cgdev.devices import Device
     from cgdev.site import Site
 
     LeaseTest = Callable[[Lease], bool]
 
 # A GPU driver can take seconds to tear down a killed process.
 EXIT_SECONDS = 10.0
-# Memory devices, ttys and ptys, which nearly every process has open.
-EVERYDAY_MAJORS = (1, 4, 5, 136)
+UNKNOWN = (OSError, NodeFaultError)
 
 
 def release(site: Site, job: str, only: LeaseTest | None) -> Lease | None:
@@ -32,88 +34,99 @@ def release(site: Site, job: str, only: LeaseTest | None) -> Lease | None:
             lease = ledger.leases.get(job)
             if lease is None or (only and not only(lease)):
                 return None
-            pids = _members(lease.cgroups)
             if _holds_caller(lease):
                 raise BadInputError(
                     f"cannot release job {job} from inside it, as that would end this process too"
                 )
-            if not pids and _remove(lease):
-                _close(site, ledger, [lease])
-                ledger.save()
-                return lease
             lease.ending = True
             ledger.save()
-
-        # Other jobs start and end while these processes die.
         _destroy(lease, EXIT_SECONDS)
-
-        with site.lock():
-            ledger = site.ledger()
-            current = ledger.leases.get(job)
-            if current is None or current.token != lease.token:
-                return lease
-            if _remove(current):
-                _close(site, ledger, [current])
-                ledger.save()
-                return lease
-            current.survivors = _members(current.cgroups)
-            ledger.save()
+        _, left = _close(site, [lease], holders.look(site, ledger, everywhere=True))
     except OSError as error:
         raise NodeFaultError(f"cannot release job {job}: {cause_with_path(error)}") from None
-    raise BusyError(
-        f"job {job} has ended, but {name_pids(current.survivors)} has not exited; "
-        "its devices stay out of use until then"
-    )
+    if left:
+        raise BusyError(
+            f"job {job} has ended, but {name_pids(left[0].survivors)} has not exited; "
+            "its devices stay out of use until then"
+        )
+    return lease
 
 
-def is_due(ledger: Ledger) -> bool:
-    """Might `reap` change anything? This needs no lock."""
-    return bool(ledger.busy) or any(map(_is_over, ledger.leases.values()))
-
-
-def reap(site: Site, ledger: Ledger, ended: LeaseTest | None = None) -> list[Lease]:
-    """Close the leases that are over, recheck the busy marks, and save. The caller holds the lock.
+def sweep(site: Site, ended: LeaseTest | None = None) -> list[Lease]:
+    """Close the leases that are over, and recheck the busy marks. Call it without the lock.
 
     `ended` is a scheduler's word that a job is gone. Nothing is killed on that word.
     """
-    closed, changed = [], False
+    ledger = site.ledger()
+    due = []
     for lease in ledger.leases.values():
-        if not (_is_over(lease) or (ended and ended(lease))):
-            continue
         try:
+            if not (_is_over(lease) or (ended and ended(lease))):
+                continue
             if lease.ending and not _holds_caller(lease):
                 # Finish a release that was cut short, but wait for no survivor twice.
                 _destroy(lease, 0 if lease.survivors else 0.5)
             pids = _members(lease.cgroups)
-            if not pids and _remove(lease):
-                closed.append(lease)
-            elif lease.ending and pids != lease.survivors:
-                lease.survivors, changed = pids, True
-        except OSError:
+        except UNKNOWN:
             continue  # Unknown means alive.
-    changed |= _recheck_marks(site, ledger)
-    if closed:
-        _close(site, ledger, closed)
-    if closed or changed:
-        ledger.save()
-    return closed
+        if not pids or (lease.ending and pids != lease.survivors):
+            due.append(lease)
+    if not (due or ledger.busy):
+        return []
+    return _close(site, due, holders.look(site, ledger, everywhere=bool(due)))[0]
 
 
-def _is_over(lease: Lease) -> bool:
-    return lease.ending or (lease.keeper is not None and processes.is_gone(lease.keeper))
+def is_finished(lease: Lease) -> bool:
+    """Would `sweep` close it? This changes nothing, and needs no root."""
+    try:
+        return _is_over(lease) and not _members(lease.cgroups)
+    except UNKNOWN:
+        return False
 
 
 def exists(cgroup: JobCgroup) -> bool:
+    """Raises NodeFaultError where the hierarchy is out of sight, since absence proves nothing."""
+    point, device, inode = cgroup.mount
+    try:
+        status = os.stat(point)
+    except FileNotFoundError:
+        status = None
+    if status is None or (status.st_dev, status.st_ino) != (device, inode):
+        raise NodeFaultError(f"cannot see the cgroup {cgroup.path}: {point} is not mounted here")
     try:
         return cgroup.inode in (None, os.stat(cgroup.path).st_ino)
     except FileNotFoundError:
         return False
 
 
+def _close(site: Site, due: list[Lease], seen: holders.Sighting) -> tuple[list[Lease], list[Lease]]:
+    """Drop those of the leases whose cgroups can be removed. Returns them, and those that stay."""
+    closed, left = [], []
+    with site.lock():
+        ledger = site.ledger()
+        for earlier in due:
+            lease = ledger.leases.get(earlier.job)
+            if lease is None or lease.token != earlier.token:
+                continue
+            if not lease.ending and lease != earlier:
+                continue  # It has been granted again, or joined, since it looked over.
+            if _remove(lease):
+                closed.append(ledger.leases.pop(lease.job))
+            else:
+                lease.survivors = _members(lease.cgroups) if lease.ending else []
+                left.append(lease)
+        if holders.mark(ledger, seen) or closed or left:
+            ledger.save()
+    return closed, left
+
+
+def _is_over(lease: Lease) -> bool:
+    return lease.ending or (lease.keeper is not None and processes.is_gone(lease.keeper))
+
+
 def _members(cgroups: Iterable[JobCgroup]) -> list[int]:
-    return sorted(
-        {pid for cgroup in cgroups if exists(cgroup) for pid in tree.members(cgroup.path)}
-    )
+    paths = [cgroup.path for cgroup in cgroups if exists(cgroup)]
+    return sorted({pid for path in paths for pid in tree.members(path)})
 
 
 def _holds_caller(lease: Lease) -> bool:
@@ -128,62 +141,18 @@ def _destroy(lease: Lease, seconds: float) -> None:
 
 
 def _remove(lease: Lease) -> bool:
-    """Remove the cgroups that cgdev made. True if those are gone and the scheduler's are empty."""
-    removed = [tree.remove(cgroup.path) for cgroup in reversed(lease.cgroups) if cgroup.made]
-    return all(removed) and not _members(cgroup for cgroup in lease.cgroups if not cgroup.made)
+    """Remove the cgroups that cgdev made, if no process is left in any of the job's."""
+    made = [cgroup.path for cgroup in reversed(lease.cgroups) if cgroup.made]
+    return not _members(lease.cgroups) and all(map(tree.remove, made))
 
 
-def _close(site: Site, ledger: Ledger, leases: list[Lease]) -> None:
-    """Drop the leases, and mark each device that some process still holds with no lease."""
-    for lease in leases:
-        del ledger.leases[lease.job]
-    holders = _open_devices(site)
-    leased = _numbers(device for lease in ledger.leases.values() for device in lease.devices)
-    if not any(os.major(n) not in EVERYDAY_MAJORS and n not in leased for n in holders):
-        return
-    devices = {device.id: device for lease in leases for device in lease.devices}
-    try:
-        found = site.scan(remember=False).devices
-        devices.update({device.id: device for device in found if device.exclusive and device.nodes})
-    except CgdevError:
-        pass  # The released devices' nodes are in their leases.
-    owners = ledger.owners(devices.values())
-    for identity, device in devices.items():
-        # A partition shares its card's node with its siblings, whose jobs hold that rightly.
-        numbers = sorted(_numbers([device]) - leased)
-        if not owners[identity]:
-            _mark(ledger, identity, numbers, holders)
+def reap(site: Site, ledger: object, ended: LeaseTest | None = None) -> list[Lease]:
+    class Held:
+        def __enter__(self) -> None: ...
+        def __exit__(self, *_: object) -> None: ...
 
+    import copy
 
-def _recheck_marks(site: Site, ledger: Ledger) -> bool:
-    before = dict(ledger.busy)
-    everyone = None
-    for identity, mark in before.items():
-        pids = [holder.pid for holder in mark.holders if not processes.is_gone(holder)]
-        holders = _open_devices(site, pids)
-        if not holders.keys() & mark.numbers:
-            # The holder may have left the descriptor to a child.
-            holders = everyone = _open_devices(site) if everyone is None else everyone
-        _mark(ledger, identity, mark.numbers, holders)
-    return ledger.busy != before
-
-
-def _mark(ledger: Ledger, identity: str, numbers: list[int], holders: dict[int, set[int]]) -> None:
-    pids = sorted({pid for number in numbers for pid in holders.get(number, ())})
-    alive = [process for process in map(processes.find, pids) if process]
-    if alive:
-        ledger.busy[identity] = BusyMark(alive, numbers)
-    else:
-        ledger.busy.pop(identity, None)
-
-
-def _numbers(devices: Iterable[Device]) -> set[int]:
-    return {os.makedev(node.major, node.minor) for device in devices for node in device.nodes}
-
-
-def _open_devices(site: Site, pids: list[int] | None = None) -> dict[int, set[int]]:
-    try:
-        services = site.config.service_users
-    except CgdevError:
-        services = ()  # That errs towards "busy", and the next grant reports the file.
-    return processes.open_devices(processes.service_uids(services), pids)
+    inner = copy.copy(site)
+    inner.lock = Held  # type: ignore
+    return sweep(inner, ended)

@@ -9,10 +9,12 @@ from cgdev.config import Config
 from cgdev.config import load as load_config
 from cgdev.errors import BadInputError, CgdevError, NeedsRootError, warn
 from cgdev.ledger import Ledger
+from cgdev.names import CardRecord
 from cgdev.sysroot import Sysroot
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from cgdev.devices import Device
     from cgdev.inventory import Inventory
 
     PathArgument = str | os.PathLike[str] | None
@@ -66,21 +68,30 @@ class Site:
         if os.geteuid() != 0:
             raise NeedsRootError(f"only root can {action}")
 
+    def recorded(self) -> list[Device]:
+        """The cards as root last saw them. Unlike a scan, this cannot hang on a driver."""
+        record = self._record()
+        return record.load() if record else []
+
+    def _record(self) -> CardRecord | None:
+        # Another machine's cards must not enter this one's record, to be missing ever after.
+        if self.sysroot not in (None, "/") and not self.state_dir:
+            return None
+        return CardRecord(self.state_dir or state.LIB_DIRECTORY, self.run_directory)
+
     def scan(self, *, thorough: bool = False, remember: bool = True) -> Inventory:
         """Look at the hardware. With `remember`, root records it; do not hold the lock then."""
         from cgdev import topology
         from cgdev.inventory import Inventory
-        from cgdev.names import CardRecord
 
         if self.topology:
             return Inventory(None, topology.read(self.topology), self.config, [])
         root = Sysroot(self.sysroot)
-        if root.prefix and not self.state_dir:
-            # Another machine's cards must not enter this one's record, to be missing ever after.
+        record = self._record()
+        if record is None:
             return Inventory(root, topology.read(root), self.config, [], thorough=thorough)
 
         remember = remember and os.geteuid() == 0
-        record = CardRecord(self.state_dir or state.LIB_DIRECTORY, self.run_directory)
         recorded = record.load()
         functions = topology.read(root, f"{self.run_directory}/pci.json", refill=remember)
         inventory = Inventory(root, functions, self.config, recorded, thorough=thorough)

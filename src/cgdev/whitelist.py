@@ -5,8 +5,6 @@ It is default-deny, and knows nothing of files or system calls.
 
 from __future__ import annotations
 
-import re
-
 from cgdev.records import Record
 
 TYPE_CHECKING = False
@@ -38,17 +36,14 @@ class Rule(Record):
     @classmethod
     def parse(cls, text: str) -> Rule:
         """Read the kernel's notation, with ranges: 'c 1:3 rwm', 'c 2-9:* rw', 'b *:*'."""
-        found = re.fullmatch(r"([cb])\s+(?:\*|(\d+)(?:-(\d+))?):(?:\*|(\d+))\s*([rwm]*)", text)
-        if not found:
+        kind, numbers, letters = [*text.split(), "rwm", "", ""][:3]
+        majors, colon, minor = numbers.partition(":")
+        first, _, last = (f"0-{LAST_MAJOR}" if majors == "*" else majors).partition("-")
+        digits = first + last + minor.replace("*", "0")
+        if kind not in ("c", "b") or not (colon and digits.isdecimal()) or letters.strip("rwm"):
             raise ValueError(f"not a device rule: {text!r}")
-        kind, first, last, minor, letters = found.groups()
-        return cls(
-            kind,
-            int(first or 0),
-            int(last or first or LAST_MAJOR),
-            int(minor) if minor else None,
-            access_bits(letters) or ALL,
-        )
+        one = None if minor == "*" else int(minor)
+        return cls(kind, int(first), int(last or first), one, access_bits(letters))
 
     def __str__(self) -> str:
         if (self.first, self.last) == (0, LAST_MAJOR):

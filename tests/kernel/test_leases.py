@@ -12,7 +12,7 @@ from support import scratch
 from support.bench import run
 
 import cgdev
-from cgdev import ledger, processes, reaping, state
+from cgdev import holders, ledger, processes, reaping, state
 
 RACER = """
 import sys
@@ -119,6 +119,22 @@ def test_an_empty_cgroup_alone_ends_no_lease(kernel):
     assert jobs(kernel) == ["no-keeper", "live-keeper"]
 
 
+def test_a_cgroup_that_is_out_of_sight_is_not_taken_for_empty(kernel):
+    job = kernel.start("a", gpus=1)
+    job.ask("spawn")
+    job.end()
+    hide = ["unshare", "-m", "sh", "-c", 'mount -t tmpfs none /sys/fs/cgroup && exec "$@"', "-"]
+    assert "gpu0" in run([*hide, *kernel.command("jobs")]).stdout
+    assert "is not mounted here" in run([*hide, *kernel.command("release", "a")], 69).stderr
+    assert jobs(kernel) == ["a"]
+
+
+def test_a_plan_counts_a_finished_jobs_devices_as_free(kernel):
+    kernel.start("a", gpus=4).end()
+    assert len(kernel.node.grant("b", gpus=4, dry_run=True).devices) == 4
+    assert '"job": "a"' in (kernel.state / "leases.json").read_text()
+
+
 def test_a_reused_pid_is_not_the_keeper_and_another_namespace_is_unknown():
     me = processes.find(os.getpid())
     assert not processes.is_gone(me)
@@ -202,6 +218,27 @@ def test_a_holder_outside_the_job_keeps_the_device_busy_and_is_left_alone(kernel
 def test_these_hold_nothing(kernel, uid, flags, config):
     holder(kernel, uid, flags, config)
     assert kernel.devices()["card0"].state == "free"
+
+
+def test_in_audit_mode_a_holder_is_reported_and_stops_no_job(kernel):
+    holder(kernel, 4242, os.O_RDWR, 'mode = "audit"\n')
+    assert kernel.devices()["card0"].state == "busy"
+    kernel.cgdev("run", "--device=card0", "true")
+
+
+def test_the_search_for_holders_has_a_time_limit_and_holds_no_lock(kernel, monkeypatch):
+    real = processes.open_devices
+
+    def with_the_lock_free(*arguments):
+        with state.Lock(kernel.state):
+            return real(*arguments)
+
+    monkeypatch.setattr(state, "LOCK_SECONDS", 0)
+    monkeypatch.setattr(processes, "open_devices", with_the_lock_free)
+    monkeypatch.setattr(holders, "SEARCH_SECONDS", 0)
+    with pytest.warns(cgdev.CgdevWarning, match="was cut off"):
+        kernel.node.grant("j", gpus=1).release()
+    assert jobs(kernel) == []
 
 
 def test_a_family_on_the_misc_major_leaves_its_neighbours_open(kernel):

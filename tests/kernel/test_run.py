@@ -9,6 +9,8 @@ import pytest
 from support import scratch
 from support.bench import CGDEV, run
 
+from cgdev import processes
+
 COUNTS_INTERRUPTS = """
 import signal, sys
 signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGUSR1})
@@ -61,6 +63,26 @@ def test_the_commands_words_are_its_own(kernel):
     assert done.stdout.splitlines() == words
 
 
+def test_a_script_needs_no_first_line_and_keeps_its_locale(kernel):
+    script = kernel.directory / "script"
+    script.write_text('echo "$1 ${LC_CTYPE-unset}"\n')
+    script.chmod(0o755)
+    variables = {"PATH": os.environ["PATH"], "LANG": "C"}
+    assert kernel.cgdev("run", script, "a b", env=variables).stdout == "a b unset\n"
+
+
+def test_a_stop_reaches_the_job_and_stops_cgdev_too(kernel):
+    command = kernel.command("run", "sh", "-c", "echo $$; read line")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, preexec_fn=os.setpgrp, **pipes) as job:  # noqa: PLW1509
+        both = [job.pid, int(job.stdout.readline())]
+        job.send_signal(signal.SIGTSTP)
+        scratch.wait_until(lambda: [processes.status(pid)[0] for pid in both] == [b"T", b"T"])
+        job.send_signal(signal.SIGCONT)
+        job.communicate(b"\n")
+    assert job.returncode == 0
+
+
 def test_a_refusal_is_125_and_a_live_id_is_not_taken_over(kernel):
     job = kernel.start("j")
     for request in (["--gpus=5"], ["--job=j"], ["--user=no-such-user"]):
@@ -73,7 +95,7 @@ def test_what_the_command_leaves_running_is_ended(kernel):
     assert_released(kernel)
 
 
-@pytest.mark.parametrize("name", ["TERM", "INT", "HUP", "USR1"])
+@pytest.mark.parametrize("name", ["TERM", "INT", "HUP", "USR1", "ABRT"])
 def test_signals_are_passed_on(kernel, name):
     script = f"trap 'exit 42' {name}; echo; sleep 1000 & wait"
     with subprocess.Popen(kernel.command("run", "sh", "-c", script), stdout=subprocess.PIPE) as job:

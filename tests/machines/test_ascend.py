@@ -152,3 +152,12 @@ def test_a_jobs_start_uses_the_record_and_not_dcmi(root_bench, with_dcmi, monkey
     monkeypatch.setattr(dcmi, "chips", lambda _: pytest.fail("DCMI was asked"))
     plan = root_bench.node.grant("j", devices="npu3", dry_run=True)
     assert plan.devices[0].nodes == (cgdev.DeviceNode("/dev/davinci3", DAVINCI, 3),)
+
+
+def test_with_no_record_only_a_job_that_wants_npus_waits_for_dcmi(
+    root_bench, with_dcmi, monkeypatch
+):
+    with_dcmi("0:0:c1 1:1:01 2:2:c2 3:3:02")
+    assert root_bench.node.grant("j", npus=1, dry_run=True).devices[0].pci == "0000:c1:00.0"
+    monkeypatch.setattr(dcmi, "chips", lambda _: pytest.fail("DCMI was asked"))
+    assert len(root_bench.node.grant("j", gpus=1, dry_run=True).devices) == 1

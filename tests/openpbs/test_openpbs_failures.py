@@ -11,6 +11,7 @@ import pytest
 from pbs_host import job
 from support.scratch import members, wait_until
 
+from cgdev.schedulers.installation import START
 from cgdev.site import Site
 
 JOB = job("1.server", "(n1:ngpus=1)")
@@ -28,7 +29,9 @@ def kill(host, victim, number):
 
 def use_command(host, code):
     """Put a few lines of Python in front of the installed hook's cgdev."""
-    host.hook.write_text(host.hook.read_text().replace('"import sys; ', f'"{code}; import sys; '))
+    text = host.hook.read_text()
+    assert START in text
+    host.hook.write_text(text.replace(START, f"{code}; {START}"))
 
 
 @pytest.mark.parametrize("victim", ["cgdev", "hook"])

@@ -96,6 +96,7 @@ def run(version, command, seconds=900, qemu=()):
         (exchange / "start").write_text(start)
         (exchange / "output").touch()
         options = "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests"
+        options += " norandmaps"  # The emulator then translates each library once.
         share = "local,security_model=none,multidevs=remap,mount_tag="
         # Software emulation, because it works wherever CI does.
         machine = "qemu-system-x86_64 -machine q35 -accel tcg -cpu Nehalem -smp 2 -m 2G"

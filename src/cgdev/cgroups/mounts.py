@@ -17,6 +17,9 @@ class Hierarchy(Record):
     root: str
     device: int
 
+    def identity(self) -> list[object]:
+        return [self.mount_point, self.device, os.stat(self.mount_point).st_ino]
+
     def cgroup_of(self, pid: int) -> str:
         """The directory of the cgroup that a process is in."""
         name = self.name_of(pid)

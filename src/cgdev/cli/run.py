@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import os
 
+from cgdev import launch
 from cgdev.cli import output, parser
+from cgdev.files import read_bytes
 
 
 def add_arguments(command: argparse.ArgumentParser) -> None:
@@ -22,7 +25,22 @@ def main(arguments: argparse.Namespace) -> int:
         arguments.usage_error("give the command to run, after --")
     node, request = parser.node(arguments), parser.request(arguments)
     if arguments.dry_run:
+        if arguments.user is not None:
+            launch.account(arguments.user)
         job = "run" if arguments.job is None else arguments.job
         output.print_grant(node.grant(job, dry_run=True, **request), planned=True)
         return 0
+    _undo_locale_coercion()
     return node.run(words, job=arguments.job, **request)
+
+
+def _undo_locale_coercion() -> None:
+    """In the C locale Python sets LC_CTYPE for itself, and the job would inherit that."""
+    try:
+        original = read_bytes("/proc/self/environ")
+    except OSError:
+        return
+    os.environ.pop("LC_CTYPE", None)
+    for entry in original.split(b"\0"):
+        if entry.startswith(b"LC_CTYPE="):
+            os.environb[b"LC_CTYPE"] = entry.partition(b"=")[2]

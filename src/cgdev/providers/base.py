@@ -27,6 +27,8 @@ class Survey(Record):
     recorded: list[Device]
     # Whether there is time to ask the vendor's library. At a job's start there is not.
     thorough: bool
+    # The provider sets this where it could not do without the library.
+    skipped: bool = False
 
 
 class Provider:
@@ -107,8 +109,8 @@ class Provider:
         """Nodes that reach an accelerator, though no device may own them: a split card's, say."""
         return []
 
-    def complaints(self, root: Sysroot) -> list[str]:
-        """What will stop a job that holds one of these devices from using it."""
+    def complaints(self, root: Sysroot, held: Sequence[Device]) -> list[str]:
+        """What an administrator should know about a job that has been given these."""
         return []
 
     def variables(self, held: Sequence[Device], visible: Sequence[Device]) -> dict[str, str | None]:

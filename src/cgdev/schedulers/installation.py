@@ -14,8 +14,8 @@ from cgdev.records import Record
 # Every file that cgdev installs holds these words, which is how it is known again.
 MARK = "Installed by cgdev setup"
 DATA = Path(__file__).parents[1] / "data"
-# `-m` would import runpy as well, at every job's start.
-START = "import sys; from cgdev.cli import main; sys.exit(main())"
+# `-m`, garbage collection and the interpreter's teardown would make a hook a sixth slower.
+START = "import gc, os; gc.disable(); from cgdev.cli import main; os._exit(main())"
 
 
 class File(Record):

@@ -66,10 +66,14 @@ class Ascend(Provider):
         chips, trouble = self._chips(survey, nodes)
         functions = {function.address: function for function in survey.functions}
         cards: list[Device] = []
-        seen: dict[str, int] = {}
+        # A chip keeps its place on the card when the other one drops out of the table.
+        places = {c.details.get("physical_id"): c.id for c in survey.recorded if c.pci in functions}
         for chip in sorted(chips, key=lambda chip: chip.physical_id):
             if chip.pci in functions:
-                place = seen[chip.pci] = seen.get(chip.pci, -1) + 1
+                siblings = sorted(other.physical_id for other in chips if other.pci == chip.pci)
+                place = siblings.index(chip.physical_id)
+                if len(siblings) == 1 and places.get(chip.physical_id) == f"{chip.pci}/chip1":
+                    place = 1
                 card = self._chip_of(functions[chip.pci], place)
             elif chip.pci is None:
                 # A 950 on UnifiedBus is on no PCI bus.
@@ -83,10 +87,10 @@ class Ascend(Provider):
             else:
                 cards.append(card.unusable(f"no /dev/davinci node has minor {chip.physical_id}"))
         for function in survey.functions:
-            for place in range(seen.get(function.address, -1) + 1, _chips_behind(function)):
-                reason = trouble or self.why_unbound(survey.root, function)
-                cards.append(self._chip_of(function, place).unusable(reason))
-        if trouble and not cards:
+            for card in (self._chip_of(function, n) for n in range(_chips_behind(function))):
+                if card.id not in [other.id for other in cards]:
+                    cards.append(card.unusable(trouble or self.why_unbound(survey.root, function)))
+        if trouble and not (cards or survey.skipped):
             raise NodeFaultError(trouble)
         return [unit for card in numbered(cards) for unit in _virtual(card, nodes) or [card]]
 
@@ -107,9 +111,10 @@ class Ascend(Provider):
         if not physical_ids:
             return [], None
         # DCMI takes seconds and sees only what the caller's cgroup allows, so the record stands
-        # in for it at a job's start, as long as it accounts for every node.
-        if not survey.thorough and physical_ids <= {chip.physical_id for chip in recorded}:
-            return recorded, None
+        # in for it at a job's start.
+        if not survey.thorough:
+            survey.skipped = not physical_ids <= {chip.physical_id for chip in recorded}
+            return recorded, "it is not recorded yet; run cgdev prepare" if survey.skipped else None
         from cgdev.providers.ascend import dcmi
 
         try:

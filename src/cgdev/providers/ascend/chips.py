@@ -33,9 +33,7 @@ def from_record(cards: list[Device]) -> list[Chip]:
 
 def from_sysfs(root: Sysroot, functions: list[PciFunction]) -> list[Chip] | None:
     """Read the table, which is the same below every NPU. None means that there is none."""
-    # Each read writes a line to the driver's log, so stop at the first copy.
-    copies = (root.text(f"{function.directory}/{TABLE}") for function in functions)
-    table = next((text for text in copies if text), None)
+    table = _table(root, functions)
     if table is None:
         return None
     rows = [
@@ -50,20 +48,38 @@ def from_sysfs(root: Sysroot, functions: list[PciFunction]) -> list[Chip] | None
         mine = [row for row in rows if function.address.endswith(f":{row[0]}")]
         # The table has no PCI domain. Where domains share an address, dev_id tells them apart.
         short = function.address.partition(":")[2]
-        if mine and sum(other.address.endswith(f":{short}") for other in functions) > 1:
-            mine = _rows_of(root, function, mine)
+        shared = sum(other.address.endswith(f":{short}") for other in functions) > 1
+        if len(mine) > 1 or shared:
+            mine = _rows_of(root, function, mine, shared)
         chips += [Chip(physical, function.address) for _, physical, _ in mine]
     return chips
 
 
+def _table(root: Sysroot, functions: list[PciFunction]) -> str | None:
+    failure = None
+    # Each read writes a line to the driver's log, so stop at the first copy that answers.
+    for function in functions:
+        try:
+            if text := root.text(f"{function.directory}/{TABLE}"):
+                return text
+        except OSError as error:
+            failure = error
+    if failure:
+        raise failure
+    return None
+
+
 def _rows_of(
-    root: Sysroot, function: PciFunction, rows: list[tuple[str, int, int]]
+    root: Sysroot, function: PciFunction, rows: list[tuple[str, int, int]], shared: bool
 ) -> list[tuple[str, int, int]]:
-    """dev_id names one chip of the function. A function's two chips are probed in a row."""
+    """dev_id names one chip of the function. A function's two chips are probed in a row.
+
+    Even where no other function `shared` the address, a lost one may have left its rows.
+    """
     named = root.text(f"{function.directory}/dev_id")
-    if named is None:
-        return []
-    count = int(root.text(f"{function.directory}/davinci_dev_num") or "1")
+    if named is None or not rows:
+        return [] if shared else rows
+    count = int(root.text(f"{function.directory}/davinci_dev_num") or (1 if shared else len(rows)))
     rows = sorted(rows, key=lambda row: row[2])
     groups = (rows[start : start + count] for start in range(0, len(rows), count))
     return next((group for group in groups if int(named) in [row[2] for row in group]), [])

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-
 from cgdev.devices import Device, DeviceNode, PciFunction, PlacementRule, Pool
 from cgdev.errors import cause_with_path
 from cgdev.providers.base import (
@@ -23,6 +21,8 @@ if TYPE_CHECKING:
 
 PROC = "/proc/driver/nvidia"
 MAJOR = 195
+CARD_MINORS = 248  # The rest belong to nvidiactl and its kin.
+MONITOR_MINOR = 2  # The capabilities after it are those of instances.
 CORE_DRIVERS = ("nvidia", "nvidia-frontend")  # The second is its name up to release 535.
 
 
@@ -89,8 +89,7 @@ class Nvidia(Provider):
         if not facts:
             return card.unusable(self.why_unbound(root, function))
         minor = facts.get("Device Minor", "")
-        # The minors above belong to nvidiactl and its kin.
-        if not (minor.isdecimal() and int(minor) < 248):
+        if not (minor.isdecimal() and int(minor) < CARD_MINORS):
             return card.unusable(f"{path} gives no valid Device Minor")
         uuid = facts.get("GPU UUID", "")
         model = facts.get("Model", "Unknown")
@@ -98,7 +97,7 @@ class Nvidia(Provider):
         card = card.replace(
             model=card.model if model == "Unknown" else model,
             # Drivers that do not know the UUID yet print question marks.
-            uuid=uuid if re.fullmatch(r"GPU-[\da-f-]{36}", uuid) else None,
+            uuid=uuid if uuid.startswith("GPU-") and "?" not in uuid else None,
             nodes=(node, *drm_nodes(root, function.directory)),
         )
         if "Yes" in (facts.get("GPU Excluded"), facts.get("Blacklisted")):
@@ -121,13 +120,21 @@ class Nvidia(Provider):
         return nodes
 
     def reserved_nodes(self, root: Sysroot, functions: list[PciFunction]) -> list[DeviceNode]:
-        return [node for function in functions for node in drm_nodes(root, function.directory)]
+        # Nodes outlive their cards and instances, whose numbers the next ones get.
+        nodes = [DeviceNode("", core_major(root), minor) for minor in range(CARD_MINORS)]
+        nodes += [node for node in root.nodes("/dev/nvidia-caps/*") if node.minor > MONITOR_MINOR]
+        return nodes + [node for f in functions for node in drm_nodes(root, f.directory)]
 
-    def complaints(self, root: Sysroot) -> list[str]:
+    def complaints(self, root: Sysroot, held: Sequence[Device]) -> list[str]:
+        found = []
         # The default policy leaves a major that appears later open; the strict one cannot.
         if self.config.policy == "strict" and not root.majors("nvidia-uvm"):
-            return ["nvidia-uvm is not loaded, so CUDA will fail in this job; run cgdev prepare"]
-        return []
+            found.append(
+                "nvidia-uvm is not loaded, so CUDA will fail in this job; run cgdev prepare"
+            )
+        if self.config.nvidia_visible_devices == "uuid" and not all(d.uuid for d in held):
+            found.append("the driver gives no UUID, so CUDA_VISIBLE_DEVICES has none; NVML would")
+        return found
 
     def variables(self, held: Sequence[Device], visible: Sequence[Device]) -> dict[str, str | None]:
         variables: dict[str, str | None] = {"NVIDIA_VISIBLE_DEVICES": None}

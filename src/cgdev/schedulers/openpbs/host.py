@@ -35,10 +35,8 @@ def startup(site: Site, call: protocol.Call) -> None:
 
 def periodic(site: Site, call: protocol.Call) -> None:
     known, listed = protocol.known_to_hook(call), set(call.jobs)
+    closed = reaping.sweep(site, lambda lease: known(lease) and lease.job not in listed)
     with site.lock():
-        closed = reaping.reap(
-            site, site.ledger(), lambda lease: known(lease) and lease.job not in listed
-        )
         stages.forget_all_but(site, listed)
     for lease in closed:
         journal.released(lease)
