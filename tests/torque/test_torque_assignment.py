@@ -88,11 +88,11 @@ def test_torque_counts_one_family_and_whole_cards(root_bench):
     assert devices[first].pci == "0000:18:00.0"
 
 
-def test_a_lost_card_gives_way_to_the_one_that_took_its_minor(root_bench):
+def test_a_lost_card_gives_way_to_the_one_that_took_its_number(root_bench):
     root_bench.devices()
     shutil.rmtree(root_bench.machine.root)
     root_bench.empty_machine().nvidia_gpu("0000:86:00.0", 0)
-    assert names_of(root_bench, [0]) == ["gpu2"]
+    assert names_of(root_bench, [0]) == names_of(root_bench, [0], "vendor_index") == ["gpu2"]
     with pytest.raises(NodeFaultError, match="GPU 7, but no GPU here has that minor"):
         names_of(root_bench, [7])
 

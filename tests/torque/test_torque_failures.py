@@ -66,8 +66,8 @@ def test_a_killed_hook_requeues_and_a_killed_wrapper_ends_the_job(one_mom, numbe
 def test_a_prologue_that_dies_between_lease_and_rules_leaves_no_job_unconfined(mom):
     # The hook kills its wrapper and itself at its first attempt to write rules.
     die = "lambda *_: [os.kill(p, 9) for p in (os.getsid(0), os.getpid())]"
-    patch = f"import os, cgdev.cgroups as c; c.apply = c.narrow = {die}; import sys;"
-    mom.edit("import sys;", patch)
+    patch = f"import os, cgdev.cgroups as c; c.apply = c.narrow = {die}"
+    mom.patch(patch)
     job = Job(mom, "1.server", [0]).start()
     assert job.opens(shell=True) == {"nvidia0"}
     assert Job(mom, "2.server", SISTER).start().opens() == {"nvidia1"}
@@ -82,7 +82,7 @@ def test_a_hook_that_hangs_is_killed_and_the_job_requeued(one_mom):
 
 
 def test_a_broken_install_does_not_destroy_the_job(one_mom):
-    one_mom.edit("import sys;", "import no_such_module;")
+    one_mom.patch("import no_such_module")
     Job(one_mom, gpus=[0]).start(status=2)
     Job(one_mom, gpus=SISTER).start(status=2)
 
@@ -147,6 +147,18 @@ def test_a_sister_requeues_an_impossible_request_only_once(one_mom):
     assert len(Job(one_mom, gpus=SISTER, gres="npu:4").start().opens()) == 5
 
 
+def test_a_sisters_refusal_does_not_leave_the_node_marked_as_failed(one_mom):
+    momctl = one_mom.home / "momctl"
+    momctl.write_text('#!/bin/sh\necho "$@" > "$0.new"; mv "$0.new" "$0.call"\n')
+    momctl.chmod(0o755)
+    Job(one_mom, "1.server", gres="npu:4").start()
+    job = Job(one_mom, "2.server", SISTER, gres="npu:1")
+    job.script_variables["PATH"] += f":{one_mom.home}"
+    job.start(status=2)
+    wait_until(Path(f"{momctl}.call").exists)
+    assert Path(f"{momctl}.call").read_text() == "-q clearmsg\n"
+
+
 def test_a_sister_that_cannot_ask_the_server_requeues_only_gpu_jobs(one_mom):
     Job(one_mom, "1.server", SISTER).start()
     assert "PBS_O_WORKDIR" not in Path(f"{one_mom.qstat}.env").read_text()
@@ -159,6 +171,6 @@ def test_a_sister_that_cannot_ask_the_server_requeues_only_gpu_jobs(one_mom):
 
 @pytest.mark.parametrize("mom", [True], indirect=True)
 def test_a_sister_undoes_a_lease_that_it_cannot_enforce(mom):
-    mom.edit("import sys;", "import cgdev.cgroups as c; c.narrow = None; import sys;")
+    mom.patch("import cgdev.cgroups as c; c.narrow = None")
     Job(mom, gpus=SISTER, gres="npu:1").start(status=2)
     assert mom.leases() == {}

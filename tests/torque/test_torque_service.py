@@ -97,8 +97,8 @@ def test_silent_and_garrulous_callers_delay_no_one(new_mom):
 
 def test_a_silent_caller_is_dropped_in_the_end(new_mom):
     mom = new_mom()
-    patch = "import cgdev.schedulers.torque.service as s; s.SILENT_SECONDS = 0; import sys;"
-    mom.edit("import sys;", patch, names=["cgdev-service"])
+    patch = "import cgdev.schedulers.torque.service as s; s.SILENT_SECONDS = 0"
+    mom.patch(patch, names=["cgdev-service"])
     with contextlib.ExitStack() as stack:
         assert is_closed(connect(mom.serve(), stack))
 

@@ -62,12 +62,15 @@ class Mom:
     def install(self):
         self.bench.cgdev("setup", "torque", "--install", self.priv)
         (self.priv / "config").write_text(f"$job_starter {self.starter}\n")
-        redirect = (
-            f'import cgdev.schedulers.journal as j; j.SOCKET = "{self.home}/log"; import sys;'
-        )
-        self.edit("import sys;", redirect, names=(*SCRIPTS, "cgdev-service"))
+        redirect = f'import cgdev.schedulers.journal as j; j.SOCKET = "{self.home}/log"'
+        self.patch(redirect, names=(*SCRIPTS, "cgdev-service"))
         self.edit("pause=3", "pause=0")
         self.edit("timeout 2 logger", f"timeout 2 logger -u {self.home}/log")
+
+    def patch(self, code, names=SCRIPTS):
+        """Have the hook run some Python first."""
+        start = "from cgdev.cli import main;"
+        self.edit(start, f"{code}; {start}", names)
 
     def edit(self, old, new, names=SCRIPTS):
         for name in names:

@@ -7,6 +7,7 @@ The service keeps no state, and can be restarted under running jobs.
 
 from __future__ import annotations
 
+import gc
 import os
 import resource
 import selectors
@@ -29,7 +30,7 @@ MOST_WORKERS = 8
 SILENT_SECONDS = 10.0
 WORKER_SECONDS = 60
 SYSTEMD_SOCKET = 3
-# Its own, and a pipe from each worker.
+# For the service's own files, and a pipe from each worker.
 SPARE_DESCRIPTORS = 32
 
 
@@ -43,6 +44,7 @@ class Connection(Record):
 
 def serve(site: Site, mom_priv: str) -> int:
     site.insist_on_control("run the join service")
+    gc.enable()  # Hooks start without it, but this one lives long.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     try:
         site.scan(remember=False)  # Import once what the workers need.
