@@ -144,15 +144,3 @@ def _remove(lease: Lease) -> bool:
     """Remove the cgroups that cgdev made, if no process is left in any of the job's."""
     made = [cgroup.path for cgroup in reversed(lease.cgroups) if cgroup.made]
     return not _members(lease.cgroups) and all(map(tree.remove, made))
-
-
-def reap(site: Site, ledger: object, ended: LeaseTest | None = None) -> list[Lease]:
-    class Held:
-        def __enter__(self) -> None: ...
-        def __exit__(self, *_: object) -> None: ...
-
-    import copy
-
-    inner = copy.copy(site)
-    inner.lock = Held  # type: ignore
-    return sweep(inner, ended)

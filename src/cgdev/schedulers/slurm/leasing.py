@@ -157,9 +157,8 @@ def _reap_forgotten(site: Site, job: Job, setting: Setting, given: set[str]) -> 
 
 
 def _reap(site: Site, is_over: Callable[[Lease], bool]) -> None:
-    with site.lock():
-        for lease in reaping.reap(site, site.ledger(), is_over):
-            journal.released(lease)
+    for lease in reaping.sweep(site, is_over):
+        journal.released(lease)
 
 
 def _insist_on_step_cgroups(conf: Conf, version: int) -> None:
