@@ -6,10 +6,10 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support import guest, scratch
-from support.bench import CGDEV, run
 
 import cgdev
+from support import guest, scratch
+from support.bench import CGDEV, run
 
 SITE = '[family.virtio]\nkind = "gpu"\npci = ["1af4:1050"]\nnodes = ["drm/*"]\n'
 

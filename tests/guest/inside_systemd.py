@@ -5,9 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from support import guest, scratch
-
 import cgdev
+from support import guest, scratch
 
 UNITS = Path("/run/systemd/system")
 # Real boots have these; here they would only cost minutes of emulation.

@@ -1,9 +1,9 @@
 """Cards are lost, and drivers reload or fail, while jobs hold leases. No node gets two owners."""
 
 import pytest
-from support import families
 
 import cgdev
+from support import families
 
 NVIDIA = {"nvidiactl", "nvidia-uvm"}
 pytestmark = pytest.mark.filterwarnings("ignore::cgdev.CgdevWarning")

@@ -5,11 +5,11 @@ import os
 import subprocess
 
 import pytest
-from support import scratch
-from support.bench import CGDEV, run
 
 import cgdev
 from cgdev.cli import main
+from support import scratch
+from support.bench import CGDEV, run
 
 BAD_INPUT = [
     (["grant", "j", "--device=gpu9,npu9"], "unknown device 'gpu9', 'npu9'; this node has gpu0"),

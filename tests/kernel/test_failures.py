@@ -6,11 +6,11 @@ import re
 import shutil
 
 import pytest
-from support import scratch
-from support.bench import run
 
 import cgdev
 from cgdev.cgroups import bpf
+from support import scratch
+from support.bench import run
 
 STEPS = "/^(write|bpf|mkdir(at)?|rename(at2?)?|f?chmod(at)?|flock)$"
 

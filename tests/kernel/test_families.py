@@ -3,10 +3,10 @@
 import resource
 
 import pytest
-from support import families
 
 import cgdev
 from cgdev.demo.machine import DAVINCI
+from support import families
 
 NVIDIA = {"nvidiactl", "nvidia-uvm"}
 MANAGER = "infiniband/rdma_cm"

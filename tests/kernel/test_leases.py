@@ -8,11 +8,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import scratch
-from support.bench import run
 
 import cgdev
 from cgdev import holders, ledger, processes, reaping, state
+from support import scratch
+from support.bench import run
 
 RACER = """
 import sys

@@ -7,13 +7,13 @@ import subprocess
 import sys
 
 import pytest
-from support import filters, scratch
 
 import cgdev
 from cgdev import node
 from cgdev.cgroups import bpf, program, v1
 from cgdev.site import Site
 from cgdev.whitelist import Rule, Whitelist
+from support import filters, scratch
 
 ONLY_V1 = pytest.mark.parametrize("version", [1], ids=["v1"])
 ONLY_V2 = pytest.mark.parametrize("version", [2], ids=["v2"])

@@ -2,10 +2,10 @@ import os
 import stat
 
 import pytest
-from support import families
 
 from cgdev import CgdevWarning
 from cgdev.demo.machine import DAVINCI
+from support import families
 
 NVIDIA = {"nvidiactl", "nvidia-uvm"}
 ASCEND = {"davinci_manager", "devmm_svm", "hisi_hdc"}

@@ -6,10 +6,10 @@ import subprocess
 import sys
 
 import pytest
-from support import scratch
-from support.bench import CGDEV, run
 
 from cgdev import processes
+from support import scratch
+from support.bench import CGDEV, run
 
 COUNTS_INTERRUPTS = """
 import signal, sys

@@ -3,11 +3,11 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support import scratch
 
 import cgdev
 from cgdev.demo.machine import DAVINCI
 from cgdev.providers.ascend import dcmi
+from support import scratch
 
 BUSES_OF_A_910A = ["61", "db", "b2", "3e", "60", "da", "b1", "3d"]
 

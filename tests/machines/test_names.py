@@ -3,10 +3,10 @@
 import shutil
 
 import pytest
-from support import families
 
 import cgdev
 from cgdev import state
+from support import families
 
 
 def addresses(bench):

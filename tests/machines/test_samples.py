@@ -10,13 +10,13 @@ from itertools import combinations
 from xml.etree import ElementTree
 
 import pytest
-from support import families
-from support.bench import CGDEV, run
 
 import cgdev
 from cgdev import placement
 from cgdev.devices import Request
 from cgdev.site import Site
+from support import families
+from support.bench import CGDEV, run
 
 MACHINES = [
     "aws-g4dn-metal-8xt4.xml",

@@ -3,12 +3,12 @@ import shutil
 import subprocess
 
 import pytest
-from support import families
-from support.bench import CGDEV, run
 
 import cgdev
 from cgdev import topology
 from cgdev.sysroot import Sysroot
+from support import families
+from support.bench import CGDEV, run
 
 
 def summary(devices):

@@ -5,10 +5,10 @@ import os
 import struct
 
 import pytest
-from support import families
 
 import cgdev
 from cgdev.providers import neuron
+from support import families
 
 SELECTORS = ["ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"]
 

@@ -1,9 +1,9 @@
 import pytest
 from pbs_host import Host
-from support.bench import Bench
-from support.scratch import scratch_cgroup
 
 from cgdev.cgroups import mounts
+from support.bench import Bench
+from support.scratch import scratch_cgroup
 
 
 @pytest.fixture

@@ -9,10 +9,10 @@ import socket
 
 import pytest
 from pbs_host import job
-from support.scratch import members, wait_until
 
 from cgdev.schedulers.installation import START
 from cgdev.site import Site
+from support.scratch import members, wait_until
 
 JOB = job("1.server", "(n1:ngpus=1)")
 

@@ -3,6 +3,7 @@
 import pwd
 
 from pbs_host import ALICE, BOB, is_running, job
+
 from support.scratch import cgroup_name, children, members
 
 EVERY_NODE = {f"{family}{number}" for family in ("nvidia", "davinci") for number in range(4)}

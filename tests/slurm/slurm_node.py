@@ -3,12 +3,11 @@
 import os
 import shlex
 
-from support.bench import run
-
 from cgdev.ledger import Ledger
 from cgdev.schedulers.slurm.conf import Conf
 from cgdev.schedulers.slurm.gres import NodeGres
 from cgdev.site import Site
+from support.bench import run
 
 GPUS = "Name=gpu File=/dev/nvidia[0-3]\n"
 NPUS = "Name=npu File=/dev/davinci[0-3]\n"

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from slurm_node import SlurmNode
+
 from support import families
 from support.bench import CGDEV, run
 

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from slurm_node import GPUS, NPUS, SlurmNode
-from support import families
 
 from cgdev.errors import ConfigError, NodeFaultError
 from cgdev.schedulers.slurm import controller, hostlist
 from cgdev.schedulers.slurm.conf import Conf
+from support import families
 
 BY_MINOR = ["gpu1", "gpu3", "gpu0", "gpu2"]
 BY_BUS = ["gpu0", "gpu1", "gpu2", "gpu3"]

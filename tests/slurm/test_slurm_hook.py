@@ -7,13 +7,13 @@ import sys
 
 import pytest
 from slurm_node import GPUS, NPUS, SlurmNode, variables
-from support import families, filters, scratch
-from support.bench import run
 
 from cgdev.cgroups import bpf
 from cgdev.errors import CgdevWarning
 from cgdev.schedulers import slurm as hook
 from cgdev.schedulers.slurm import leasing
+from support import families, filters, scratch
+from support.bench import run
 
 one_version = pytest.mark.parametrize("version", [2], ids=["v2"])
 

@@ -1,7 +1,8 @@
 import pytest
+from torque_rig import Mom
+
 from support.bench import Bench
 from support.scratch import own_cgroup, scratch_cgroup
-from torque_rig import Mom
 
 
 @pytest.fixture

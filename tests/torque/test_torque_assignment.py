@@ -6,7 +6,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import families
 from torque_rig import Job
 
 from cgdev import BadInputError, NodeFaultError
@@ -14,6 +13,7 @@ from cgdev.config import Config
 from cgdev.devices import Request
 from cgdev.schedulers.torque import assignment, mom, qstat
 from cgdev.site import Site
+from support import families
 
 
 @pytest.mark.parametrize(

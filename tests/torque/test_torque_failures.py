@@ -7,8 +7,9 @@ import signal
 from pathlib import Path
 
 import pytest
-from support.scratch import wait_until
 from torque_rig import Job
+
+from support.scratch import wait_until
 
 SISTER = {"nodeb": [0], "nodea": [1]}
 

@@ -9,8 +9,9 @@ import signal
 from pathlib import Path
 
 import pytest
-from support.scratch import children, members, wait_until
 from torque_rig import BOB, Job
+
+from support.scratch import children, members, wait_until
 
 ALL = {f"{name}{number}" for name in ("nvidia", "davinci") for number in range(4)}
 both_builds = pytest.mark.parametrize("mom", [False, True], ids=["plain", "cgroups"], indirect=True)

@@ -9,12 +9,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-from support.bench import run
-from support.scratch import members, wait_until
 from torque_rig import ALICE, BOB, Job
 
 from cgdev.schedulers.torque import admission, service
 from cgdev.site import Site
+from support.bench import run
+from support.scratch import members, wait_until
 
 
 def connect(mom, stack):

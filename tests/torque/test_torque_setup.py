@@ -5,10 +5,10 @@ import shutil
 import subprocess
 
 import pytest
-from support.bench import Bench, run
 from torque_rig import SCRIPTS, Job, Mom
 
 from cgdev.schedulers.torque import setup
+from support.bench import Bench, run
 
 
 @pytest.fixture
