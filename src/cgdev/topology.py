@@ -148,6 +148,8 @@ def _ask_hwloc(sysroot: str, xml: bytes | None) -> list[list[object]]:
         del os.environ[name]
     # Plugins would load vendor libraries and connect to X displays.
     os.environ["HWLOC_PLUGINS_PATH"] = ""
+    # Builds with libxml2 then read a file as those without it do.
+    os.environ["HWLOC_LIBXML"] = "0"
     if xml is None:
         os.environ["HWLOC_COMPONENTS"] = "linux,no_os,stop"
     if sysroot:
