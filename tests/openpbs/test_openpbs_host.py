@@ -47,8 +47,10 @@ def test_periodic_reaps_only_what_pbs_has_lost_and_kills_nothing(any_host):
     assert sorted(os.listdir(stages)) == ["0.server.job", "2.server.job"]
 
 
-@pytest.mark.parametrize("event", ["periodic", "end"])
-def test_a_slow_hook_spares_a_job_that_began_after_it(any_host, event):
+@pytest.mark.parametrize(("event", "rerun"), [("periodic", False), ("end", False), ("end", True)])
+def test_a_slow_hook_spares_a_job_that_began_after_it(any_host, event, rerun):
+    if rerun:
+        any_host.event("begin", job("1.server", "(n1:ngpus=1)"))
     hook = any_host.bench.prober()
     any_host.event("begin", job("1.server", "(n1:ngpus=1)"))
     call = {"hook": hook.pid, "jobs": [], "job": "1.server"}

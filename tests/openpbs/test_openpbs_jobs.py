@@ -1,7 +1,9 @@
 """The shipped hook under a stand-in daemon, with the real kernel confining real processes."""
 
+import os
 import pwd
 
+import pytest
 from pbs_host import ALICE, BOB, is_running, job
 
 from support.scratch import cgroup_name, children, members
@@ -65,6 +67,18 @@ def test_attach_takes_only_a_free_process_of_the_owner(host):
     assert cgroup_name(foreign.pid, host.bench.version) == before
 
 
+def test_attach_takes_no_process_from_a_users_own_cgroup(any_host):
+    mine = job("1.server", "(n1:ngpus=1)")
+    any_host.event("begin", mine)
+    delegated = any_host.bench.parent / "delegated"
+    delegated.mkdir()
+    os.chown(delegated, pwd.getpwnam(ALICE).pw_uid, -1)
+    own = process_of(any_host, ALICE)
+    (delegated / "cgroup.procs").write_text(str(own.pid))
+    assert "a cgroup that is not root's" in any_host.refusal("attach", mine, pid=own.pid)
+    assert members(delegated) == [own.pid]
+
+
 def test_with_no_cgroup_parent_a_job_stays_below_the_daemon(make_host, usual_cgroup):
     host = make_host("n1", *usual_cgroup, lambda bench: bench.options[:-1])
     shell = host.start(job("1.server", "(n1:ncpus=1)"), env={"CUDA_VISIBLE_DEVICES": "3"})
@@ -106,8 +120,9 @@ def test_nothing_starts_in_a_job_that_has_ended(any_host):
     assert any_host.leases() == {}
 
 
-def test_a_rerun_whose_end_was_lost_gets_what_it_asks_now(any_host):
-    leftover = any_host.start(job("1.server", "(n1:ngpus=3)"))
+@pytest.mark.parametrize("earlier", [2, 3])
+def test_a_rerun_whose_end_was_lost_gets_what_it_asks_now(any_host, earlier):
+    leftover = any_host.start(job("1.server", f"(n1:ngpus={earlier})"))
     shell = any_host.start(job("1.server", "(n1:ngpus=2)"))
     assert len(shell.opens) == 2
     assert not is_running(leftover.pid)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
+
 from cgdev import node, processes
-from cgdev.cgroups import tree
+from cgdev.cgroups import mounts, tree
 from cgdev.errors import BadInputError, warn
 from cgdev.files import read_bytes
 from cgdev.schedulers import journal
@@ -21,14 +23,8 @@ def begin(site: Site, call: Call) -> None:
     protocol.answer(audit=site.config.audit)
     if not site.config.audit:
         stages.write(site, call.job, stages.CLOSED)
-    wish = protocol.request(call)
-
-    def outdated(lease: Lease) -> bool:
-        had = (lease.user, lease.request["gpus"], lease.request["npus"])
-        return lease.scheduler == SCHEDULER and had != (call.user, wish.gpus, wish.npus)
-
-    # A rerun whose earlier end was lost. With the same request, it takes the lease over.
-    _release(site, call.job, outdated)
+    # A rerun's earlier end may be lost, or still on its way. It must not find its own lease.
+    _release(site, call.job, _is_ours)
     _grant(site, call)
 
 
@@ -59,6 +55,11 @@ def attach(site: Site, call: Call) -> None:
             raise BadInputError(f"pid {call.pid} is in job {other.job} already")
     if _uids(call.pid) != {lease.uid}:
         raise BadInputError(f"pid {call.pid} does not belong to {lease.user}, the job's owner")
+    # The job's cgroup would lie in a directory whose owner can remove it, and put any tree there.
+    parent = site.cgroup_parent
+    hierarchy = mounts.containing(os.path.realpath(parent)) if parent else mounts.default()
+    if os.stat(hierarchy.cgroup_of(call.pid)).st_uid != 0:
+        raise BadInputError(f"pid {call.pid} is in a cgroup that is not root's")
     node.join(site, call.job, call.pid, lease.token)
 
 
