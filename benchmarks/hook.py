@@ -5,11 +5,14 @@
 This process plays pbs_mom on a stand-in node of 8 GPUs, inside a scratch cgroup. Each round starts
 a job of 2 GPUs beside three that keep running. Everything runs in a fresh virtual environment,
 because a slow .pth file would lengthen the bare start and flatter the ratio.
+
+A job's start is the prologue and then the job starter, whose CPU time includes the join service's.
 """
 
 from __future__ import annotations
 
 import compileall
+import itertools
 import json
 import os
 import statistics
@@ -23,6 +26,7 @@ from pathlib import Path
 import cffi
 
 import cgdev
+from cgdev import processes
 from cgdev.cgroups import mounts, tree
 from cgdev.demo.machine import Machine
 
@@ -77,13 +81,15 @@ def one_job(python: str, home: Path, job: str) -> dict[str, tuple[float, float]]
     return {**times, "epilogue": timed(epilogue, variables)}
 
 
-def measure(python: str, home: Path, parent: str) -> list[dict[str, tuple[float, float]]]:
+def measure(python: str, home: Path, parent: str, config: bool) -> dict[str, list[float]]:
+    """Each step's median on the clock and in CPU time."""
     machine = Machine(home / "sysroot")
     for minor in range(8):
         machine.nvidia_gpu(f"0000:{0x18 + 0x10 * minor:02x}:00.0", minor, numa=minor // 4)
     (home / "aux").mkdir()
     (home / "mom_priv/jobs").mkdir(parents=True)
     (home / "mom_priv/mom.lock").write_text(f"{os.getpid()}\n")
+    (home / "mom_priv/config").write_text(f"$job_starter {home}/mom_priv/cgdev-starter\n")
     node = cgdev.Node(sysroot=machine.root, state_dir=home / "state", cgroup_parent=parent)
     for other in range(3):
         node.grant(f"other{other}", devices=[f"gpu{2 * other}", f"gpu{2 * other + 1}"])
@@ -92,36 +98,50 @@ def measure(python: str, home: Path, parent: str) -> list[dict[str, tuple[float,
         f"--state-dir={home}/state",
         f"--cgroup-parent={parent}",
     ]
+    if config:
+        (home / "cgdev.toml").write_text("[torque]\nmax_npus = 4\n")
+        options.append(f"--config={home}/cgdev.toml")
     setup = [python, "-I", "-m", "cgdev", *options, "setup", "torque", f"--install={home}/mom_priv"]
     subprocess.run(setup, check=True, stdout=subprocess.DEVNULL)
     with subprocess.Popen([home / "mom_priv/cgdev-service"]) as service:
         try:
             while service.poll() is None and not (home / "state/torque.sock").exists():
                 time.sleep(0.01)
-            return [one_job(python, home, f"{number}.server") for number in range(ROUNDS)]
+            before = cpu_with_children(service.pid)
+            rounds = [one_job(python, home, f"{number}.server") for number in range(ROUNDS)]
+            serving = (cpu_with_children(service.pid) - before) / ROUNDS
         finally:
             service.kill()
+    medians = {
+        step: [statistics.median(times[step][kind] for times in rounds) for kind in (0, 1)]
+        for step in rounds[0]
+    }
+    medians["job starter"][1] += serving
+    medians["job's start"] = [a + b for a, b in zip(medians["prologue"], medians["job starter"])]
+    return medians
+
+
+def cpu_with_children(pid: int) -> float:
+    ticks = (processes.status(pid) or [])[11:15]
+    return sum(map(int, ticks)) * 1000 / os.sysconf("SC_CLK_TCK")
 
 
 def main() -> None:
-    print("cgroup  step                  clock  ratio       CPU  ratio")
+    print("cgroup  config  step                  clock  ratio       CPU  ratio")
+    hierarchies = {hierarchy.version: hierarchy for hierarchy in mounts._mounted()}
     with tempfile.TemporaryDirectory(prefix="cgdev-benchmark-") as scratch:
         python = clean_python(Path(scratch, "venv"))
-        for version, hierarchy in sorted({h.version: h for h in mounts._mounted()}.items()):
-            parent = f"{hierarchy.cgroup_of(os.getpid())}/{Path(scratch).name}"
+        for version, config in itertools.product(sorted(hierarchies), (False, True)):
+            parent = f"{hierarchies[version].cgroup_of(os.getpid())}/{Path(scratch).name}"
             os.mkdir(parent)
             try:
-                rounds = measure(python, Path(scratch, f"v{version}"), parent)
+                medians = measure(python, Path(scratch, f"v{version}-{config}"), parent, config)
             finally:
                 tree.destroy(parent, time.monotonic() + 10)
-            medians = {
-                step: [statistics.median(times[step][kind] for times in rounds) for kind in (0, 1)]
-                for step in rounds[0]
-            }
             bare = medians["python -I -c pass"]
             for step, figures in medians.items():
                 cells = [f"{ms:6.1f} ms  {ms / base:5.2f}" for ms, base in zip(figures, bare)]
-                print(f"v{version}      {step:17} {' '.join(cells)}")
+                print(f"v{version}      {'file' if config else 'none'}    {step:17}", *cells)
 
 
 if __name__ == "__main__":
