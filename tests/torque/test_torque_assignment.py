@@ -140,7 +140,9 @@ def test_recorded_qstat_and_job_file(samples, tmp_path):
     (tmp_path / "jobs").mkdir()
     shutil.copy(samples / "torque/sister.JB", tmp_path / "jobs")
     assert mom.job_file(str(tmp_path), "0.nodea") == mom.JobFile(uid=4321, started=1798166919)
+    # A job's name, which its owner chooses, is no job.
     assert mom.job_file(str(tmp_path), "hold") is None
+    assert not mom.has_job(str(tmp_path), "hold")
 
 
 def recorded(path, home):

@@ -175,3 +175,36 @@ def test_a_sister_undoes_a_lease_that_it_cannot_enforce(mom):
     mom.patch("import cgdev.cgroups as c; c.narrow = None")
     Job(mom, gpus=SISTER, gres="npu:1").start(status=2)
     assert mom.leases() == {}
+
+
+@pytest.mark.parametrize("fault", ["damaged ledger", "crash"])
+def test_a_failed_release_fails_no_epilogue_and_skips_none_of_the_sites(one_mom, fault):
+    # A sister's failed epilogue would take the node down.
+    job = Job(one_mom, gpus=SISTER).start()
+    own = one_mom.priv / "site-epilogue.parallel"
+    own.write_text('#!/bin/sh\n: > "$0.ran"\n')
+    own.chmod(0o700)
+    if fault == "crash":
+        one_mom.patch("import os; os.kill(os.getpid(), 9)")
+    else:
+        (one_mom.bench.state / "leases.json").write_text("{")
+    assert job.epilogue() == 0
+    assert Path(f"{own}.ran").exists()
+    assert one_mom.logged()[-1].startswith(("failure job=7.server", "cannot release job=7.server"))
+
+
+def test_a_fault_that_no_request_caused_ends_no_job(one_mom):
+    one_mom.bench.node.grant("7.server", npus=1)
+    job = Job(one_mom, "7.server", [0]).start(status=2)
+    assert "already has a different lease" in job.shell.read()
+
+
+@pytest.mark.parametrize("mode", ["enforce", "audit"])
+def test_no_job_starts_where_the_starter_would_run_as_root(one_mom, mode):
+    one_mom.configure(f'mode = "{mode}"')
+    with open(one_mom.priv / "config", "a") as config:
+        config.write("$job_starter_run_privileged True\n")
+    for gpus in ([0], SISTER):
+        Job(one_mom, gpus=gpus).start(status=2)
+        assert "$job_starter_run_privileged" in one_mom.logged()[-1]
+    assert one_mom.leases() == {}

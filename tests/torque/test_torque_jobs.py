@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from torque_rig import BOB, Job
 
+from support import families
 from support.scratch import children, members, wait_until
 
 ALL = {f"{name}{number}" for name in ("nvidia", "davinci") for number in range(4)}
@@ -206,6 +207,7 @@ def test_only_a_job_older_than_the_install_runs_with_no_lease(one_mom):
     old.save()
     new.save()
     assert old.opens() == ALL
+    assert "job=1.server is older than the hooks" in one_mom.logged()[0]
     assert "job 2.server has no lease" in new.task("echo ran", status=69)
     assert "has no lease" in Job(one_mom, "1.server", user=BOB).task("echo ran", status=69)
 
@@ -244,3 +246,33 @@ def test_the_sites_own_scripts_run_after_cgdevs_as_torque_would_run_them(one_mom
     assert job.shell.read("\n") == f"site 8 -n $(name) {job.shell.pid}\n"
     Job(one_mom, "2.server").start(status=3)
     assert "site" not in Job(one_mom, "3.server", [9]).start(status=2).shell.read()
+
+
+def test_a_job_that_the_next_prologue_finds_finished_gets_its_release_line(one_mom):
+    first = Job(one_mom, "1.server", [0]).start()
+    first.kill()
+    Job(one_mom, "2.server", [1]).start()
+    assert first.epilogue() == 0
+    assert one_mom.logged().count("release job=1.server user=nobody devices=gpu1") == 1
+
+
+def test_syslog_tells_when_no_starter_confines_the_tasks(one_mom):
+    (one_mom.priv / "config").write_text("$job_starter /opt/site/starter\n")
+    Job(one_mom, "1.server", [0]).start()
+    assert len(one_mom.logged()) == 1
+    (one_mom.priv / "config").write_text("#$job_starter /opt/site/starter\n")
+    Job(one_mom, "2.server", [1]).start()
+    assert "TM tasks of job=2.server are not confined" in one_mom.logged()[-1]
+
+
+def test_shared_adapters_need_no_lease_and_a_job_can_still_switch_rdma_on(new_mom):
+    mom = new_mom(build=lambda machine: families.adapter(machine, "0000:5e:00.0", "mlx5_0", 0))
+    mom.configure('[rdma.env]\nSITE_FABRIC = "ib"')
+    line = "echo $SITE_FABRIC/$UCX_NET_DEVICES"
+    job = Job(mom, "1.server", user="root").start()
+    assert job.shell.ask(line) == "/"
+    assert mom.leases() == {}
+    mom.serve()
+    assert job.task(line, CGDEV_RDMA="1") == "ib/mlx5_0:1"
+    assert Job(mom, "1.server", user=BOB).task(line, CGDEV_RDMA="1") == "/"
+    assert Job(mom, "2.server", gres="rdma").start().task(line) == "ib/mlx5_0:1"

@@ -33,6 +33,7 @@ def is_closed(channel):
 
 def test_a_task_cannot_join_another_users_job(one_mom):
     alice = Job(one_mom, "1.server", [0]).start()
+    alice.shell.ask(":")  # The login scripts have then run.
     for user in (BOB, "root"):
         output = Job(one_mom, "2.server", user=user).task("echo ran", 65, PBS_JOBID=alice.id)
         assert output == f"cgdev: job 1.server is not a Torque job of uid {pwd.getpwnam(user)[2]}"

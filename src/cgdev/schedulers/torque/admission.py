@@ -15,6 +15,8 @@ from cgdev.schedulers.torque import assignment, mom, refusals, scripts
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from cgdev.devices import Device
+    from cgdev.inventory import Inventory
     from cgdev.ledger import Lease
     from cgdev.site import Site
 
@@ -43,10 +45,8 @@ def answer(site: Site, mom_priv: str, caller: Caller, message: bytes) -> bytes:
         lease = site.ledger().leases.get(job)
         if lease:
             variables = _admit(site, lease, caller, rdma == "1")
-        elif not _needs_no_lease(site, mom_priv, job, caller):
-            raise NodeFaultError(
-                f"job {job} has no lease on this node; its prologue did not finish"
-            )
+        else:
+            variables = _admit_without_lease(site, mom_priv, job, caller, rdma == "1")
     except Exception as error:
         reason = printable(cause_with_path(error))
         if not scripts.audits(site):
@@ -74,11 +74,8 @@ def _admit(site: Site, lease: Lease, caller: Caller, rdma: bool) -> environment.
     if refusal and refusal.token == lease.token:
         raise BadInputError(f"job {job} cannot run on {os.uname().nodename}: {refusal.reason}")
 
-    hierarchy = mom.hierarchy(site.cgroup_parent)
-    # The process that connected may have left its socket to another, and its pid to a stranger.
-    if mom.uids(caller.pid) != {caller.uid}:
-        raise BadInputError(f"pid {caller.pid} is not a process of uid {caller.uid}")
-    here = hierarchy.cgroup_of(caller.pid)
+    _insist_on_owner(caller)
+    here = mom.hierarchy(site.cgroup_parent).cgroup_of(caller.pid)
     # pbs_mom starts nothing in a user's own cgroups, whose names and number that user chooses.
     if os.stat(here).st_uid != 0:
         raise BadInputError(f"pid {caller.pid} is in a cgroup that is not root's")
@@ -91,40 +88,58 @@ def _admit(site: Site, lease: Lease, caller: Caller, rdma: bool) -> environment.
 
     if lease.rules is None:
         return NO_CHANGES
-    if rdma or lease.rdma:
-        processes.unlimit_locked_memory(caller.pid)
     if rdma and not lease.rdma:
-        inventory = site.scan(remember=False)
-        held = [
-            device for device in inventory.devices if device.id in {d.id for d in lease.devices}
-        ]
-        return environment.for_job(inventory, held, site.config, rdma=True)
+        return _switch_rdma_on(site, caller, site.scan(remember=False), lease.devices)
+    if lease.rdma:
+        processes.unlimit_locked_memory(caller.pid)
     return lease.env
 
 
-def _needs_no_lease(site: Site, mom_priv: str, job: str, caller: Caller) -> bool:
-    return _is_older_than_the_hooks(mom_priv, job, caller) or assignment.is_bare(
-        site.scan(remember=False), site.config
-    )
+def _admit_without_lease(
+    site: Site, mom_priv: str, job: str, caller: Caller, rdma: bool
+) -> environment.Environment:
+    record = _own_job_file(mom_priv, job, caller)
+    # A copy can keep an older mtime. The ctime says when the file came to this node.
+    if record and 0 < record.started < int(os.stat(f"{mom_priv}/prologue").st_ctime):
+        complaint = f"job={job} is older than the hooks, so pid {caller.pid} is not confined"
+        journal.log(journal.WARNING, complaint)
+        return NO_CHANGES
+    inventory = site.scan(remember=False)
+    if not assignment.is_bare(inventory, site.config):
+        raise NodeFaultError(f"job {job} has no lease on this node; its prologue did not finish")
+    if rdma and record and not site.config.audit:
+        _insist_on_owner(caller)
+        return _switch_rdma_on(site, caller, inventory, [])
+    return NO_CHANGES
 
 
-def _is_older_than_the_hooks(mom_priv: str, job: str, caller: Caller) -> bool:
+def _own_job_file(mom_priv: str, job: str, caller: Caller) -> mom.JobFile | None:
     try:
         record = mom.job_file(mom_priv, job)
-        # A copy can keep an older mtime. The ctime says when the file came to this node.
-        installed = int(os.stat(f"{mom_priv}/prologue").st_ctime)
     except (OSError, ValueError):
-        return False
-    return record is not None and record.uid == caller.uid and 0 < record.started < installed
+        return None
+    return record if record and record.uid == caller.uid else None
+
+
+def _insist_on_owner(caller: Caller) -> None:
+    """The process that connected may have left its socket to another, and its pid to a stranger."""
+    if mom.uids(caller.pid) != {caller.uid}:
+        raise BadInputError(f"pid {caller.pid} is not a process of uid {caller.uid}")
+
+
+def _switch_rdma_on(
+    site: Site, caller: Caller, inventory: Inventory, held: list[Device]
+) -> environment.Environment:
+    processes.unlimit_locked_memory(caller.pid)
+    return environment.for_job(inventory, held, site.config, rdma=True)
 
 
 def _is_login_shell(mom_priv: str, lease: Lease | None, caller: Caller, kind: str) -> bool:
     """With a job starter, Torque no longer starts the job's shell as a login shell."""
-    if kind not in ("batch", "interactive"):
+    if kind not in mom.settings(mom_priv).login_shells:
         return False
-    if lease:
-        # mpirun hands its own variables to its tasks, so they too look like the shell.
-        fields = processes.status(caller.pid)
-        if not (fields and lease.keeper and int(fields[3]) == lease.keeper.pid):
-            return False
-    return mom.wants_login_shell(mom_priv, kind)
+    if lease is None:
+        return True
+    # mpirun hands its own variables to its tasks, so they too look like the shell.
+    fields = processes.status(caller.pid)
+    return bool(fields and lease.keeper and int(fields[3]) == lease.keeper.pid)

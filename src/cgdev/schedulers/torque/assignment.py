@@ -19,8 +19,9 @@ COUNTED = {"npu": "npus", "npus": "npus", "nic": "nics", "nics": "nics", "rdma":
 
 
 def is_bare(inventory: Inventory, config: Config) -> bool:
-    """Is there nothing on this node to give to a job, or to keep from it?"""
-    return not inventory.devices and config.policy != "strict"
+    """Does a job that asks for nothing get nothing here, and lose nothing?"""
+    exclusive = any(device.exclusive for device in inventory.devices)
+    return not (exclusive or config.policy == "strict" or config.rdma_enable)
 
 
 def wishes(gres: str, config: Config) -> Request:

@@ -14,7 +14,6 @@ from cgdev.schedulers.torque import STARTER
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
     from xml.etree.ElementTree import Element
 
 # Torque passes a user's control characters into its XML, and no parser takes them.
@@ -26,6 +25,17 @@ class JobFile(Record):
 
     uid: int
     started: int
+
+
+class Settings(Record):
+    """The little that is needed of mom_priv/config."""
+
+    has_starter: bool
+    # A site's own starter may call cgdev's, but that cannot be seen from here.
+    has_our_starter: bool
+    starter_is_root: bool
+    # Of "batch" and "interactive", those whose shell Torque would start as a login shell.
+    login_shells: list[str]
 
 
 def parse_xml(content: bytes) -> Element:
@@ -83,55 +93,57 @@ def uids(pid: int) -> set[int]:
 
 def job_file(mom_priv: str, job: str) -> JobFile | None:
     """None if pbs_mom has no such job. If that cannot be told, OSError or ValueError."""
-    for content in _job_files(mom_priv, job):
-        document = parse_xml(content)
-        if document.findtext("jobid") == job:
-            # The daemon's start time moves on while a job is suspended. The server's does not.
-            times = [*document.iterfind("start_time"), *document.iterfind("attributes/start_time")]
-            started = min(filter(None, (int(time.text or 0) for time in times)), default=0)
-            return JobFile(int(document.findtext("execution_uid", "-1")), started)
-    return None
+    content = _read_job_file(mom_priv, job)
+    if content is None:
+        return None
+    document = parse_xml(content)
+    # The daemon's start time moves on while a job is suspended. The server's does not.
+    times = [*document.iterfind("start_time"), *document.iterfind("attributes/start_time")]
+    started = min(filter(None, (int(time.text or 0) for time in times)), default=0)
+    return JobFile(int(document.findtext("execution_uid", "-1")), started)
 
 
 def has_job(mom_priv: str, job: str) -> bool:
     """Unknown means yes."""
     try:
-        return any(_job_files(mom_priv, job))
+        return _read_job_file(mom_priv, job) is not None
     except OSError:
         return True
 
 
-def _job_files(mom_priv: str, job: str) -> Iterator[bytes]:
-    """The files that mention a job. Their names are cut short and rewritten, so they are read."""
+def _read_job_file(mom_priv: str, job: str) -> bytes | None:
+    """The files' names are cut short and rewritten, so only the content tells whose one is."""
     names = [name for name in os.listdir(f"{mom_priv}/jobs") if name.endswith(".JB")]
     for name in sorted(names, key=lambda name: not name.startswith(job)):
         try:
             content = read_bytes(f"{mom_priv}/jobs/{name}")
         except FileNotFoundError:
             continue
-        if os.fsencode(f">{job}<") in content:
-            yield content
+        if os.fsencode(f"<jobid>{job}</jobid>") in content:
+            return content
+    return None
 
 
-def has_starter(mom_priv: str) -> bool:
-    """A site's own starter may call cgdev's, but that cannot be seen from here."""
-    setting = _setting(mom_priv, "$job_starter")
-    return setting is not None and os.path.basename(setting) == STARTER
-
-
-def wants_login_shell(mom_priv: str, kind: str) -> bool:
-    """`kind` is batch or interactive."""
-    setting = _setting(mom_priv, f"$source_login_{kind}") or "true"
-    return not setting.lower().startswith(("f", "n", "0", "off"))
-
-
-def _setting(mom_priv: str, name: str) -> str | None:
+def settings(mom_priv: str) -> Settings:
     try:
         lines = [line.split() for line in read_text(f"{mom_priv}/config").splitlines()]
     except OSError:
-        return None
-    values = [line[1] for line in lines if len(line) > 1 and line[0].lower() == name]
-    return values[-1] if values else None
+        lines = []
+    values = {line[0].lower(): line[1] for line in lines if len(line) > 1}
+
+    def flag(name: str, default: bool) -> bool:
+        value = values.get(name, "").lower()
+        if value == "on" or value.startswith(("t", "y", "1")):
+            return True
+        return default and not (value == "off" or value.startswith(("f", "n", "0")))
+
+    starter = values.get("$job_starter")
+    return Settings(
+        has_starter=starter is not None,
+        has_our_starter=os.path.basename(starter or "") == STARTER,
+        starter_is_root=flag("$job_starter_run_privileged", False),
+        login_shells=[k for k in ("batch", "interactive") if flag(f"$source_login_{k}", True)],
+    )
 
 
 def hierarchy(cgroup_parent: str | None) -> mounts.Hierarchy:

@@ -9,12 +9,12 @@ from __future__ import annotations
 import os
 import time
 
-from cgdev import node, processes
+from cgdev import node, processes, reaping
 from cgdev.devices import Request
 from cgdev.errors import (
     BadInputError,
-    BusyError,
     CgdevError,
+    ConfigError,
     NodeFaultError,
     cause,
     cause_with_path,
@@ -35,6 +35,10 @@ PROLOGUE_ARGUMENTS, EPILOGUE_ARGUMENTS = 7, 10
 # A sister saves its job file only after its prologues. Another prologue can overlap with those
 # for as long as the wrapper lets it run, which is half of this.
 JOB_FILE_SECONDS = 120
+
+
+class RootStarterError(ConfigError):
+    """The job would run as root, which audit mode must not let pass either."""
 
 
 class Call(Record):
@@ -63,13 +67,12 @@ def run(site: Site, mom_priv: str, parent: int, arguments: list[str]) -> int:
     except Exception as error:
         reason = cause_with_path(error)
         if ending:
+            # A sister's failed epilogue takes the node down. A lease holds only its own devices.
             journal.log(journal.ERROR, f"cannot release job={job} user={user}: {reason}")
-        elif audits(site):
+        elif audits(site) and not isinstance(error, RootStarterError):
             journal.log(journal.WARNING, f"mode=audit lets job={job} user={user} go on: {reason}")
         else:
             journal.refused(job, user, ",".join(asked), reason)
-        # A failed epilogue can take the node out of service. Survivors hold only their devices.
-        if not (audits(site) or (ending and isinstance(error, BusyError))):
             raise
     return 0
 
@@ -83,6 +86,12 @@ def audits(site: Site) -> bool:
 
 def _prologue(site: Site, call: Call, asked: list[str]) -> None:
     """`asked` collects the request as it becomes known, for the log line of a refusal."""
+    settings = mom.settings(call.mom_priv)
+    if settings.has_our_starter and settings.starter_is_root:
+        raise RootStarterError(
+            f"the job would run as root; remove $job_starter_run_privileged from "
+            f"{call.mom_priv}/config, and restart pbs_mom"
+        )
     inventory = site.scan()
     if call.node_number:
         numbers = assignment.on_sister(call.job, call.node_number, inventory, site.config)
@@ -94,14 +103,24 @@ def _prologue(site: Site, call: Call, asked: list[str]) -> None:
         request = assignment.wishes(gres, site.config).replace(
             devices=assignment.gpu_ids(numbers, inventory, site.config)
         )
-        if assignment.is_bare(inventory, site.config) and not (request.npus or request.nics):
+        if request == Request() and assignment.is_bare(inventory, site.config):
             return
-        journal.granted(_start(site, call, request, inventory))
+        lease = _start(site, call, request, inventory)
+        journal.granted(lease)
+        if not settings.has_starter and all(cgroup.made for cgroup in lease.cgroups):
+            journal.log(
+                journal.WARNING,
+                f"TM tasks of job={call.job} are not confined: "
+                f"{call.mom_priv}/config has no $job_starter",
+            )
     except BadInputError as error:
         from cgdev.schedulers.torque import refusals
 
+        if not gres:
+            # Torque chose all of this request, so the job must not end for it.
+            raise NodeFaultError(str(error)) from None
         refusal = refusals.Refusal(cause(error))
-        if site.config.audit or not (call.node_number or mom.has_starter(call.mom_priv)):
+        if site.config.audit or not (call.node_number or settings.has_our_starter):
             raise
         if call.node_number and call.job not in refusals.load(site):
             refusals.note(site, call.job, refusal)
@@ -126,8 +145,7 @@ def _start(site: Site, call: Call, request: Request, inventory: Inventory) -> Le
     _clear_away(site, call)
     lease = node.grant(site, call.job, request, terms, inventory)
     try:
-        if theirs:
-            node.confine(site, call.job, theirs)
+        return node.confine(site, call.job, theirs) if theirs else lease
     except BaseException:
         # After a failed prologue a sister runs no epilogue.
         try:
@@ -135,7 +153,6 @@ def _start(site: Site, call: Call, request: Request, inventory: Inventory) -> Le
         except CgdevError:
             pass  # The first failure is the one to report, and the next grant reaps the lease.
         raise
-    return lease
 
 
 def _uid(user: str) -> int:
@@ -148,24 +165,28 @@ def _uid(user: str) -> int:
 
 
 def _clear_away(site: Site, call: Call) -> None:
-    """Release what no epilogue did: an earlier run of this job, and jobs that pbs_mom forgot."""
+    """Release what no epilogue did: an earlier run of this job, and other jobs that are over."""
     for lease in site.ledger().leases.values():
-        if lease.scheduler != SCHEDULER or lease.ending:
+        if lease.scheduler != SCHEDULER:
             continue
-        if lease.job == call.job:
+        if lease.job == call.job and not lease.ending:
             if not (lease.keeper and lease.keeper == processes.find(call.parent)):
                 _release(site, lease)
-        elif _may_be_over(lease) and not mom.has_job(call.mom_priv, lease.job):
+        # The grant would reap a finished job too, but leave no line in the log.
+        elif reaping.is_finished(lease) or _is_forgotten(call.mom_priv, lease):
             try:
                 _release(site, lease)
             except CgdevError as error:
                 warn(str(error))  # It matters to this job only if it needs those devices.
 
 
-def _may_be_over(lease: Lease) -> bool:
+def _is_forgotten(mom_priv: str, lease: Lease) -> bool:
     if lease.keeper:
-        return processes.is_gone(lease.keeper)
-    return time.time() - lease.granted > JOB_FILE_SECONDS
+        may_be_over = processes.is_gone(lease.keeper)
+    else:
+        may_be_over = time.time() - lease.granted > JOB_FILE_SECONDS
+    # An ending lease has had its release, and no prologue waits for its survivors again.
+    return may_be_over and not lease.ending and not mom.has_job(mom_priv, lease.job)
 
 
 def _epilogue(site: Site, call: Call, session: str) -> None:

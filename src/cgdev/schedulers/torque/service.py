@@ -8,6 +8,7 @@ The service keeps no state, and can be restarted under running jobs.
 from __future__ import annotations
 
 import gc
+import importlib
 import os
 import resource
 import selectors
@@ -21,7 +22,7 @@ from cgdev import node
 from cgdev.errors import BusyError, NodeFaultError, cause
 from cgdev.files import make_directory
 from cgdev.records import Record
-from cgdev.schedulers.torque import SOCKET, admission
+from cgdev.schedulers.torque import SOCKET, admission, mom
 from cgdev.site import Site
 
 LONGEST_REQUEST = 4 * node.LONGEST_JOB_ID + 64
@@ -47,7 +48,9 @@ def serve(site: Site, mom_priv: str) -> int:
     gc.enable()  # Hooks start without it, but this one lives long.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     try:
-        site.scan(remember=False)  # Import once what the workers need.
+        # Import once what the workers need.
+        importlib.import_module(f"cgdev.cgroups.v{mom.hierarchy(site.cgroup_parent).version}")
+        site.scan(remember=False)
     except Exception:
         pass  # They report it, to those whom it concerns.
     with _listen(site.run_directory) as listener:
