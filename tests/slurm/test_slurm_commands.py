@@ -52,6 +52,7 @@ def test_every_line_of_a_mixed_machine_leads_back_to_its_device(root_bench):
     assert order == re.findall(r"(?m)^Name=.*# (\S+)$", text)
     assert sorted(order) == sorted(root_bench.devices())
     flags = {line.rpartition(" ")[2] for line in lines if line.startswith("Name=gpu")}
+    assert "GresTypes=gpu,nic,npu\n" in text
     assert flags == {"Flags=amd_gpu_env,nvidia_gpu_env"}
 
 

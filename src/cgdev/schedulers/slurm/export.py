@@ -38,9 +38,11 @@ def gres_conf(inventory: Inventory) -> str:
     counts = [f"{n}:{t}:{len(ds)}" for n, types in groups.items() for t, ds in types.items()]
     lines = ["# This node has no device for Slurm to hand out."]
     if counts:
+        # Slurm 22.05 adds a custom GRES's indexes to those of a gpu or nic that is named after it.
+        names = sorted(groups, key=lambda name: name not in (GPU, "nic"))
         lines = [
             "# In slurm.conf:",
-            f"#   GresTypes={','.join(groups)}",
+            f"#   GresTypes={','.join(names)}",
             f"#   and on this node's line, Gres={','.join(counts)}",
         ]
     sockets = _sockets(inventory.root)
