@@ -83,14 +83,22 @@ class SlurmNode:
         (cgroup / "cgroup.procs").write_text(str(process.pid))
         return process
 
-    def task(self, step, process, step_gpus):
+    def vanish(self, job, extern):
+        """End a job as Slurm does when it runs no epilog."""
+        extern.end()
+        parent = self.bench.parent
+        # The second is the empty cgroup that --cgroup-parent has a grant make.
+        for cgroup in (parent / f"job_{job}/step_extern", *parent.glob(f"cgdev-{job}-*")):
+            cgroup.rmdir()
+
+    def task(self, step, process, step_gpus, own_adapters=""):
         """The variables that the plugin would give a task, after the step's call."""
         records = step.stdout.split("\0")[1:-1]
         (question,) = (record[1:] for record in records if record[0] == "!")
         answers = [process.access(r[1:], os.R_OK) for r in records if r[0] == "?"]
         report = "".join("n" if answer == "EPERM" else "y" for answer in answers)
         command = self.bench.command("hook", "slurm", "task", question)
-        return variables(run(command, input=f"{report} {step_gpus}"))
+        return variables(run(command, input=f"{report} {step_gpus} {own_adapters}"))
 
     def opens(self, process):
         names = process.opens(self.bench.machine)

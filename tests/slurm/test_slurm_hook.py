@@ -12,6 +12,7 @@ from cgdev.cgroups import bpf
 from cgdev.errors import CgdevWarning
 from cgdev.schedulers import slurm as hook
 from cgdev.schedulers.slurm import leasing
+from cgdev.schedulers.slurm.controller import Controller
 from support import families, filters, scratch
 from support.bench import run
 
@@ -30,16 +31,24 @@ def mixed(slurm):
 
 
 @pytest.fixture
-def impatient(slurm, monkeypatch):
-    """Calls the hook in this process, where its waits can be cut short."""
+def in_process(slurm, monkeypatch):
+    def call(*words, **env):
+        for name, value in slurm.env(**env).items():
+            monkeypatch.setenv(name, value)
+        assert hook.hook(slurm.site, list(map(str, words))) == 0
+
+    return call
+
+
+@pytest.fixture
+def impatient(in_process, monkeypatch):
+    """Calls the hook with its waits cut short, and returns its warning."""
     for name in ("PROLOG_SECONDS", "STEP_SECONDS", "EXIT_SECONDS"):
         monkeypatch.setattr(leasing, name, 0.3)
 
     def call(*words, **env):
-        for name, value in slurm.env(**env).items():
-            monkeypatch.setenv(name, value)
         with pytest.warns(CgdevWarning) as warnings:
-            assert hook.hook(slurm.site, list(map(str, words))) == 0
+            in_process(*words, **env)
         return str(warnings[0].message)
 
     return call
@@ -106,6 +115,18 @@ def test_rdma_names_only_the_adapters_that_slurm_left_open(slurm):
     assert slurm.task(step, task, "")["UCX_NET_DEVICES"] == "mlx5_1:1"
 
 
+@one_version
+def test_ucx_tls_is_left_out_for_a_task_that_chooses_an_adapter_which_it_cannot_drive(slurm):
+    machine = slurm.bench.machine
+    families.adapter(machine, "0000:10:00.0", "mlx5_0", 0)
+    families.adapter(machine, "0000:11:00.0", "irdma0", 1, driver="ice", state="1: DOWN")
+    slurm.prolog(7)
+    task = slurm.stepd("job_7/step_batch")
+    step = slurm.step(7, task, rdma=True)
+    for own, transports in {"": "rc_x", "mlx5_0:1": "rc_x", "irdma0:1": None}.items():
+        assert slurm.task(step, task, "", own).get("UCX_TLS") == transports
+
+
 def test_the_controller_tells_of_other_gres_on_this_node(mixed):
     mixed.allocate("npu:1(IDX:0)", "gpu:1(IDX:1),npu:2(IDX:1,3)", nodes="n[1-2]")
     mixed.prolog(7, "1", node="n2")
@@ -125,7 +146,11 @@ def test_the_controller_is_asked_again_until_it_answers(mixed):
 @one_version
 @pytest.mark.parametrize(
     ("silence", "reason"),
-    [("exec sleep 600", "cannot ask slurmctld"), ("printf 'n2\\0'", "not running on n1")],
+    [
+        ("exec sleep 600", "cannot ask slurmctld"),
+        ("printf 'n2\\0'", "not running on n1"),
+        ("printf 'n[1-2]\\0npu:1(IDX:0)\\0'", "2 nodes, but the GRES of 1"),
+    ],
 )
 def test_a_silent_controller_does_not_fail_the_prolog(
     mixed, impatient, monkeypatch, silence, reason
@@ -135,6 +160,36 @@ def test_a_silent_controller_does_not_fail_the_prolog(
         monkeypatch.setattr(leasing, "PROLOG_SECONDS", 60)
     assert reason in impatient("prolog", mixed.job_gres, SLURM_JOB_GPUS="0")
     assert mixed.leases() == {}
+
+
+@one_version
+def test_a_way_to_the_controller_that_an_upgrade_broke_is_the_nodes_fault(mixed):
+    mixed.controller("echo 'libslurm.so.38: cannot open shared object file' >&2; exit 127")
+    assert "libslurm.so.38" in mixed.prolog(7, status=69).stderr
+
+
+@one_version
+def test_the_loss_of_another_jobs_gpu_fails_no_step(slurm):
+    slurm.prolog(7, "0")
+    (slurm.bench.machine.root / "dev/nvidia3").unlink()
+    task = slurm.stepd("job_7/step_0")
+    step = slurm.step(7, task, "srun")
+    assert "GPU binding is followed only" in step.stderr
+    assert slurm.task(step, task, "0")["CUDA_VISIBLE_DEVICES"] == "0"
+
+
+@one_version
+def test_an_epilog_that_is_overtaken_spares_the_jobs_next_run(slurm, in_process, monkeypatch):
+    slurm.prolog(7, "0")
+    release = leasing.node.release
+
+    def overtaken(*arguments):
+        slurm.prolog(7, "1")
+        return release(*arguments)
+
+    monkeypatch.setattr(leasing.node, "release", overtaken)
+    in_process("epilog")
+    assert slurm.leases() == {"7": ["gpu3"]}
 
 
 def test_with_no_lease_a_step_fails_and_ssh_gets_nothing_until_the_controller_answers(mixed):
@@ -208,6 +263,7 @@ def test_the_prolog_script_picks_its_own_task_from_an_array(mixed):
 def test_shards_share_a_gpu_but_a_lease_from_outside_slurm_is_not_shared(slurm, monkeypatch):
     slurm.configure("gpu:4,shard:8", GPUS)
     slurm.prolog(7, "0"), slurm.prolog(8, "0")
+    assert slurm.leases() == {"7": ["gpu1"], "8": ["gpu1"]}
     slurm.epilog(7)
     assert slurm.leases() == {"8": ["gpu1"]}
 
@@ -228,16 +284,14 @@ def test_leases_whose_epilog_never_came_are_cleared_but_not_live_ones(slurm):
 
 
 @one_version
-def test_under_contain_a_lease_is_over_when_its_extern_step_is(slurm):
-    bench = slurm.bench
-    slurm.configure("gpu:4", GPUS, "PrologFlags=Alloc,Contain\nTaskPlugin=task/cgroup")
-    for job in (5, 6):
+@pytest.mark.parametrize("flags", ["Alloc,Contain", "RunInJob", "X11"])
+def test_under_contain_a_lease_is_over_when_its_extern_step_is(slurm, flags):
+    slurm.configure("gpu:4", GPUS, f"PrologFlags={flags}")
+    externs = {job: slurm.stepd(f"job_{job}/step_extern") for job in (5, 6)}
+    for job, extern in externs.items():
         slurm.prolog(job)
-        slurm.step(job, slurm.stepd(f"job_{job}/step_extern"), "extern")
-    bench._probers[0].end()
-    # The second is the empty cgroup that --cgroup-parent has a grant make.
-    for cgroup in (bench.parent / "job_5/step_extern", *bench.parent.glob("cgdev-5-*")):
-        cgroup.rmdir()
+        slurm.step(job, extern, "extern")
+    slurm.vanish(5, externs[5])
     slurm.prolog(7)
     assert slurm.leases().keys() == {"6", "7"}
 
@@ -326,3 +380,34 @@ def test_a_gpu_jobs_start_imports_nothing_heavy(slurm):
     for words in (["prolog", "x"], ["step", "x", "7", "0", "srun", str(stepd.pid), "0"]):
         modules = imported(start, *slurm.bench.options, "hook", "slurm", *words)
         assert "cgdev.node" in modules and not (modules - imported("pass")) & heavy
+
+
+@one_version
+@pytest.mark.parametrize(
+    ("settings", "seconds"),
+    [
+        ("", 30),
+        ("PrologEpilogTimeout=20", 10),
+        ("PrologTimeout=8\nPrologEpilogTimeout=20", 4),
+        ("PrologEpilogTimeout=600", 30),
+        ("PrologEpilogTimeout=UNLIMITED", 30),
+    ],
+)
+def test_the_prolog_gives_up_on_the_controller_before_slurm_gives_up_on_it(
+    slurm, in_process, monkeypatch, settings, seconds
+):
+    slurm.configure("npu:4", NPUS, settings)
+    allowed = []
+    monkeypatch.setattr(Controller, "allocation", lambda *given: allowed.append(given[-1]) or {})
+    in_process("prolog", slurm.job_gres)
+    assert allowed == [seconds]
+
+
+@one_version
+def test_an_extern_step_does_not_take_over_the_lease_of_an_earlier_run(mixed):
+    for index in range(2):
+        mixed.allocate(f"npu:1(IDX:{index})")
+        extern = mixed.stepd("job_7/step_extern")
+        mixed.step(7, extern, "extern")
+        assert mixed.opens(extern) == {f"davinci{index}"}
+        mixed.vanish(7, extern)

@@ -65,6 +65,12 @@ class Conf:
         own = self.node_line.values if self.node_line else {}
         self.shares_host = "port" in own or bool(hosts_with_ports & {node, *_hosts(own)})
 
+    @property
+    def prolog_limit(self) -> float:
+        """The seconds after which slurmd kills a prolog."""
+        text = self.settings.get("prologtimeout", self.settings.get("prologepilogtimeout", ""))
+        return float(text) if text.isdecimal() and int(text) else float("inf")
+
     def has(self, key: str, word: str, default: str = "") -> bool:
         """Does a setting such as PrologFlags or TaskPlugin name this?"""
         return word in re.split("[,/]", self.settings.get(key, default).lower())

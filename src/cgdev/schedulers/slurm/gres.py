@@ -191,9 +191,7 @@ def _counts(line: Line) -> dict[str, dict[str | None, int]]:
     """A node's Gres=, as the count of each type of each name."""
     counts: dict[str, dict[str | None, int]] = {}
     for entry in re.sub(r"\([^)]*\)", "", line.values.get("gres", "")).lower().split(","):
-        name, *fields = [field for field in entry.strip().split(":") if field != "no_consume"] or [
-            ""
-        ]
+        name, *fields = entry.strip().replace(":no_consume", "").split(":")
         count = 1
         if fields and fields[-1][:1].isdigit():
             found = re.fullmatch(r"([0-9]+)([kmgtp]i?b?)?", fields.pop())

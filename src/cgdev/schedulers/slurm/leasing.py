@@ -80,7 +80,8 @@ def begin(site: Site, job: Job, gpus: str, program: str | None = None) -> None:
     # Of a job that asks for GPUs of several types, the variable tells only one type's.
     if others or (gpus and setting.gres.has_gpu_types()):
         try:
-            seconds = PROLOG_SECONDS if others else STEP_SECONDS
+            # Slurm drains the node for a prolog that it has to cut short.
+            seconds = min(PROLOG_SECONDS if others else STEP_SECONDS, setting.conf.prolog_limit / 2)
             told = setting.controller.allocation(job.id, job.node, seconds)
             allocation = {**told, GPU: allocation[GPU] + told.get(GPU, [])}
         except NoAnswerError as error:
@@ -91,8 +92,15 @@ def begin(site: Site, job: Job, gpus: str, program: str | None = None) -> None:
     _grant(site, job, setting, allocation)
 
 
-def begin_late(site: Site, job: Job, program: str) -> Lease:
-    """For a step with no lease: its job is older than the plugin, or its prolog got no answer."""
+def for_step(site: Site, job: Job, program: str, extern: bool) -> Lease:
+    """There is none yet if the job is older than the plugin, or its prolog got no answer."""
+    lease = find(site.ledger(), job)
+    if lease and extern and _has_lost_its_cgroups(lease):
+        # It is of an earlier run. Under PrologFlags=RunInJob a plugin has no prolog or epilog.
+        _reap(site, lambda now: now == lease)
+        lease = find(site.ledger(), job)
+    if lease:
+        return lease
     setting = Setting(site, job, program)
     allocation = setting.controller.allocation(job.id, job.node, STEP_SECONDS)
     return _grant(site, job, setting, allocation)
@@ -139,8 +147,8 @@ def _reap_forgotten(site: Site, job: Job, setting: Setting, given: set[str]) -> 
 
     To be wrong here does no harm: a lease that has processes stays, and a step with none gets one.
     """
-    # With this flag a job has its extern step's cgroup from start to end.
-    contained = setting.conf.has("prologflags", "contain")
+    # With any of these a job has its extern step's cgroup from start to end.
+    contained = any(setting.conf.has("prologflags", f) for f in ("contain", "runinjob", "x11"))
     exclusive = not setting.gres.slices_gpus()
     ledger = site.ledger()
     own = find(ledger, job)
@@ -150,10 +158,14 @@ def _reap_forgotten(site: Site, job: Job, setting: Setting, given: set[str]) -> 
             return False
         if exclusive and any(device.id in given for device in lease.devices):
             return True
-        return contained and bool(lease.cgroups) and not any(map(reaping.exists, lease.cgroups))
+        return contained and _has_lost_its_cgroups(lease)
 
     if any(map(is_over, ledger.leases.values())):
         _reap(site, is_over)
+
+
+def _has_lost_its_cgroups(lease: Lease) -> bool:
+    return bool(lease.cgroups) and not any(map(reaping.exists, lease.cgroups))
 
 
 def _reap(site: Site, is_over: Callable[[Lease], bool]) -> None:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 def begin(site: Site, job: Job, program: str, kind: str, stepd: int, rdma: bool) -> None:
     path = _cgroup_of(site, stepd)
     try:
-        lease = leasing.find(site.ledger(), job) or leasing.begin_late(site, job, program)
+        lease = leasing.for_step(site, job, program, kind == "extern")
         lease = node.confine(site, lease.job, path)
     except CgdevError:
         if kind == "extern":
@@ -95,7 +95,10 @@ def _variables(
     held = [device for device in ordered if device.id in leased]
     shared = [device for device in ordered if rdma and not device.exclusive]
     if not (narrowed or setting.gres.lists_any(shared)):
-        return tasks.records(environment.for_job(inventory, held, site.config, rdma))
+        variables = environment.for_job(inventory, held, site.config, rdma)
+        # With adapters of several kinds, UCX_TLS depends on those that the task itself chooses.
+        if not variables.other_adapters:
+            return tasks.records(variables)
 
     indexes: dict[str, int] = {}
     try:

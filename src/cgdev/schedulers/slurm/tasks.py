@@ -19,7 +19,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from cgdev.environment import Environment
 
-# The variable, the verdicts and a space fit many times over.
+# The verdicts and the two variables fit many times over.
 LONGEST_REPORT = 1 << 16
 
 
@@ -46,8 +46,9 @@ def question(
 
 
 def answer(asked: str) -> None:
-    """The task reports a y or an n for each path, a space, and its SLURM_STEP_GPUS."""
-    verdicts, _, bound = os.fsdecode(sys.stdin.buffer.read(LONGEST_REPORT)).partition(" ")
+    """The task reports a y or an n for each path, its SLURM_STEP_GPUS and its UCX_NET_DEVICES."""
+    report = os.fsdecode(sys.stdin.buffer.read(LONGEST_REPORT))
+    verdicts, bound, adapters, *_ = *report.split(" ", 2), "", ""
     try:
         facts = json.loads(asked)
         families = tuple(SiteFamily(**family) for family in facts["config"]["family"])
@@ -68,7 +69,9 @@ def answer(asked: str) -> None:
     held = _bound([device for device in sight.devices if device.exclusive], indexes, bound)
     variables = environment.for_job(sight, held, config, rdma)
     selection = environment.device_selection(sight, held, confined=False)
-    reply(records(variables.replace(forced={**variables.forced, **selection})))
+    wanted = variables.changes({environment.ADAPTERS: adapters} if adapters else {})
+    defaults = {name: value for name, value in variables.defaults.items() if name in wanted}
+    reply(records(variables.replace(forced={**variables.forced, **selection}, defaults=defaults)))
 
 
 def _bound(openable: list[Device], indexes: dict[str, int], step_gpus: str) -> list[Device]:
