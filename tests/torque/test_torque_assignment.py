@@ -143,6 +143,7 @@ def test_recorded_qstat_and_job_file(samples, tmp_path):
     # A job's name, which its owner chooses, is no job.
     assert mom.job_file(str(tmp_path), "hold") is None
     assert not mom.has_job(str(tmp_path), "hold")
+    assert mom.has_job(str(tmp_path / "unreadable"), "hold")
 
 
 def recorded(path, home):

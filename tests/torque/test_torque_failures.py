@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 from torque_rig import Job
 
+from cgdev import NodeFaultError
+from cgdev.schedulers.torque.mom import insist_on_starter
 from support.scratch import wait_until
 
 SISTER = {"nodeb": [0], "nodea": [1]}
@@ -73,6 +75,18 @@ def test_a_prologue_that_dies_between_lease_and_rules_leaves_no_job_unconfined(m
     assert job.opens(shell=True) == {"nvidia0"}
     assert Job(mom, "2.server", SISTER).start().opens() == {"nvidia1"}
     assert not any("job=1.server" in line for line in mom.logged())
+
+
+def test_a_wrapper_that_is_asked_to_stop_requeues_the_job(one_mom):
+    one_mom.patch("os.kill(os.getsid(0), 15)")
+    Job(one_mom, gpus=[0]).start(status=2)
+
+
+def test_a_prologue_that_outlives_its_wrapper_moves_no_process_of_a_user(one_mom):
+    job = Job(one_mom, gpus=[0]).start()
+    job.shell.ask(":")
+    with pytest.raises(NodeFaultError, match="is not root's"):
+        insist_on_starter(str(one_mom.priv), job.shell.pid)
 
 
 def test_a_hook_that_hangs_is_killed_and_the_job_requeued(one_mom):

@@ -158,6 +158,31 @@ def test_an_epilogue_with_no_prologue(one_mom):
     assert one_mom.logged() == []
 
 
+def test_an_epilogue_ends_a_shell_that_still_runs_and_no_lease_but_torques(one_mom):
+    job = Job(one_mom, "1.server", [0]).start()
+    assert job.epilogue() == 0
+    assert one_mom.leases() == {}
+    assert job.shell.wait() == -signal.SIGKILL
+    one_mom.bench.node.grant("2.server")
+    assert Job(one_mom, "2.server", {"nodeb": [], "nodea": []}).epilogue() == 0
+    assert [*one_mom.leases()] == ["2.server"]
+
+
+def test_a_second_prologue_of_one_run_changes_nothing(one_mom):
+    # As with root's own job, where a linked prologue.user runs as root too.
+    own = one_mom.priv / "site-prologue"
+    own.write_text('#!/bin/sh\nexec "${0%/*}/prologue.parallel" "$@"\n')
+    own.chmod(0o700)
+    assert Job(one_mom, gpus=[0]).start().opens(shell=True) == {"nvidia0"}
+
+
+def test_a_running_job_is_not_released_for_want_of_its_job_file(one_mom):
+    job = Job(one_mom, "1.server", [0]).start()
+    job.forget()
+    Job(one_mom, "2.server").start()
+    assert [*one_mom.leases()] == ["1.server", "2.server"]
+
+
 @pytest.mark.parametrize("nodes", [(), ("nodeb",)], ids=["first", "sister"])
 def test_a_requeued_job_replaces_its_earlier_run(one_mom, nodes):
     others = dict.fromkeys(nodes, ())
@@ -225,6 +250,14 @@ def test_a_node_with_no_accelerators_needs_no_lease_and_no_service(new_mom):
     assert "no GPU here has that minor" in mom.logged()[0]
 
 
+@pytest.mark.parametrize("setting", ['policy = "strict"', "[rdma]\nenable = true"])
+def test_a_site_can_have_something_for_every_job_with_no_accelerators(new_mom, setting):
+    mom = new_mom(build=lambda machine: None)
+    mom.configure(setting)
+    Job(mom, gpus={"nodeb": [], "nodea": []}).start()
+    assert mom.leases() == {"7.server": []}
+
+
 def test_audit_mode_leases_but_refuses_nothing_and_changes_no_variable(one_mom):
     one_mom.configure('mode = "audit"')
     job = Job(one_mom, "1.server", [3]).start()
@@ -263,6 +296,9 @@ def test_syslog_tells_when_no_starter_confines_the_tasks(one_mom):
     (one_mom.priv / "config").write_text("#$job_starter /opt/site/starter\n")
     Job(one_mom, "2.server", [1]).start()
     assert "TM tasks of job=2.server are not confined" in one_mom.logged()[-1]
+    one_mom.own_cgroups = True
+    Job(one_mom, "3.server", [2]).start()
+    assert len(one_mom.logged()) == 1
 
 
 def test_shared_adapters_need_no_lease_and_a_job_can_still_switch_rdma_on(new_mom):
@@ -274,5 +310,6 @@ def test_shared_adapters_need_no_lease_and_a_job_can_still_switch_rdma_on(new_mo
     assert mom.leases() == {}
     mom.serve()
     assert job.task(line, CGDEV_RDMA="1") == "ib/mlx5_0:1"
+    assert job.task(line, CGDEV_RDMA="1", UCX_NET_DEVICES="own") == "ib/own"
     assert Job(mom, "1.server", user=BOB).task(line, CGDEV_RDMA="1") == "/"
     assert Job(mom, "2.server", gres="rdma").start().task(line) == "ib/mlx5_0:1"

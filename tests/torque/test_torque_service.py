@@ -3,10 +3,10 @@
 import contextlib
 import os
 import pwd
+import resource
 import signal
 import socket
 import subprocess
-import sys
 from pathlib import Path
 
 from torque_rig import ALICE, BOB, Job
@@ -22,6 +22,11 @@ def connect(mom, stack):
     channel.connect(str(mom.socket))
     channel.settimeout(60)
     return channel
+
+
+def wait_for_silent_callers(mom, seconds):
+    patch = f"import cgdev.schedulers.torque.service as s; s.SILENT_SECONDS = {seconds}"
+    mom.patch(patch, names=["cgdev-service"])
 
 
 def is_closed(channel):
@@ -71,8 +76,10 @@ def test_a_task_in_a_users_own_cgroup_is_refused(one_mom):
 
 
 def test_silent_and_garrulous_callers_delay_no_one(new_mom):
+    mom = new_mom()
+    wait_for_silent_callers(mom, 3600)
     # So few descriptors that the callers below would use them all up.
-    mom = new_mom().serve("prlimit", "--nofile=100")
+    mom.serve("prlimit", "--nofile=100")
     job = Job(mom, "1.server", [0]).start()
     same_user = Job(mom, "2.server", [1], user="root").start()
     with contextlib.ExitStack() as stack:
@@ -98,8 +105,7 @@ def test_silent_and_garrulous_callers_delay_no_one(new_mom):
 
 def test_a_silent_caller_is_dropped_in_the_end(new_mom):
     mom = new_mom()
-    patch = "import cgdev.schedulers.torque.service as s; s.SILENT_SECONDS = 0"
-    mom.patch(patch, names=["cgdev-service"])
+    wait_for_silent_callers(mom, 0)
     with contextlib.ExitStack() as stack:
         assert is_closed(connect(mom.serve(), stack))
 
@@ -123,6 +129,17 @@ def test_no_task_runs_without_the_service_and_a_new_one_takes_over(one_mom):
     one_mom.service = subprocess.Popen([one_mom.priv / "cgdev-service"])
     wait_until(lambda: one_mom.socket.stat().st_ino != stale)
     assert job.opens() == {"nvidia0"}
+
+
+def test_half_an_answer_is_no_consent_and_the_starter_asks_again(new_mom):
+    mom = new_mom()
+    mark = mom.home / "answered"
+    half = f'open("{mark}", "w") and b"run" + bytes(1) + b"=A=b" + bytes(1)'
+    answer = f'lambda *x, real=a.answer: real(*x) if os.path.exists("{mark}") else {half}'
+    patch = f"import cgdev.schedulers.torque.admission as a; a.answer = {answer}"
+    mom.patch(patch, names=["cgdev-service"])
+    assert Job(mom.serve(), gpus={"nodeb": [0], "nodea": [3]}).start().opens() == {"nvidia3"}
+    assert mark.exists()
 
 
 def test_socket_activation(new_mom):
@@ -179,13 +196,15 @@ def test_only_the_jobs_shell_is_a_login_shell_and_only_if_the_site_wants_that(on
 
 def test_a_job_can_switch_rdma_on(one_mom):
     one_mom.configure('[rdma.env]\nSITE_FABRIC = "ib"')
-    job = Job(one_mom, "1.server", [0]).start()
+    hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
+    resource.prlimit(one_mom.pid, resource.RLIMIT_MEMLOCK, (4 << 10, hard))
+    one_mom.own_cgroups = True
+    # Where root lacks CAP_SYS_RESOURCE it can raise only its own limits, up to the hard ones.
+    job = Job(one_mom, "1.server", [0], user="root").start()
     line = "echo $SITE_FABRIC/$CUDA_VISIBLE_DEVICES $(ulimit -l)"
-    hard = run([sys.executable, "-c", "import resource; print(resource.getrlimit(8)[1] >> 10)"])
-    assert job.task(line).startswith("/0 ")
+    assert job.task(line) == "/0 4"
     for output in (
         job.task(line, CGDEV_RDMA="1"),
-        Job(one_mom, "2.server", [1], gres="rdma").start().task(line),
+        Job(one_mom, "2.server", [1], gres="rdma", user="root").start().task(line),
     ):
-        # Where root lacks CAP_SYS_RESOURCE, the hard limit is as far as it goes.
-        assert output in ("ib/0 unlimited", f"ib/0 {hard.stdout.strip()}")
+        assert output in ("ib/0 unlimited", f"ib/0 {hard >> 10}")

@@ -68,7 +68,7 @@ def _admit(site: Site, lease: Lease, caller: Caller, rdma: bool) -> environment.
     job = lease.job
     if lease.scheduler != scripts.SCHEDULER or lease.uid != caller.uid:
         raise BadInputError(f"job {job} is not a Torque job of uid {caller.uid}")
-    if lease.ending or (lease.keeper and processes.is_gone(lease.keeper)):
+    if lease.keeper and processes.is_gone(lease.keeper):
         raise BadInputError(f"job {job} has ended")
     refusal = refusals.load(site).get(job)
     if refusal and refusal.token == lease.token:
