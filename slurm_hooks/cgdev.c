@@ -10,7 +10,9 @@
  */
 #define _GNU_SOURCE
 #include <errno.h>
+#include <fcntl.h>
 #include <grp.h>
+#include <poll.h>
 #include <signal.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -18,6 +20,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -30,6 +33,7 @@ const char cgdev_mark[] = "@MARK@";
 #define HOOK(...) ((const char *[]){@COMMAND@, "hook", "slurm", __VA_ARGS__, NULL})
 #define JOB_GRES @JOB_GRES@
 #define HOOK_SECONDS 120
+#define PLACEMENT_SECONDS 20
 #define EACH_RECORD(record, call) \
 	for (char *record = (call)->text + strlen((call)->text) + 1; \
 	     record < (call)->text + (call)->size; record += strlen(record) + 1)
@@ -45,6 +49,8 @@ struct call {
 static pid_t stepd;
 /* The step's call is over before the tasks are forked, so each of them has its answer. */
 static struct call step, task;
+/* A pipe that becomes readable once Slurm has put every task in its final cgroup. */
+static int placed[2];
 
 static _Noreturn void execute(int socket, const char **words)
 {
@@ -55,7 +61,8 @@ static _Noreturn void execute(int socket, const char **words)
 	for (char **entry = environ; *entry && count < 255; entry++)
 		if (!strncmp(*entry, "SLURM", 5))
 			kept[count++] = *entry;
-	/* slurmstepd blocks signals, and before it forks the tasks it has the user's ids. */
+	/* slurmstepd blocks signals, and before it forks the tasks it has the user's ids and umask. */
+	umask(022);
 	sigemptyset(&none);
 	sigprocmask(SIG_SETMASK, &none, NULL);
 	signal(SIGALRM, SIG_DFL);
@@ -84,6 +91,15 @@ static void tell(struct call *call, const char *text)
 {
 	while (send(call->socket, text, strlen(text), MSG_NOSIGNAL) < 0 && errno == EINTR)
 		;
+}
+
+static void tell_variable(struct call *call, spank_t spank, const char *name)
+{
+	static char value[4096];
+
+	tell(call, " ");
+	if (!spank_getenv(spank, name, value, sizeof value))
+		tell(call, value);
 }
 
 static void report(const struct call *call)
@@ -124,22 +140,49 @@ static int run(struct call *call, const char **words)
 	return finish(call);
 }
 
+static bool is_step(spank_t spank, uint32_t wanted)
+{
+	uint32_t step_id;
+
+	return !spank_get_item(spank, S_JOB_STEPID, &step_id) && step_id == wanted;
+}
+
+static bool is_refused(const char *path, int mode)
+{
+	return access(path, mode) && errno == EPERM;
+}
+
+/* Slurm opens --input, --output and --error before the step is confined. */
+static bool has_refused_stream(void)
+{
+	for (int stream = 0; stream < 3; stream++) {
+		int mode = (fcntl(stream, F_GETFL) & O_ACCMODE) == O_WRONLY ? W_OK : R_OK;
+		struct stat status;
+		char path[32];
+
+		snprintf(path, sizeof path, "/proc/self/fd/%d", stream);
+		if (!fstat(stream, &status) && (S_ISCHR(status.st_mode) || S_ISBLK(status.st_mode)) &&
+		    is_refused(path, mode))
+			return true;
+	}
+	return false;
+}
+
 static int confine(spank_t spank)
 {
-	uint32_t job_id, step_id;
+	uint32_t job_id;
 	uid_t uid;
 	char job[16], user[16], pid[16], rdma[2] = "";
 
-	if (spank_get_item(spank, S_JOB_ID, &job_id) || spank_get_item(spank, S_JOB_UID, &uid) ||
-	    spank_get_item(spank, S_JOB_STEPID, &step_id))
+	if (spank_get_item(spank, S_JOB_ID, &job_id) || spank_get_item(spank, S_JOB_UID, &uid))
 		return -1;
 	snprintf(job, sizeof job, "%u", job_id);
 	snprintf(user, sizeof user, "%u", uid);
 	snprintf(pid, sizeof pid, "%d", stepd);
 	bool wants_rdma = !spank_getenv(spank, "CGDEV_RDMA", rdma, sizeof rdma) && *rdma == '1';
-	const char *kind = step_id == SLURM_EXTERN_CONT ? "extern" :
-			   step_id == SLURM_BATCH_SCRIPT || step_id == SLURM_INTERACTIVE_STEP ? "batch" :
-			   "srun";
+	bool whole = is_step(spank, SLURM_BATCH_SCRIPT) || is_step(spank, SLURM_INTERACTIVE_STEP);
+	const char *kind = is_step(spank, SLURM_EXTERN_CONT) ? "extern" : whole ? "batch" : "srun";
+
 	return run(&step, HOOK("step", JOB_GRES, job, user, kind, pid, wants_rdma ? "1" : "0"));
 }
 
@@ -170,7 +213,7 @@ static int apply(spank_t spank, struct call *call)
 CALLBACK(init)
 {
 	stepd = getpid();
-	return 0;
+	return spank_remote(spank) == 1 ? pipe2(placed, O_CLOEXEC) : 0;
 }
 
 CALLBACK(job_prolog)
@@ -181,48 +224,65 @@ CALLBACK(job_prolog)
 /* Here Slurm has made the step's cgroup, and no task exists yet. */
 CALLBACK(user_init)
 {
-	/* To fail here would drain the node. Each task fails instead, which ends only the job. */
-	confine(spank);
-	return 0;
+	/*
+	 * A batch step that fails here drains the node, so its task fails instead. Any other step must
+	 * fail here, as Slurm runs the user's --task-epilog even after a task that failed.
+	 */
+	return confine(spank) && !is_step(spank, SLURM_BATCH_SCRIPT) ? -1 : 0;
 }
 
-/* The extern step, which adopts ssh sessions, has no user_init. */
 CALLBACK(task_post_fork)
 {
-	uint32_t step_id = 0;
+	static uint32_t done;
+	uint32_t count = 0;
 
-	spank_get_item(spank, S_JOB_STEPID, &step_id);
-	return step_id == SLURM_EXTERN_CONT ? confine(spank) : 0;
+	/* The extern step, which adopts ssh sessions, has no user_init. */
+	if (is_step(spank, SLURM_EXTERN_CONT))
+		return confine(spank);
+	spank_get_item(spank, S_JOB_LOCAL_TASK_COUNT, &count);
+	return ++done == count && write(placed[1], "", 1) < 0 ? -1 : 0;
 }
 
 /* The call starts while the task is still root: its user need not be able to run cgdev. */
 CALLBACK(task_init_privileged)
 {
-	if (step.succeeded)
-		EACH_RECORD(record, &step)
-			if (*record == '!')
-				start(&task, HOOK("task", record + 1));
+	struct pollfd placement = {.fd = placed[0], .events = POLLIN};
+
+	if (!step.succeeded)
+		return 0;
+	EACH_RECORD(record, &step) {
+		if (*record != '!')
+			continue;
+		/*
+		 * On v2 a task passes through a cgroup that Slurm tries only once to remove. A child
+		 * born there would keep it, and with it the job's cgroup and its filters, for good.
+		 */
+		poll(&placement, 1, PLACEMENT_SECONDS * 1000);
+		start(&task, HOOK("task", record + 1));
+	}
 	return 0;
 }
 
 /* Only now is the task in its final cgroup, with the variables of Slurm's GPU binding. */
 CALLBACK(task_init)
 {
-	static char gpus[4096];
-
 	if (!step.succeeded) {
 		report(&step);
 		slurm_error("cgdev: the task does not start, as its step is not confined");
+		return -1;
+	}
+	if (has_refused_stream()) {
+		slurm_error("cgdev: the task does not start, as its input or output is a device "
+			    "that it may not open");
 		return -1;
 	}
 	if (!task.pid)
 		return apply(spank, &step);
 	EACH_RECORD(record, &step)
 		if (*record == '?')
-			tell(&task, access(record + 1, R_OK) && errno == EPERM ? "n" : "y");
-	tell(&task, " ");
-	if (!spank_getenv(spank, "SLURM_STEP_GPUS", gpus, sizeof gpus))
-		tell(&task, gpus);
+			tell(&task, is_refused(record + 1, R_OK) ? "n" : "y");
+	tell_variable(&task, spank, "SLURM_STEP_GPUS");
+	tell_variable(&task, spank, "UCX_NET_DEVICES");
 	return finish(&task) || apply(spank, &step) || apply(spank, &task) ? -1 : 0;
 }
 
