@@ -7,6 +7,7 @@ cgroup which the test did not make. By hand:
     python tests/support/guest.py 2 bash -c 'uname -r'
 """
 
+import compileall
 import lzma
 import os
 import platform
@@ -71,6 +72,8 @@ def run_tests(version, *selection, seconds=900, qemu=()):
     missing = [tool for tool in TOOLS if not shutil.which(tool)]
     if missing:
         pytest.skip(f"the guest needs {', '.join(missing)}")
+    # The guest would take many times as long over this.
+    compileall.compile_dir(TESTS.parent / "src", quiet=2)
     command = ["env", "CGDEV_NO_SKIPS=1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1", sys.executable]
     command += ["-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short", *selection]
     status, output = run(version, command, seconds, qemu)
@@ -97,6 +100,7 @@ def run(version, command, seconds=900, qemu=()):
         (exchange / "output").touch()
         options = "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests"
         options += " norandmaps"  # The emulator then translates each library once.
+        options += " init_on_alloc=0 randomize_kstack_offset=off nowatchdog tsc=reliable"
         share = "local,security_model=none,multidevs=remap,mount_tag="
         # Software emulation, because it works wherever CI does.
         machine = "qemu-system-x86_64 -machine q35 -accel tcg -cpu Nehalem -smp 2 -m 2G"
