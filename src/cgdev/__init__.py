@@ -11,6 +11,7 @@ from cgdev.errors import (
     NeedsRootError,
     NodeFaultError,
 )
+from cgdev.findings import Finding
 
 __version__ = "0.1.0"
 
@@ -22,6 +23,7 @@ __all__ = [
     "ConfigError",
     "Device",
     "DeviceNode",
+    "Finding",
     "Job",
     "NeedsRootError",
     "Node",

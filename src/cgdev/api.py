@@ -7,6 +7,7 @@ import os
 from cgdev import node
 from cgdev.devices import Device, Request
 from cgdev.errors import BadInputError
+from cgdev.findings import Finding
 from cgdev.ledger import Lease, with_state
 from cgdev.site import Site
 
@@ -50,6 +51,13 @@ class Job:
         """The job's first cgroup, or None until it has one."""
         return self._lease.cgroups[0].path if self._lease.cgroups else None
 
+    def refusals(self) -> list[dict[str, Any]] | None:
+        """The opens that the job has been refused so far. Only root, on cgroup v2, is told."""
+        from cgdev import filters, refusals
+
+        counts = filters.refusals(self._lease)
+        return None if counts is None else [vars(r) for r in refusals.named(self._site, counts)]
+
     def join(self, pid: int) -> None:
         """Confine a process, and the children that it starts from now on."""
         self._lease = node.join(self._site, self.id, pid, self._lease.token)
@@ -67,6 +75,7 @@ class Job:
             "devices": [device.as_json() for device in self.devices],
             "cgroup": self.cgroup,
             "env": self.env,
+            "refusals": self.refusals(),
         }
 
     def __enter__(self) -> Job:
@@ -168,6 +177,45 @@ class Node:
     def prepare(self) -> None:
         """At boot: have lazily made driver nodes created, and record the inventory."""
         node.prepare(self._site)
+
+    def check(self, *, repair: bool = False, accept: bool = False) -> list[Finding]:
+        """What was done, if anything, then the faults and warnings, or else one "ok"."""
+        from cgdev.diagnose import check
+        from cgdev.schedulers import review
+
+        done = check.accept(self._site) if accept else []
+        done += check.repair(self._site, review.findings) if repair else []
+        findings, inventory, _ = check.examine(self._site, review.findings)
+        return done + (findings or [check.summary(inventory)])
+
+    def explain(
+        self, job: str | None = None, *, pid: int | None = None, device: str | None = None
+    ) -> list[Finding]:
+        """Each step from the bus to the variables, for a job, a process, or else the caller."""
+        from cgdev.diagnose import explain
+
+        return explain.explain(self._site, job, pid, device)
+
+    def metrics(self) -> str:
+        """In Prometheus's text format."""
+        from cgdev.diagnose import metrics
+        from cgdev.schedulers import review
+
+        return metrics.render(self._site, review.findings)
+
+    def snapshot(self, path: str | os.PathLike[str]) -> None:
+        """Write an archive that `sysroot` replays."""
+        from cgdev.diagnose import snapshot
+
+        snapshot.take(self._site, os.fspath(path))
+
+    def guard(self, on: bool | None = None) -> bool:
+        """Turn the guard on or off, if told which. Returns whether it is on."""
+        from cgdev import guard
+
+        if on is not None:
+            (guard.turn_on if on else guard.turn_off)(self._site)
+        return self._site.guard_is_on()
 
 
 def _selectors(devices: str | Iterable[str]) -> tuple[str, ...]:

@@ -49,6 +49,10 @@ class Config(Record):
     rdma_enable: bool = False
     rdma_env: dict[str, str] = {}
     family: tuple[SiteFamily, ...] = ()
+    expect_gpus: int | None = None
+    expect_npus: int | None = None
+    expect_nics: int | None = None
+    expect_huge_pages: int | None = None
     torque_gpu_numbering: str = "minor"
     torque_max_npus: int | None = None
     torque_max_nics: int | None = None
@@ -166,6 +170,10 @@ KEYS: dict[str, Check] = {
     "rdma.enable": _flag,
     "rdma.env": _environment,
     "family": _families,
+    "expect.gpus": _count,
+    "expect.npus": _count,
+    "expect.nics": _count,
+    "expect.huge_pages": _count,
     "torque.gpu_numbering": _one_of("minor", "vendor_index"),
     "torque.max_npus": _count,
     "torque.max_nics": _count,
@@ -222,6 +230,10 @@ def parse(content: bytes) -> Config:
         raise ConfigError("the file is nested too deeply") from None
     except ValueError as error:
         raise ConfigError(f"not valid TOML: {error}") from None
+    return from_table(document)
+
+
+def from_table(document: dict[str, Any]) -> Config:
     return Config(**_checked(document, KEYS))
 
 

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import os
 
-from cgdev import cgroups, processes, reaping
+from cgdev import filters, processes
 from cgdev.cgroups import mounts, tree
-from cgdev.errors import BadInputError, CgdevError, NodeFaultError
+from cgdev.errors import BadInputError, CgdevError
 from cgdev.ledger import JobCgroup, Lease, Ledger
 from cgdev.processes import Process
-from cgdev.whitelist import Rule, Whitelist
+
+LATEST_JOINED = 31
 
 
 def enter(
@@ -62,25 +63,27 @@ def set_up(
     ledger: Ledger, lease: Lease, cgroup: JobCgroup, process: Process | None, saved: bool
 ) -> None:
     """Record, make and confine a cgroup, then move the process. A new one is undone on failure."""
-    earlier = lease.cgroups
+    earlier, joined = lease.cgroups, lease.joined
     try:
+        if process and process not in joined:
+            lease.joined = [*joined[:1], *joined[1:][1 - LATEST_JOINED :], process]
         if cgroup not in earlier:
             lease.cgroups = [*earlier, cgroup]
-        if cgroup not in earlier or not saved:
+        if (lease.cgroups, lease.joined) != (earlier, joined) or not saved:
             ledger.save()
         tree.make(cgroup.path)
         # Always, because a command that was killed may have left the cgroup without its rules.
-        if lease.rules is not None:
-            cgroups.apply(cgroup.path, cgroup.version, whitelist_of(lease))
+        filters.install(lease, cgroup)
         if process:
             _raise_limits(lease, process)
             if processes.is_gone(process):
                 raise BadInputError(f"pid {process.pid} exited before it could join the job")
             tree.enter(cgroup.path, process.pid)
     except BaseException:
+        lease.joined = joined
         if cgroup not in earlier and _try_to_remove(cgroup):
             lease.cgroups = earlier
-            try_to_save(ledger)
+        try_to_save(ledger)
         raise
 
 
@@ -91,15 +94,8 @@ def _raise_limits(lease: Lease, process: Process) -> None:
 
 def reapply(lease: Lease) -> None:
     for cgroup in lease.cgroups:
-        if lease.rules is not None and cgroup.made and reaping.exists(cgroup):
-            cgroups.apply(cgroup.path, cgroup.version, whitelist_of(lease))
-
-
-def whitelist_of(lease: Lease) -> Whitelist:
-    try:
-        return Whitelist(map(Rule.parse, lease.rules or ()))
-    except (ValueError, TypeError) as error:
-        raise NodeFaultError(f"the lease of job {lease.job} is damaged: {error}") from None
+        if cgroup.made and cgroup.exists():
+            filters.install(lease, cgroup)
 
 
 def _try_to_remove(cgroup: JobCgroup) -> bool:

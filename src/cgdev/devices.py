@@ -11,6 +11,9 @@ if TYPE_CHECKING:
     from typing import Any
 
 
+STATES = ("missing", "unusable", "resetting", "offline", "leased", "busy", "free")
+
+
 class DeviceNode(Record):
     """A character device. `path` is as a job sees it, never below a sysroot."""
 
@@ -58,6 +61,9 @@ class Device(Record):
     state: str = "free"
     reason: str | None = None
     jobs: tuple[str, ...] = ()
+    # For each of those jobs, its user, and the number that the device has inside it.
+    users: tuple[str | None, ...] = ()
+    job_indexes: tuple[int | None, ...] = ()
     # The number that the vendor's tool shows on the host. It is not the minor.
     vendor_index: int | None = None
     # A family's further facts, as JSON values: an adapter's ports, for example.
@@ -98,6 +104,8 @@ class Device(Record):
             "state": self.state,
             "reason": self.reason,
             "jobs": list(self.jobs),
+            "users": list(self.users),
+            "job_indexes": list(self.job_indexes),
             "nodes": [{"path": n.path, "major": n.major, "minor": n.minor} for n in self.nodes],
             "vendor_index": self.vendor_index,
             "details": self.details,
@@ -107,7 +115,7 @@ class Device(Record):
 def dump_device(device: Device) -> dict[str, Any]:
     """What the state files keep of a device: enough to list it after it is gone."""
     kept = {**device.as_json(), "id": device.id, "family": device.family, "card": device.card}
-    for transient in ("state", "reason", "jobs"):
+    for transient in ("state", "reason", "jobs", "users", "job_indexes"):
         del kept[transient]
     return kept
 

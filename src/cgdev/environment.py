@@ -43,6 +43,22 @@ class Environment(Record):
         return changes
 
 
+class Sight:
+    """The part of an inventory that one process can open, each family in its vendor's order."""
+
+    def __init__(self, providers: dict[str, Provider], devices: list[Device]) -> None:
+        self.providers = providers
+        self.devices = devices
+
+    @classmethod
+    def of(cls, inventory: View, ids: set[str]) -> Sight:
+        ordered = [d for family in inventory.providers for d in inventory.working(family)]
+        return cls(inventory.providers, [device for device in ordered if device.id in ids])
+
+    def working(self, family: str) -> list[Device]:
+        return [device for device in self.devices if device.family == family]
+
+
 def for_job(inventory: View, held: Sequence[Device], config: Config, rdma: bool) -> Environment:
     selection = device_selection(inventory, held, confined=not config.audit)
     leased = [device for device in held if device.kind == "rdma"]
@@ -56,6 +72,16 @@ def for_job(inventory: View, held: Sequence[Device], config: Config, rdma: bool)
         and not inventory.providers[device.family].ucx_transports(device)
     ]
     return Environment({**config.rdma_env, **selection}, defaults, others)
+
+
+def indexes(inventory: View, held: Sequence[Device], confined: bool) -> dict[str, int]:
+    """The place of each of the job's accelerators among those of its family that the job sees."""
+    ids = {device.id for device in held if device.kind != "rdma"}
+    found = {}
+    for family in {device.family for device in held}:
+        seen = [d.id for d in inventory.working(family) if d.id in ids or not confined]
+        found.update({identity: index for index, identity in enumerate(seen) if identity in ids})
+    return found
 
 
 def device_selection(

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 
+from cgdev.errors import BadInputError, cause
+
 BOOT_ID = "/proc/sys/kernel/random/boot_id"
 
 
@@ -48,6 +50,27 @@ def write_atomically(path: str, content: bytes, *, mode: int = 0o644, sync: bool
         except OSError:
             pass  # The first error is the one to report.
         raise
+
+
+def write_output(path: str, content: bytes) -> None:
+    """Replace a file that the caller named, perhaps in a directory that others can write."""
+    import tempfile
+
+    try:
+        if os.path.exists(path) and not os.path.isfile(path):
+            raise BadInputError(f"cannot write {path}: it is not a regular file")
+        directory, name = os.path.split(os.path.abspath(path))
+        descriptor, draft = tempfile.mkstemp(prefix=f".{name[:200]}.", dir=directory)
+        try:
+            with open(descriptor, "wb") as file:
+                os.fchmod(descriptor, 0o644)
+                file.write(content)
+            os.rename(draft, path)
+        except BaseException:
+            os.unlink(draft)
+            raise
+    except (OSError, ValueError) as error:
+        raise BadInputError(f"cannot write {path}: {cause(error)}") from None
 
 
 def make_directory(path: str) -> None:

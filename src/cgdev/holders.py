@@ -32,8 +32,11 @@ class Sighting(Record):
     checked: dict[str, BusyMark]
 
 
-def look(site: Site, ledger: Ledger, everywhere: bool) -> Sighting:
-    """Search every process, or else only the holders that the marks name."""
+def look(site: Site, ledger: Ledger, everywhere: bool, scanned: Iterable[Device] = ()) -> Sighting:
+    """Search every process, or else only the holders that the marks name.
+
+    The record has no partitions, so a caller that has `scanned` the devices passes them.
+    """
     deadline = time.monotonic() + SEARCH_SECONDS
     try:
         services, adapters_too = site.config.service_users, site.config.rdma_exclusive
@@ -41,15 +44,17 @@ def look(site: Site, ledger: Ledger, everywhere: bool) -> Sighting:
     except CgdevError:
         services, cards = (), []  # A broken file stops no release. The next grant reports it.
     exempt = processes.service_uids(services)
-    devices = [*cards, *(device for lease in ledger.leases.values() for device in lease.devices)]
+    leased = [device for lease in ledger.leases.values() for device in lease.devices]
+    devices = [*cards, *leased, *(device for device in scanned if device.exclusive)]
     if not (devices or ledger.busy):
         return Sighting({}, [], {})
 
     pids = {holder.pid for mark in ledger.busy.values() for holder in mark.holders}
-    found = processes.open_devices(exempt, deadline, None if everywhere else pids)
+    wanted = numbers_of(devices).union(*(mark.numbers for mark in ledger.busy.values()))
+    found = processes.open_devices(wanted, exempt, deadline, None if everywhere else pids)
     # A holder that has gone may have left its descriptor to a child.
     if not everywhere and not all(found.keys() & mark.numbers for mark in ledger.busy.values()):
-        found = processes.open_devices(exempt, deadline)
+        found = processes.open_devices(wanted, exempt, deadline)
     finished = time.monotonic() < deadline
     if not finished:
         warn(f"the search for processes that hold a device was cut off after {SEARCH_SECONDS:g} s")
@@ -62,12 +67,12 @@ def mark(ledger: Ledger, seen: Sighting) -> bool:
     suspects = {i: old.numbers for i, old in seen.checked.items() if before.get(i) == old}
     for identity in suspects:
         del ledger.busy[identity]
-    held = [device for device in seen.devices if seen.holders.keys() & _numbers([device])]
+    held = [device for device in seen.devices if seen.holders.keys() & numbers_of([device])]
     if held:
         # A partition shares its card's node with its siblings, whose jobs hold that rightly.
-        leased = _numbers(device for lease in ledger.leases.values() for device in lease.devices)
+        leased = numbers_of(device for lease in ledger.leases.values() for device in lease.devices)
         owners = ledger.owners(held)
-        suspects.update({d.id: sorted(_numbers([d]) - leased) for d in held if not owners[d.id]})
+        suspects.update({d.id: sorted(numbers_of([d]) - leased) for d in held if not owners[d.id]})
     for identity, numbers in suspects.items():
         pids = sorted({pid for number in numbers for pid in seen.holders.get(number, ())})
         alive = [process for process in map(processes.find, pids) if process]
@@ -76,5 +81,5 @@ def mark(ledger: Ledger, seen: Sighting) -> bool:
     return ledger.busy != before
 
 
-def _numbers(devices: Iterable[Device]) -> set[int]:
+def numbers_of(devices: Iterable[Device]) -> set[int]:
     return {os.makedev(node.major, node.minor) for device in devices for node in device.nodes}

@@ -96,6 +96,11 @@ class Inventory:
         mine = [device for device in held if device.family == family]
         return self.providers[family].complaints(self.root, mine) if self.root else []
 
+    def needed_controls(self, family: str) -> dict[str, DeviceNode | None]:
+        """The shared nodes that a family cannot do without. None is for one with no driver."""
+        nodes = {node.path: node for node in self.control_nodes.get(family, [])}
+        return {path: nodes.get(path) for path in self.providers[family].needed_paths}
+
     def exclusive_nodes(self) -> set[tuple[int, int]]:
         """The numbers of every node that only a lease may open."""
         return {(n.major, n.minor) for d in self.devices if d.exclusive for n in d.nodes}

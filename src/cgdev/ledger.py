@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import os
+
 from cgdev import state
 from cgdev.devices import Device, dump_device, load_device
 from cgdev.environment import Environment
+from cgdev.errors import NodeFaultError
 from cgdev.files import boot_id
 from cgdev.processes import Process
 from cgdev.records import Record
@@ -28,6 +31,20 @@ class JobCgroup(Record):
     @property
     def made(self) -> bool:
         return self.inode is None
+
+    def exists(self) -> bool:
+        """Raises NodeFaultError where the hierarchy is out of sight: absence proves nothing."""
+        point, device, inode = self.mount
+        try:
+            status = os.stat(point)
+        except FileNotFoundError:
+            status = None
+        if status is None or (status.st_dev, status.st_ino) != (device, inode):
+            raise NodeFaultError(f"cannot see the cgroup {self.path}: {point} is not mounted here")
+        try:
+            return self.inode in (None, os.stat(self.path).st_ino)
+        except FileNotFoundError:
+            return False
 
 
 class Lease(Record):
@@ -54,6 +71,17 @@ class Lease(Record):
     # Set by release. The lease then lasts only until its cgroups are empty.
     ending: bool = False
     survivors: list[int] = []
+    # The policy that the rules follow, which a repair keeps whatever the config says by then.
+    policy: str = "accelerators"
+    # In audit mode, the whitelist that would have been enforced.
+    audited: list[str] | None = None
+    # Where the map of refusals may be pinned, and what it held when the job ended.
+    pin: str | None = None
+    refusals: dict[str, int] | None = None
+    # The number that each accelerator has inside the job, by its id.
+    indexes: dict[str, int] = {}
+    # The first process that was moved in and the latest ones, for `check` to look for.
+    joined: list[Process] = []
 
 
 class BusyMark(Record):
@@ -64,6 +92,17 @@ class BusyMark(Record):
     numbers: list[int]
 
 
+class GuardTerms(Record):
+    """With the leases, all that the guard's program is made from."""
+
+    # The whitelist of a user with no lease.
+    everyone: list[str]
+    # The uids, beyond the system's own, that are refused nothing.
+    services: list[int]
+    # The first and last of each range of subordinate uids, by their owner's uid.
+    subuids: dict[str, list[list[int]]]
+
+
 class Ledger:
     """The file as it was read. To change it, read it and save it under the lock."""
 
@@ -71,6 +110,7 @@ class Ledger:
         """With no directory the ledger is empty, and cannot be saved."""
         self.leases: dict[str, Lease] = {}
         self.busy: dict[str, BusyMark] = {}
+        self.guard: GuardTerms | None = None
         self._path = f"{directory}/leases.json"
         if directory is not None:
             remedy = "no device is handed out until you end this node's jobs and move it away"
@@ -86,7 +126,9 @@ class Ledger:
             lease.env = Environment(**kept["env"])
             lease.keeper = Process(**kept["keeper"]) if kept["keeper"] else None
             lease.cgroups = [JobCgroup(**cgroup) for cgroup in kept["cgroups"]]
+            lease.joined = [Process(**process) for process in kept["joined"]]
             self.leases[lease.job] = lease
+        self.guard = document["guard"] and GuardTerms(**document["guard"])
         for identity, mark in document["busy"].items():
             self.busy[identity] = BusyMark([Process(**p) for p in mark["holders"]], mark["numbers"])
 
@@ -98,6 +140,7 @@ class Ledger:
                 "env": vars(lease.env),
                 "keeper": vars(lease.keeper) if lease.keeper else None,
                 "cgroups": [vars(cgroup) for cgroup in lease.cgroups],
+                "joined": [vars(process) for process in lease.joined],
             }
             for lease in self.leases.values()
         ]
@@ -105,7 +148,8 @@ class Ledger:
             identity: {"holders": [vars(p) for p in mark.holders], "numbers": mark.numbers}
             for identity, mark in self.busy.items()
         }
-        state.save(self._path, {"boot": boot_id(), "leases": leases, "busy": busy})
+        guard = self.guard and vars(self.guard)
+        state.save(self._path, {"boot": boot_id(), "leases": leases, "busy": busy, "guard": guard})
 
     def owners(self, devices: Iterable[Device]) -> dict[str, list[Lease]]:
         """The leases on each device, by its id.
@@ -161,7 +205,11 @@ class Ledger:
 def with_state(device: Device, leases: list[Lease], mark: BusyMark | None) -> Device:
     if not (leases or mark):
         return device
-    device = device.replace(jobs=tuple(lease.job for lease in leases))
+    device = device.replace(
+        jobs=tuple(lease.job for lease in leases),
+        users=tuple(lease.user for lease in leases),
+        job_indexes=tuple(lease.indexes.get(device.id) for lease in leases),
+    )
     if not device.working:
         return device
     if not all(lease.ending for lease in leases):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 
-from cgdev import cgroups, confinement, processes, reaping
+from cgdev import confinement, filters, processes, reaping
 from cgdev.cgroups import mounts
 from cgdev.devices import Device, Request
 from cgdev.errors import BadInputError, BusyError, CgdevError, NodeFaultError, cause_with_path, warn
@@ -16,6 +16,7 @@ from cgdev.site import Site
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from cgdev.config import Config
     from cgdev.inventory import Inventory
 
 # Torque's server names can be 1,024 characters long.
@@ -57,7 +58,7 @@ def check_job_id(job: str) -> None:
 
 def current_ledger(site: Site) -> Ledger:
     """The ledger for a reader. Root first clears away the leases that are over."""
-    if os.geteuid() == 0:
+    if os.geteuid() == 0 and not site.is_elsewhere:
         site.ledger()  # A damaged file is an error, and no mere warning.
         try:
             reaping.sweep(site)
@@ -102,17 +103,22 @@ def grant(
         if earlier:
             confinement.reapply(lease)
         try:
-            if process or (lease.cgroup_parent and not any(map(reaping.exists, lease.cgroups))):
-                confinement.enter(
-                    ledger, lease, hierarchy, lease.cgroup_parent, process, saved=False
-                )
-            else:
+            saved = update_guard(site, inventory, ledger)
+            if process or (lease.cgroup_parent and not any(c.exists() for c in lease.cgroups)):
+                confinement.enter(ledger, lease, hierarchy, lease.cgroup_parent, process, saved)
+            elif not saved:
                 ledger.save()
         except BaseException:
             if not earlier and not lease.cgroups:
                 del ledger.leases[job]
                 confinement.try_to_save(ledger)
+                try:
+                    reaping.narrow_guard(ledger)
+                except CgdevError:
+                    pass  # The first failure is the one to report.
             raise
+    if ledger.guard and lease.devices and lease.uid is None and not _is_roots(process):
+        warn(f"the guard refuses ordinary users the devices of job {job}, which has no known user")
     for family in {device.family for device in lease.devices}:
         for complaint in inventory.complaints(family, lease.devices):
             warn(complaint)
@@ -132,7 +138,8 @@ def join(site: Site, job: str, pid: int, token: str | None = None) -> Lease:
         ledger = site.ledger()
         lease = live_lease(ledger, job, token)
         if inventory and not lease.cgroups:
-            lease = ledger.leases[job] = _refreshed(site, inventory, ledger, lease)
+            lease = ledger.leases[job] = refreshed(site.config, inventory, ledger, lease)
+            update_guard(site, inventory, ledger)
         parent = site.cgroup_parent or lease.cgroup_parent
         confinement.enter(ledger, lease, _hierarchy(parent), parent, process, saved=True)
     return lease
@@ -151,7 +158,7 @@ def confine(site: Site, job: str, path: str, *, make: bool = False) -> Lease:
         ledger = site.ledger()
         lease = live_lease(ledger, job)
         # A job of many steps must not grow its lease without end.
-        lease.cgroups = [c for c in lease.cgroups if reaping.exists(c)]
+        lease.cgroups = [c for c in lease.cgroups if c.exists()]
         made = any(c.path == path and c.made for c in lease.cgroups)
         if made or (make and not os.path.exists(path)):
             confinement.set_up(
@@ -163,8 +170,7 @@ def confine(site: Site, job: str, path: str, *, make: bool = False) -> Lease:
             if cgroup not in lease.cgroups:
                 lease.cgroups = [*lease.cgroups, cgroup]
                 ledger.save()
-            if lease.rules is not None:
-                cgroups.narrow(path, version, confinement.whitelist_of(lease), known)
+            filters.install(lease, cgroup, known)
         except OSError as error:
             raise NodeFaultError(f"cannot confine job {job}: {cause_with_path(error)}") from None
     return lease
@@ -178,7 +184,7 @@ def release(site: Site, job: str, only: reaping.LeaseTest | None = None) -> Leas
 
 
 def prepare(site: Site) -> None:
-    """Have the lazily made nodes created, and record the inventory."""
+    """Have the lazily made nodes created, record the inventory, and put the guard back."""
     site.insist_on_control("prepare the node")
     inventory = site.scan(remember=False)
     assert inventory.root is not None
@@ -189,11 +195,28 @@ def prepare(site: Site) -> None:
                 inventory.providers[family].prepare(inventory.root, functions)
         except (CgdevError, OSError, ValueError) as error:
             faults.append(f"cannot prepare the {family} devices: {cause_with_path(error)}")
-    for device in site.scan(thorough=True).devices:
+    inventory = site.scan(thorough=True)
+    with site.lock():
+        update_guard(site, inventory, site.ledger())
+    for device in inventory.devices:
         if not device.working:
             warn(f"{device.name} is {device.state}: {device.reason}")
     if faults:
         raise NodeFaultError("; ".join(faults))
+
+
+def update_guard(site: Site, inventory: Inventory, ledger: Ledger) -> bool:
+    """Under the lock. True if there is a guard to update, and so the ledger has been saved."""
+    if not (ledger.guard or site.guard_is_on()):
+        return False
+    from cgdev import guard
+
+    guard.update(site, inventory, ledger)
+    return True
+
+
+def _is_roots(process: Process | None) -> bool:
+    return process is not None and processes.owner(process.pid) == 0
 
 
 def _inventory_for(
@@ -224,7 +247,7 @@ def _draft(
     earlier = ledger.leases.get(job)
     if earlier:
         _insist_on_repeat(earlier, asked, terms)
-        lease = _refreshed(site, inventory, ledger, earlier)
+        lease = refreshed(site.config, inventory, ledger, earlier)
         return lease.replace(keeper=_keeper(earlier.keeper, keeper))
 
     shareable = _shareable(ledger, named, terms.scheduler)
@@ -237,16 +260,21 @@ def _draft(
         warn(
             "the job asks for host RDMA, but has no adapter; adapters are leased here, so add nics"
         )
-    rules = policy.whitelist(inventory, held, site.config, terms.withheld).rules
+    rules = [str(r) for r in policy.whitelist(inventory, held, site.config, terms.withheld).rules]
+    token = os.urandom(4).hex()
     return Lease(
         job=job,
-        token=os.urandom(4).hex(),
+        token=token,
         user=terms.user,
         uid=terms.uid,
         request=asked,
         devices=held,
-        rules=None if site.config.audit else [str(rule) for rule in rules],
+        rules=None if site.config.audit else rules,
+        audited=rules if site.config.audit else None,
+        policy=site.config.policy,
+        pin=f"{site.pin_directory}/cgdev-{token}",
         env=environment.for_job(inventory, held, site.config, rdma),
+        indexes=environment.indexes(inventory, held, confined=not site.config.audit),
         rdma=rdma,
         granted=time.time(),
         keeper=keeper,
@@ -257,7 +285,7 @@ def _draft(
     )
 
 
-def _refreshed(site: Site, inventory: Inventory, ledger: Ledger, lease: Lease) -> Lease:
+def refreshed(config: Config, inventory: Inventory, ledger: Ledger, lease: Lease) -> Lease:
     """The lease with today's node numbers, and the rules that follow from them."""
     from cgdev import policy
 
@@ -269,9 +297,14 @@ def _refreshed(site: Site, inventory: Inventory, ledger: Ledger, lease: Lease) -
     devices = [now[device.id] for device in lease.devices]
     for reason in ledger.clashes(devices, ignored=lease.job).values():
         raise BusyError(f"cannot confine job {lease.job} to its devices: {reason}")
-    rules = policy.whitelist(inventory, devices, site.config, lease.withheld).rules
+    rules = [str(r) for r in policy.whitelist(inventory, devices, config, lease.withheld).rules]
     # A job that started confined stays so, and one that started in audit mode is left alone.
-    return lease.replace(devices=devices, rules=lease.rules and [str(rule) for rule in rules])
+    return lease.replace(
+        devices=devices,
+        rules=lease.rules and rules,
+        audited=lease.audited and rules,
+        policy=config.policy,
+    )
 
 
 def _keeper(earlier: Process | None, new: Process | None) -> Process | None:

@@ -36,6 +36,13 @@ def whitelist(
     return Whitelist([*rules, *(Rule.node(node.major, node.minor) for node in nodes)])
 
 
+def unleased(inventory: Inventory, config: Config) -> Whitelist:
+    """What the guard leaves open to every user: all that any job could open without owning it."""
+    controls = [Rule.node(n.major, n.minor) for ns in inventory.control_nodes.values() for n in ns]
+    ordinary = whitelist(inventory, [], config.replace(policy="accelerators"))
+    return Whitelist([*ordinary.rules, *controls])
+
+
 def _site_rules(inventory: Inventory, config: Config, withheld: set[int]) -> list[Rule]:
     """The site's `allow` list, less anything that would open a device without a lease."""
     if not config.allow or inventory.root is None:

@@ -54,6 +54,18 @@ def is_gone(process: Process) -> bool:
         return False
 
 
+def owner(pid: int) -> int | None:
+    """The effective uid, or None if the process has exited."""
+    try:
+        return os.stat(f"/proc/{pid}").st_uid
+    except GONE:
+        return None
+
+
+def every_pid() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdecimal()]
+
+
 def _pid_namespace() -> int:
     return os.stat("/proc/self/ns/pid").st_ino
 
@@ -72,25 +84,23 @@ def service_uids(users: Iterable[str]) -> set[int]:
 
 
 def open_devices(
-    exempt: set[int], deadline: float, pids: Iterable[int] | None = None
+    wanted: set[int], exempt: set[int], deadline: float, pids: Iterable[int] | None = None
 ) -> dict[int, set[int]]:
-    """Map each character device that an ordinary user's process has open to those pids.
+    """Map each `wanted` character device that an ordinary user's process has open to those pids.
 
     It stops at the deadline. Small processes go first, so that a huge one hides no other.
     """
-    if pids is None:
-        pids = [int(name) for name in os.listdir("/proc") if name.isdecimal()]
     tables = []
-    for pid in pids:
+    for pid in every_pid() if pids is None else pids:
         try:
-            uid = os.stat(f"/proc/{pid}").st_uid
+            uid = owner(pid) or 0
             if uid >= FIRST_ORDINARY_UID and uid not in exempt and time.monotonic() < deadline:
                 tables.append((pid, *_descriptors(pid)))
         except (*GONE, PermissionError):
             continue
     holders: dict[int, set[int]] = {}
     for pid, directory, descriptors in sorted(tables, key=lambda table: len(table[2])):
-        for device in _devices(directory, descriptors, deadline):
+        for device in _devices(directory, descriptors, wanted, deadline):
             holders.setdefault(device, set()).add(pid)
     return holders
 
@@ -105,7 +115,7 @@ def _descriptors(pid: int) -> tuple[str, list[str]]:
     return directory, descriptors
 
 
-def _devices(directory: str, descriptors: list[str], deadline: float) -> set[int]:
+def _devices(directory: str, descriptors: list[str], wanted: set[int], deadline: float) -> set[int]:
     from cgdev._linux import lib
 
     devices: set[int] = set()
@@ -113,7 +123,7 @@ def _devices(directory: str, descriptors: list[str], deadline: float) -> set[int
         if time.monotonic() > deadline:
             break
         device = lib.cgdev_char_device(f"{directory}/fd/{descriptor}".encode())
-        if device < 0 or device in devices:
+        if device not in wanted or device in devices:
             continue
         try:
             facts = read_bytes(f"{directory}/fdinfo/{descriptor}").split()

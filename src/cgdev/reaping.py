@@ -9,10 +9,10 @@ from __future__ import annotations
 import os
 import time
 
-from cgdev import holders, processes
+from cgdev import filters, holders, processes
 from cgdev.cgroups import tree
 from cgdev.errors import BadInputError, BusyError, NodeFaultError, cause_with_path
-from cgdev.ledger import JobCgroup, Lease, name_pids
+from cgdev.ledger import JobCgroup, Lease, Ledger, name_pids
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -39,7 +39,9 @@ def release(site: Site, job: str, only: LeaseTest | None) -> Lease | None:
                     f"cannot release job {job} from inside it, as that would end this process too"
                 )
             lease.ending = True
+            lease.refusals = filters.refusals(lease)
             ledger.save()
+            narrow_guard(ledger)
         _destroy(lease, EXIT_SECONDS)
         _, left = _close(site, [lease], holders.look(site, ledger, everywhere=True))
     except OSError as error:
@@ -66,37 +68,45 @@ def sweep(site: Site, ended: LeaseTest | None = None) -> list[Lease]:
             if lease.ending and not _holds_caller(lease):
                 # Finish a release that was cut short, but wait for no survivor twice.
                 _destroy(lease, 0 if lease.survivors else 0.5)
-            pids = _members(lease.cgroups)
+            pids = members(lease.cgroups)
         except UNKNOWN:
             continue  # Unknown means alive.
         if not pids or (lease.ending and pids != lease.survivors):
             due.append(lease)
     if not (due or ledger.busy):
         return []
+    if due and ledger.guard:
+        _end_at_the_guard(site, due)
     return _close(site, due, holders.look(site, ledger, everywhere=bool(due)))[0]
 
 
 def is_finished(lease: Lease) -> bool:
     """Would `sweep` close it? This changes nothing, and needs no root."""
     try:
-        return _is_over(lease) and not _members(lease.cgroups)
+        return _is_over(lease) and not members(lease.cgroups)
     except UNKNOWN:
         return False
 
 
-def exists(cgroup: JobCgroup) -> bool:
-    """Raises NodeFaultError where the hierarchy is out of sight, since absence proves nothing."""
-    point, device, inode = cgroup.mount
-    try:
-        status = os.stat(point)
-    except FileNotFoundError:
-        status = None
-    if status is None or (status.st_dev, status.st_ino) != (device, inode):
-        raise NodeFaultError(f"cannot see the cgroup {cgroup.path}: {point} is not mounted here")
-    try:
-        return cgroup.inode in (None, os.stat(cgroup.path).st_ino)
-    except FileNotFoundError:
-        return False
+exists = JobCgroup.exists
+
+
+def narrow_guard(ledger: Ledger) -> None:
+    """Under the lock, after a lease has ended. Holders are looked for only once this is done."""
+    if ledger.guard:
+        from cgdev import guard
+
+        guard.follow(ledger)
+
+
+def _end_at_the_guard(site: Site, due: list[Lease]) -> None:
+    with site.lock():
+        ledger = site.ledger()
+        for lease in due:
+            if ledger.leases.get(lease.job) == lease and not members(lease.cgroups):
+                ledger.leases[lease.job].ending = True
+        ledger.save()
+        narrow_guard(ledger)
 
 
 def _close(site: Site, due: list[Lease], seen: holders.Sighting) -> tuple[list[Lease], list[Lease]]:
@@ -110,13 +120,21 @@ def _close(site: Site, due: list[Lease], seen: holders.Sighting) -> tuple[list[L
                 continue
             if not lease.ending and lease != earlier:
                 continue  # It has been granted again, or joined, since it looked over.
+            lease.refusals = filters.refusals(lease)
             if _remove(lease):
+                filters.unpin(lease)
                 closed.append(ledger.leases.pop(lease.job))
             else:
-                lease.survivors = _members(lease.cgroups) if lease.ending else []
+                lease.survivors = members(lease.cgroups) if lease.ending else []
                 left.append(lease)
         if holders.mark(ledger, seen) or closed or left:
             ledger.save()
+    for lease in closed:
+        if lease.refusals:
+            from cgdev import refusals
+            from cgdev.schedulers import journal
+
+            journal.refusals(lease, refusals.named(site, lease.refusals))
     return closed, left
 
 
@@ -124,13 +142,13 @@ def _is_over(lease: Lease) -> bool:
     return lease.ending or (lease.keeper is not None and processes.is_gone(lease.keeper))
 
 
-def _members(cgroups: Iterable[JobCgroup]) -> list[int]:
-    paths = [cgroup.path for cgroup in cgroups if exists(cgroup)]
+def members(cgroups: Iterable[JobCgroup]) -> list[int]:
+    paths = [cgroup.path for cgroup in cgroups if cgroup.exists()]
     return sorted({pid for path in paths for pid in tree.members(path)})
 
 
 def _holds_caller(lease: Lease) -> bool:
-    return os.getpid() in _members(cgroup for cgroup in lease.cgroups if cgroup.made)
+    return os.getpid() in members(cgroup for cgroup in lease.cgroups if cgroup.made)
 
 
 def _destroy(lease: Lease, seconds: float) -> None:
@@ -143,4 +161,4 @@ def _destroy(lease: Lease, seconds: float) -> None:
 def _remove(lease: Lease) -> bool:
     """Remove the cgroups that cgdev made, if no process is left in any of the job's."""
     made = [cgroup.path for cgroup in reversed(lease.cgroups) if cgroup.made]
-    return not _members(lease.cgroups) and all(map(tree.remove, made))
+    return not members(lease.cgroups) and all(map(tree.remove, made))

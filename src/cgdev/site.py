@@ -10,17 +10,18 @@ from cgdev.config import load as load_config
 from cgdev.errors import BadInputError, CgdevError, NeedsRootError, warn
 from cgdev.ledger import Ledger
 from cgdev.names import CardRecord
-from cgdev.sysroot import Sysroot
+from cgdev.sysroot import MANIFEST, Sysroot
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from cgdev.devices import Device
     from cgdev.inventory import Inventory
+    from cgdev.snapshots import Snapshot
 
     PathArgument = str | os.PathLike[str] | None
 
 OPTIONS = {
-    "sysroot": ("DIR", "read the hardware's sys/, proc/ and dev/ below DIR"),
+    "sysroot": ("DIR", "read the hardware's sys/, proc/ and dev/ below DIR, or a snapshot"),
     "topology": ("FILE", "read an hwloc XML file: list and plan only"),
     "config": ("FILE", "in place of /etc/cgdev/cgdev.toml"),
     "state_dir": ("DIR", "in place of /run/cgdev and /var/lib/cgdev"),
@@ -45,39 +46,56 @@ class Site:
         self.cgroup_parent = _absolute("cgroup-parent", cgroup_parent)
         if self.sysroot and self.topology:
             raise BadInputError("give a sysroot or a topology, not both")
+        self._snapshot: Snapshot | None = None
+        if self.sysroot and any(map(os.path.isfile, (self.sysroot, f"{self.sysroot}/{MANIFEST}"))):
+            from cgdev import snapshots
+
+            self._snapshot = snapshots.Snapshot(self.sysroot)
+        # Such a machine has none of this one's jobs.
+        self.is_elsewhere = bool(self.topology or self._snapshot)
         self.run_directory = self.state_dir or state.RUN_DIRECTORY
+        self.lib_directory = self.state_dir or state.LIB_DIRECTORY
+        self.pin_directory = f"{self.state_dir}/bpf" if self.state_dir else "/sys/fs/bpf"
+        self.guard_file = f"{self.lib_directory}/guard.json"
         self._config: Config | None = None
 
     @property
     def config(self) -> Config:
         """Read at first use, so that a typing error in the file stops no release."""
         if self._config is None:
-            self._config = load_config(self.config_file)
+            captured = None if self.config_file or not self._snapshot else self._snapshot.config
+            self._config = captured or load_config(self.config_file)
         return self._config
 
     def ledger(self) -> Ledger:
-        # A machine in an XML file has none of this machine's jobs.
-        return Ledger(None if self.topology else self.run_directory)
+        return Ledger(None if self.is_elsewhere else self.run_directory)
 
     def lock(self) -> state.Lock:
         return state.Lock(self.run_directory)
 
+    def guard_is_on(self) -> bool:
+        return os.path.exists(self.guard_file)
+
+    def insist_on_this_machine(self, action: str) -> None:
+        if self.is_elsewhere:
+            source = "a topology file" if self.topology else "a snapshot"
+            raise BadInputError(f"cannot {action} with {source}, which only lists and plans")
+
     def insist_on_control(self, action: str) -> None:
-        if self.topology:
-            raise BadInputError(f"cannot {action} with a topology file, which only lists and plans")
+        self.insist_on_this_machine(action)
         if os.geteuid() != 0:
             raise NeedsRootError(f"only root can {action}")
 
     def recorded(self) -> list[Device]:
         """The cards as root last saw them. Unlike a scan, this cannot hang on a driver."""
-        record = self._record()
+        record = self.record()
         return record.load() if record else []
 
-    def _record(self) -> CardRecord | None:
+    def record(self) -> CardRecord | None:
         # Another machine's cards must not enter this one's record, to be missing ever after.
         if self.sysroot not in (None, "/") and not self.state_dir:
             return None
-        return CardRecord(self.state_dir or state.LIB_DIRECTORY, self.run_directory)
+        return CardRecord(self.lib_directory, self.run_directory)
 
     def scan(self, *, thorough: bool = False, remember: bool = True) -> Inventory:
         """Look at the hardware. With `remember`, root records it; do not hold the lock then."""
@@ -86,8 +104,10 @@ class Site:
 
         if self.topology:
             return Inventory(None, topology.read(self.topology), self.config, [])
+        if self._snapshot:
+            return self._snapshot.scan(self.config, thorough)
         root = Sysroot(self.sysroot)
-        record = self._record()
+        record = self.record()
         if record is None:
             return Inventory(root, topology.read(root), self.config, [], thorough=thorough)
 

@@ -12,7 +12,14 @@ from cgdev.devices import DeviceNode
 from cgdev.errors import BadInputError
 from cgdev.files import read_text
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
 ABSENT = (FileNotFoundError, NotADirectoryError)
+# The file that makes a directory a snapshot.
+MANIFEST = "cgdev-snapshot.json"
 
 
 class Sysroot:
@@ -27,6 +34,16 @@ class Sysroot:
 
     def path(self, path: str) -> str:
         return self.prefix + path
+
+    def ask(self, library: str, question: Callable[[], Any], seconds: float) -> Any:
+        """What only a vendor's code can tell. It goes through here so that a snapshot has it."""
+        from cgdev import isolation
+
+        return isolation.call(library, question, seconds)
+
+    def can_ask(self, library: str, is_here: bool) -> bool:
+        """A snapshot has the answers of its own machine's libraries, and asks none here."""
+        return is_here
 
     def exists(self, path: str) -> bool:
         return os.path.exists(self.prefix + path)

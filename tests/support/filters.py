@@ -2,7 +2,7 @@
 
 import os
 
-from cgdev.cgroups import bpf, program
+from cgdev.cgroups import bpf, program, v2
 from cgdev.whitelist import Rule, Whitelist
 
 
@@ -23,9 +23,4 @@ def refuse(cgroup, version, major, minor, flags=bpf.ALLOW_MULTI):
 
 
 def names(cgroup):
-    directory = os.open(cgroup, os.O_RDONLY)
-    descriptors = [bpf.open_program(each) for each in bpf.query(directory)[0]]
-    found = sorted(bpf.describe(descriptor)[1] for descriptor in descriptors)
-    for descriptor in (directory, *descriptors):
-        os.close(descriptor)
-    return found
+    return sorted(each.name for each in v2.programs(cgroup))

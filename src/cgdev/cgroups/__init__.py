@@ -16,9 +16,9 @@ def apply(path: str, version: int, whitelist: Whitelist) -> None:
 
         v1.apply(path, whitelist)
     else:
-        from cgdev.cgroups import v2
+        from cgdev.cgroups import program, v2
 
-        v2.apply(path, whitelist)
+        v2.apply(path, program.assemble(whitelist))
 
 
 def narrow(path: str, version: int, whitelist: Whitelist, known: Iterable[tuple[int, int]]) -> None:

@@ -10,19 +10,17 @@ import os
 import struct
 
 from cgdev._linux import ffi, lib
+from cgdev.records import Record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
-PROG_LOAD, PROG_ATTACH, PROG_DETACH, PROG_GET_FD_BY_ID, OBJ_GET_INFO, PROG_QUERY = (
-    5,
-    8,
-    9,
-    13,
-    15,
-    16,
-)
+MAP_CREATE, MAP_LOOK_UP, MAP_NEXT_KEY, MAP_GET_FD_BY_ID = 0, 1, 4, 14
+PROG_LOAD, PROG_ATTACH, PROG_DETACH, PROG_GET_FD_BY_ID, PROG_QUERY = 5, 8, 9, 13, 16
+OBJ_PIN, OBJ_GET, OBJ_GET_INFO = 6, 7, 15
+HASH_MAP = 1
 DEVICE_PROGRAM, DEVICE_HOOK = 15, 6
 ALLOW_OVERRIDE, ALLOW_MULTI, REPLACE = 1, 2, 4
 QUERY_EFFECTIVE = 1
@@ -30,6 +28,31 @@ QUERY_EFFECTIVE = 1
 ATTRIBUTE_BYTES = 256
 MOST_PROGRAMS = 4096
 LOAD_TRIES = 10
+
+
+class Program(Record):
+    id: int
+    name: str
+    # A hash of its instructions.
+    tag: bytes
+    # The first of the maps that it uses.
+    map_id: int | None
+
+
+class Descriptors:
+    """`with Descriptors() as keep` closes, on leaving, each descriptor that was given to `keep`."""
+
+    def __enter__(self) -> Callable[[int], int]:
+        self._opened: list[int] = []
+        return self._keep
+
+    def _keep(self, descriptor: int) -> int:
+        self._opened.append(descriptor)
+        return descriptor
+
+    def __exit__(self, *exception: object) -> None:
+        for descriptor in self._opened:
+            os.close(descriptor)
 
 
 def _call(command: int, layout: str, *fields: object) -> tuple[int, bytes]:
@@ -49,10 +72,7 @@ def _address(buffer: Any) -> int:
 def load(code: bytes, name: str) -> int:
     """Load a device program and return its descriptor."""
     try:
-        try:
-            return _load(code, name, None)
-        except PermissionError:
-            return _load_unlimited(code, name)
+        return _past_memlock(lambda: _load(code, name, None))
     except OSError as error:
         # Asking for the verifier's log fails a good program when the buffer is too small, so it
         # is asked for only now, and only its last words are kept.
@@ -66,9 +86,12 @@ def load(code: bytes, name: str) -> int:
         raise
 
 
-def _load_unlimited(code: bytes, name: str) -> int:
-    """Before Linux 5.11 a program counts against RLIMIT_MEMLOCK, and the error is EPERM."""
-    import resource
+def _past_memlock(create: Callable[[], int]) -> int:
+    """Before Linux 5.11 programs and maps count against RLIMIT_MEMLOCK, and the error is EPERM."""
+    try:
+        return create()
+    except PermissionError:
+        import resource
 
     limits = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     try:
@@ -76,7 +99,7 @@ def _load_unlimited(code: bytes, name: str) -> int:
             resource.setrlimit(resource.RLIMIT_MEMLOCK, (resource.RLIM_INFINITY,) * 2)
         except (ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_MEMLOCK, (limits[1], limits[1]))
-        return _load(code, name, None)
+        return create()
     finally:
         # The job may inherit this process's limits.
         resource.setrlimit(resource.RLIMIT_MEMLOCK, limits)
@@ -118,9 +141,41 @@ def open_program(program_id: int) -> int:
     return _call(PROG_GET_FD_BY_ID, "I", program_id)[0]
 
 
-def describe(program: int) -> tuple[int, str]:
-    """A program's id and name."""
-    info = ffi.new("char[]", 80)
+def describe(program: int) -> Program:
+    info, map_id = ffi.new("char[]", 80), ffi.new("uint32_t *")
+    struct.pack_into("=52xIQ", ffi.buffer(info), 0, 1, _address(map_id))
     _call(OBJ_GET_INFO, "IIQ", program, len(info), _address(info))
-    program_id, name = struct.unpack("=4xI56x16s", ffi.buffer(info))
-    return program_id, name.rstrip(b"\0").decode(errors="replace")
+    program_id, tag, name = struct.unpack("=4xI8s48x16s", ffi.buffer(info))
+    return Program(program_id, name.rstrip(b"\0").decode(errors="replace"), tag, map_id[0] or None)
+
+
+def create_map(key_bytes: int, value_bytes: int, entries: int, name: str) -> int:
+    fields = HASH_MAP, key_bytes, value_bytes, entries, name.encode()
+    return _past_memlock(lambda: _call(MAP_CREATE, "IIII12x16s", *fields)[0])
+
+
+def open_map(map_id: int) -> int:
+    return _call(MAP_GET_FD_BY_ID, "I", map_id)[0]
+
+
+def map_items(descriptor: int, key_bytes: int, value_bytes: int) -> list[tuple[bytes, bytes]]:
+    """The entries of a map from which none is ever deleted."""
+    key, value = ffi.new("char[]", key_bytes), ffi.new("char[]", value_bytes)
+    items: list[tuple[bytes, bytes]] = []
+    while True:
+        try:
+            _call(MAP_NEXT_KEY, "I4xQQ", descriptor, _address(key) if items else 0, _address(key))
+        except FileNotFoundError:
+            return items
+        _call(MAP_LOOK_UP, "I4xQQ", descriptor, _address(key), _address(value))
+        items.append((ffi.buffer(key)[:], ffi.buffer(value)[:]))
+
+
+def pin(descriptor: int, path: str) -> None:
+    name = ffi.new("char[]", os.fsencode(path))
+    _call(OBJ_PIN, "QI", _address(name), descriptor)
+
+
+def open_pinned(path: str) -> int:
+    name = ffi.new("char[]", os.fsencode(path))
+    return _call(OBJ_GET, "Q", _address(name))[0]

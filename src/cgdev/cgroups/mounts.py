@@ -42,7 +42,7 @@ def is_within(path: str, ancestor: str) -> bool:
 
 def default() -> Hierarchy:
     """A hybrid host uses v1, where its devices controller is."""
-    found = _mounted()
+    found = mounted()
     if not found:
         raise NodeFaultError(
             "no devices controller: neither cgroup v1's devices hierarchy nor cgroup2 is mounted"
@@ -56,7 +56,7 @@ def containing(directory: str) -> Hierarchy:
         device = os.stat(f"{directory}/").st_dev
     except OSError as error:
         raise NodeFaultError(f"cannot use the cgroup {directory}: {cause(error)}") from None
-    for hierarchy in reversed(_mounted()):
+    for hierarchy in reversed(mounted()):
         if hierarchy.device == device and is_within(directory, hierarchy.mount_point):
             return hierarchy
     raise NodeFaultError(
@@ -65,7 +65,11 @@ def containing(directory: str) -> Hierarchy:
     )
 
 
-def _mounted() -> list[Hierarchy]:
+def unified_root() -> str | None:
+    return next((h.mount_point for h in mounted() if (h.version, h.root) == (2, "/")), None)
+
+
+def mounted() -> list[Hierarchy]:
     found = []
     for line in read_text("/proc/self/mountinfo").split("\n"):
         if " - cgroup" not in line:

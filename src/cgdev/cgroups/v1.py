@@ -36,6 +36,7 @@ COMMON_MAJORS = (1, 5, 136, 10)
 # v1 cannot cut a hole in "every minor". Where it must, these minors are spelt out.
 USUAL_MINORS = range(256)
 UNUSED_MINOR = (1 << 20) - 1
+READ_WRITE = ALL & ~MKNOD
 WORDS = [access_letters(access) for access in range(ALL + 1)]
 
 
@@ -59,7 +60,7 @@ def apply(path: str, whitelist: Whitelist) -> None:
     nodes = {
         key: bits & ~_granted(target, key) for key, bits in wanted.items() if key[2] is not None
     }
-    lost = [_line(key, bits) for key, bits in nodes.items() if bits & ~MKNOD]
+    lost = [_line(key, bits) for key, bits in nodes.items() if bits & READ_WRITE]
     if lost:
         warn(f"the job's parent cgroup refuses {', '.join(lost[:8])}, which stays refused")
 
@@ -101,6 +102,23 @@ def read(path: str) -> Entries | None:
         key = kind, None if major == "*" else int(major), None if minor == "*" else int(minor)
         entries[key] = ALL if letters == "rwm" else access_bits(letters)
     return entries
+
+
+def differences(path: str, entries: Entries, whitelist: Whitelist) -> tuple[list[str], list[str]]:
+    """What a cgroup's list allows beyond the whitelist, and which single nodes it has lost."""
+    wanted = _spell(whitelist)
+    excess = {key: bits & ~_granted(wanted, key) for key, bits in entries.items()}
+    nodes = {key: bits for key, bits in wanted.items() if key[2] is not None}
+    lost = {key: bits for key, bits in nodes.items() if bits & READ_WRITE & ~_granted(entries, key)}
+    inherited = read(os.path.dirname(path)) if lost else None
+    return (
+        [_line(key, bits) for key, bits in excess.items() if bits],
+        [_line(k, bits) for k, bits in lost.items() if inherited is None or allows(inherited, k)],
+    )
+
+
+def allows(entries: Entries, key: Key) -> bool:
+    return _granted(entries, key) & READ_WRITE == READ_WRITE
 
 
 def _spell(whitelist: Whitelist) -> Entries:

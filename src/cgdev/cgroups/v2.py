@@ -1,4 +1,4 @@
-"""Enforces a whitelist on cgroup v2, as one eBPF program beside those of other owners.
+"""Keeps one eBPF device program of a given name on a v2 cgroup, beside those of other owners.
 
 The program is attached, not linked: a link vanishes with the process that made it.
 """
@@ -8,66 +8,84 @@ from __future__ import annotations
 import errno
 import os
 
-from cgdev.cgroups import bpf, program
+from cgdev.cgroups import bpf
 from cgdev.errors import NodeFaultError, cause
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from cgdev.whitelist import Whitelist
 
 NAME = "cgdev"
 
 
-def apply(path: str, whitelist: Whitelist) -> None:
-    opened: list[int] = []
-
-    def kept(descriptor: int) -> int:
-        opened.append(descriptor)
-        return descriptor
-
+def apply(path: str, code: bytes, name: str = NAME) -> None:
     step = "open"
     try:
-        cgroup = kept(os.open(path, os.O_RDONLY | os.O_DIRECTORY))
-        step = "load the device program for"
-        new = kept(bpf.load(program.assemble(whitelist), NAME))
+        with bpf.Descriptors() as keep:
+            cgroup = keep(os.open(path, os.O_RDONLY | os.O_DIRECTORY))
+            step = "load the device program for"
+            new = keep(bpf.load(code, name))
 
-        step = "query the device programs of"
-        attached, flags = bpf.query(cgroup)
-        if attached and not flags & bpf.ALLOW_MULTI:
-            raise NodeFaultError(
-                f"cannot confine {path}: it has a device filter that allows no other beside it"
-            )
-        ours = []
-        for program_id in attached:
-            try:
-                descriptor = kept(bpf.open_program(program_id))
-            except (FileNotFoundError, PermissionError):
-                continue  # It was detached just now, or SELinux hides it: another owner's.
-            if bpf.describe(descriptor)[1] == NAME:
-                ours.append(descriptor)
-        hidden = [] if attached else _about_to_be_hidden(path, cgroup)
+            step = "query the device programs of"
+            attached, flags = bpf.query(cgroup)
+            if attached and not flags & bpf.ALLOW_MULTI:
+                raise NodeFaultError(
+                    f"cannot confine {path}: it has a device filter that allows no other beside it"
+                )
+            ours = [keep(bpf.open_program(p.id)) for p in _described(attached) if p.name == name]
+            hidden = [] if attached else _about_to_be_hidden(path, cgroup)
 
-        # In this order the cgroup is at no moment wider than it was, or than it will be.
-        step = "attach an ancestor's device program again to"
-        for program_id in hidden:
-            bpf.attach(cgroup, kept(bpf.open_program(program_id)))
-        step = "attach the device program to"
-        if ours and _replace(cgroup, new, ours[0]):
-            del ours[0]
-        else:
-            bpf.attach(cgroup, new)
-        step = "detach the earlier device program from"
-        for descriptor in ours:
-            bpf.detach(cgroup, descriptor)
+            # In this order the cgroup is at no moment wider than it was, or than it will be.
+            step = "attach an ancestor's device program again to"
+            for program_id in hidden:
+                bpf.attach(cgroup, keep(bpf.open_program(program_id)))
+            step = "attach the device program to"
+            if ours and _replace(cgroup, new, ours[0]):
+                del ours[0]
+            else:
+                bpf.attach(cgroup, new)
+            step = "detach the earlier device program from"
+            for descriptor in ours:
+                bpf.detach(cgroup, descriptor)
 
-        step = "read back the device programs of"
-        if bpf.describe(new)[0] not in bpf.query(cgroup)[0]:
-            raise NodeFaultError(f"the device program is not on {path} after it was attached")
+            step = "read back the device programs of"
+            if bpf.describe(new).id not in bpf.query(cgroup)[0]:
+                raise NodeFaultError(f"the device program is not on {path} after it was attached")
     except OSError as error:
         raise NodeFaultError(f"cannot {step} {path}: {cause(error)}") from None
-    finally:
-        for descriptor in opened:
-            os.close(descriptor)
+
+
+def remove(path: str, name: str) -> None:
+    try:
+        with bpf.Descriptors() as keep:
+            cgroup = keep(os.open(path, os.O_RDONLY | os.O_DIRECTORY))
+            for program in _described(bpf.query(cgroup)[0]):
+                if program.name == name:
+                    bpf.detach(cgroup, keep(bpf.open_program(program.id)))
+    except OSError as error:
+        raise NodeFaultError(f"cannot detach {name} from {path}: {cause(error)}") from None
+
+
+def programs(path: str, effective: bool = False) -> list[bpf.Program]:
+    """Those that are attached to a cgroup, or all that run in it. Raises OSError."""
+    with bpf.Descriptors() as keep:
+        cgroup = keep(os.open(path, os.O_RDONLY | os.O_DIRECTORY))
+        return _described(bpf.query(cgroup, effective)[0])
+
+
+def tag_of(code: bytes) -> bytes:
+    """The kernel's hash of a program. Only the kernel knows which hash function it uses."""
+    with bpf.Descriptors() as keep:
+        return bpf.describe(keep(bpf.load(code, NAME))).tag
+
+
+def _described(program_ids: list[int]) -> list[bpf.Program]:
+    found = []
+    with bpf.Descriptors() as keep:
+        for program_id in program_ids:
+            try:
+                found.append(bpf.describe(keep(bpf.open_program(program_id))))
+            except FileNotFoundError:
+                continue  # It was detached just now.
+            except PermissionError:
+                found.append(bpf.Program(program_id, "", b"", None))  # SELinux hides it.
+    return found
 
 
 def _replace(cgroup: int, new: int, old: int) -> bool:

@@ -15,6 +15,7 @@ from typing import Any
 
 import cgdev
 from cgdev.cli import output, parser
+from cgdev.cli.list import USUAL, print_devices
 from cgdev.demo import machine
 
 REQUESTS: dict[str, dict[str, Any]] = {"job-a": {"gpus": 2}, "job-b": {"gpus": 1, "npus": 2}}
@@ -36,7 +37,7 @@ def main(arguments: argparse.Namespace) -> int:
             cgroup_parent=parser.options(arguments).get("cgroup_parent"),
         )
         print("This is a sample node: its GPUs and NPUs are stand-ins, not this machine's.\n")
-        output.print_devices(node.devices())
+        print_devices(node.devices(), USUAL)
         print()
         if os.geteuid() == 0:
             _confine(node, root)

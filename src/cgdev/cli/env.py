@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import argparse
-import os
 
-from cgdev import node
 from cgdev.cli import output, parser
+from cgdev.diagnose import logins
 
 
 def add_arguments(command: argparse.ArgumentParser) -> None:
-    command.add_argument("job", metavar="JOB")
+    command.add_argument("job", metavar="JOB", nargs="?", help="by default, the caller's only job")
 
 
 def main(arguments: argparse.Namespace) -> int:
-    lease = node.live_lease(parser.site(arguments).ledger(), arguments.job)
-    print(*output.shell_lines(lease.env.changes(os.environ)), sep="\n")
+    print(*output.shell_lines(logins.variables(parser.site(arguments), arguments.job)), sep="\n")
     return 0

@@ -3,13 +3,70 @@
 from __future__ import annotations
 
 import argparse
+import sys
+from collections.abc import Callable, Iterable, Iterator
 
 from cgdev.cli import output, parser
+from cgdev.devices import Device
+
+
+def _joined(values: Iterable[object]) -> str:
+    return ",".join("-" if value is None else str(value) for value in values)
+
+
+def _ports(device: Device) -> str:
+    return ", ".join(
+        f"{device.details['interface']}:{port['port']} "
+        + " ".join(filter(None, (port["link_layer"], port["state"], port["rate"])))
+        for port in device.details.get("ports", ())
+    )
+
+
+COLUMNS: dict[str, Callable[[Device], str | None]] = {
+    "NAME": lambda device: device.name,
+    "KIND": lambda device: device.kind,
+    "VENDOR": lambda device: device.vendor,
+    "MODEL": lambda device: device.model,
+    "PCI": lambda device: device.pci,
+    "UUID": lambda device: device.uuid,
+    "NUMA": lambda device: _joined(device.numa),
+    "NODE": lambda device: _joined(node.path for node in device.nodes[:1]),
+    "MINOR": lambda device: _joined(node.minor for node in device.nodes[:1]),
+    "VENDOR-INDEX": lambda device: _joined([device.vendor_index]),
+    "JOB-INDEX": lambda device: _joined(device.job_indexes),
+    "STATE": lambda device: device.state,
+    "JOBS": lambda device: _joined(device.jobs),
+    "USERS": lambda device: _joined(device.users),
+    "PORTS": _ports,
+    "REASON": lambda device: device.reason,
+}
+USUAL = ["NAME", "KIND", "PCI", "NUMA", "NODE", "STATE", "JOBS", "USERS", "MODEL"]
+WHERE_FILLED = ["PORTS", "REASON"]
+# An entry of -o that stands for the usual columns.
+AND_USUAL = "+"
 
 
 def add_arguments(command: argparse.ArgumentParser) -> None:
     command.add_argument("--all", action="store_true", help="add every other PCI function")
-    command.add_argument("--json", action="store_true", help="print JSON")
+    form = command.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print JSON")
+    form.add_argument(
+        "-o",
+        "--output",
+        type=_titles,
+        default=[AND_USUAL],
+        metavar="COLUMNS",
+        help=f"these columns, or with a leading + the usual ones and these: {', '.join(COLUMNS)}",
+    )
+
+
+def _titles(text: str) -> list[str]:
+    words = text.removeprefix("+").upper().replace("_", "-").split(",")
+    titles = [{"JOB": "JOBS", "USER": "USERS"}.get(word.strip(), word.strip()) for word in words]
+    for title in titles:
+        if title not in COLUMNS:
+            raise argparse.ArgumentTypeError(f"no column {title!r}; there are {', '.join(COLUMNS)}")
+    return [AND_USUAL] * text.startswith("+") + titles
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -17,5 +74,29 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.json:
         output.print_json(devices=[device.as_json() for device in devices])
     else:
-        output.print_devices(devices)
+        print_devices(devices, arguments.output)
     return 0
+
+
+def print_devices(devices: list[Device], titles: list[str]) -> None:
+    if titles[0] == AND_USUAL:
+        filled = [title for title in WHERE_FILLED if any(map(COLUMNS[title], devices))]
+        titles = list(dict.fromkeys([*USUAL, *filled, *titles[1:]]))
+    rows = _with_cards(devices) if "NAME" in titles else devices
+    output.print_table(titles, [[COLUMNS[title](row) for title in titles] for row in rows])
+
+
+def _with_cards(devices: list[Device]) -> Iterator[Device]:
+    """Put each card's row above its partitions. In a pipe they are only indented, for awk."""
+    fancy = sys.stdout.isatty() and sys.stdout.encoding.lower() == "utf-8"
+    cards = [None, *(device.card for device in devices), None]
+    for before, device, after in zip(cards, devices, cards[2:]):
+        if device.card is None:
+            yield device
+            continue
+        if device.card != before:
+            name = device.name.partition(".")[0]
+            card = Device(device.card, device.family, device.kind, device.vendor, "", device.pci)
+            yield card.replace(name=name, numa=device.numa, state="")
+        twig = ("├─" if after == device.card else "└─") if fancy else "  "
+        yield device.replace(name=twig + device.name)

@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 import json
+import sys
 
 from cgdev.errors import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping, Sequence
+    from collections.abc import Mapping, Sequence
 
     from cgdev.api import Job
-    from cgdev.devices import Device
+    from cgdev.findings import Finding
 
 SCHEMA = 1
+COLOURED = ("STATE", "LEVEL")
+STYLES = {
+    **dict.fromkeys(("free", "ok", "healthy"), "green"),
+    **dict.fromkeys(("leased", "active"), "cyan"),
+    **dict.fromkeys(("busy", "ending", "offline", "resetting", "warning"), "yellow"),
+    **dict.fromkeys(("missing", "unusable", "fault"), "red"),
+}
 
 
 def print_json(**content: object) -> None:
@@ -25,7 +33,33 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str | None]]) -> 
     cells = [list(header), *([printable(cell or "-") for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells)]
     for row in cells:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip())
+        pieces = []
+        for title, cell, width in zip(header, row, widths):
+            style = "bold" if row is cells[0] else STYLES.get(cell, "") * (title in COLOURED)
+            pieces += [(cell, style), (" " * (width + 2 - len(cell)), "")]
+        _print(pieces[:-1])
+
+
+def report(findings: Sequence[Finding], as_json: bool) -> int:
+    """Print the findings, and return the exit status."""
+    if as_json:
+        print_json(findings=[finding.as_json() for finding in findings])
+    else:
+        for finding in findings:
+            severity, colon, rest = str(finding).partition(":")
+            _print([(severity, STYLES[severity]), (colon + rest, "")])
+    return int(any(finding.severity == "fault" for finding in findings))
+
+
+def _print(pieces: list[tuple[str, str]]) -> None:
+    """One line of texts with their styles. The texts are never read as markup."""
+    if not sys.stdout.isatty():
+        print("".join(text for text, _ in pieces))
+        return
+    import rich
+    from rich.text import Text
+
+    rich.get_console().print(Text.assemble(*pieces), soft_wrap=True)
 
 
 def shell_lines(variables: Mapping[str, str | None]) -> list[str]:
@@ -48,28 +82,3 @@ def print_grant(job: Job, planned: bool) -> None:
             print(printable(f"  {name}={value}"))
     if job.cgroup:
         print(printable(f"  cgroup {job.cgroup}"))
-
-
-def print_devices(devices: Sequence[Device]) -> None:
-    columns: dict[str, Callable[[Device], str | None]] = {
-        "NAME": lambda device: device.name,
-        "KIND": lambda device: device.kind,
-        "PCI": lambda device: device.pci,
-        "NUMA": lambda device: ",".join(map(str, device.numa)),
-        "NODE": lambda device: device.nodes[0].path if device.nodes else None,
-        "STATE": lambda device: device.state,
-        "JOBS": lambda device: ",".join(device.jobs),
-        "MODEL": lambda device: device.model,
-    }
-    for title, cell in (("PORTS", _ports), ("REASON", lambda device: device.reason)):
-        if any(map(cell, devices)):
-            columns[title] = cell
-    print_table(list(columns), [[cell(device) for cell in columns.values()] for device in devices])
-
-
-def _ports(device: Device) -> str | None:
-    return ", ".join(
-        f"{device.details['interface']}:{port['port']} "
-        + " ".join(filter(None, (port["link_layer"], port["state"], port["rate"])))
-        for port in device.details.get("ports", ())
-    )

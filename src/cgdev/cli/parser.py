@@ -10,7 +10,7 @@ from cgdev.site import OPTIONS, Site
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Container, Sequence
     from typing import Any, NoReturn
 
 COMMANDS = {
@@ -22,6 +22,12 @@ COMMANDS = {
     "release": "end what is left of a job and free its devices",
     "jobs": "show the jobs that have a lease",
     "prepare": "at boot: have driver nodes created, and record the inventory",
+    "check": "hold the kernel, the processes and the hardware against the leases",
+    "explain": "say why a job or a process can or cannot use a device",
+    "topo": "show the links between the devices, and their PCI tree",
+    "metrics": "write owners, states and faults for Prometheus",
+    "snapshot": "save what discovery reads, to replay it elsewhere",
+    "guard": "refuse accelerators to users who have no lease, in or out of jobs",
     "export": "write the inventory in another program's format",
     "setup": "print, install or remove a scheduler's hooks",
     "hook": "what the hook scripts call",
@@ -43,17 +49,22 @@ class Parser(argparse.ArgumentParser):
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
+    # Import only what can be the command.
+    return build(argv).parse_args(argv)
+
+
+def build(wanted: Container[str] = COMMANDS) -> Parser:
+    """The man page and the shell completion are made from this too."""
     parser = Parser(prog="cgdev", description=cgdev.__doc__)
     parser.add_argument("--version", action="version", version=f"cgdev {cgdev.__version__}")
     commands = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
-        # Import only what can be the command.
-        if name in argv:
+        if name in wanted:
             module = __import__(f"cgdev.cli.{name}", fromlist=["main"])
             module.add_arguments(command)
             command.set_defaults(module=module)
-    return parser.parse_args(argv)
+    return parser
 
 
 def options(arguments: argparse.Namespace) -> dict[str, str]:

@@ -27,6 +27,7 @@ class Amd(Provider):
     drivers = ("kfd",)
     fixed_majors = (DRM_MAJOR,)
     pci_drivers = ("amdgpu",)
+    needed_paths = ("/dev/kfd",)
     gres_flags = "amd_gpu_env"
     gres_autodetect = {"rsmi": "vendor"}
     models = {

@@ -46,6 +46,8 @@ class Provider:
     # The values of its AutoDetect that find this family, and how Slurm then sorts the devices:
     # in the order of `discover` ("vendor"), or by the names of their files ("file").
     gres_autodetect: dict[str, str] = {}
+    # The shared nodes without which no program can use these devices.
+    needed_paths: tuple[str, ...] = ()
     # Names of PCI device ids, for when the driver gives none.
     models: dict[int, str] = {}
 
@@ -124,9 +126,16 @@ class Provider:
         """What a job that holds these devices needs as well, given every family's variables."""
         return {}
 
-    def gres_files(self, device: Device) -> tuple[DeviceNode, ...]:
-        """The nodes that Slurm's gres.conf lists for the device."""
+    def main_nodes(self, device: Device) -> tuple[DeviceNode, ...]:
+        """Those of its nodes that a program needs, which are what Slurm's gres.conf lists."""
         return device.nodes[:1]
+
+    def gres_files(self, device: Device) -> tuple[DeviceNode, ...]:
+        return self.main_nodes(device)
+
+    def huge_page_bytes(self, device: Device) -> int:
+        """How much memory in huge pages its host should have for RDMA."""
+        return 0
 
     def ucx_transports(self, device: Device) -> tuple[str, ...]:
         """What UCX_TLS must name for UCX to use this adapter, or this accelerator's memory."""

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 CLASS = "/sys/class/neuron_device"
 # _IOR('N', 106, a pointer), on a relative index (in), domain, bus, slot and function.
 ASK_ADDRESS, ADDRESS_LAYOUT = 0x80084E6A, "=IIIBB2x"
-IOCTL_SECONDS = 10
+DRIVER, IOCTL_SECONDS = "the Neuron driver", 10
 # From Trainium2 on, a job's own setting decides how many cores its runtime counts.
 CORES = {"AWS Inferentia": 4, "AWS Trainium": 2, "AWS Inferentia2": 2}
 
@@ -107,12 +107,10 @@ class Neuron(Provider):
 
 def _addresses(root: Sysroot, numbers: list[int]) -> dict[int, str]:
     # A sysroot's nodes lead to this machine's drivers, whichever those are.
-    if not numbers or root.prefix:
+    if not (numbers and root.can_ask(DRIVER, not root.prefix)):
         return {}
-    from cgdev import isolation
-
     try:
-        found = isolation.call("the Neuron driver", lambda: [*map(_ask, numbers)], IOCTL_SECONDS)
+        found = root.ask(DRIVER, lambda: [*map(_ask, numbers)], IOCTL_SECONDS)
     except NodeFaultError:
         return {}
     return {number: address for number, address in zip(numbers, found) if address}

@@ -11,6 +11,7 @@ from cgdev.errors import printable
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from cgdev.ledger import Lease
+    from cgdev.refusals import Refusal
 
 SOCKET = "/dev/log"
 DAEMON = 3 << 3
@@ -28,6 +29,12 @@ def released(lease: Lease) -> None:
 
 def refused(job: str, user: str | None, asked: str, reason: str) -> None:
     log(ERROR, f"refusal job={job} user={user or '-'} devices={asked or '-'}: {reason}")
+
+
+def refusals(lease: Lease, totals: list[Refusal]) -> None:
+    counts = ",".join(f"{each.label}={each.count}" for each in totals)
+    mode = " mode=audit" * (lease.rules is None)
+    log(INFO, f"refused-opens job={lease.job} user={lease.user or '-'}{mode} {counts}")
 
 
 def _about(lease: Lease) -> str:

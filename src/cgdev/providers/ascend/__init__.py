@@ -33,6 +33,7 @@ class Ascend(Provider):
         "dvpp_cmdlist",
     )
     pci_drivers = ("devdrv_device_driver",)
+    needed_paths = ("/dev/davinci_manager",)
     # Only these ids count. Huawei's BMC display chip has its vendor id, and Kunpeng's ZIP
     # engine has an NPU's class as well.
     models = {
@@ -118,7 +119,7 @@ class Ascend(Provider):
         from cgdev.providers.ascend import dcmi
 
         try:
-            found = dcmi.chips(self.config.ascend_dcmi_library)
+            found = dcmi.chips(survey.root, self.config.ascend_dcmi_library)
         except NodeFaultError as error:
             return recorded, f"sysfs has no table of the chips, and {error}"
         taken = {chip.physical_id for chip in found}
@@ -147,6 +148,10 @@ class Ascend(Provider):
             "ASCEND_RT_VISIBLE_DEVICES": positions(held, visible) if selects else None,
             "ASCEND_VISIBLE_DEVICES": None,
         }
+
+    def huge_page_bytes(self, device: Device) -> int:
+        # Its hosts cannot register more shared memory than this in ordinary pages.
+        return 20 << 30 if device.model.startswith("Ascend 910B") else 0
 
     def placement_rule(
         self, devices: Sequence[Device], free: frozenset[str], count: int

@@ -11,10 +11,10 @@ from typing import Any
 
 import cffi
 
-from cgdev import isolation
 from cgdev.devices import format_pci
 from cgdev.errors import NodeFaultError
 from cgdev.providers.ascend.chips import Chip
+from cgdev.sysroot import Sysroot
 
 # Never below a sysroot: root must not run code that came in someone's snapshot.
 LOCATIONS = (
@@ -53,9 +53,9 @@ DECLARATIONS = """
 """
 
 
-def chips(library: str | None) -> list[Chip]:
+def chips(root: Sysroot, library: str | None) -> list[Chip]:
     """The chips that answer. One that does not is left out, and costs no other its place."""
-    rows = isolation.call("DCMI", lambda: [vars(c) for c in _Dcmi(library).chips()], SECONDS)
+    rows = root.ask("DCMI", lambda: [vars(c) for c in _Dcmi(library).chips()], SECONDS)
     return [Chip(**row) for row in rows]
 
 

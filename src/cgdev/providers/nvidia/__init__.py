@@ -42,6 +42,7 @@ class Nvidia(Provider):
     )
     fixed_majors = (MAJOR, DRM_MAJOR)
     pci_drivers = ("nvidia",)
+    needed_paths = ("/dev/nvidiactl", "/dev/nvidia-uvm")
     gres_flags = "nvidia_gpu_env"
     gres_autodetect = {"nvml": "vendor", "nvidia": "file"}
     models = {
@@ -69,7 +70,7 @@ class Nvidia(Provider):
         if any(self._needs_nvml(device, survey.thorough) for device in devices):
             from cgdev.providers.nvidia import nvml
 
-            return nvml.with_names(devices)
+            return nvml.with_names(survey.root, devices)
         return devices
 
     def _needs_nvml(self, device: Device, thorough: bool) -> bool:
@@ -155,7 +156,7 @@ class Nvidia(Provider):
             selection = positions(held, visible)
         return {**variables, "CUDA_VISIBLE_DEVICES": selection, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
-    def gres_files(self, device: Device) -> tuple[DeviceNode, ...]:
+    def main_nodes(self, device: Device) -> tuple[DeviceNode, ...]:
         return device.nodes if device.card else device.nodes[:1]
 
     def ucx_transports(self, device: Device) -> tuple[str, ...]:

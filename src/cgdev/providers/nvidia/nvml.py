@@ -5,19 +5,19 @@ from __future__ import annotations
 import importlib.util
 from typing import Any
 
-from cgdev import isolation
 from cgdev.devices import Device
 from cgdev.errors import NodeFaultError, warn
+from cgdev.sysroot import Sysroot
 
 SECONDS = 10
 
 
-def with_names(devices: list[Device]) -> list[Device]:
-    if importlib.util.find_spec("pynvml") is None:
+def with_names(root: Sysroot, devices: list[Device]) -> list[Device]:
+    if not root.can_ask("NVML", importlib.util.find_spec("pynvml") is not None):
         return devices
     addresses = list(dict.fromkeys(d.pci for d in devices if d.pci and d.working and not d.uuid))
     try:
-        names = isolation.call("NVML", lambda: _ask(addresses), SECONDS)
+        names = root.ask("NVML", lambda: _ask(addresses), SECONDS)
     except NodeFaultError as error:
         warn(f"some GPUs are listed without a UUID or a MIG profile: {error}")
         return devices

@@ -1,0 +1,24 @@
+"""cgdev guard"""
+
+from __future__ import annotations
+
+import argparse
+
+from cgdev import guard
+from cgdev.cli import parser
+
+
+def add_arguments(command: argparse.ArgumentParser) -> None:
+    command.add_argument("action", choices=("on", "off", "status"))
+    command.epilog = "It stays on across reboots. The status is 1 if the kernel's guard is wrong."
+
+
+def main(arguments: argparse.Namespace) -> int:
+    site = parser.site(arguments)
+    if arguments.action == "on":
+        guard.turn_on(site)
+    elif arguments.action == "off":
+        guard.turn_off(site)
+    status = guard.status(site)
+    print(status)
+    return int(status not in (guard.ON, guard.OFF))

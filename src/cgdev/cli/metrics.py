@@ -1,0 +1,23 @@
+"""cgdev metrics"""
+
+from __future__ import annotations
+
+import argparse
+
+from cgdev.cli import parser
+from cgdev.files import write_output
+
+
+def add_arguments(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "file", metavar="FILE", nargs="?", help="replaced in one step; by default, standard output"
+    )
+
+
+def main(arguments: argparse.Namespace) -> int:
+    text = parser.node(arguments).metrics()
+    if arguments.file is None:
+        print(text, end="")
+    else:
+        write_output(arguments.file, text.encode())
+    return 0

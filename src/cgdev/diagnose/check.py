@@ -1,0 +1,179 @@
+"""`cgdev check`: everything that can be wrong with a node, and the repairs that are safe."""
+
+from __future__ import annotations
+
+import shlex
+import time
+from collections.abc import Callable, Iterable, Iterator
+
+from cgdev import filters, guard, holders, node, reaping
+from cgdev.diagnose import drift, hardware, strays
+from cgdev.diagnose.drift import REPAIR
+from cgdev.errors import BadInputError, CgdevError, NodeFaultError, cause_with_path
+from cgdev.findings import Finding, fault, ok, some, warning
+from cgdev.inventory import Inventory
+from cgdev.ledger import Lease, Ledger, name_pids
+from cgdev.site import Site
+
+# How long a lease that nothing keeps may wait for its first process.
+IDLE_SECONDS = 600
+
+# What the schedulers, which stand below this module, have to add.
+Review = Callable[[Site, Ledger], Iterable[Finding]]
+
+
+def examine(site: Site, review: Review) -> tuple[list[Finding], Inventory, Ledger]:
+    """It changes nothing, and asks no vendor's library."""
+    site.insist_on_control("check the node")
+    inventory = site.scan(remember=False)
+    search = strays.Search(site.config, inventory, site.ledger())
+
+    def of_jobs(ledger: Ledger) -> list[Finding]:
+        return [
+            *drift.of_filters(inventory, _live(ledger)),
+            *_of_guard(site, ledger),
+            *search.judge(ledger),
+        ]
+
+    ledger = site.ledger()
+    findings = of_jobs(ledger)
+    if any(finding.severity == "fault" for finding in findings):
+        # A grant that is half done looks like a fault, and a false one would drain the node.
+        with site.lock():
+            ledger = site.ledger()
+            findings = of_jobs(ledger)
+    findings += [
+        *drift.of_rules(inventory, _live(ledger)),
+        *hardware.of_cards(inventory, site.config),
+        *hardware.of_nodes(inventory, _live(ledger)),
+        *hardware.of_rdma(inventory, site.config, _live(ledger)),
+        *filter(None, map(_of_lease, ledger.leases.values())),
+        *review(site, ledger),
+    ]
+    if site.config.audit:
+        message = "the mode is audit, so no job is confined"
+        findings.append(warning("audit", message, 'set mode = "enforce" when the trial is over'))
+    return sorted(findings, key=lambda finding: finding.severity), inventory, ledger
+
+
+def summary(inventory: Inventory) -> Finding:
+    """The same on like nodes whatever their jobs, so that `clush -b` folds it."""
+    counts = [hardware.counted(count, kind) for kind, count in hardware.cards(inventory).items()]
+    return ok("healthy", ", ".join(counts) or "no accelerators")
+
+
+def _live(ledger: Ledger) -> list[Lease]:
+    return [lease for lease in ledger.leases.values() if not lease.ending]
+
+
+def _of_lease(lease: Lease) -> Finding | None:
+    devices = some([device.name for device in lease.devices]) or "no device"
+    if reaping.is_finished(lease):
+        message, remedy = f"job {lease.job} is over, but still has its lease on {devices}", REPAIR
+    elif lease.ending and lease.survivors:
+        message = f"job {lease.job} has ended, but {name_pids(lease.survivors)} has not exited"
+        remedy = f"find what it waits for; {devices} stays out of use until then"
+    elif _is_idle(lease):
+        message = f"job {lease.job} has a lease on {devices}, but no process and nothing to end it"
+        remedy = f"if it is over, run cgdev release {shlex.quote(lease.job)}"
+    else:
+        return None
+    return warning("lease-without-job", message, remedy, job=lease.job)
+
+
+def _is_idle(lease: Lease) -> bool:
+    if lease.keeper or lease.scheduler:
+        return False
+    try:
+        was_used = lease.joined or time.time() - lease.granted > IDLE_SECONDS
+        return bool(was_used) and not reaping.members(lease.cgroups)
+    except reaping.UNKNOWN:
+        return False
+
+
+def _of_guard(site: Site, ledger: Ledger) -> Iterator[Finding]:
+    wanted = site.guard_is_on()
+    if site.state_dir and not (wanted or ledger.guard):
+        return  # A guard would be that of the node's real state directory.
+    words = guard.WORDS[wanted, guard.condition(ledger)]
+    if words not in (guard.ON, guard.OFF):
+        yield fault("guard", words, REPAIR if wanted else "run cgdev guard off")
+
+
+def repair(site: Site, review: Review) -> list[Finding]:
+    """Reap, mark what strays hold, and restore the filters. It kills and moves no process."""
+    site.insist_on_control("repair the node")
+    ledger = site.ledger()
+    forgotten = {f.job for f in review(site, ledger) if f.cause == "lease-without-job"}
+    tokens = {lease.token for lease in ledger.leases.values() if lease.job in forgotten}
+    done = [
+        ok("repaired", f"ended the lease of job {lease.job}", job=lease.job)
+        for lease in reaping.sweep(site, lambda lease: lease.token in tokens)
+    ]
+    inventory = site.scan()
+    seen = holders.look(site, site.ledger(), everywhere=True, scanned=inventory.devices)
+    with site.lock():
+        ledger = site.ledger()
+        marked = set(ledger.busy)
+        holders.mark(ledger, seen)
+        for device in inventory.devices:
+            if device.id in ledger.busy and device.id not in marked:
+                done.append(ok("repaired", f"marked {device.name} as busy", device=device.name))
+        outdated = {finding.job for finding in drift.of_rules(inventory, _live(ledger))}
+        drifted = {finding.job for finding in drift.of_filters(inventory, _live(ledger))}
+        for lease in _live(ledger):
+            if lease.job in outdated | drifted:
+                done += _restore(site, inventory, ledger, lease, lease.job in outdated)
+        unguarded = site.guard_is_on() and guard.condition(ledger) != "current"
+        if not node.update_guard(site, inventory, ledger):
+            ledger.save()
+    return done + [ok("repaired", "restored the guard")] * unguarded
+
+
+def _restore(
+    site: Site, inventory: Inventory, ledger: Ledger, lease: Lease, is_outdated: bool
+) -> Iterator[Finding]:
+    try:
+        if is_outdated:
+            config = site.config.replace(policy=lease.policy)
+            lease = ledger.leases[lease.job] = node.refreshed(config, inventory, ledger, lease)
+            # If the command is killed from here on, the next check sees a changed filter.
+            ledger.save()
+        for cgroup in lease.cgroups:
+            if cgroup.exists():
+                filters.install(lease, cgroup, inventory.exclusive_nodes())
+    except (CgdevError, OSError) as error:
+        message = f"cannot restore the filter of job {lease.job}: {cause_with_path(error)}"
+        yield warning("incomplete", message, "end the job", job=lease.job)
+    else:
+        yield ok("repaired", f"applied the filter of job {lease.job} again", job=lease.job)
+
+
+def accept(site: Site) -> list[Finding]:
+    """Record the hardware as it is now, and name it afresh in the vendors' order."""
+    site.insist_on_control("record the hardware")
+    record = site.record()
+    if record is None:
+        raise BadInputError("a sysroot's cards are recorded only with --state-dir")
+    inventory = site.scan(thorough=True, remember=False)
+    before = {device.id: device for device in inventory.devices}
+    inventory.name([])
+    after = {device.id: device for device in inventory.devices}
+    with site.lock():
+        ledger = site.ledger()
+        for lease in ledger.leases.values():
+            for device in lease.devices:
+                if device.id not in after:
+                    raise NodeFaultError(
+                        f"job {lease.job} has {device.name}, which is gone; release it first"
+                    )
+            lease.devices = [d.replace(name=after[d.id].name) for d in lease.devices]
+        record.save(inventory.record)
+        ledger.save()
+    done = []
+    for identity, old in before.items():
+        if identity not in after:
+            done.append(ok("accepted", f"forgot {old.name} ({old.pci or old.model})"))
+        elif after[identity].name != old.name:
+            done.append(ok("accepted", f"{old.name} is now {after[identity].name}"))
+    return done

@@ -1,0 +1,132 @@
+"""Holds each job's filters against its lease, and its lease's rules against today's hardware."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+
+from cgdev import filters
+from cgdev.cgroups import bpf, counts, tree, v1, v2
+from cgdev.diagnose import probe
+from cgdev.errors import NodeFaultError, cause_with_path
+from cgdev.findings import Finding, fault, some, warning
+from cgdev.inventory import Inventory
+from cgdev.ledger import JobCgroup, Lease
+
+REPAIR = "run cgdev check --repair"
+# Every machine has it, and the strict policy refuses it.
+WITNESS = "/dev/kmsg", 1, 11
+
+
+def of_filters(inventory: Inventory, leases: Iterable[Lease]) -> list[Finding]:
+    """Only root can look at the kernel's filters."""
+    findings: list[Finding] = []
+    unreadable: dict[str, Lease] = {}
+    for lease in leases:
+        for cgroup in lease.cgroups if lease.rules is not None else ():
+            try:
+                if not cgroup.exists():
+                    continue
+                if cgroup.version == 2:
+                    findings += _on_v2(lease, cgroup)
+                elif (entries := v1.read(cgroup.path)) is not None:
+                    findings += _on_v1(lease, cgroup, entries)
+                # A probe in an empty cgroup could keep the scheduler from removing it.
+                elif tree.members(cgroup.path):
+                    unreadable[cgroup.path] = lease
+                elif cgroup.made and not tree.subtree(cgroup.path)[1:]:
+                    findings.append(_removed(lease, f"{cgroup.path} allows every device"))
+            except (OSError, NodeFaultError) as error:
+                if os.path.exists(cgroup.path) or not os.path.exists(cgroup.mount[0]):
+                    findings.append(_unknown(f"job {lease.job}", error))
+    return findings + _by_probing(inventory, unreadable)
+
+
+def _on_v2(lease: Lease, cgroup: JobCgroup) -> Iterator[Finding]:
+    ours = [program for program in v2.programs(cgroup.path) if program.name == v2.NAME]
+    if not ours:
+        yield _removed(lease, f"{cgroup.path} has no filter of cgdev's")
+        return
+    with bpf.Descriptors() as keep:
+        expected = v2.tag_of(filters.program_of(lease, keep(counts.create())))
+    if any(program.tag != expected for program in ours):
+        yield _changed(lease, f"the program on {cgroup.path} is not the one for its lease")
+
+
+def _on_v1(lease: Lease, cgroup: JobCgroup, entries: v1.Entries) -> Iterator[Finding]:
+    excess, lacking = v1.differences(cgroup.path, entries, filters.whitelist_of(lease))
+    if excess:
+        yield _changed(lease, f"{cgroup.path} also allows {some(excess)}")
+    # A scheduler narrows its own cgroups as it sees fit.
+    elif lacking and cgroup.made:
+        yield _changed(lease, f"{cgroup.path} refuses {some(lacking)}, which the job should have")
+
+
+def _by_probing(inventory: Inventory, leases: dict[str, Lease]) -> list[Finding]:
+    """v1 does not show the denials of a list that allows by default, so a process has to try."""
+    assert inventory.root is not None
+    nodes = {inventory.root.path(n.path): n for d in inventory.devices for n in d.nodes}
+    numbers = {path: (node.major, node.minor) for path, node in nodes.items()}
+    numbers[WITNESS[0]] = WITNESS[1:]
+    questions = {}
+    for cgroup, lease in leases.items():
+        whitelist = filters.whitelist_of(lease)
+        questions[cgroup] = [path for path, n in numbers.items() if not whitelist.access("c", *n)]
+    try:
+        answers = probe.open_in(questions)
+    except NodeFaultError as error:
+        return [_unknown(f"job {some(sorted({each.job for each in leases.values()}))}", error)]
+    names = {path: node.path for path, node in nodes.items()}
+    return [
+        _removed(leases[cgroup], f"{cgroup} lets it open {some([names.get(p, p) for p in paths])}")
+        for cgroup, paths in answers.items()
+        if paths
+    ]
+
+
+def _removed(lease: Lease, evidence: str) -> Finding:
+    message = f"job {lease.job} is not confined: {evidence}"
+    return fault("filter-removed", message, REPAIR, job=lease.job)
+
+
+def _changed(lease: Lease, evidence: str) -> Finding:
+    message = f"the filter of job {lease.job} was changed: {evidence}"
+    return fault("filter-changed", message, REPAIR, job=lease.job)
+
+
+def _unknown(jobs: str, error: Exception) -> Finding:
+    message = f"cannot tell whether {jobs} is confined: {cause_with_path(error)}"
+    return warning("incomplete", message, "run the check again, as root on the host itself")
+
+
+def of_rules(inventory: Inventory, leases: Iterable[Lease]) -> Iterator[Finding]:
+    """A driver that loads, or reloads, after a grant has numbers that the rules do not know."""
+    now = {device.id: device for device in inventory.devices}
+    reserved = {(n.major, n.minor): n.path for d in now.values() if d.exclusive for n in d.nodes}
+    on_major = {major: path for (major, _), path in sorted(reserved.items(), reverse=True)}
+    for lease in leases:
+        if lease.rules is None:
+            continue
+        whitelist = filters.whitelist_of(lease)
+        held = [now.get(device.id, device) for device in lease.devices]
+        # What a lost card had is still the job's, and no one else's until the job ends.
+        own = {(n.major, n.minor) for d in [*held, *lease.devices] for n in d.nodes}
+        single = {(r.first, r.minor) for r in whitelist.rules if r.type == "c" and r.minor is not None}
+        wide = sorted(m for m in inventory.withheld if whitelist.access("c", m, None))
+        exposed = [on_major[major] for major in wide if major in on_major]
+        exposed += sorted(reserved[n] for n in single if n in reserved and n not in own)
+        needed = [n for device in held for n in device.nodes]
+        needed += [n for f in {d.family for d in held} for n in inventory.control_nodes.get(f, [])]
+        lost = [n.path for n in needed if not whitelist.access("c", n.major, n.minor)]
+
+        start = f"a driver was loaded after job {lease.job} started, so the job"
+        if exposed:
+            message = f"{start} can open devices that are not its own, such as {some(exposed)}"
+            yield fault("filter-outdated", message, REPAIR, job=lease.job)
+        elif lost:
+            yield warning(
+                "filter-outdated", f"{start} is refused {some(lost)}", REPAIR, job=lease.job
+            )
+        elif wide:
+            message = f"{start} can open every node of major {some([*map(str, wide)])}"
+            yield warning("filter-outdated", message, REPAIR, job=lease.job)

@@ -1,0 +1,224 @@
+"""`cgdev explain`: walks from the bus to the variables, and says why a device cannot be used."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import stat
+from collections.abc import Iterator
+
+from cgdev import filters, placement, refusals
+from cgdev.devices import Device, DeviceNode
+from cgdev.diagnose import blame, drift, hardware, probe, subject, variables, whereabouts
+from cgdev.errors import BadInputError
+from cgdev.findings import Finding, fault, ok, some, warning
+from cgdev.site import Site
+
+READ_WRITE = os.R_OK | os.W_OK
+
+
+def explain(site: Site, job: str | None, pid: int | None, device: str | None) -> list[Finding]:
+    site.insist_on_this_machine("explain a job")
+    if job is not None and pid is not None:
+        raise BadInputError("give a job or a pid, not both")
+    return list(_Walk(site, job, pid, device).findings())
+
+
+class _Walk:
+    def __init__(self, site: Site, job: str | None, pid: int | None, selector: str | None) -> None:
+        self._site = site
+        self._ledger = ledger = site.ledger()
+        if job is None:
+            self._subject = subject.of_process(ledger, os.getpid() if pid is None else pid)
+        else:
+            self._subject = subject.of_job(ledger, job)
+        self._lease = self._subject.lease
+        self._inventory = inventory = site.scan(remember=False)
+        assert inventory.root is not None
+        self._root = inventory.root
+        self._devices = {device.id: device for device in ledger.annotate(inventory.devices)}
+        gone = {"state": "missing", "reason": "it was there when the job started"}
+        leased = self._lease.devices if self._lease else []
+        self._held = [self._devices.get(d.id) or d.replace(**gone) for d in leased]
+        self._asked, self._path = self._choose(selector)
+        self._filters = blame.Filters(self._subject, ledger)
+        self._refusals = self._lease and filters.refusals(self._lease)
+        self._answers = self._probe()
+
+    def _choose(self, selector: str | None) -> tuple[list[Device], str | None]:
+        """The devices that were asked about, or else the path of an ordinary node."""
+        if selector is None:
+            return [], None
+        try:
+            return placement.named(list(self._devices.values()), [selector]), None
+        except placement.UnknownNameError:
+            if not selector.startswith("/dev/") or "\0" in selector:
+                raise
+            return [], selector
+
+    def _probe(self) -> dict[str, str]:
+        # In audit mode a full probe of a foreign node would count as a refusal.
+        counted = self._subject.is_inside and self._lease and self._lease.cgroups[0].version == 2
+        modes = {}
+        for device in [*self._devices.values(), *self._held]:
+            for node in self._main_nodes(device):
+                # A partition's further nodes are tokens, which are only ever read.
+                mode = READ_WRITE if node == device.nodes[0] else os.R_OK
+                modes[node.path] = os.F_OK if counted and not self._is_ours(device) else mode
+        for device in [*self._held, *self._asked]:
+            modes.update(dict.fromkeys(self._inventory.needed_controls(device.family), READ_WRITE))
+        modes.update({self._path: READ_WRITE} if self._path else {})
+        answers = self._subject.answers({self._root.path(p): mode for p, mode in modes.items()})
+        return {path: answers[self._root.path(path)] for path in modes}
+
+    def _main_nodes(self, device: Device) -> tuple[DeviceNode, ...]:
+        return self._inventory.providers[device.family].main_nodes(device)
+
+    def _opens(self, device: Device) -> bool:
+        answers = {self._answers.get(node.path) for node in self._main_nodes(device)}
+        return device.working and answers == {probe.OPENS}
+
+    def findings(self) -> Iterator[Finding]:
+        lease = self._lease
+        yield from self._of_subject()
+        yield from self._filters.listed()
+        if lease and os.geteuid() == 0:
+            yield from drift.of_filters(self._inventory, [lease])
+        yield from drift.of_rules(self._inventory, [lease] if lease else [])
+        if self._path:
+            yield self._of_other_node(self._path)
+        focus = [] if self._path else self._asked or self._held
+        for device in focus:
+            yield from self._of_device(device)
+        for family in dict.fromkeys(device.family for device in focus if self._is_ours(device)):
+            yield from self._of_controls(family)
+        yield from self._of_the_rest()
+        if self._subject.variables is not None:
+            visible = {device.id for device in self._devices.values() if self._opens(device)}
+            yield from variables.judge(
+                self._inventory, self._held, visible, self._subject.variables
+            )
+        for each in refusals.named(self._site, self._refusals or {}):
+            verb = "was" if self._subject.is_confined else "would have been"
+            times = "once" if each.count == 1 else f"{each.count} times"
+            yield ok("refusal", f"the job {verb} refused {each.label} {times}")
+
+    def _of_subject(self) -> Iterator[Finding]:
+        who, lease = self._subject, self._lease
+        user = whereabouts.user_name(who.account.uid)
+        process = f"{whereabouts.label(who.pid)} of {user}" if who.pid else ""
+        places = " and ".join(path for _, path in who.cgroups)
+        if lease is None:
+            jobs = [
+                each.job for each in self._ledger.leases.values() if each.uid == who.account.uid
+            ]
+            remedy = "run this inside the job, or name the job"
+            if jobs:
+                remedy = (
+                    f'for job {jobs[0]}\'s variables, eval "$(cgdev env {shlex.quote(jobs[0])})"'
+                )
+            yield warning("no-job", f"{process} is in no job, but in {places}", remedy)
+            return
+        names = some([device.name for device in self._held], 16) or "no accelerator"
+        mode = ", in audit mode" * (lease.rules is None)
+        yield ok("job", f"job {lease.job} has {names}{mode}", job=lease.job)
+        if who.is_inside:
+            yield ok("cgroup", f"{process} is in {places}" if process else f"{places} is empty")
+        elif not lease.cgroups or not process:
+            yield ok("cgroup", "cgdev has confined no cgroup of the job that is there now")
+        else:
+            remedy = f"end it, or run cgdev join {shlex.quote(lease.job)} --pid {who.pid}"
+            message = f"{process} is outside the job's cgroup, in {places}"
+            yield fault("process-outside", message, remedy, job=lease.job)
+
+    def _is_ours(self, device: Device) -> bool:
+        mine = self._lease is None or not device.exclusive or device in self._held
+        return device.working and mine
+
+    def _of_device(self, device: Device) -> Iterator[Finding]:
+        if not device.working:
+            yield hardware.of_broken_card(device).replace(severity="fault")
+            return
+        if not self._is_ours(device):
+            assert self._lease is not None
+            owner = f"job {some(list(device.jobs))} has it" if device.jobs else "no job has it"
+            message = f"{device.name} is not leased to job {self._lease.job} ({owner})"
+            if not self._opens(device):
+                message += ", so its cgroup refuses it (EPERM)"
+            yield fault("not-leased", message, "ask the scheduler for it", device=device.name)
+            return
+        main = self._main_nodes(device)
+        problems = [found for node in main if (found := self._of_node(node.path, node))]
+        # A scheduler may bind one step or task to some of its job's devices.
+        is_bound = not self._asked and any(map(self._opens, self._held))
+        for found in problems:
+            if (
+                found.cause == "foreign-filter"
+                and is_bound
+                and self._lease
+                and self._lease.scheduler
+            ):
+                remedy = "that is right if the scheduler bound this task to other devices"
+                yield found.replace(severity="warning", remedy=remedy, device=device.name)
+            else:
+                yield found.replace(device=device.name)
+        if not problems:
+            driver = device.pci and self._root.driver(f"/sys/bus/pci/devices/{device.pci}")
+            place = f"is at {device.pci}" if device.pci else "is present"
+            paths = " and ".join(node.path for node in main)
+            message = f"{device.name} {place}{f' with the driver {driver}' * bool(driver)}"
+            yield ok("device", f"{message}, and {paths} can be opened", device=device.name)
+
+    def _of_controls(self, family: str) -> Iterator[Finding]:
+        needed = self._inventory.needed_controls(family)
+        problems = [found for path, node in needed.items() if (found := self._of_node(path, node))]
+        yield from problems
+        if needed and not problems:
+            yield ok("shared-node", f"the shared {' and '.join(needed)} can be opened")
+
+    def _of_node(self, path: str, node: DeviceNode | None, kind: str = "c") -> Finding | None:
+        """`node` has the driver's numbers for the path, if the driver is loaded."""
+        answer = self._answers[path]
+        if node is None or (kind == "c" and self._root.node(path) is None):
+            return fault("node-missing", f"{path} is absent, or has no driver", hardware.PREPARE)
+        if kind == "c" and self._root.node(path) != node:
+            message = f"{path} does not have the driver's numbers, {node.major}:{node.minor}"
+            return fault("node-missing", message, hardware.PREPARE)
+        if answer == probe.REFUSED:
+            cause, who = self._filters.culprit(node, kind)
+            remedies = {
+                "lease": drift.REPAIR if path != self._path else "add it to allow in the config",
+                "guard": "it opens a device only to the user of a job that has it",
+                "foreign-filter": "allow the device in that filter's own configuration",
+            }
+            cause_name = "refused" if cause == "lease" else cause
+            return fault(cause_name, f"{path} is refused (EPERM) by {who}", remedies[cause])
+        if answer != probe.OPENS:
+            user = whereabouts.user_name(self._subject.account.uid)
+            mode = hardware.Mode.of(self._root, path) or "and its ACL"
+            message = f"the file mode of {path} ({mode}) keeps {user} out ({answer})"
+            return fault("node-mode", message, "add the user to its group, or change the mode")
+        return None
+
+    def _of_other_node(self, path: str) -> Finding:
+        try:
+            status = os.stat(self._root.path(path))
+        except OSError:
+            status = None
+        if status is None or not (stat.S_ISCHR(status.st_mode) or stat.S_ISBLK(status.st_mode)):
+            return fault("node-missing", f"{path} is no device node", "load its driver")
+        node = DeviceNode(path, os.major(status.st_rdev), os.minor(status.st_rdev))
+        kind = "c" if stat.S_ISCHR(status.st_mode) else "b"
+        return self._of_node(path, node, kind) or ok("device", f"{path} can be opened")
+
+    def _of_the_rest(self) -> Iterator[Finding]:
+        """Unlike a look at the filters, this proof needs no root."""
+        others = [d for d in self._devices.values() if d.exclusive and d not in self._held]
+        opened = some([device.name for device in others if self._opens(device)], 16)
+        if self._lease is None:
+            yield ok("confinement", f"it can open {opened or 'no accelerator'}")
+        elif opened and self._subject.is_confined:
+            message = f"job {self._lease.job} is not confined: it can also open {opened}"
+            yield fault("filter-removed", message, drift.REPAIR, job=self._lease.job)
+        elif others and not opened:
+            yield ok("confinement", "it is refused every other accelerator")

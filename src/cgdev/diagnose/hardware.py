@@ -1,0 +1,185 @@
+"""The node's devices: cards against the record and the config, their nodes, and what RDMA needs."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Iterator
+
+from cgdev import processes, reaping
+from cgdev.config import Config
+from cgdev.devices import Device, DeviceNode
+from cgdev.diagnose import whereabouts
+from cgdev.diagnose.probe import Account
+from cgdev.files import read_text
+from cgdev.findings import Finding, fault, some, warning
+from cgdev.inventory import Inventory
+from cgdev.ledger import Lease
+from cgdev.sysroot import Sysroot
+
+NOUNS = {"gpu": "GPU", "npu": "NPU", "rdma": "RDMA adapter", "other": "other device"}
+ACCEPT = "repair it, or run cgdev check --accept if the change is planned"
+PREPARE = "run cgdev prepare, and enable cgdev-prepare.service"
+CAP_SYS_RESOURCE = 1 << 24
+
+
+def cards(inventory: Inventory) -> dict[str, int]:
+    """How many work, of each kind that the node has. A card that is split counts once."""
+    working = {(d.kind, d.card or d.id) for d in inventory.devices if d.working}
+    counts = {kind: sum(kind == each for each, _ in working) for kind in NOUNS}
+    return {kind: count for kind, count in counts.items() if count}
+
+
+def counted(count: int, kind: str) -> str:
+    return f"{count} {NOUNS[kind]}{'s' * (count != 1)}"
+
+
+def of_cards(inventory: Inventory, config: Config) -> Iterator[Finding]:
+    for device in inventory.devices:
+        if not device.working:
+            yield of_broken_card(device)
+    have = cards(inventory)
+    expected = {"gpu": config.expect_gpus, "npu": config.expect_npus, "rdma": config.expect_nics}
+    for kind, count in expected.items():
+        if count is not None and count != have.get(kind, 0):
+            yield (fault if count > have.get(kind, 0) else warning)(
+                "card-count",
+                f"the config expects {counted(count, kind)}, but {have.get(kind, 0)} work",
+                "see cgdev list, or correct [expect]",
+            )
+
+
+def of_broken_card(device: Device) -> Finding:
+    message = f"{device.name} ({device.pci or device.model}) is {device.state}: {device.reason}"
+    if device.state == "missing":
+        return fault("card-missing", message, ACCEPT, device=device.name)
+    # One that has never worked here may be left out on purpose.
+    if device.former_paths:
+        return fault("card-unusable", message, ACCEPT, device=device.name)
+    return warning(
+        "card-unusable", message, "see to its driver, if jobs need it", device=device.name
+    )
+
+
+def of_nodes(inventory: Inventory, leases: list[Lease]) -> Iterator[Finding]:
+    root = inventory.root
+    assert root is not None
+    needed: dict[str, DeviceNode | None] = {}
+    for family, provider in inventory.providers.items():
+        devices = inventory.working(family)
+        needed.update({n.path: n for device in devices for n in provider.main_nodes(device)})
+        needed.update(inventory.needed_controls(family) if devices else {})
+        yield from _of_modes(root, [d for d in devices if d.nodes and d.exclusive], leases)
+    absent = [path for path, node in needed.items() if node is None or root.node(path) != node]
+    if absent:
+        message = f"the driver's nodes are absent, or have the wrong numbers: {some(absent)}"
+        yield warning("node-missing", message, PREPARE)
+
+
+def _of_modes(root: Sysroot, devices: list[Device], leases: list[Lease]) -> Iterator[Finding]:
+    """Ascend's driver silently drops a chip that its user cannot write, and renumbers the rest."""
+    modes = {d.id: (d, mode) for d in devices if (mode := Mode.of(root, d.nodes[0].path))}
+    is_open = any(mode.bits & 0o002 for _, mode in modes.values())
+    closed = [
+        f"{device.nodes[0].path} ({mode})"
+        for device, mode in modes.values()
+        if not (mode.bits & 0o002 or (mode.bits & 0o020 and mode.gid and not is_open))
+    ]
+    if closed:
+        message = f"file modes hide {some(list(dict.fromkeys(closed)))} from ordinary users"
+        yield warning("node-mode", message, "open them with chmod and a udev rule")
+        return
+    for lease in leases:
+        held = [modes[d.id] for d in lease.devices if d.id in modes and not is_open]
+        pid = held and _users_process(lease)
+        account = whereabouts.account(pid) if pid else None
+        hidden = [(device, mode) for device, mode in held if account and not mode.lets(account)]
+        if hidden:
+            device, mode = hidden[0]
+            yield warning(
+                "node-mode",
+                f"the mode of {device.nodes[0].path} ({mode}) hides it from job {lease.job}",
+                "add the job's user to that group",
+                job=lease.job,
+                device=device.name,
+            )
+
+
+class Mode:
+    def __init__(self, status: os.stat_result) -> None:
+        self.bits, self.uid, self.gid = stat.S_IMODE(status.st_mode), status.st_uid, status.st_gid
+
+    @classmethod
+    def of(cls, root: Sysroot, path: str) -> Mode | None:
+        """None where the mode alone does not decide: the node is absent, or has an ACL."""
+        try:
+            has_acl = "system.posix_acl_access" in os.listxattr(root.path(path))
+            return None if has_acl else cls(os.stat(root.path(path)))
+        except OSError:
+            return None
+
+    def lets(self, account: Account) -> bool:
+        in_group = self.gid in (account.gid, *account.groups)
+        return self.bits >> (6 if account.uid == self.uid else 3 * in_group) & 0o6 == 0o6
+
+    def __str__(self) -> str:
+        import grp
+
+        try:
+            group = grp.getgrgid(self.gid).gr_name
+        except KeyError:
+            group = f"gid {self.gid}"
+        return f"{self.bits:04o} {whereabouts.user_name(self.uid)}:{group}"
+
+
+def _users_process(lease: Lease) -> int | None:
+    try:
+        pids = reaping.members(lease.cgroups)
+    except reaping.UNKNOWN:
+        return None
+    return next((pid for pid in pids if processes.owner(pid) and processes.find(pid)), None)
+
+
+def of_rdma(inventory: Inventory, config: Config, leases: list[Lease]) -> Iterator[Finding]:
+    root = inventory.root
+    assert root is not None
+    has_adapters = any(device.kind == "rdma" for device in inventory.devices)
+    jobs = [lease for lease in leases if lease.rdma and has_adapters]
+    everywhere = config.rdma_enable and has_adapters
+    remedy = "set LimitMEMLOCK=infinity in the scheduler's unit"
+    if everywhere and not _may_lift_limits() and (limit := _memlock(os.getpid())):
+        message = f"root cannot lift the locked-memory limit of {limit >> 10} KiB, as RDMA needs"
+        yield warning("memlock", message, remedy)
+    for lease in jobs:
+        pid = _users_process(lease)
+        if pid and (limit := _memlock(pid)):
+            message = f"job {lease.job} uses RDMA, but may lock only {limit >> 10} KiB of memory"
+            yield warning("memlock", message, remedy, job=lease.job)
+
+    memory = root.fields("/proc/meminfo")
+    have = int(memory.get("HugePages_Total", "0"))
+    page_bytes = int(memory.get("Hugepagesize", "2048 kB").split()[0]) << 10
+    wanted = config.expect_huge_pages
+    if wanted is None and (everywhere or jobs):
+        sizes = (inventory.providers[d.family].huge_page_bytes(d) for d in inventory.devices)
+        wanted = max(sizes) // page_bytes
+    if have < (wanted or 0):
+        yield warning(
+            "huge-pages",
+            f"{have} huge pages are reserved, but RDMA on large shared memory needs {wanted}",
+            "raise vm.nr_hugepages, or set huge_pages in [expect]",
+        )
+
+
+def _may_lift_limits() -> bool:
+    capabilities = read_text("/proc/self/status").partition("\nCapEff:")[2].split()[0]
+    return bool(int(capabilities, 16) & CAP_SYS_RESOURCE)
+
+
+def _memlock(pid: int) -> int | None:
+    """The soft limit in bytes, at least 1, or None if there is none."""
+    try:
+        limit = read_text(f"/proc/{pid}/limits").partition("Max locked memory")[2].split()[:1]
+    except processes.GONE:
+        return None
+    return max(1, int(limit[0])) if limit and limit[0].isdecimal() else None

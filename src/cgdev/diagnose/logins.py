@@ -1,0 +1,47 @@
+"""A job's variables for a shell that is not in the job, such as its user's ssh login."""
+
+from __future__ import annotations
+
+import os
+
+from cgdev import environment, node
+from cgdev.diagnose import probe
+from cgdev.diagnose.whereabouts import Whereabouts
+from cgdev.errors import BadInputError
+from cgdev.findings import some
+from cgdev.ledger import Lease, Ledger
+from cgdev.site import Site
+
+
+def variables(site: Site, job: str | None) -> dict[str, str | None]:
+    """With no job named, that of the caller: the one that it is in, or its user's only one."""
+    ledger = site.ledger()
+    around = Whereabouts(ledger).jobs(os.getpid()) or []
+    lease = node.live_lease(ledger, _own_job(ledger, around) if job is None else job)
+    # Root asks on behalf of a process that it is about to put into the job.
+    if lease in around or os.getuid() == 0:
+        return lease.env.changes(os.environ)
+
+    # Outside, runtimes count every device that the user can open: all, or all under the guard.
+    inventory = site.scan(remember=False)
+    root, held = inventory.root, {device.id for device in lease.devices}
+    assert root is not None
+    visible = {
+        device.id
+        for device in inventory.devices
+        for nodes in [inventory.providers[device.family].main_nodes(device)]
+        if all(probe.answer(root.path(n.path), os.R_OK) != probe.REFUSED for n in nodes)
+    }
+    sight = environment.Sight.of(inventory, visible | held)
+    selection = environment.device_selection(sight, lease.devices, confined=False)
+    return {**lease.env.changes(os.environ), **selection}
+
+
+def _own_job(ledger: Ledger, around: list[Lease]) -> str:
+    mine = [lease for lease in ledger.leases.values() if lease.uid == os.getuid()]
+    jobs = [lease.job for lease in around[:1] or mine if not lease.ending]
+    if not jobs:
+        raise BadInputError("you have no job on this node")
+    if jobs[1:]:
+        raise BadInputError(f"you have the jobs {some(jobs, 8)} on this node; name one")
+    return jobs[0]

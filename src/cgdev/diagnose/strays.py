@@ -1,0 +1,137 @@
+"""Processes that are not where they belong: outside their job, or holding another's device."""
+
+from __future__ import annotations
+
+import shlex
+import time
+from collections.abc import Iterator
+
+from cgdev import holders, processes, reaping
+from cgdev.config import Config
+from cgdev.diagnose import whereabouts
+from cgdev.diagnose.whereabouts import JOB_VARIABLES, Whereabouts, label, user_name
+from cgdev.errors import NodeFaultError
+from cgdev.findings import Finding, fault, some, warning
+from cgdev.inventory import Inventory
+from cgdev.ledger import Lease, Ledger
+
+# Node Health Check gives all of its checks five seconds.
+SEARCH_SECONDS = 2.5
+
+
+class Search:
+    """The slow part, done without the lock. Its findings are judged against a later ledger."""
+
+    def __init__(self, config: Config, inventory: Inventory, ledger: Ledger) -> None:
+        deadline = time.monotonic() + SEARCH_SECONDS
+        self._audit = config.audit
+        # A card's node is named for the card, and not for one of the partitions that share it.
+        self._devices: dict[int, str] = {}
+        for device in (device for device in inventory.devices if device.exclusive):
+            for number in holders.numbers_of([device]):
+                shared = number in self._devices
+                self._devices[number] = device.name.partition(".")[0] if shared else device.name
+
+        exempt = processes.service_uids(config.service_users)
+        owners = ((pid, processes.owner(pid) or 0) for pid in processes.every_pid())
+        self._uids = {
+            p: u for p, u in owners if u >= processes.FIRST_ORDINARY_UID and u not in exempt
+        }
+        self._holders = processes.open_devices(set(self._devices), exempt, deadline, self._uids)
+        self._trouble = None
+        if time.monotonic() > deadline:
+            self._trouble = f"the search for holders was cut off after {SEARCH_SECONDS:g} s"
+
+        # Those outside every job: by the job that their parent is in, and by their variables.
+        self._children: dict[int, str] = {}
+        self._claims: dict[int, dict[str, str]] = {}
+        try:
+            self._look_outside(ledger)
+        except (OSError, NodeFaultError) as error:
+            self._trouble = f"some processes were not looked at: {error}"
+
+    def _look_outside(self, ledger: Ledger) -> None:
+        confined = [lease for lease in ledger.leases.values() if lease.cgroups]
+        inside = {pid: lease.job for lease in confined for pid in reaping.members(lease.cgroups)}
+        outside = [pid for pid in self._uids if pid not in inside] if confined else []
+        for pid in outside:
+            fields = processes.status(pid)
+            if fields and int(fields[1]) in inside:
+                self._children[pid] = inside[int(fields[1])]
+        users = {lease.uid for lease in confined if lease.scheduler}
+        suspects = [pid for pid in outside if self._uids[pid] in users]
+        self._claims = whereabouts.environments(suspects, JOB_VARIABLES) if suspects else {}
+
+    def judge(self, ledger: Ledger) -> list[Finding]:
+        places = Whereabouts(ledger)
+        findings = [*self._outsiders(ledger, places), *self._strangers(ledger, places)]
+        if self._trouble:
+            remedy = "look for a process that is stuck, or has very many files open"
+            findings.append(warning("incomplete", self._trouble, remedy))
+        return findings
+
+    def _outsiders(self, ledger: Ledger, places: Whereabouts) -> Iterator[Finding]:
+        # What the kernel vouches for is a fault. What a user could have set up is a warning.
+        named = whereabouts.by_name(ledger)
+        suspects = {
+            pid: (named[self._uids[pid], job].job, False)
+            for pid, variables in self._claims.items()
+            for job in variables.values()
+            if (self._uids[pid], job) in named
+        }
+        suspects.update({pid: (job, True) for pid, job in self._children.items()})
+        for lease in ledger.leases.values():
+            suspects.update(
+                {p.pid: (lease.job, True) for p in lease.joined if processes.find(p.pid) == p}
+            )
+
+        groups: dict[tuple[str, bool], list[int]] = {}
+        for pid, (job, is_certain) in sorted(suspects.items()):
+            if job in ledger.leases and ledger.leases[job].cgroups and places.jobs(pid) == []:
+                groups.setdefault((job, is_certain), []).append(pid)
+        for (job, is_certain), pids in groups.items():
+            enforced = ledger.leases[job].rules is not None
+            yield (fault if is_certain and enforced else warning)(
+                "process-outside",
+                f"job {job} has {_labels(pids)} outside its cgroup, where no lease confines it"
+                + ("" if is_certain else ", to go by its variables"),
+                f"end it, or run cgdev join {shlex.quote(job)} --pid {pids[0]}",
+                job=job,
+            )
+
+    def _strangers(self, ledger: Ledger, places: Whereabouts) -> Iterator[Finding]:
+        leases: dict[int, list[Lease]] = {}
+        for lease in ledger.leases.values():
+            for number in holders.numbers_of(lease.devices):
+                leases.setdefault(number, []).append(lease)
+        groups: dict[tuple[str, int, str | None, bool], set[int]] = {}
+        for number, pids in self._holders.items():
+            owners = leases.get(number, [])
+            for pid in pids:
+                around, uid = places.jobs(pid), self._uids[pid]
+                if around is None or any(
+                    lease.job == own.job for lease in around for own in owners
+                ):
+                    continue
+                owner = next((o for o in owners if o.uid == uid), owners[0] if owners else None)
+                is_owner = owner is not None and owner.uid == uid and not around
+                if is_owner and owner and not owner.cgroups:
+                    continue  # Its scheduler confines it, and cgdev only keeps track.
+                is_allowed = is_owner or self._audit or any(job.rules is None for job in around)
+                key = self._devices[number], uid, owner.job if owner else None, is_allowed
+                groups.setdefault(key, set()).add(pid)
+        for (device, uid, job, is_allowed), group in sorted(groups.items(), key=lambda g: g[0][:2]):
+            status = "no job has leased" if job is None else f"job {job} has leased"
+            yield (warning if is_allowed else fault)(
+                "stray-holder",
+                f"{device}, which {status}, is held {'from outside it ' * bool(job)}"
+                f"by {_labels(sorted(group))} of {user_name(uid)}",
+                "end the process"
+                + ("; cgdev check --repair keeps the device from new jobs until then" * (not job)),
+                job=job,
+                device=device,
+            )
+
+
+def _labels(pids: list[int]) -> str:
+    return some([label(pid) for pid in pids[:3]] + [""] * len(pids[3:]), most=3)

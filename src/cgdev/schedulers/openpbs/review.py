@@ -1,0 +1,53 @@
+"""The settings of an OpenPBS host that defeat confinement."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from cgdev.findings import Finding
+from cgdev.ledger import Ledger
+from cgdev.schedulers.openpbs.setup import EVENTS
+from cgdev.schedulers.review import installed, is_ours, setting
+from cgdev.site import Site
+
+DAEMON = "pbs_mom"
+
+
+def findings(site: Site, ledger: Ledger, pid: int) -> Iterator[Finding]:
+    # The server copies each hook here: its script, its attributes and its configuration.
+    hooks = Path(os.readlink(f"/proc/{pid}/cwd"), "hooks")
+    if not hooks.is_dir():
+        return  # Torque's daemon has the same name.
+    script = next((path for path in sorted(hooks.glob("*.PY")) if installed(str(path))), None)
+    if not is_ours(site, installed(str(script)) if script else None):
+        return
+    if script is None:
+        yield setting("OpenPBS has no hook of cgdev's, so no job is confined", "see cgdev setup openpbs")
+        return
+    name, attributes = script.stem, _attributes(script.with_suffix(".HK"))
+    absent = [e for e in EVENTS.split(",") if e not in attributes.get("event", "").split(",")]
+    if not _is_enabled(attributes):
+        remedy = f"run qmgr -c 'set hook {name} enabled = true'"
+        yield setting(f"the OpenPBS hook {name} is disabled, so no job is confined", remedy)
+    elif absent:
+        message = f"the OpenPBS hook {name} lacks the events {', '.join(absent)}"
+        yield setting(message, "set them as cgdev setup openpbs shows")
+
+    rival = hooks / "pbs_cgroups.CF"
+    if rival.exists() and _is_enabled(_attributes(rival.with_suffix(".HK"))):
+        document = json.loads(rival.read_bytes())
+        if document.get("cgroup", {}).get("devices", {}).get("enabled"):
+            message = "the pbs_cgroups hook manages devices too, and takes jobs from cgdev's cgroups"
+            yield setting(message, 'disable its "devices" section')
+
+
+def _attributes(path: Path) -> dict[str, str]:
+    pairs = (line.partition("=") for line in path.read_text(errors="replace").splitlines())
+    return {key: value.strip('" ') for key, _, value in pairs}
+
+
+def _is_enabled(attributes: dict[str, str]) -> bool:
+    return attributes.get("enabled", "true").lower() == "true"

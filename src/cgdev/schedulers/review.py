@@ -1,0 +1,72 @@
+"""What `cgdev check` asks about the schedulers whose daemons run on this node.
+
+Each scheduler's `review` submodule has `DAEMON`, its daemon's name, and
+`findings(site, ledger, pid)`. A daemon is found by its process, since only that tells where its
+files are.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+from collections.abc import Iterator
+
+from cgdev import processes, schedulers
+from cgdev.diagnose import whereabouts
+from cgdev.errors import CgdevError, cause_with_path
+from cgdev.files import read_bytes
+from cgdev.findings import Finding, warning
+from cgdev.ledger import Ledger
+from cgdev.schedulers.installation import MARK
+from cgdev.site import Site
+
+
+def findings(site: Site, ledger: Ledger) -> list[Finding]:
+    modules = [importlib.import_module(f"cgdev.schedulers.{n}.review") for n in schedulers.NAMES]
+    found = []
+    for name, pid in _daemons({module.DAEMON for module in modules}):
+        for module in (module for module in modules if name == module.DAEMON):
+            try:
+                found += module.findings(site, ledger, pid)
+            except (CgdevError, OSError, ValueError) as error:
+                if processes.find(pid):
+                    message = f"cannot read the settings of {name}: {cause_with_path(error)}"
+                    found.append(warning("incomplete", message, "check them by hand"))
+    return list(dict.fromkeys(found))
+
+
+def _daemons(names: set[str]) -> Iterator[tuple[str, int]]:
+    """Root's processes of these names, less their own children, which may be jobs in the making."""
+    found = {}
+    for pid in processes.every_pid():
+        try:
+            if processes.owner(pid) == 0:
+                found[pid] = os.fsdecode(read_bytes(f"/proc/{pid}/comm")[:-1])
+        except processes.GONE:
+            continue
+    for pid, name in found.items():
+        fields = processes.status(pid) if name in names else None
+        account = fields and whereabouts.account(pid)
+        # A user can give a setuid program any name, but cannot give it root's real uid.
+        if fields and account and account.uid == 0 and found.get(int(fields[1])) != name:
+            yield name, pid
+
+
+def installed(path: str) -> bytes | None:
+    """The content of a file, if `cgdev setup` wrote it."""
+    try:
+        content = read_bytes(path)
+    except OSError:
+        return None
+    return content if MARK.encode() in content else None
+
+
+def is_ours(site: Site, hook: bytes | None) -> bool:
+    """A daemon whose hooks keep their state elsewhere is another installation's to check."""
+    if site.state_dir is None:
+        return b"--state-dir=" not in (hook or b"")
+    return os.fsencode(f"--state-dir={site.state_dir}") in (hook or b"")
+
+
+def setting(message: str, remedy: str) -> Finding:
+    return warning("scheduler", message, remedy)
