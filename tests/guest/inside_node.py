@@ -6,13 +6,11 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from virtio_node import machine, node  # noqa: F401
 
 import cgdev
 from support import guest, scratch
 from support.bench import CGDEV, run
-
-SITE = '[family.virtio]\nkind = "gpu"\npci = ["1af4:1050"]\nnodes = ["drm/*"]\n'
-
 
 @pytest.fixture(autouse=True)
 def version():
@@ -21,7 +19,7 @@ def version():
 
 def test_the_demo_finds_the_hierarchy_by_itself(version):
     shown = run([*CGDEV, "demo"]).stdout
-    assert f"cgroup /sys/fs/cgroup{'/devices' * (version == 1)}/cgdev-job-a" in shown
+    assert f"cgroup {scratch.own_cgroup(version)}/cgdev-job-a" in shown
     assert not [
         path for path in scratch.children(scratch.own_cgroup(version)) if "job" in path.name
     ]
@@ -36,13 +34,10 @@ def test_drivers_that_really_load_after_the_job_started_are_usable(bench):
     job.job.release()
 
 
-def test_real_drm_nodes_are_found_leased_and_refused(bench):
-    subprocess.run(["modprobe", "virtio_gpu"], check=True)
-    Path("/etc/cgdev").mkdir()
-    Path("/etc/cgdev/cgdev.toml").write_text(SITE)
+def test_real_drm_nodes_are_found_leased_and_refused(node, bench):  # noqa: F811
     run([*CGDEV, "prepare"])
-    assert len(json.loads(Path("/var/lib/cgdev/inventory.json").read_text())["cards"]) == 2
-    node, task = cgdev.Node(), bench.prober()
+    assert len(json.loads(Path("/var/lib/cgdev/inventory.json").read_text())["cards"]) == 3
+    task = bench.prober()
     with node.grant("j", gpus=1, pid=task.pid):
         answers = {
             (device.state, task.ask("hold", each.path, os.O_RDWR))

@@ -11,7 +11,7 @@ import pytest
 
 import cgdev
 from cgdev import holders, ledger, processes, reaping, state
-from support import scratch
+from support import openable, scratch
 from support.bench import run
 
 RACER = """
@@ -22,7 +22,6 @@ sys.stdin.read()
 sys.exit(main(sys.argv[1:]))
 """
 # Its node is the real fuse device, so that it can be held open with no hardware.
-OPENABLE = '[family.card]\npci = ["1234:0001"]\nnodes = ["/dev/card{index}"]\n'
 
 
 def jobs(kernel):
@@ -187,12 +186,9 @@ def test_while_a_process_survives_its_devices_stay_out_of_use(kernel, monkeypatc
 
 
 def holder(kernel, uid, flags, config=""):
-    kernel.configure(config + OPENABLE)
-    kernel.machine.pci("0000:50:00.0", "1234:0001", 0x1200)
-    node, process = kernel.machine.node("card0", 10, 229), kernel.prober()
+    process = kernel.prober()
     process.ask("become", uid)
-    if process.ask("hold", node, flags) != "ok":
-        pytest.skip("needs the fuse driver, and a temporary directory that allows devices")
+    openable.hold(process, openable.add(kernel, config), flags)
     kernel.node.grant("j", devices="card0").release()
     return process
 
@@ -242,7 +238,7 @@ def test_the_search_for_holders_has_a_time_limit_and_holds_no_lock(kernel, monke
 
 
 def test_a_family_on_the_misc_major_leaves_its_neighbours_open(kernel):
-    kernel.configure(OPENABLE)
+    kernel.configure(openable.CONFIG)
     machine = kernel.empty_machine()
     machine.pci("0000:50:00.0", "1234:0001", 0x1200)
     machine.node("card0", 10, 60)

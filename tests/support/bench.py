@@ -65,14 +65,17 @@ class Bench:
     def devices(self):
         return {device.name: device for device in self.node.devices()}
 
-    def prober(self):
-        self._probers.append(Prober())
+    def prober(self, **variables):
+        self._probers.append(Prober(variables))
         return self._probers[-1]
 
-    def start(self, job, **request):
+    def start(self, job, uid=None, variables=None, **request):
         """A job of one process."""
-        prober = self.prober()
-        prober.job = self.node.grant(job, pid=prober.pid, **request)
+        prober = self.prober(**variables or {})
+        user = None if uid is None else str(uid)
+        prober.job = self.node.grant(job, pid=prober.pid, **{"user": user, **request})
+        if uid is not None:
+            prober.ask("become", uid)
         return prober
 
     def close(self):

@@ -21,6 +21,7 @@ def hold(path, flags):
     os.open(path, flags)
 
 def become(uid):
+    os.setgroups([])
     os.setresgid(uid, uid, uid)
     os.setresuid(uid, uid, uid)
 
@@ -36,6 +37,12 @@ def spawn():
         os.closerange(0, 3)
         libc.pause()
     return child
+
+def rename(name):
+    libc.prctl(15, name.encode())
+
+def limit_memlock(size):
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (size, size))
 
 def memlock():
     return resource.getrlimit(resource.RLIMIT_MEMLOCK)
@@ -53,12 +60,13 @@ for line in sys.stdin:
 class Prober:
     """Answers are "ok", or an errno's name: EPERM means that the cgroup refused."""
 
-    def __init__(self):
+    def __init__(self, variables=None):
         self.process = subprocess.Popen(
             [sys.executable, "-I", "-S", "-c", PROGRAM],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
+            env=variables,
         )
         self.pid = self.process.pid
         self.process.stdout.readline()

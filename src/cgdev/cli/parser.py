@@ -33,6 +33,11 @@ COMMANDS = {
     "hook": "what the hook scripts call",
     "demo": "confine two jobs on a built-in sample node",
 }
+STATUSES = (
+    "Exit status: 0 done; 1 a fault was found; 2 usage; 65 bad input, or a request that this node "
+    "can never meet; 69 the node is at fault; 75 busy, try again; 77 needs root; 78 bad "
+    "configuration."
+)
 
 
 class Parser(argparse.ArgumentParser):
@@ -55,7 +60,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 def build(wanted: Container[str] = COMMANDS) -> Parser:
     """The man page and the shell completion are made from this too."""
-    parser = Parser(prog="cgdev", description=cgdev.__doc__)
+    parser = Parser(prog="cgdev", description=cgdev.__doc__, epilog=STATUSES)
     parser.add_argument("--version", action="version", version=f"cgdev {cgdev.__version__}")
     commands = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():

@@ -8,6 +8,7 @@ import os
 
 from cgdev import schedulers
 from cgdev.cli import parser
+from cgdev.errors import BadInputError
 from cgdev.schedulers import installation
 
 
@@ -24,6 +25,11 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     if arguments.remove is None:
         parser.node(arguments)  # A wrong option or config file would fail every job.
+    elif parser.site(arguments).guard_is_on():
+        raise BadInputError(
+            "with no hooks no job gets a lease, and the guard would refuse them all; "
+            "run cgdev guard off first"
+        )
     given = arguments.remove if arguments.install is None else arguments.install
     directory = given and os.path.abspath(given)
     module = importlib.import_module(f"cgdev.schedulers.{arguments.scheduler}.setup")

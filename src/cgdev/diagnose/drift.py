@@ -111,7 +111,9 @@ def of_rules(inventory: Inventory, leases: Iterable[Lease]) -> Iterator[Finding]
         held = [now.get(device.id, device) for device in lease.devices]
         # What a lost card had is still the job's, and no one else's until the job ends.
         own = {(n.major, n.minor) for d in [*held, *lease.devices] for n in d.nodes}
-        single = {(r.first, r.minor) for r in whitelist.rules if r.type == "c" and r.minor is not None}
+        single = {
+            (r.first, r.minor) for r in whitelist.rules if r.type == "c" and r.minor is not None
+        }
         wide = sorted(m for m in inventory.withheld if whitelist.access("c", m, None))
         exposed = [on_major[major] for major in wide if major in on_major]
         exposed += sorted(reserved[n] for n in single if n in reserved and n not in own)

@@ -25,7 +25,9 @@ def findings(site: Site, ledger: Ledger, pid: int) -> Iterator[Finding]:
     if not is_ours(site, installed(str(script)) if script else None):
         return
     if script is None:
-        yield setting("OpenPBS has no hook of cgdev's, so no job is confined", "see cgdev setup openpbs")
+        yield setting(
+            "OpenPBS has no hook of cgdev's, so no job is confined", "see cgdev setup openpbs"
+        )
         return
     name, attributes = script.stem, _attributes(script.with_suffix(".HK"))
     absent = [e for e in EVENTS.split(",") if e not in attributes.get("event", "").split(",")]
@@ -40,7 +42,9 @@ def findings(site: Site, ledger: Ledger, pid: int) -> Iterator[Finding]:
     if rival.exists() and _is_enabled(_attributes(rival.with_suffix(".HK"))):
         document = json.loads(rival.read_bytes())
         if document.get("cgroup", {}).get("devices", {}).get("enabled"):
-            message = "the pbs_cgroups hook manages devices too, and takes jobs from cgdev's cgroups"
+            message = (
+                "the pbs_cgroups hook manages devices too, and takes jobs from cgdev's cgroups"
+            )
             yield setting(message, 'disable its "devices" section')
 
 

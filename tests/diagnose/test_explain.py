@@ -1,0 +1,186 @@
+"""`cgdev explain` and `cgdev env`, for the ticket that says "my job cannot see its GPU"."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import cgdev
+from cgdev.cli import main
+from support import families, filters, openable, scratch
+
+only_v2 = pytest.mark.parametrize("version", [2], ids=["v2"])
+ALICE = 4242
+
+
+def as_alice(kernel, *words, job=None, status=0, **variables):
+    """The command's output in a child of Alice's. It is forked, as she may not reach the code."""
+    options = kernel.options
+    with scratch.as_user(0):
+        pass
+    reader, writer = os.pipe()
+    child = os.fork()
+    if child == 0:
+        try:
+            if job:
+                job.join(os.getpid())
+            os.environ.update(variables)
+            os.setgroups([])
+            os.setresgid(ALICE, ALICE, ALICE)
+            os.setresuid(ALICE, ALICE, ALICE)
+            sys.stdout = sys.stderr = os.fdopen(writer, "w")
+            os._exit(main([*options, *words]))
+        finally:
+            os._exit(99)
+    os.close(writer)
+    with os.fdopen(reader) as pipe:
+        shown = pipe.read()
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == status, shown
+    return shown
+
+
+def verdicts(findings):
+    return [(finding.cause, finding.message) for finding in findings if finding.severity != "ok"]
+
+
+def test_a_user_runs_it_inside_their_job_with_no_argument(kernel):
+    job = kernel.node.grant("7", devices="gpu0,gpu1", user=str(ALICE))
+    shown = as_alice(kernel, "explain", job=job, CUDA_VISIBLE_DEVICES="0,1")
+    assert [line for line in shown.splitlines() if "cgdev-7-" not in line] == [
+        "ok: job 7 has gpu0, gpu1",
+        "ok: gpu0 is at 0000:18:00.0 with the driver nvidia, and /dev/nvidia2 can be opened",
+        "ok: gpu1 is at 0000:3b:00.0 with the driver nvidia, and /dev/nvidia0 can be opened",
+        "ok: the shared /dev/nvidiactl and /dev/nvidia-uvm can be opened",
+        "ok: it is refused every other accelerator",
+        "ok: CUDA_VISIBLE_DEVICES=0,1",
+    ]
+    assert "not leased to job 7" in as_alice(kernel, "explain", "gpu2", job=job, status=1)
+    assert "only root" in as_alice(kernel, "explain", "7", status=77)
+    assert "only root" in as_alice(kernel, "explain", "--pid=1", status=77)
+    assert "is in no job" in as_alice(kernel, "explain")
+
+
+def test_case_23_an_absent_node_a_mode_a_filter_and_a_variable_are_told_apart(kernel):
+    kernel.start("7", ALICE, {"CUDA_VISIBLE_DEVICES": "2,3"}, devices="gpu0,gpu1,gpu2")
+    kernel.start("8", devices="gpu3")
+    (kernel.machine.root / "dev/nvidia2").unlink()
+    (kernel.machine.root / "dev/nvidia0").chmod(0o660)
+    assert verdicts(kernel.node.explain("7")) == [
+        ("node-missing", "/dev/nvidia2 is absent, or has no driver"),
+        ("node-mode", "the file mode of /dev/nvidia0 (0660 root:root) keeps uid 4242 out (EACCES)"),
+        (
+            "variable",
+            "CUDA_VISIBLE_DEVICES=2,3 does not name the job's devices as this process numbers them",
+        ),
+    ]
+    assert verdicts(kernel.node.explain("7", device="gpu3"))[0] == (
+        "not-leased",
+        "gpu3 is not leased to job 7 (job 8 has it), so its cgroup refuses it (EPERM)",
+    )
+
+
+@only_v2
+def test_case_6_a_second_filter_that_refuses_is_named(kernel):
+    job = kernel.start("7", devices="gpu0")
+    filters.refuse(Path(job.job.cgroup), 2, 195, 2, name="sd_devices")
+    fault = kernel.cgdev("explain", "--pid", job.pid, "gpu0", status=1).stdout.partition("fault: ")
+    named = rf"by the eBPF filter sd_devices \(program \d+\) on {job.job.cgroup};"
+    assert re.match(rf"/dev/nvidia2 is refused \(EPERM\) {named}", fault[2])
+
+
+@pytest.mark.parametrize("version", [1], ids=["v1"])
+def test_the_v1_list_that_refuses_is_named(kernel):
+    (kernel.parent / "devices.deny").write_text("a")
+    for rule in ("c 1:* rwm", "c 195:255 rwm", "c 120:* rwm"):
+        (kernel.parent / "devices.allow").write_text(rule)
+    with pytest.warns(cgdev.CgdevWarning, match="parent cgroup refuses"):
+        kernel.start("7", devices="gpu0")
+    ((cause, message),) = verdicts(kernel.node.explain("7"))
+    assert (cause, f"the device list of {kernel.parent}," in message) == ("foreign-filter", True)
+
+
+def test_an_ordinary_device_under_the_strict_policy(kernel):
+    kernel.configure('policy = "strict"')
+    kernel.machine.node("fuse", 10, 229)
+    kernel.machine.node("null", 1, 3)
+    kernel.start("7")
+    shown = kernel.cgdev("explain", "7", "/dev/fuse", status=1).stdout
+    assert "/dev/fuse is refused (EPERM) by the filter of job 7; add it to allow" in shown
+    assert "ok: /dev/null can be opened" in kernel.cgdev("explain", "7", "/dev/null").stdout
+    assert "/dev/no is no device" in kernel.cgdev("explain", "7", "/dev/no", status=1).stdout
+
+
+def test_a_lost_card_and_a_job_with_no_process(kernel):
+    kernel.node.grant("7", devices="gpu0,gpu1")
+    families.unplug(kernel.machine, "0000:18:00.0")
+    findings = kernel.node.explain("7")
+    assert [cause for cause, _ in verdicts(findings)] == ["card-missing"]
+    assert "gpu1" in [finding.device for finding in findings if finding.severity == "ok"]
+
+
+def test_a_mig_instance_needs_only_to_read_its_capabilities(kernel):
+    families.mig(kernel.machine, 2, [(1, 0), (2, 0)])
+    for node in (kernel.machine.root / "dev/nvidia-caps").iterdir():
+        node.chmod(0o444)
+    kernel.start("7", ALICE, devices="gpu0.1")
+    findings = kernel.node.explain("7")
+    assert (verdicts(findings), str(findings[-1])) == (
+        [],
+        "ok: it is refused every other accelerator",
+    )
+
+
+@only_v2
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["9"], "job 9 has no lease"),
+        (["7", "gpu9"], "unknown device 'gpu9'"),
+        (["--pid=0"], "no running process has pid 0"),
+        (["--pid=99999999"], "no running process"),
+        (["7", "gpu0", "--pid=1"], "not both"),
+    ],
+)
+def test_bad_input(kernel, words, said):
+    kernel.node.grant("7")
+    assert said in kernel.cgdev("explain", *words, status=65).stderr
+
+
+def test_case_25_an_adopted_login_gets_the_jobs_devices_and_an_unadopted_one_is_reported(kernel):
+    card = openable.add(kernel)
+    job = kernel.start("7", ALICE, devices="gpu2,card0").job
+    # Outside the job every GPU is visible, so the job's own has the host's number.
+    assert "export CUDA_VISIBLE_DEVICES=2\n" in as_alice(kernel, "env")
+    assert "export CUDA_VISIBLE_DEVICES=0\n" in as_alice(kernel, "env", job=job)
+    kernel.start("8", ALICE, devices="gpu3")
+    assert "you have the jobs 7, 8 on this node; name one" in as_alice(kernel, "env", status=65)
+    assert "export CUDA_VISIBLE_DEVICES=3\n" in as_alice(kernel, "env", "8")
+
+    login = kernel.prober()
+    login.ask("become", ALICE)
+    openable.hold(login, card)
+    assert f"held from outside it by pid {login.pid} " in kernel.cgdev("check").stdout
+    job.join(login.pid)
+    assert login.opens(kernel.machine) == {"card0", "nvidia3", "nvidiactl", "nvidia-uvm"}
+    assert kernel.cgdev("check").stdout.startswith("ok: ")
+
+
+def test_case_26_child_cgroups_and_user_namespaces_stay_confined(kernel):
+    job = kernel.start("7", devices="gpu0")
+    container = Path(job.job.cgroup, "container")
+    container.mkdir()
+    (container / "cgroup.procs").write_text(str(job.pid))
+    assert job.opens(kernel.machine) == {"nvidia2", "nvidiactl", "nvidia-uvm"}
+    dev = kernel.machine.root / "dev"
+    probe = f"read go; exec unshare -Ur sh -c 'test -r {dev}/nvidia2 && ! test -r {dev}/nvidia0'"
+    with subprocess.Popen(["sh", "-c", probe], stdin=subprocess.PIPE) as rootless:
+        job.job.join(rootless.pid)
+        rootless.communicate(b"\n")
+    assert rootless.returncode == 0
+    shown = json.loads(kernel.cgdev("explain", "--pid", job.pid, "--json").stdout)["findings"]
+    assert (shown[0]["job"], str(container) in shown[1]["message"]) == ("7", True)
+    assert kernel.cgdev("check").stdout.startswith("ok: ")
