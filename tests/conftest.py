@@ -1,9 +1,13 @@
 import os
+import select
 import shutil
+import socket
 import tempfile
 from pathlib import Path
 
 import pytest
+
+from cgdev.schedulers import journal
 
 pytest.register_assert_rewrite("support")
 
@@ -38,6 +42,22 @@ def open_path():
     path.chmod(0o755)
     yield path
     shutil.rmtree(path)
+
+
+@pytest.fixture
+def syslog(open_path, monkeypatch):
+    """A function that returns the lines which this process and its forks have logged so far."""
+    lines = []
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as server:
+        server.bind(str(open_path / "syslog"))
+        monkeypatch.setattr(journal, "SOCKET", str(open_path / "syslog"))
+
+        def logged():
+            while select.select([server], [], [], 0)[0]:
+                lines.append(server.recv(4096).decode().partition(": ")[2])
+            return lines
+
+        yield logged
 
 
 @pytest.fixture(params=[1, 2], ids=["v1", "v2"])

@@ -1,7 +1,7 @@
 """Give each batch job its own GPUs, NPUs and RDMA adapters, and have the kernel enforce it."""
 
 from cgdev.api import Job, Node
-from cgdev.devices import Device, DeviceNode
+from cgdev.devices import Device, DeviceNode, Health
 from cgdev.errors import (
     BadInputError,
     BusyError,
@@ -24,6 +24,7 @@ __all__ = [
     "Device",
     "DeviceNode",
     "Finding",
+    "Health",
     "Job",
     "NeedsRootError",
     "Node",

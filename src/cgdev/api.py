@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from cgdev import node
-from cgdev.devices import Device, Request
+from cgdev.devices import Device, Health, Request
 from cgdev.errors import BadInputError
 from cgdev.findings import Finding
 from cgdev.ledger import Lease, with_state
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterable, Sequence
     from typing import Any
 
+    from cgdev.health.reset import Progress
     from cgdev.site import PathArgument
 
 
@@ -209,6 +210,43 @@ class Node:
 
         snapshot.take(self._site, os.fspath(path))
 
+    def health(self) -> list[tuple[Device, Health]]:
+        """Each device with its health. A partition has its card's."""
+        from cgdev.health import readings
+
+        self._site.insist_on_this_machine("read the devices' health")
+        inventory = self._site.scan(remember=False)
+        found = readings.read(inventory, list(readings.cards(inventory).values()))
+        devices = self._site.ledger().annotate(inventory.devices)
+        return [(device, found[device.card or device.id]) for device in devices]
+
+    def offline(self, device: str, *, reason: str) -> list[Device]:
+        """Keep a device from new jobs, across reboots. Returns it, or all of its parts."""
+        from cgdev.health import service
+
+        return service.offline(self._site, device, reason)
+
+    def online(self, device: str, *, force: bool = False) -> list[Device]:
+        """Undo `offline`, and clear a fault's mark if it has passed, or with `force` anyway."""
+        from cgdev.health import service
+
+        return service.online(self._site, device, force)
+
+    def reset(
+        self, device: str, *, dry_run: bool = False, progress: Progress | None = None
+    ) -> list[Finding]:
+        """Reset a device and its group. `progress` is called with each step, in a child process."""
+        from cgdev.health import passes
+
+        return passes.by_hand(self._site, device, dry_run, progress or _quiet)
+
+    def tend(self, *, dry_run: bool = False, progress: Progress | None = None) -> list[Finding]:
+        """One pass of `cgdev reset --auto`."""
+        from cgdev.health import passes
+        from cgdev.schedulers import drain
+
+        return passes.automatic(self._site, dry_run, drain.tell, progress or _quiet)
+
     def guard(self, on: bool | None = None) -> bool:
         """Turn the guard on or off, if told which. Returns whether it is on."""
         from cgdev import guard
@@ -216,6 +254,10 @@ class Node:
         if on is not None:
             (guard.turn_on if on else guard.turn_off)(self._site)
         return self._site.guard_is_on()
+
+
+def _quiet(step: str) -> None:
+    pass
 
 
 def _selectors(devices: str | Iterable[str]) -> tuple[str, ...]:

@@ -45,6 +45,7 @@ class Config(Record):
     nvidia_visible_devices: str = "index"
     amd_variables: tuple[str, ...] | None = None
     ascend_dcmi_library: str | None = None
+    ascend_fault_table: str | None = None
     rdma_exclusive: bool = False
     rdma_enable: bool = False
     rdma_env: dict[str, str] = {}
@@ -53,6 +54,12 @@ class Config(Record):
     expect_npus: int | None = None
     expect_nics: int | None = None
     expect_huge_pages: int | None = None
+    reset_auto: bool = False
+    reset_drain: str | None = None
+    reset_node_name: str | None = None
+    reset_pre_hooks: tuple[str, ...] = ()
+    reset_custom_hooks: tuple[str, ...] = ()
+    reset_after_hooks: tuple[str, ...] = ()
     torque_gpu_numbering: str = "minor"
     torque_max_npus: int | None = None
     torque_max_nics: int | None = None
@@ -166,6 +173,7 @@ KEYS: dict[str, Check] = {
     "nvidia.visible_devices": _one_of("index", "uuid"),
     "amd.variables": _list_of(_variable),
     "ascend.dcmi_library": _path,
+    "ascend.fault_table": _path,
     "rdma.exclusive": _flag,
     "rdma.enable": _flag,
     "rdma.env": _environment,
@@ -174,6 +182,12 @@ KEYS: dict[str, Check] = {
     "expect.npus": _count,
     "expect.nics": _count,
     "expect.huge_pages": _count,
+    "reset.auto": _flag,
+    "reset.drain": _one_of("slurm", "torque", "openpbs"),
+    "reset.node_name": _text(r"\w[\w.-]*", "a node's name"),
+    "reset.pre_hooks": _list_of(_path),
+    "reset.custom_hooks": _list_of(_path),
+    "reset.after_hooks": _list_of(_path),
     "torque.gpu_numbering": _one_of("minor", "vendor_index"),
     "torque.max_npus": _count,
     "torque.max_nics": _count,
@@ -194,21 +208,40 @@ def load(path: str | None) -> Config:
     """Read the named file, which must exist, or else the default one, which need not."""
     source = DEFAULT_PATH if path is None else path
     try:
-        with open(source, "rb") as file:
-            status = os.fstat(file.fileno())
-            content = file.read(MAX_BYTES + 1)
-    except OSError as error:
         # A dangling link at the default path means that the site's file is out of reach.
-        if path is None and isinstance(error, FileNotFoundError) and not os.path.islink(source):
+        os.lstat(source)
+    except OSError as error:
+        if path is None and isinstance(error, FileNotFoundError):
             return Config()
-        raise ConfigError(f"cannot read the config file {source}: {cause(error)}") from None
-    doubt = content and why_untrusted(status)
-    if doubt:
-        raise ConfigError(f"refusing the config file {source}: {doubt}")
+    content = read_trusted(source, "config file")
     try:
         return parse(content)
     except ConfigError as error:
         raise ConfigError(f"{source}: {error}") from None
+
+
+def read_trusted(path: str, what: str) -> bytes:
+    """A file that people edit and that root obeys."""
+    try:
+        with open(path, "rb") as file:
+            status = os.fstat(file.fileno())
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"cannot read the {what} {path}: {cause(error)}") from None
+    doubt = content and why_untrusted(status)
+    if doubt:
+        raise ConfigError(f"refusing the {what} {path}: {doubt}")
+    return content
+
+
+def decoded(content: bytes) -> str:
+    if len(content) > MAX_BYTES:
+        raise ConfigError("the file is larger than the limit of 1 MiB")
+    encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8"
+    try:
+        return content.decode(encoding).lstrip("\ufeff")
+    except UnicodeError as error:
+        raise ConfigError(f"the file is not UTF-8 text ({error}); save it as UTF-8") from None
 
 
 def parse(content: bytes) -> Config:
@@ -219,13 +252,8 @@ def parse(content: bytes) -> Config:
     else:
         import tomli as tomllib
 
-    if len(content) > MAX_BYTES:
-        raise ConfigError("the file is larger than the limit of 1 MiB")
-    encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8"
     try:
-        document = tomllib.loads(content.decode(encoding).lstrip("\ufeff"))
-    except UnicodeError as error:
-        raise ConfigError(f"the file is not UTF-8 text ({error}); save it as UTF-8") from None
+        document = tomllib.loads(decoded(content))
     except RecursionError:
         raise ConfigError("the file is nested too deeply") from None
     except ValueError as error:

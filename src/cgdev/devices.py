@@ -12,6 +12,10 @@ if TYPE_CHECKING:
 
 
 STATES = ("missing", "unusable", "resetting", "offline", "leased", "busy", "free")
+RESTART_LEVELS = ("restart-request", "restart-job", "restart-when-free", "restart-device")
+IN_SERVICE = ("healthy", "not-handled", "sub-healthy")
+# From the best to the worst.
+LEVELS = (*IN_SERVICE, "unknown", *RESTART_LEVELS, "pre-isolated", "isolated")
 
 
 class DeviceNode(Record):
@@ -89,6 +93,10 @@ class Device(Record):
     def working(self) -> bool:
         return self.state not in ("missing", "unusable")
 
+    @property
+    def in_service(self) -> bool:
+        return self.state in ("leased", "busy", "free")
+
     def unusable(self, reason: str) -> Device:
         return self.replace(state="unusable", reason=reason)
 
@@ -110,6 +118,44 @@ class Device(Record):
             "vendor_index": self.vendor_index,
             "details": self.details,
         }
+
+
+def whole_cards(devices: list[Device]) -> list[Device]:
+    """The devices, with one card in place of its partitions, which has all of their nodes."""
+    cards: dict[str, Device] = {}
+    for device in devices:
+        if device.card is None:
+            cards[device.id] = device
+            continue
+        name = device.name.partition(".")[0]
+        card = cards.get(device.card) or device.replace(id=device.card, name=name, uuid=None)
+        nodes = tuple(dict.fromkeys([*card.nodes, *device.nodes]))
+        cards[device.card] = card.replace(nodes=nodes, card=None, partition=())
+    return list(cards.values())
+
+
+class Health(Record):
+    level: str
+    # The vendor's codes, or cgdev's own names for counters, such as "pci-fatal=1".
+    codes: tuple[str, ...] = ()
+    reason: str | None = None
+
+    @classmethod
+    def worst(cls, parts: list[Health]) -> Health:
+        level = max((part.level for part in parts), key=LEVELS.index, default="healthy")
+        reason = "; ".join(part.reason for part in parts if part.reason)
+        return cls(level, tuple(code for part in parts for code in part.codes), reason or None)
+
+    @property
+    def in_service(self) -> bool:
+        return self.level in IN_SERVICE
+
+    @property
+    def summary(self) -> str:
+        return ", ".join(filter(None, (self.reason, *self.codes)))
+
+    def as_json(self) -> dict[str, Any]:
+        return {"level": self.level, "codes": list(self.codes), "detail": self.reason}
 
 
 def dump_device(device: Device) -> dict[str, Any]:

@@ -87,12 +87,15 @@ def make_directory(path: str) -> None:
         os.chmod(path, 0o755)
 
 
-def why_untrusted(status: os.stat_result) -> str | None:
-    """Say how someone other than root could have written a file that root is about to obey."""
+def why_untrusted(status: os.stat_result, strictly: bool = False) -> str | None:
+    """Say how someone other than root could have written a file that root is about to obey.
+
+    Root's own group may write to it, unless `strictly`.
+    """
     if os.geteuid() != 0:
         return None
     if status.st_uid != 0:
         return f"it belongs to uid {status.st_uid}; chown it to root"
-    if status.st_mode & 0o002 or (status.st_mode & 0o020 and status.st_gid != 0):
+    if status.st_mode & 0o002 or (status.st_mode & 0o020 and (strictly or status.st_gid != 0)):
         return "others can write to it; chmod go-w it"
     return None

@@ -13,50 +13,90 @@ from cgdev.errors import NodeFaultError, cause_with_path
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import Any, NoReturn
+    from typing import Any, NoReturn, TypeVar
+
+    T = TypeVar("T")
+
+
+class NoAnswerError(NodeFaultError):
+    """The child hung or crashed."""
 
 
 def call(what: str, function: Callable[[], Any], seconds: float) -> Any:
     """Return the function's result, as JSON carries it, or raise NodeFaultError about `what`."""
-    reader, writer = os.pipe()
+    return Call(what, function).result(seconds)
+
+
+def call_for_each(
+    what: str, function: Callable[[list[T]], list[Any]], items: list[T], seconds: float
+) -> list[Any]:
+    """One result for each item. None is for one on which the function hangs or crashes alone."""
     try:
-        child = os.fork()
-        if child == 0:
-            _answer(function, writer)
-        os.close(writer)
-        writer = -1
-        reply = _read(reader, time.monotonic() + seconds)
-    finally:
-        os.close(reader)
-        if writer != -1:
+        return list(call(what, lambda: function(items), seconds))
+    except NoAnswerError as error:
+        failure = error
+    results = []
+    for each in [Call(what, lambda item=item: function([item])) for item in items if items[1:]]:  # type: ignore[misc]
+        try:
+            results += each.result(seconds)
+        except NodeFaultError:
+            results.append(None)
+    if all(result is None for result in results):
+        raise failure
+    return results
+
+
+class Call:
+    def __init__(self, what: str, function: Callable[[], Any], detached: bool = False) -> None:
+        """A `detached` child leads a new session, and keeps its standard error."""
+        self._what, self._started = what, time.monotonic()
+        self._reader, writer = os.pipe()
+        try:
+            self._child = os.fork()
+            if self._child == 0:
+                _answer(function, writer, detached)
+        except BaseException:
+            os.close(self._reader)
+            raise
+        finally:
             os.close(writer)
-    if reply is None:
-        os.kill(child, signal.SIGKILL)
-        # A child stuck inside a driver may never die, so it gets a moment and no more.
-        time.sleep(0.05)
-    try:
-        os.waitpid(child, os.WNOHANG if reply is None else 0)
-    except ChildProcessError:
-        pass  # The caller ignores SIGCHLD.
-    if reply is None:
-        raise NodeFaultError(f"{what} gave no answer in {seconds:g} s")
-    try:
-        succeeded, result = json.loads(reply)
-    except ValueError:
-        raise NodeFaultError(f"{what} crashed") from None
-    if not succeeded:
-        raise NodeFaultError(result)
-    return result
+
+    def result(self, seconds: float | None) -> Any:
+        """`seconds` counts from the child's start."""
+        try:
+            reply = _read(self._reader, None if seconds is None else self._started + seconds)
+        finally:
+            os.close(self._reader)
+        if reply is None:
+            os.kill(self._child, signal.SIGKILL)
+            # A child stuck inside a driver may never die, so it gets a moment and no more.
+            time.sleep(0.05)
+        try:
+            os.waitpid(self._child, os.WNOHANG if reply is None else 0)
+        except ChildProcessError:
+            pass  # The caller ignores SIGCHLD.
+        if reply is None:
+            raise NoAnswerError(f"{self._what} gave no answer in {seconds:g} s")
+        try:
+            succeeded, result = json.loads(reply)
+        except ValueError:
+            raise NoAnswerError(f"{self._what} crashed") from None
+        if not succeeded:
+            raise NodeFaultError(result)
+        return result
 
 
-def _answer(function: Callable[[], Any], writer: int) -> NoReturn:
+def _answer(function: Callable[[], Any], writer: int, detached: bool) -> NoReturn:
     try:
         # Keep nothing of the parent's open: a stuck child must hold no lock and no pipe.
         os.dup2(writer, 3)
+        os.set_inheritable(3, False)
         null = os.open(os.devnull, os.O_RDWR)
-        for stream in (0, 1, 2):
+        for stream in (0, 1) if detached else (0, 1, 2):
             os.dup2(null, stream)
         os.closerange(4, min(os.sysconf("SC_OPEN_MAX"), 1 << 16))
+        if detached:
+            os.setsid()
         try:
             reply = [True, function()]
         except Exception as error:
@@ -67,11 +107,11 @@ def _answer(function: Callable[[], Any], writer: int) -> NoReturn:
         os._exit(0)
 
 
-def _read(reader: int, deadline: float) -> bytes | None:
+def _read(reader: int, deadline: float | None) -> bytes | None:
     waiter = select.poll()
     waiter.register(reader, select.POLLIN)
     chunks: list[bytes] = []
-    while waiter.poll(max(0.0, deadline - time.monotonic()) * 1000):
+    while waiter.poll(None if deadline is None else max(0.0, deadline - time.monotonic()) * 1000):
         chunk = os.read(reader, 1 << 16)
         if not chunk:
             return b"".join(chunks)

@@ -9,6 +9,8 @@ from cgdev.devices import Device, dump_device, load_device
 from cgdev.environment import Environment
 from cgdev.errors import NodeFaultError
 from cgdev.files import boot_id
+from cgdev.marks import Marks
+from cgdev.marks import load as load_marks
 from cgdev.processes import Process
 from cgdev.records import Record
 
@@ -106,11 +108,15 @@ class GuardTerms(Record):
 class Ledger:
     """The file as it was read. To change it, read it and save it under the lock."""
 
-    def __init__(self, directory: str | None) -> None:
+    def __init__(self, directory: str | None, lib_directory: str | None = None) -> None:
         """With no directory the ledger is empty, and cannot be saved."""
         self.leases: dict[str, Lease] = {}
         self.busy: dict[str, BusyMark] = {}
         self.guard: GuardTerms | None = None
+        # When the last lease on each card ended.
+        self.released: dict[str, float] = {}
+        self._marks: Marks | None = None
+        self._lib_directory = lib_directory
         self._path = f"{directory}/leases.json"
         if directory is not None:
             remedy = "no device is handed out until you end this node's jobs and move it away"
@@ -128,28 +134,25 @@ class Ledger:
             lease.cgroups = [JobCgroup(**cgroup) for cgroup in kept["cgroups"]]
             lease.joined = [Process(**process) for process in kept["joined"]]
             self.leases[lease.job] = lease
+        self.released = dict(document["released"])
         self.guard = document["guard"] and GuardTerms(**document["guard"])
         for identity, mark in document["busy"].items():
             self.busy[identity] = BusyMark([Process(**p) for p in mark["holders"]], mark["numbers"])
 
     def save(self) -> None:
         leases = [
-            {
-                **vars(lease),
-                "devices": [dump_device(device) for device in lease.devices],
-                "env": vars(lease.env),
-                "keeper": vars(lease.keeper) if lease.keeper else None,
-                "cgroups": [vars(cgroup) for cgroup in lease.cgroups],
-                "joined": [vars(process) for process in lease.joined],
-            }
+            {**vars(lease), "devices": [dump_device(device) for device in lease.devices]}
             for lease in self.leases.values()
         ]
-        busy = {
-            identity: {"holders": [vars(p) for p in mark.holders], "numbers": mark.numbers}
-            for identity, mark in self.busy.items()
-        }
-        guard = self.guard and vars(self.guard)
-        state.save(self._path, {"boot": boot_id(), "leases": leases, "busy": busy, "guard": guard})
+        others = {"busy": self.busy, "guard": self.guard, "released": self.released}
+        state.save(self._path, {"boot": boot_id(), "leases": leases, **others})
+
+    @property
+    def marks(self) -> Marks:
+        """Read at first use, so that a damaged file stops no release."""
+        if self._marks is None:
+            self._marks = load_marks(self._lib_directory)
+        return self._marks
 
     def owners(self, devices: Iterable[Device]) -> dict[str, list[Lease]]:
         """The leases on each device, by its id.
@@ -169,11 +172,12 @@ class Ledger:
             for d in devices
         }
 
-    def annotate(self, devices: list[Device], marks: bool = True) -> list[Device]:
+    def annotate(self, devices: list[Device], with_holders: bool = True) -> list[Device]:
         """Give each device its jobs and its state."""
-        owners, busy = self.owners(devices), self.busy if marks else {}
+        owners, busy = self.owners(devices), self.busy if with_holders else {}
         clashes = self.clashes(devices)
-        annotated = [with_state(d, owners[d.id], busy.get(d.id)) for d in devices]
+        marks = self.marks
+        annotated = [marks.applied_to(with_state(d, owners[d.id], busy.get(d.id))) for d in devices]
         return [
             d.replace(state="busy", reason=clashes[d.id])
             if d.id in clashes and d.state == "free"

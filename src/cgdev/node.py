@@ -240,7 +240,7 @@ def _draft(
     from cgdev import environment, placement, policy
 
     # In audit mode any job may open any device, so holders keep none out of use.
-    devices = ledger.annotate(inventory.devices, marks=not site.config.audit)
+    devices = ledger.annotate(inventory.devices, with_holders=not site.config.audit)
     named = placement.named(devices, request.devices)
     asked = {**vars(request), "devices": sorted(device.id for device in named)}
     keeper = None if terms.keeper is None else _movable(terms.keeper, moved=False)

@@ -88,9 +88,9 @@ def choose(
     chosen = named(devices, request.devices)
     refusals: list[CgdevError] = []
     for device in chosen:
-        if not device.working:
+        if not device.in_service:
             refusals.append(NodeFaultError(f"{device.name} is {device.state}: {device.reason}"))
-    taken = [d for d in chosen if d.working and d.state != "free" and d.id not in shareable]
+    taken = [d for d in chosen if d.in_service and d.state != "free" and d.id not in shareable]
     if taken:
         refusals.append(BusyError(_holders(taken)))
 
@@ -163,7 +163,9 @@ def _accelerators(
         free = [device for device in group if device.state == "free"]
         rule = providers[family].placement_rule(group, frozenset(d.id for d in free), count)
         pools = rule.pools if rule else [Pool(frozenset(device.id for device in group))]
-        hopes.append((group, rule, any(len(pool.ids) >= count for pool in pools)))
+        # A reset ends by itself, as a job does. An offline device may never come back.
+        offline = {device.id for device in group if device.state == "offline"}
+        hopes.append((group, rule, any(len(pool.ids - offline) >= count for pool in pools)))
         chooser = links.Chooser(free, remoteness)
         choices = []
         for pool in pools:
@@ -205,7 +207,7 @@ def _adapters(candidates: list[Device], count: int, accelerators: list[Device]) 
             _blame_the_broken(candidates, count, wish)
         return []
     # An adapter with no link would leave the job to crawl over TCP, or to hang.
-    linked = [device for device in candidates if device.working and active_ports(device)]
+    linked = [device for device in candidates if device.in_service and active_ports(device)]
     if len(linked) < count:
         down = [
             f"{d.name} ({d.reason or 'no port is active'})" for d in candidates if d not in linked
@@ -265,7 +267,7 @@ def nearest(adapters: Sequence[Device], accelerators: Sequence[Device]) -> list[
 
 
 def _blame_the_broken(candidates: list[Device], count: int, wish: str) -> None:
-    broken = [f"{d.name} is {d.state} ({d.reason})" for d in candidates if not d.working]
+    broken = [f"{d.name} is {d.state} ({d.reason})" for d in candidates if not d.in_service]
     if broken and len(candidates) >= count:
         raise NodeFaultError(f"{wish}: {_some(broken, most=3)}")
 

@@ -54,6 +54,17 @@ def is_gone(process: Process) -> bool:
         return False
 
 
+def has_session(leader: Process) -> bool:
+    """Is any process left of the session that this one led? Unknown means yes."""
+    if not is_gone(leader):
+        return True
+    # The kernel gives a session's id to no new process while the session has members.
+    if find(leader.pid):
+        return False
+    members = (pid for pid in every_pid() if (status(pid) or [])[3:4] == [b"%d" % leader.pid])
+    return any(map(find, members))
+
+
 def owner(pid: int) -> int | None:
     """The effective uid, or None if the process has exited."""
     try:
@@ -84,17 +95,19 @@ def service_uids(users: Iterable[str]) -> set[int]:
 
 
 def open_devices(
-    wanted: set[int], exempt: set[int], deadline: float, pids: Iterable[int] | None = None
+    wanted: set[int], exempt: set[int] | None, deadline: float, pids: Iterable[int] | None = None
 ) -> dict[int, set[int]]:
     """Map each `wanted` character device that an ordinary user's process has open to those pids.
 
     It stops at the deadline. Small processes go first, so that a huge one hides no other.
+    Where `exempt` is None, root's and the services' processes count too.
     """
     tables = []
     for pid in every_pid() if pids is None else pids:
         try:
             uid = owner(pid) or 0
-            if uid >= FIRST_ORDINARY_UID and uid not in exempt and time.monotonic() < deadline:
+            counts = exempt is None or (uid >= FIRST_ORDINARY_UID and uid not in exempt)
+            if counts and time.monotonic() < deadline:
                 tables.append((pid, *_descriptors(pid)))
         except (*GONE, PermissionError):
             continue

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from cgdev import state
+from cgdev import marks, state
 from cgdev.config import Config
 from cgdev.config import load as load_config
 from cgdev.errors import BadInputError, CgdevError, NeedsRootError, warn
@@ -68,7 +68,15 @@ class Site:
         return self._config
 
     def ledger(self) -> Ledger:
-        return Ledger(None if self.is_elsewhere else self.run_directory)
+        if self.is_elsewhere:
+            return Ledger(None)
+        return Ledger(self.run_directory, self.lib_directory if self.record() else None)
+
+    def save_marks(self, new: marks.Marks) -> None:
+        """The caller holds the lock."""
+        if self.record() is None:
+            raise BadInputError("a sysroot's devices can be marked only with --state-dir")
+        marks.save(self.lib_directory, new)
 
     def lock(self) -> state.Lock:
         return state.Lock(self.run_directory)

@@ -46,7 +46,7 @@ def load(path: str, parse: Callable[[dict[str, Any]], T], remedy: str) -> T | No
 
 def save(path: str, document: dict[str, Any], *, sync: bool = False) -> None:
     """Replace a state file. The caller holds the lock."""
-    content = json.dumps({"format": FORMAT, **document}).encode() + b"\n"
+    content = json.dumps({"format": FORMAT, **document}, default=vars).encode() + b"\n"
     try:
         make_directory(os.path.dirname(path))
         write_atomically(path, content, sync=sync)

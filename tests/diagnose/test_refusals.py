@@ -1,7 +1,6 @@
 """What a job was refused: counted by its program on v2, shown, exported, and logged at release."""
 
 import os
-import socket
 import subprocess
 from pathlib import Path
 
@@ -11,20 +10,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from cgdev import node as steps
 from cgdev.cgroups import bpf, counts, v2
 from cgdev.devices import Request
-from cgdev.schedulers import journal
 from cgdev.site import Site
 from support import filters, openable
 
 only_v2 = pytest.mark.parametrize("version", [2], ids=["v2"])
-
-
-@pytest.fixture
-def syslog(open_path, monkeypatch):
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as server:
-        server.bind(str(open_path / "log"))
-        server.setblocking(False)
-        monkeypatch.setattr(journal, "SOCKET", str(open_path / "log"))
-        yield lambda: server.recv(4096).decode().partition(": ")[2]
 
 
 def counted(job):
@@ -64,7 +53,7 @@ def test_audit_mode_counts_what_the_strict_policy_would_refuse(kernel, syslog, e
     else:
         job.end()
     assert kernel.node.jobs() == []
-    assert syslog() == "refused-opens job=7 user=4242 mode=audit /dev/fuse=2"
+    assert syslog() == ["refused-opens job=7 user=4242 mode=audit /dev/fuse=2"]
 
 
 @only_v2
@@ -102,7 +91,7 @@ def test_the_totals_outlive_the_cgroups_of_a_scheduler_and_then_leave_nothing(ke
             step.rmdir()
         os.close(bpf.open_map(map_id))
         steps.release(site, "7")
-        assert syslog() == "refused-opens job=7 user=- /dev/nvidia1=2"
+        assert syslog() == ["refused-opens job=7 user=- /dev/nvidia1=2"]
         assert not list(pins.glob("cgdev*"))
     finally:
         subprocess.run(["umount", pins], check=True)

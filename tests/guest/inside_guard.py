@@ -152,14 +152,3 @@ def test_a_grant_that_fails_opens_nothing_and_audit_mode_refuses_nothing(node, b
     config.write_text('mode = "audit"\n' + Path("/etc/cgdev/cgdev.toml").read_text())
     cgdev.Node(config=config).guard(True)
     assert answers(alice) == ["ok"] * 3
-
-
-def test_experiment(node, bench):
-    for name, text in (("a", "[Service]\nExecStart=/bin/sleep 900\n"), ("b", "[Service]\nExecStart=/bin/sleep 900\nDevicePolicy=closed\n")):
-        job = node.grant(name, devices="virtio1" if name == "a" else "virtio2", pid=systemd.start(name, text))
-        print(job.cgroup, problems(node))
-        systemd.systemctl("daemon-reload")
-        systemd.start(name + "x", "[Service]\nExecStart=/bin/sleep 900\nDevicePolicy=closed\n")
-        systemd.systemctl("stop", name + "x")
-        print(os.path.exists(job.cgroup), *map(str, node.check()), sep="\n")
-    assert 0

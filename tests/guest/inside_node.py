@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 from virtio_node import machine, node  # noqa: F401
 
-import cgdev
 from support import guest, scratch
 from support.bench import CGDEV, run
+
 
 @pytest.fixture(autouse=True)
 def version():
@@ -29,8 +29,8 @@ def test_drivers_that_really_load_after_the_job_started_are_usable(bench):
     job = bench.start("j", gpus=1)
     assert "nvme" not in Path("/proc/devices").read_text()
     subprocess.run(["modprobe", "-a", "fuse", "nvme"], check=True)
-    for node in ("/dev/fuse", "/dev/nvme0"):
-        scratch.wait_until(lambda node=node: job.ask("hold", node, os.O_RDWR) == "ok")
+    for path in ("/dev/fuse", "/dev/nvme0"):
+        scratch.wait_until(lambda path=path: job.ask("hold", path, os.O_RDWR) == "ok")
     job.job.release()
 
 

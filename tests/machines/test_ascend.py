@@ -1,13 +1,10 @@
-import os
-import subprocess
-from pathlib import Path
-
 import pytest
 
 import cgdev
 from cgdev.demo.machine import DAVINCI
 from cgdev.providers.ascend import dcmi
 from support import scratch
+from support.families import build_dcmi
 
 BUSES_OF_A_910A = ["61", "db", "b2", "3e", "60", "da", "b1", "3d"]
 
@@ -88,10 +85,7 @@ def test_without_root_the_record_stands_in_for_the_table(root_bench):
 @pytest.fixture
 def with_dcmi(root_bench, monkeypatch):
     def install(listed, *flags):
-        library = root_bench.directory / "libdcmi.so"
-        source = Path(scratch.__file__).with_name("dcmi.c")
-        compiler = [os.environ.get("CC", "cc"), "-shared", "-fPIC", "-Wall", "-Werror"]
-        subprocess.run([*compiler, *flags, "-o", library, source], check=True)
+        library = build_dcmi(root_bench.directory, *flags)
         root_bench.configure(f'[ascend]\ndcmi_library = "{library}"')
         monkeypatch.setenv("STAND_IN_CHIPS", listed)
         for table in tables(root_bench.machine):

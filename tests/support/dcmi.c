@@ -3,10 +3,19 @@
  * STAND_IN_CHIPS lists the chips as "card:physical:bus", in the order of their logic ids. Bus 0
  * means a chip that is not on PCI. STAND_IN_FAULT is "hang", "crash", "init" or "chip1".
  * With -DASCEND_950 it answers only the dcmiv2 calls; with -DOLD_NAMES it has the old listing.
+ *
+ * The directory STAND_IN_SCRIPT scripts the rest, in files called NAME.PHYSICAL or just NAME. Each
+ * holds numbers, of which a first one below zero is the call's return code, and -1 a hang:
+ *   health     the health, then the error codes         processes   the pids
+ *   board      the board id                             brother     the brother card
+ *   boot       a status for each call; the last stays   reset       its return code
+ * A reset removes its chip's health file if there is a file "cures". Resets and finished boots
+ * are appended to "log", with the monotonic time.
  */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
 #define NOT_SUPPORTED (-8255)
@@ -57,7 +66,101 @@ static int address(int logic, struct dcmi_pcie_info_all *info) {
     return 0;
 }
 
+struct dcmi_board_info { unsigned board_id, pcb_id, bom_id, slot_id; };
+struct dcmi_proc_mem_info { int proc_id; unsigned long proc_mem_usage; };
+
+static char path[4096];
+static long long values[256];
+
+static FILE *open_script(const char *name, int logic, const char *mode) {
+    const char *directory = getenv("STAND_IN_SCRIPT");
+    snprintf(path, sizeof path, "%s/%s.%d", directory, name, chips[logic].physical);
+    if (access(path, F_OK)) snprintf(path, sizeof path, "%s/%s", directory, name);
+    return fopen(path, mode);
+}
+
+/* Fills `values`, and returns how many there are. */
+static int script(const char *name, int logic) {
+    FILE *file = open_script(name, logic, "r");
+    int count = values[0] = 0;
+    while (file && fscanf(file, "%lli", &values[count]) == 1) count++;
+    if (file) fclose(file);
+    if (values[0] == -1) pause();
+    return count;
+}
+
+static void note(const char *event, int logic, int card, int device) {
+    struct timespec now;
+    FILE *file = open_script("log", logic, "a");
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    fprintf(file, "%s %d %d %d %.9f\n", event, chips[logic].physical, card, device,
+            now.tv_sec + now.tv_nsec / 1e9);
+    fclose(file);
+}
+
+static int first(const char *name, int logic, int *value) {
+    if (logic < 0) return BAD_DEVICE;
+    script(name, logic);
+    if (values[0] < 0) return values[0];
+    *value = values[0];
+    return 0;
+}
+
+static int error_codes(int logic, int *count, unsigned *codes, unsigned length) {
+    int found = script("health", logic);
+    for (*count = 0; *count + 1 < found && *count < length; ++*count)
+        codes[*count] = values[*count + 1];
+    return 0;
+}
+
+static int processes(int logic, struct dcmi_proc_mem_info *list, int *count) {
+    *count = script("processes", logic);
+    /* The real call takes no length either. */
+    memset(list, 0, 64 * sizeof *list);
+    for (int i = 0; i < *count; i++) list[i].proc_id = values[i];
+    return values[0] < 0 ? values[0] : 0;
+}
+
+static int boot_status(int logic, int *status) {
+    int count = script("boot", logic);
+    if (count > 1) {
+        FILE *rest = open_script("boot", logic, "w");
+        for (int i = 1; i < count; i++) fprintf(rest, "%lld\n", values[i]);
+        fclose(rest);
+    }
+    *status = count ? values[0] : 16;
+    if (*status == 16) note("booted", logic, 0, 0);
+    return values[0] < 0 ? values[0] : 0;
+}
+
+static int reset(int logic, int card, int device, int channel) {
+    int result;
+    FILE *cures, *health;
+    if (logic < 0 || channel != 1) return BAD_DEVICE;
+    note("reset", logic, card, device);
+    if ((result = first("reset", logic, &result))) return result;
+    if ((cures = open_script("cures", logic, "r"))) fclose(cures);
+    for (int i = 0; cures && i < total; i++)
+        if ((i == logic || chips[i].card == card) && (health = open_script("health", i, "r"))) {
+            fclose(health);
+            unlink(path);
+        }
+    return 0;
+}
+
 #ifdef ASCEND_950
+int dcmiv2_get_device_health(int id, int *health) { return first("health", id, health); }
+int dcmiv2_get_device_boot_status(int id, int *status) { return boot_status(id, status); }
+int dcmiv2_reset_device(int id, int channel) { return reset(id, id, -1, channel); }
+
+int dcmiv2_get_device_error_code_list(int id, int *count, unsigned *codes, unsigned length) {
+    return error_codes(id, count, codes, length);
+}
+
+int dcmiv2_get_device_proc_mem_info(int id, struct dcmi_proc_mem_info *list, int *count) {
+    return processes(id, list, count);
+}
+
 int dcmi_init(void) { return NOT_SUPPORTED; }
 int dcmiv2_init(void) { return start(); }
 
@@ -109,5 +212,36 @@ int dcmi_get_device_phyid_from_logicid(unsigned logic, unsigned *physical) {
 
 int dcmi_get_device_pcie_info_v2(int card, int device, struct dcmi_pcie_info_all *info) {
     return address(logic_id(card, device), info);
+}
+
+int dcmi_get_device_health(int card, int device, int *health) {
+    return first("health", logic_id(card, device), health);
+}
+
+int dcmi_get_device_errorcode_v2(int card, int device, int *count, unsigned *codes, unsigned n) {
+    return error_codes(logic_id(card, device), count, codes, n);
+}
+
+int dcmi_get_device_board_info(int card, int device, struct dcmi_board_info *info) {
+    return first("board", logic_id(card, device), (int *)&info->board_id);
+}
+
+int dcmi_get_netdev_brother_device(int card, int device, int *brother) {
+    return first("brother", logic_id(card, device), brother);
+}
+
+int dcmi_get_device_resource_info(int card, int device, struct dcmi_proc_mem_info *list, int *n) {
+    return processes(logic_id(card, device), list, n);
+}
+
+int dcmi_get_device_boot_status(int card, int device, int *status) {
+    return boot_status(logic_id(card, device), status);
+}
+
+int dcmi_set_device_reset(int card, int device, int channel) {
+    /* Of a Duo, whose chips share an address, only the first can be reset. */
+    int logic = logic_id(card, device);
+    if (device > 0 && chips[logic].bus == chips[logic - 1].bus) return NOT_SUPPORTED;
+    return reset(logic, card, device, channel);
 }
 #endif

@@ -1,8 +1,18 @@
 """Adds each family's files to a stand-in machine, laid out as its driver lays them out."""
 
+import os
 import shutil
+import subprocess
+from pathlib import Path
 
 CAPS, KFD, HABANALABS, NEURON, HFI1, UCXI = 125, 126, 127, 60, 61, 62
+
+
+def build_dcmi(directory, *flags):
+    library, source = directory / "libdcmi.so", Path(__file__).with_name("dcmi.c")
+    compiler = [os.environ.get("CC", "cc"), "-shared", "-fPIC", "-Wall", "-Werror"]
+    subprocess.run([*compiler, *flags, "-o", library, source], check=True)
+    return library
 
 
 def unplug(machine, address):

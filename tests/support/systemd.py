@@ -7,7 +7,9 @@ from pathlib import Path
 UNITS = Path("/run/systemd/system")
 BOOT = """
 mkdir -p {units} && cd {units}
-for name in sysinit basic multi-user; do printf '[Unit]\\nDefaultDependencies=no\\n' > $name.target; done
+for name in sysinit basic multi-user; do
+    printf '[Unit]\\nDefaultDependencies=no\\n' > $name.target
+done
 printf '[Service]\\nDelegate=yes\\nExecStart=/bin/bash /run/tests\\n' > tests.service
 cat > /run/tests <<'END'
 export HOME=/root LANG=C.UTF-8

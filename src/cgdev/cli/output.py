@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
 
     from cgdev.api import Job
+    from cgdev.devices import Device
     from cgdev.findings import Finding
 
 SCHEMA = 1
@@ -20,7 +21,7 @@ STYLES = {
     **dict.fromkeys(("free", "ok", "healthy"), "green"),
     **dict.fromkeys(("leased", "active"), "cyan"),
     **dict.fromkeys(("busy", "ending", "offline", "resetting", "warning"), "yellow"),
-    **dict.fromkeys(("missing", "unusable", "fault"), "red"),
+    **dict.fromkeys(("missing", "unusable", "fault", "isolated", "pre-isolated"), "red"),
 }
 
 
@@ -69,6 +70,12 @@ def shell_lines(variables: Mapping[str, str | None]) -> list[str]:
         f"unset {name}" if value is None else f"export {name}={shlex.quote(value)}"
         for name, value in variables.items()
     ]
+
+
+def print_states(devices: Sequence[Device]) -> None:
+    for device in devices:
+        jobs = f"; job {' and '.join(device.jobs)} keeps it" if device.jobs else ""
+        print(printable(f"{device.name} is {device.state}{jobs * (device.state != 'leased')}"))
 
 
 def print_grant(job: Job, planned: bool) -> None:

@@ -44,7 +44,7 @@ def examine(site: Site, review: Review) -> tuple[list[Finding], Inventory, Ledge
             findings = of_jobs(ledger)
     findings += [
         *drift.of_rules(inventory, _live(ledger)),
-        *hardware.of_cards(inventory, site.config),
+        *hardware.of_cards(inventory, site.config, ledger.marks),
         *hardware.of_nodes(inventory, _live(ledger)),
         *hardware.of_rdma(inventory, site.config, _live(ledger)),
         *filter(None, map(_of_lease, ledger.leases.values())),
@@ -169,6 +169,11 @@ def accept(site: Site) -> list[Finding]:
                     )
             lease.devices = [d.replace(name=after[d.id].name) for d in lease.devices]
         record.save(inventory.record)
+        marks, cards = ledger.marks, {device.card or device.id for device in after.values()}
+        if marks.resets.keys() - cards:
+            site.save_marks(
+                marks.replace(resets={i: r for i, r in marks.resets.items() if i in cards})
+            )
         ledger.save()
     done = []
     for identity, old in before.items():

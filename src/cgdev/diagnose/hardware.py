@@ -8,13 +8,14 @@ from collections.abc import Iterator
 
 from cgdev import processes, reaping
 from cgdev.config import Config
-from cgdev.devices import Device, DeviceNode
+from cgdev.devices import Device, DeviceNode, whole_cards
 from cgdev.diagnose import whereabouts
 from cgdev.diagnose.probe import Account
 from cgdev.files import read_text
 from cgdev.findings import Finding, fault, some, warning
 from cgdev.inventory import Inventory
 from cgdev.ledger import Lease
+from cgdev.marks import Marks
 from cgdev.sysroot import Sysroot
 
 NOUNS = {"gpu": "GPU", "npu": "NPU", "rdma": "RDMA adapter", "other": "other device"}
@@ -34,11 +35,20 @@ def counted(count: int, kind: str) -> str:
     return f"{count} {NOUNS[kind]}{'s' * (count != 1)}"
 
 
-def of_cards(inventory: Inventory, config: Config) -> Iterator[Finding]:
-    for device in inventory.devices:
-        if not device.working:
-            yield of_broken_card(device)
+def of_cards(inventory: Inventory, config: Config, marks: Marks) -> Iterator[Finding]:
     have = cards(inventory)
+    for card in whole_cards(inventory.devices):
+        if card.id in marks.resets:
+            # A reset takes a card's nodes away for a while.
+            have[card.kind] = have.get(card.kind, 0) + (not card.working)
+            remedy = "wait, or if it was cut short, run cgdev reset --auto"
+            yield warning("device-offline", f"{card.name} is resetting", remedy, device=card.name)
+        elif not card.working:
+            yield of_broken_card(card)
+    for device in map(marks.applied_to, inventory.devices):
+        if device.state == "offline":
+            message, remedy = f"{device.name} is offline: {device.reason}", "see cgdev health"
+            yield warning("device-offline", message, remedy, device=device.name)
     expected = {"gpu": config.expect_gpus, "npu": config.expect_npus, "rdma": config.expect_nics}
     for kind, count in expected.items():
         if count is not None and count != have.get(kind, 0):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from cgdev import links
-from cgdev.devices import Device
+from cgdev.devices import Device, whole_cards
 
 # By the number of levels that two devices share. The words are those of nvidia-smi topo.
 KINDS = ("SYS", "NODE", "PHB", "PXB", "PXB", "PIX", "CARD")
@@ -22,11 +22,7 @@ LEGEND = {
 
 def cards(devices: list[Device]) -> list[Device]:
     """The devices that are there, with a card in place of its partitions."""
-    found: dict[str, Device] = {}
-    for device in (device for device in devices if device.state != "missing"):
-        name = device.name.partition(".")[0]
-        found.setdefault(name, device.replace(name=name))
-    return list(found.values())
+    return whole_cards([device for device in devices if device.state != "missing"])
 
 
 def link(one: Device, other: Device) -> str:

@@ -2,8 +2,16 @@
 
 from __future__ import annotations
 
-from cgdev.devices import Device, DeviceNode, PciFunction, format_pci
-from cgdev.providers.base import DRM_MAJOR, Provider, Survey, drm_nodes, numbered, positions
+from cgdev.devices import Device, DeviceNode, Health, PciFunction, format_pci
+from cgdev.providers.base import (
+    DRM_MAJOR,
+    Provider,
+    Survey,
+    drm_nodes,
+    numbered,
+    positions,
+    read_each,
+)
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,6 +26,7 @@ ROCR, HIP = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
 # HIP filters what ROCr lets through, and reads CUDA's variable when its own is unset. So its own
 # is the one that is right beside NVIDIA GPUs too. Ray also refuses to start with ROCr's.
 USUAL_VARIABLES = (HIP,)
+RESET_SECONDS = 120
 SELECTORS = (ROCR, HIP, "GPU_DEVICE_ORDINAL")
 
 
@@ -28,6 +37,7 @@ class Amd(Provider):
     fixed_majors = (DRM_MAJOR,)
     pci_drivers = ("amdgpu",)
     needed_paths = ("/dev/kfd",)
+    can_reset = True
     gres_flags = "amd_gpu_env"
     gres_autodetect = {"rsmi": "vendor"}
     models = {
@@ -139,6 +149,30 @@ class Amd(Provider):
 
     def ucx_transports(self, device: Device) -> tuple[str, ...]:
         return "rocm_copy", "rocm_ipc"
+
+    def health(self, root: Sysroot, cards: list[Device]) -> dict[str, Health]:
+        return read_each("amdgpu", cards, lambda card: _ras_errors(root, card))
+
+    def reset(self, root: Sysroot, card: Device) -> None:
+        from cgdev import isolation
+        from cgdev.files import read_bytes
+
+        # It is the read that resets. debugfs knows a card by the minor of its card node.
+        minor = next(node.minor for node in card.nodes if "/card" in node.path)
+        trigger = root.path(f"/sys/kernel/debug/dri/{minor}/amdgpu_gpu_recover")
+        isolation.call("amdgpu", lambda: len(read_bytes(trigger)), RESET_SECONDS)
+
+
+def _ras_errors(root: Sysroot, card: Device) -> Health:
+    """The driver resets a card itself where that helps, and the counts stay when it has."""
+    directory, parts = f"/sys/bus/pci/devices/{card.pci}/ras", []
+    for name in (name for name in root.names(directory) if name.endswith("_err_count")):
+        counts, block = root.fields(f"{directory}/{name}"), name.removesuffix("_err_count")
+        for kind, level, word in (("ue", "pre-isolated", "un"), ("ce", "not-handled", "")):
+            if counts.get(kind, "0") != "0":
+                code = f"{block}-{kind}={counts[kind]}"
+                parts.append(Health(level, (code,), f"{word}corrected errors in {block}"))
+    return Health.worst(parts)
 
 
 def _kfd_agents(root: Sysroot) -> tuple[list[dict[str, int]], bool]:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from cgdev.devices import Device, DeviceNode, PciFunction, PlacementRule
+from cgdev.devices import Device, DeviceNode, Health, PciFunction, PlacementRule
+from cgdev.errors import NodeFaultError, cause_with_path
 from cgdev.records import Record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
+    from collections.abc import Callable, Mapping, Sequence
+    from typing import Any
 
     from cgdev.config import Config
     from cgdev.sysroot import Sysroot
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
 DRM_MAJOR = 226
 INFINIBAND_MAJOR = 231
 ACCEL_MAJOR = 261
+SYSFS_SECONDS = 10
 
 
 class Survey(Record):
@@ -48,6 +51,8 @@ class Provider:
     gres_autodetect: dict[str, str] = {}
     # The shared nodes without which no program can use these devices.
     needed_paths: tuple[str, ...] = ()
+    # Whether `reset` does anything.
+    can_reset = False
     # Names of PCI device ids, for when the driver gives none.
     models: dict[int, str] = {}
 
@@ -149,6 +154,66 @@ class Provider:
 
     def prepare(self, root: Sysroot, functions: list[PciFunction]) -> None:
         """At boot, create whatever the driver would otherwise leave to its first user."""
+
+    # The rest is never called at a job's start. It is given whole cards, and may raise anything.
+
+    def health(self, root: Sysroot, cards: list[Device]) -> dict[str, Health]:
+        """What the driver knows of these working cards, by id. One that is left out is healthy."""
+        return {}
+
+    def is_virtual(self, card: Device) -> bool:
+        return "VF" in card.model.split()
+
+    def reset_group(self, root: Sysroot, card: Device, cards: list[Device]) -> list[Device]:
+        """Those of the family's `cards` that this one's reset takes down. It goes to the first."""
+        hive = [other for other in cards if card.hive and other.hive == card.hive]
+        return [card, *(other for other in hive if other.id != card.id)]
+
+    def processes(self, root: Sysroot, cards: list[Device]) -> list[int] | None:
+        """Those that compute on these cards, or None if only their open files can tell."""
+        return None
+
+    def reset(self, root: Sysroot, card: Device) -> None:
+        raise NodeFaultError("cgdev knows no reset for this driver")
+
+    def has_booted(self, root: Sysroot, cards: list[Device]) -> bool:
+        return True
+
+
+def read_each(
+    driver: str, cards: list[Device], read: Callable[[Device], Health]
+) -> dict[str, Health]:
+    """For health that is in sysfs files, whose reads go to the card and can hang with it."""
+    from cgdev import isolation
+
+    def ask(some: list[Device]) -> list[object]:
+        replies: list[object] = []
+        for card in some:
+            try:
+                replies.append(vars(read(card)))
+            except OSError as error:
+                replies.append(cause_with_path(error))
+        return replies
+
+    def health(reply: Any) -> Health:
+        return Health(reply["level"], tuple(reply["codes"]), reply["reason"])
+
+    return from_replies(
+        driver, cards, isolation.call_for_each(driver, ask, cards, SYSFS_SECONDS), health
+    )
+
+
+def from_replies(
+    library: str, cards: list[Device], replies: list[Any], judge: Callable[[Any], Health]
+) -> dict[str, Health]:
+    """A reply is an error's text, None where the library hung on that card alone, or its facts."""
+
+    def health(reply: Any) -> Health:
+        if reply is None:
+            return Health("pre-isolated", ("no-answer",), f"{library} hangs or crashes on it")
+        return Health("unknown", (), reply) if isinstance(reply, str) else judge(reply)
+
+    return {card.id: health(reply) for card, reply in zip(cards, replies)}
 
 
 def drm_nodes(root: Sysroot, directory: str) -> list[DeviceNode]:

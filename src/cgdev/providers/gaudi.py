@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from cgdev.devices import Device, DeviceNode, PciFunction, PlacementRule, Pool
-from cgdev.providers.base import ACCEL_MAJOR, Provider, Survey, verbs_nodes
+from cgdev.devices import Device, DeviceNode, Health, PciFunction, PlacementRule, Pool
+from cgdev.providers.base import ACCEL_MAJOR, Provider, Survey, read_each, verbs_nodes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
     from cgdev.sysroot import Sysroot
+
+# By the driver's status. Any other is a card that is starting, or that the driver is resetting.
+LEVELS = {"operational": "healthy", "needs reset": "restart-device", "disabled": "isolated"}
+RESET_SECONDS = 120
 
 
 class Gaudi(Provider):
@@ -19,6 +23,7 @@ class Gaudi(Provider):
     drivers = ("habanalabs",)
     fixed_majors = (ACCEL_MAJOR,)
     pci_drivers = ("habanalabs",)
+    can_reset = True
     models = {
         0x0001: "Habana Goya",
         **dict.fromkeys((0x1000, 0x1010), "Intel Gaudi"),
@@ -81,6 +86,30 @@ class Gaudi(Provider):
                 pools.append(Pool(ids, 8 * pair + half))
         text = "a Gaudi job takes 1 module, a pair (0-1, 2-3, 4-5, 6-7), a half (0-3, 4-7) or all 8"
         return PlacementRule(text, pools)
+
+    def health(self, root: Sysroot, cards: list[Device]) -> dict[str, Health]:
+        return read_each("habanalabs", cards, lambda card: _health(root, card))
+
+    def reset(self, root: Sysroot, card: Device) -> None:
+        from cgdev import isolation
+
+        def write() -> None:
+            with open(root.path(f"/sys/bus/pci/devices/{card.pci}/hard_reset"), "r+") as file:
+                file.write("1")
+
+        isolation.call("habanalabs", write, RESET_SECONDS)
+
+    def has_booted(self, root: Sysroot, cards: list[Device]) -> bool:
+        return all(health.in_service for health in self.health(root, cards).values())
+
+
+def _health(root: Sysroot, card: Device) -> Health:
+    status = (root.text(f"/sys/bus/pci/devices/{card.pci}/status") or "").lower()
+    level = LEVELS.get(status, "pre-isolated") if status else "unknown"
+    if level == "healthy":
+        return Health(level)
+    codes = (status.replace(" ", "-"),) if status else ()
+    return Health(level, codes, f"the driver's status is {status or 'not shown'}")
 
 
 def _modules(devices: Sequence[Device]) -> dict[int, str]:

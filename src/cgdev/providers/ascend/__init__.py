@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from cgdev.devices import Device, DeviceNode, PciFunction, PlacementRule
+from cgdev.devices import Device, DeviceNode, Health, PciFunction, PlacementRule
 from cgdev.errors import NodeFaultError
 from cgdev.providers.ascend.chips import Chip, from_record, from_sysfs
 from cgdev.providers.base import Provider, Survey, numbered, positions
@@ -11,6 +11,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
+    from cgdev.providers.ascend.care import Care
     from cgdev.sysroot import Sysroot
 
 HUAWEI = 0x19E5
@@ -33,6 +34,7 @@ class Ascend(Provider):
         "dvpp_cmdlist",
     )
     pci_drivers = ("devdrv_device_driver",)
+    can_reset = True
     needed_paths = ("/dev/davinci_manager",)
     # Only these ids count. Huawei's BMC display chip has its vendor id, and Kunpeng's ZIP
     # engine has an NPU's class as well.
@@ -159,6 +161,29 @@ class Ascend(Provider):
         from cgdev.providers.ascend import boards
 
         return boards.rule(devices, free, count)
+
+    def _care(self, root: Sysroot) -> Care:
+        from cgdev.providers.ascend.care import Care
+
+        return Care(self.config, root)
+
+    def health(self, root: Sysroot, cards: list[Device]) -> dict[str, Health]:
+        return self._care(root).health(cards)
+
+    def is_virtual(self, card: Device) -> bool:
+        return card.model.endswith((" vNPU", " VF"))
+
+    def reset_group(self, root: Sysroot, card: Device, cards: list[Device]) -> list[Device]:
+        return self._care(root).group(card, cards)
+
+    def processes(self, root: Sysroot, cards: list[Device]) -> list[int] | None:
+        return self._care(root).processes(cards)
+
+    def reset(self, root: Sysroot, card: Device) -> None:
+        self._care(root).reset(card)
+
+    def has_booted(self, root: Sysroot, cards: list[Device]) -> bool:
+        return self._care(root).has_booted(cards)
 
 
 def _chips_behind(function: PciFunction) -> int:

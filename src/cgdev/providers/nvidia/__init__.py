@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from cgdev.devices import Device, DeviceNode, PciFunction, PlacementRule, Pool
+from cgdev.devices import Device, DeviceNode, Health, PciFunction, PlacementRule, Pool
 from cgdev.errors import cause_with_path
 from cgdev.providers.base import (
     DRM_MAJOR,
@@ -43,6 +43,7 @@ class Nvidia(Provider):
     fixed_majors = (MAJOR, DRM_MAJOR)
     pci_drivers = ("nvidia",)
     needed_paths = ("/dev/nvidiactl", "/dev/nvidia-uvm")
+    can_reset = True
     gres_flags = "nvidia_gpu_env"
     gres_autodetect = {"nvml": "vendor", "nvidia": "file"}
     models = {
@@ -177,6 +178,21 @@ class Nvidia(Provider):
         from cgdev.providers.nvidia import boot
 
         boot.prepare(self, root, functions)
+
+    def health(self, root: Sysroot, cards: list[Device]) -> dict[str, Health]:
+        from cgdev.providers.nvidia import care
+
+        return care.health(cards)
+
+    def processes(self, root: Sysroot, cards: list[Device]) -> list[int] | None:
+        from cgdev.providers.nvidia import care
+
+        return care.processes(cards)
+
+    def reset(self, root: Sysroot, card: Device) -> None:
+        from cgdev.providers.nvidia import care
+
+        care.reset(root, card)
 
 
 def core_major(root: Sysroot) -> int:

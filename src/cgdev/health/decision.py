@@ -1,0 +1,121 @@
+"""What a pass does about each card: a pure function of the marks, what was seen, and the time."""
+
+from __future__ import annotations
+
+from cgdev.devices import RESTART_LEVELS, Health
+from cgdev.marks import Budget, Fault, Marks
+from cgdev.records import Record
+
+IDLE_SECONDS = 60
+TOKENS, REFILL_SECONDS = 3, 6 * 3600
+NO_TOKEN = f"it has had {TOKENS} resets within {REFILL_SECONDS // 3600} hours"
+NOT_AUTOMATIC = "automatic reset is off"
+ISOLATED = "no reset cures this"
+
+# The ids of the cards that a reset takes down together. It is issued on the first.
+Group = tuple[str, ...]
+
+
+class Seen(Record):
+    """By card id. A card that is not in `health` is no longer part of the node."""
+
+    health: dict[str, Health]
+    # For each card at a restart level, its group, or why it can never be reset. Absent if unknown.
+    groups: dict[str, Group | str] = {}
+    # Those with a lease or a process, or whose processes could not be listed.
+    busy: frozenset[str] = frozenset()
+    # When each one's last lease ended. A short job can come and go between two passes.
+    released: dict[str, float] = {}
+    # Of those that await their boot, the ones that have finished it.
+    booted: frozenset[str] = frozenset()
+
+
+def decide(marks: Marks, seen: Seen, now: float, automatic: bool) -> tuple[Marks, list[Group]]:
+    """The new marks, and the groups that are due for a reset."""
+    waived = {
+        card: codes
+        for card, codes in marks.waived.items()
+        if card in seen.health
+        and (seen.health[card].level == "unknown" or list(seen.health[card].codes) == codes)
+    }
+    faults = {}
+    for card, health in seen.health.items():
+        old = marks.faults.get(card)
+        fault = (
+            old
+            if card in marks.resets
+            else _fault(old, health, card in waived, card in seen.booted)
+        )
+        if fault:
+            faults[card] = fault
+
+    due: list[Group] = []
+    for card, fault in faults.items():
+        if card in marks.resets:
+            continue
+        faults[card] = _plan(card, fault, marks.replace(faults=faults), seen, now, automatic)
+        since, group = faults[card].idle_since, seen.groups.get(card)
+        is_due = since is not None and now - since >= IDLE_SECONDS
+        if is_due and isinstance(group, tuple) and not any(set(group) & set(g) for g in due):
+            due.append(group)
+    return marks.replace(faults=faults, waived=waived), due
+
+
+def _fault(old: Fault | None, health: Health, is_waived: bool, has_booted: bool) -> Fault | None:
+    if health.level == "unknown":
+        return old
+    awaits_boot = old is not None and old.awaits_boot and not has_booted
+    if health.in_service or is_waived:
+        return old if awaits_boot else None
+    fault = old or Fault("", "")
+    return fault.replace(level=health.level, reason=health.summary, awaits_boot=awaits_boot)
+
+
+def _plan(card: str, fault: Fault, marks: Marks, seen: Seen, now: float, automatic: bool) -> Fault:
+    """Flag the card for an operator, or else keep its idle clock."""
+    group, level = seen.groups.get(card), seen.health[card].level
+    # An empty budget waits for a person even once it is refilled. The other flags follow the facts.
+    if level == "unknown" or fault.operator == NO_TOKEN:
+        return fault.replace(idle_since=None)
+    waiting = fault.replace(idle_since=None, operator=None)
+    if level == "isolated":
+        return waiting.replace(operator=ISOLATED)
+    if level not in RESTART_LEVELS:
+        return waiting.replace(
+            operator="it has not booted since its reset" if fault.awaits_boot else None
+        )
+    if isinstance(group, str) or not automatic:
+        return waiting.replace(operator=group if isinstance(group, str) else NOT_AUTOMATIC)
+    if group is None:
+        return waiting
+    if any(is_held_back(member, marks) for member in group):
+        return waiting.replace(operator="its reset group has a card that must not be reset")
+    if any(member in seen.busy or member in marks.resets for member in group):
+        return waiting
+    starts = [now if fault.idle_since is None else fault.idle_since]
+    starts += [seen.released[member] for member in group if member in seen.released]
+    # A clock that was set back must not stretch the wait.
+    since = min(now, max(starts))
+    if now - since >= IDLE_SECONDS and not budget(marks, card, now).tokens:
+        return waiting.replace(operator=NO_TOKEN)
+    return waiting.replace(idle_since=since)
+
+
+def is_held_back(card: str, marks: Marks) -> bool:
+    """An administrator's mark, or a level at which there is no reset, protects the whole group."""
+    fault = marks.faults.get(card)
+    is_offline = any(f"{marked}/".startswith(f"{card}/") for marked in marks.offline)
+    return is_offline or (fault is not None and fault.level in ("isolated", "pre-isolated"))
+
+
+def budget(marks: Marks, card: str, now: float) -> Budget:
+    kept = marks.budgets.get(card)
+    if kept is None or now - kept.refilled >= REFILL_SECONDS:
+        return Budget(TOKENS, now)
+    return kept
+
+
+def spend(marks: Marks, cards: list[str], now: float) -> Marks:
+    budgets = {card: budget(marks, card, now) for card in cards}
+    spent = {card: kept.replace(tokens=max(0, kept.tokens - 1)) for card, kept in budgets.items()}
+    return marks.replace(budgets={**marks.budgets, **spent})

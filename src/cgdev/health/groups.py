@@ -1,0 +1,60 @@
+"""Which cards a reset takes down together, and whether anything still uses them."""
+
+from __future__ import annotations
+
+import time
+
+from cgdev import holders, processes
+from cgdev.config import Config
+from cgdev.devices import Device
+from cgdev.errors import BadInputError, cause_with_path
+from cgdev.inventory import Inventory
+from cgdev.ledger import Ledger, name_pids
+
+
+def of(
+    inventory: Inventory, config: Config, cards: dict[str, Device], card: Device
+) -> list[Device]:
+    """The reset is issued on the first. BadInputError means never, and NodeFaultError not now."""
+    root, provider = inventory.root, inventory.providers[card.family]
+    assert root is not None
+
+    def insist_on_physical(each: Device) -> None:
+        is_function = each.pci and root.exists(f"/sys/bus/pci/devices/{each.pci}/physfn")
+        if is_function or provider.is_virtual(each):
+            raise BadInputError(f"{each.name} is virtual, or is split so, and is never reset")
+
+    if not card.exclusive:
+        raise BadInputError(f"every job shares {card.name}, so it is never reset")
+    if not (provider.can_reset or config.reset_custom_hooks):
+        raise BadInputError(f"cgdev knows no reset for {card.name}; a custom hook could do one")
+    insist_on_physical(card)
+    group = provider.reset_group(root, card, [c for c in cards.values() if c.family == card.family])
+    for member in group:
+        insist_on_physical(member)
+    return group
+
+
+def why_leased(ledger: Ledger, group: list[Device]) -> str | None:
+    for member in group:
+        for lease in ledger.owners([member])[member.id]:
+            return f"job {lease.job} has {member.name}"
+    return None
+
+
+def why_in_use(inventory: Inventory, config: Config, group: list[Device]) -> str | None:
+    """A query that fails counts as a process."""
+    root, provider = inventory.root, inventory.providers[group[0].family]
+    assert root is not None
+    try:
+        computing = provider.processes(root, [member for member in group if member.working])
+    except Exception as error:
+        return f"its processes cannot be listed: {cause_with_path(error)}"
+    deadline = time.monotonic() + holders.SEARCH_SECONDS
+    # Where the vendor cannot say who computes, root's own programs may be doing so.
+    exempt = None if computing is None else processes.service_uids(config.service_users)
+    found = processes.open_devices(holders.numbers_of(group), exempt, deadline)
+    pids = sorted({*(computing or ())}.union(*found.values()))
+    if pids:
+        return f"{name_pids(pids)} is using it"
+    return "the search for its processes was cut off" if time.monotonic() > deadline else None

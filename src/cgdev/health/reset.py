@@ -1,0 +1,192 @@
+"""The reset of one group, from marking it to putting it back into service.
+
+It runs in a worker that leads a session of its own. So Ctrl-C stops no reset half way, and the
+next pass can tell whether anything of a killed one is still at work.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from collections.abc import Callable
+
+from cgdev import isolation, node, processes, programs
+from cgdev.devices import RESTART_LEVELS, Device, Health
+from cgdev.errors import BusyError, CgdevError, cause_with_path
+from cgdev.files import boot_id
+from cgdev.findings import Finding, fault, ok, warning
+from cgdev.health import decision, groups, readings
+from cgdev.inventory import Inventory
+from cgdev.marks import Fault, Marks, Reset
+from cgdev.schedulers import journal
+from cgdev.site import Site
+
+HOOK_SECONDS = {"pre": 10.0, "custom": 300.0, "after": 10.0}
+BOOT_SECONDS, POLL_SECONDS = 480.0, 1.0
+# Why a reset is made, or for SETTLE why the rest of one is.
+BY_HAND, AUTOMATIC, SETTLE = "by hand", "automatic", "settle"
+
+Progress = Callable[[str], None]
+
+
+def is_under_way(reset: Reset) -> bool:
+    return reset.boot == boot_id() and processes.has_session(reset.worker)
+
+
+def side_by_side(resets: list[GroupReset]) -> list[Finding]:
+    def work(reset: GroupReset) -> Callable[[], object]:
+        return lambda: [finding.as_json() for finding in reset.carry_out()]
+
+    calls = [isolation.Call(f"the reset of {r.names}", work(r), detached=True) for r in resets]
+    findings = []
+    for call in calls:
+        try:
+            findings += [Finding(**finding) for finding in call.result(None)]
+        except CgdevError as error:
+            findings.append(
+                fault("reset-failed", str(error), "run cgdev reset --auto to settle it")
+            )
+    return findings
+
+
+class GroupReset:
+    def __init__(
+        self, site: Site, inventory: Inventory, group: list[Device], why: str, progress: Progress
+    ) -> None:
+        """Raises ConfigError for a hook that cannot be trusted, before anything is changed."""
+        assert inventory.root is not None
+        self._site, self._inventory, self._root = site, inventory, inventory.root
+        self._group, self._why, self._progress = group, why, progress
+        self._provider = inventory.providers[group[0].family]
+        config = site.config
+        hooks = config.reset_pre_hooks, config.reset_custom_hooks, config.reset_after_hooks
+        self._hooks = {s: [*map(programs.trusted, paths)] for s, paths in zip(HOOK_SECONDS, hooks)}
+        self._findings: list[Finding] = []
+        self._health: dict[str, Health] = {}
+        self.names = ", ".join(sorted((member.name for member in group), key=lambda n: (len(n), n)))
+
+    def carry_out(self) -> list[Finding]:
+        try:
+            self._mark()
+        except BusyError as refusal:
+            return [ok("reset-put-off", f"{self.names} not reset: {refusal}")]
+        journal.log(journal.WARNING, f"reset devices={self.names.replace(' ', '')}: {self._why}")
+        if self._why == SETTLE:
+            failure = self._wait_for_boot()
+        else:
+            self._run_hooks("pre", None)
+            failure = self._run_hooks("custom", self._reset() or self._wait_for_boot())
+        self._run_hooks("after", failure)
+        outcome = self._finish(failure)
+        journal.log(journal.ERROR if outcome.severity == "fault" else journal.INFO, outcome.message)
+        return [*self._findings, outcome]
+
+    def _mark(self) -> None:
+        site, ids = self._site, [member.id for member in self._group]
+        if self._why != SETTLE:
+            self._health = readings.read(self._inventory, self._group)
+        faulty = [i for i, health in self._health.items() if health.level in RESTART_LEVELS]
+        if self._why == AUTOMATIC:
+            others = [health for i, health in self._health.items() if i not in faulty]
+            if not faulty or not all(health.in_service for health in others):
+                raise BusyError("its health has changed")
+        worker = processes.find(os.getpid())
+        assert worker is not None
+        with site.lock():
+            ledger, now = site.ledger(), time.time()
+            marks = ledger.marks
+            if reason := groups.why_leased(ledger, self._group):
+                raise BusyError(reason)
+            if any(i in marks.resets and is_under_way(marks.resets[i]) for i in ids):
+                raise BusyError("another reset is under way")
+            if self._why == SETTLE and not all(i in marks.resets for i in ids):
+                raise BusyError("another pass has settled it")
+            if self._why == AUTOMATIC:
+                self._insist_on_due(marks, ledger.released, faulty, now)
+                marks = decision.spend(marks, faulty, now)
+            mine = dict.fromkeys(ids, Reset(worker, boot_id()))
+            site.save_marks(marks.replace(resets={**marks.resets, **mine}))
+
+    def _insist_on_due(
+        self, marks: Marks, released: dict[str, float], faulty: list[str], now: float
+    ) -> None:
+        """The pass decided a moment ago, and did not hold the lock since."""
+        ids = tuple(member.id for member in self._group)
+        seen = decision.Seen(self._health, dict.fromkeys(faulty, ids), released=released)
+        if not decision.decide(marks, seen, now, automatic=True)[1]:
+            raise BusyError("it is no longer due")
+
+    def _reset(self) -> str | None:
+        self._progress(f"{self.names}: resetting")
+        try:
+            self._provider.reset(self._root, self._group[0])
+        except Exception as error:
+            return cause_with_path(error)
+        return None
+
+    def _wait_for_boot(self) -> str | None:
+        start = time.monotonic()
+        while True:
+            # At once, a card can still show the boot before the reset.
+            time.sleep(POLL_SECONDS)
+            trouble, waited = self._why_not_booted(), time.monotonic() - start
+            if trouble is None:
+                return None
+            if waited >= BOOT_SECONDS:
+                return f"it has not booted in {BOOT_SECONDS:g} s ({trouble})"
+            self._progress(
+                f"{self.names}: waiting for the boot, {waited:.0f} of {BOOT_SECONDS:g} s"
+            )
+
+    def _why_not_booted(self) -> str | None:
+        try:
+            return None if self._provider.has_booted(self._root, self._group) else "still starting"
+        # A card that is starting gives errors too.
+        except Exception as error:
+            return cause_with_path(error)
+
+    def _run_hooks(self, stage: str, failure: str | None) -> str | None:
+        """Returns the result so far, which only a custom hook changes."""
+        for hook in self._hooks[stage]:
+            self._progress(f"{self.names}: running {hook}")
+            devices = [
+                {**member.as_json(), **self._health.get(member.id, Health("unknown")).as_json()}
+                for member in self._group
+            ]
+            given = {"schema": 1, "stage": stage, "devices": devices, "error": failure}
+            try:
+                programs.run([hook], HOOK_SECONDS[stage], json.dumps(given).encode())
+                failure = None if stage == "custom" else failure
+            except CgdevError as error:
+                failure = str(error) if stage == "custom" else failure
+                message = f"a {stage} hook failed for {self.names}: {error}"
+                self._findings.append(warning("reset-hook", message, f"see to {hook}"))
+        return failure
+
+    def _finish(self, failure: str | None) -> Finding:
+        site, ids = self._site, [member.id for member in self._group]
+        # A reset removes the nodes and makes them again, perhaps with other numbers.
+        inventory = site.scan(thorough=True)
+        now = readings.cards(inventory)
+        health = readings.read(inventory, [now[i] for i in ids if i in now])
+        unwell = [
+            f"{now[i].name} is {h.level} ({h.summary})"
+            for i, h in health.items()
+            if not h.in_service
+        ]
+        trouble = failure or self._why_not_booted() or "; ".join(unwell)
+        with site.lock():
+            ledger = site.ledger()
+            marks = ledger.marks
+            faults = {i: each for i, each in marks.faults.items() if i not in ids}
+            for i in health if trouble else ():
+                level = health[i].level if not health[i].in_service else "reset-failed"
+                faults[i] = Fault(level, f"after a reset, {trouble}", awaits_boot=True)
+            resets = {i: each for i, each in marks.resets.items() if i not in ids}
+            site.save_marks(marks.replace(faults=faults, resets=resets))
+            node.update_guard(site, inventory, ledger)
+        if trouble:
+            message = f"the reset of {self.names} failed: {trouble}"
+            return fault("reset-failed", message, "they stay out of service; see cgdev health")
+        return ok("reset", f"{self.names} reset, and back in service")

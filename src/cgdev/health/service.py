@@ -1,0 +1,138 @@
+"""`cgdev offline` and `cgdev online`: an administrator's own marks."""
+
+from __future__ import annotations
+
+from typing import TypeVar
+
+from cgdev import placement
+from cgdev.devices import Device, Health, pci_address
+from cgdev.errors import BadInputError, BusyError, warn
+from cgdev.findings import Finding, warning
+from cgdev.health import readings, reset
+from cgdev.inventory import Inventory
+from cgdev.marks import Marks
+from cgdev.schedulers import journal
+from cgdev.site import Site
+
+LONGEST_REASON = 500
+T = TypeVar("T")
+
+
+def select(devices: list[Device], selector: str) -> list[Device]:
+    return placement.named(devices, [selector.strip()])
+
+
+def _marked_as(inventory: Inventory, selector: str) -> tuple[list[Device], list[str]]:
+    """The devices, and the ids to mark. A card's mark covers the partitions that it gets later."""
+    devices = select(inventory.devices, selector)
+    card, pci = devices[0].name.partition(".")[0], devices[0].pci
+    is_one_part = len(devices) == 1 and card != selector.strip().lower()
+    is_one_part = is_one_part and (pci is None or pci != pci_address(selector.strip()))
+    return devices, list(dict.fromkeys(d.id if is_one_part else d.card or d.id for d in devices))
+
+
+def offline(site: Site, selector: str, reason: str) -> list[Device]:
+    site.insist_on_control("take a device out of service")
+    if not (reason.strip() and reason.isprintable() and len(reason) <= LONGEST_REASON):
+        raise BadInputError(f"give a reason of one line, with up to {LONGEST_REASON} characters")
+    # No vendor's library is asked unless it must be: it may hang on this very device.
+    inventory = _inventory_for(site, selector)
+    devices, ids = _marked_as(inventory, selector)
+    for device in devices:
+        if not device.exclusive:
+            raise BadInputError(f"every job shares {device.name}, so it cannot be taken out")
+    with site.lock():
+        marks = site.ledger().marks
+        site.save_marks(marks.replace(offline={**marks.offline, **dict.fromkeys(ids, reason)}))
+    journal.log(journal.WARNING, f"offline devices={_names(devices)}: {reason}")
+    return site.ledger().annotate(devices)
+
+
+def online(site: Site, selector: str, force: bool) -> list[Device]:
+    """It also gives a card that waits for an operator a full budget of resets."""
+    site.insist_on_control("put a device back into service")
+    inventory = _inventory_for(site, selector)
+    devices, ids = _marked_as(inventory, selector)
+    every = readings.cards(inventory)
+    cards = [every[i] for i in dict.fromkeys(device.card or device.id for device in devices)]
+    known = site.ledger().marks
+    health = readings.read(inventory, [c for c in cards if c.id in {*known.faults, *known.resets}])
+    well = {i for i, h in health.items() if h.in_service and has_booted(inventory, every[i])}
+    with site.lock():
+        marks = site.ledger().marks
+        kept = {
+            marked: reason
+            for marked, reason in marks.offline.items()
+            if marked not in ids and not any(_is_part(marked, i, every) for i in ids)
+        }
+        marks = marks.replace(offline=kept)
+        for card in cards:
+            marks = _cleared(marks, card, health.get(card.id), card.id in well, force)
+        site.save_marks(marks)
+    journal.log(journal.INFO, f"online devices={_names(devices)}")
+    devices = site.ledger().annotate(devices)
+    for device in devices:
+        if device.state in ("offline", "resetting"):
+            hint = "; --force overrides a fault" * ((device.card or device.id) in marks.faults)
+            warn(f"{device.name} stays {device.state}: {device.reason}{hint}")
+    return devices
+
+
+def _is_part(marked: str, card: str, cards: dict[str, Device]) -> bool:
+    """A partition's id extends its card's, but so does that of a card's second chip."""
+    return marked.startswith(f"{card}/") and not any(
+        f"{marked}/".startswith(f"{other}/") for other in cards if len(other) > len(card)
+    )
+
+
+def _cleared(
+    marks: Marks, card: Device, health: Health | None, is_well: bool, force: bool
+) -> Marks:
+    if card.id in marks.resets and reset.is_under_way(marks.resets[card.id]):
+        raise BusyError(f"{card.name} is being reset")
+
+    def others(table: dict[str, T]) -> dict[str, T]:
+        return {identity: value for identity, value in table.items() if identity != card.id}
+
+    marks = marks.replace(budgets=others(marks.budgets))
+    if force and health and not is_well:
+        marks = marks.replace(waived={**marks.waived, card.id: list(health.codes)})
+    if force or is_well:
+        return marks.replace(faults=others(marks.faults), resets=others(marks.resets))
+    if fault := marks.faults.get(card.id):
+        return marks.replace(faults={**marks.faults, card.id: fault.replace(operator=None)})
+    return marks
+
+
+def _inventory_for(site: Site, selector: str) -> Inventory:
+    inventory = site.scan()
+    try:
+        select(inventory.devices, selector)
+    except placement.UnknownNameError:
+        return site.scan(thorough=True)
+    return inventory
+
+
+def has_booted(inventory: Inventory, card: Device) -> bool:
+    assert inventory.root is not None
+    try:
+        return inventory.providers[card.family].has_booted(inventory.root, [card])
+    except Exception:
+        return False  # A card that is starting, or is stuck, answers with any error.
+
+
+def describe(marks: Marks, card: Device) -> Finding:
+    """What stands against a card that a pass has taken out of service."""
+    fault = marks.faults[card.id]
+    message = f"{card.name} is out of service, as {fault.level}: {fault.reason}"
+    if fault.operator:
+        remedy = f"it needs an operator: {fault.operator}"
+    elif fault.level == "pre-isolated":
+        remedy = "it gets no new job and no reset"
+    else:
+        remedy = "it is reset once its group has been idle for a minute"
+    return warning("device-fault", message, remedy, device=card.name)
+
+
+def _names(devices: list[Device]) -> str:
+    return ",".join(device.name for device in devices)

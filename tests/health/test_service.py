@@ -1,0 +1,239 @@
+"""`offline` and `online`, and the health of the families that sysfs or NVML speaks for."""
+
+import json
+import os
+import shutil
+import sys
+
+import pytest
+
+import cgdev
+from cgdev import programs
+from cgdev.providers.nvidia import care
+from cgdev.sysroot import Sysroot
+from support import families, openable
+
+only_v2 = pytest.mark.parametrize("version", [2], ids=["v2"])
+NVML = """
+NVML_MEMORY_ERROR_TYPE_UNCORRECTED, NVML_VOLATILE_ECC = 1, 0
+class NVMLError(Exception):
+    def __init__(self, value): self.value = value
+class NVMLError_LibraryNotFound(NVMLError): pass
+class Process: pid = 4711
+def nvmlInit(): pass
+def nvmlDeviceGetHandleByPciBusId(address):
+    if b":af:" in address: raise NVMLError(15)
+    return address[5:7]
+def nvmlDeviceGetRemappedRows(card):
+    if card == b"18": raise NVMLError(3)
+    return 0, 1, card == b"3b", False
+def nvmlDeviceGetTotalEccErrors(card, kind, counter): return 2 * (card == b"86")
+def nvmlDeviceGetComputeRunningProcesses(card): return [Process] * (card == b"3b")
+"""
+
+
+def health(bench, **settings):
+    devices = json.loads(bench.cgdev("health", "--json", **settings).stdout)["devices"]
+    return {d["name"]: (d["level"], *d["codes"]) for d in devices if d["level"] != "healthy"}
+
+
+def test_an_offline_device_stays_with_its_job_and_is_then_skipped(kernel):
+    job = kernel.start("7", devices="gpu0")
+    shown = kernel.cgdev("offline", "18:00.0", "--reason", "ECC errors, ticket #12").stdout
+    assert shown == "gpu0 is offline; job 7 keeps it\n"
+    kernel.node.grant("7", devices="gpu0").join(kernel.prober().pid)
+    assert "nvidia2" in job.opens(kernel.machine)
+    job.job.release()
+    (kernel.state / "leases.json").unlink()  # As a reboot does.
+
+    gpu = kernel.devices()["gpu0"]
+    assert (gpu.state, gpu.reason) == ("offline", "ECC errors, ticket #12")
+    for request in ("--device=gpu0", "--gpus=4"):
+        assert "gpu0 is offline" in kernel.cgdev("grant", "8", request, status=69).stderr
+    assert [d.name for d in kernel.node.grant("8", gpus=3).devices] == ["gpu1", "gpu2", "gpu3"]
+    assert kernel.cgdev("check").stdout.startswith("warning: gpu0 is offline: ECC")
+    for _ in range(2):
+        assert kernel.cgdev("online", "gpu0").stdout == "gpu0 is free\n"
+    kernel.node.grant("9", devices="gpu0")
+
+
+def test_a_cards_mark_covers_its_partitions_and_a_chips_only_that_chip(root_bench):
+    node, machine = root_bench.node, root_bench.machine
+    node.offline("gpu0", reason="card")
+    families.mig(machine, 2, [(1, 0), (2, 0)])
+    families.mig(machine, 0, [(1, 0), (2, 0)])
+    node.offline("gpu1.2", reason="part")
+
+    def offline():
+        return [device.name for device in node.devices() if device.state == "offline"]
+
+    assert offline() == ["gpu0.1", "gpu0.2", "gpu1.2"]
+    with pytest.warns(cgdev.CgdevWarning, match="gpu0.1 stays offline: card"):
+        node.online("gpu0.1")
+    node.online("gpu0")
+    node.online("gpu1")
+    assert offline() == []
+
+
+def test_a_duos_chips_are_marked_apart(host):
+    host.build("d500", cards=[8, 8], buses=[1, 1], subdevice=0x110)
+    host.bench.node.offline("01:00.0", reason="both")
+    host.bench.node.online("npu0")
+    assert host.states() == "fo"
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["offline", "gpu9", "--reason=x"], "unknown device 'gpu9'"),
+        (["offline", "gpu0", "--reason= "], "give a reason"),
+        (["offline", "gpu0", "--reason=a\nb"], "one line"),
+        (["offline", "nic0", "--reason=x"], "every job shares nic0"),
+        (["online", ""], "unknown device"),
+        (["reset", "nic0"], "every job shares nic0"),
+        (["reset", "card0"], "knows no reset for card0"),
+    ],
+)
+def test_bad_input_marks_nothing(root_bench, words, said):
+    openable.add(root_bench)
+    families.adapter(root_bench.machine, "0000:60:00.0", "mlx5_0", 0)
+    assert said in root_bench.cgdev(*words, status=65).stderr
+    assert not (root_bench.state / "marks.json").exists()
+
+
+@only_v2
+def test_damaged_marks_are_never_read_as_none_and_stop_no_release(kernel):
+    kernel.node.grant("7", gpus=1)
+    (kernel.state / "marks.json").write_text('{"format": 1, "offl')
+    assert "marks.json is damaged" in kernel.cgdev("grant", "8", "--gpus=1", status=69).stderr
+    kernel.cgdev("release", "7")
+
+
+def test_what_pci_says_of_every_family_and_a_forced_return(root_bench):
+    machine, node = root_bench.empty_machine(), root_bench.node
+    cards = [machine.nvidia_gpu(f"0000:{n + 1}0:00.0", n) for n in range(5)]
+    node.devices()
+    machine.write(cards[0] / "aer_dev_fatal", "Undefined 0\nDLP 1\nTOTAL_ERR_FATAL 1")
+    machine.write(cards[1] / "aer_dev_nonfatal", "TOTAL_ERR_NONFATAL 3")
+    machine.write(cards[4] / "aer_dev_fatal", "TOTAL_ERR_FATAL 0")
+    families.unplug(machine, "0000:30:00.0")
+    shutil.rmtree(machine.root / "proc/driver/nvidia/gpus/0000:40:00.0")
+    assert health(root_bench) == {
+        "gpu0": ("pre-isolated", "pci-fatal=1"),
+        "gpu1": ("sub-healthy", "pci-nonfatal=3"),
+        "gpu2": ("isolated", "missing"),
+        "gpu3": ("isolated", "unusable"),
+    }
+    assert not (root_bench.state / "marks.json").exists()
+
+    def first_two():
+        node.tend()
+        return [device.state for device in node.devices()[:2]]
+
+    assert first_two() == ["offline", "free"]
+    node.online("gpu0", force=True)
+    assert first_two() == ["free", "free"]
+    machine.write(cards[0] / "aer_dev_fatal", "TOTAL_ERR_FATAL 2")
+    assert first_two() == ["offline", "free"]
+
+
+def test_amds_counters_and_the_reset_of_its_hive(root_bench):
+    machine = root_bench.empty_machine()
+    for place, hive in enumerate((7, 7, 0)):
+        card = families.amd_card(machine, f"0000:{place + 1}0:00.0", place)
+        families.kfd_agent(machine, card.name, 128 + place, hive=hive)
+        machine.write(card / "ras/umc_err_count", f"ue: {place // 2}\nce: {place * 5}")
+    assert health(root_bench) == {
+        "gpu1": ("not-handled", "umc-ce=5"),
+        "gpu2": ("pre-isolated", "umc-ue=1", "umc-ce=10"),
+    }
+    assert "No such file" in root_bench.cgdev("reset", "gpu1", status=69).stdout
+    machine.write("sys/kernel/debug/dri/2/amdgpu_gpu_recover", 0)
+    assert root_bench.cgdev("reset", "gpu1").stdout == "ok: gpu0, gpu1 reset, and back in service\n"
+
+
+def test_gaudis_status_and_reset(root_bench):
+    machine = root_bench.empty_machine()
+    families.gaudis(machine, range(4))
+    cards = [machine.root / f"sys/bus/pci/devices/0000:{0xB0 - n:02x}:00.0" for n in range(4)]
+    for card, status in zip(cards, ("Operational", "needs reset", "In reset", "disabled")):
+        machine.write(card / "status", status)
+        machine.write(card / "hard_reset", 0)
+    assert health(root_bench) == {
+        "npu1": ("restart-device", "needs-reset"),
+        "npu2": ("pre-isolated", "in-reset"),
+        "npu3": ("isolated", "disabled"),
+    }
+    root_bench.cgdev("reset", "npu0")
+    assert [(card / "hard_reset").read_text()[0] for card in cards] == ["1", "0", "0", "0"]
+
+
+def test_nvml_where_it_is_installed(root_bench):
+    assert [name for name in health(root_bench) if "gpu" in name] == []
+    (root_bench.directory / "pynvml.py").write_text(NVML)
+    settings = {"env": {**os.environ, "PYTHONPATH": str(root_bench.directory)}}
+    found = health(root_bench, **settings)
+    assert found.pop("npu0") == ("unknown",)  # A sysroot's chips are not this machine's.
+    assert {name: found[name] for name in found if "gpu" in name} == {
+        "gpu1": ("restart-device", "remap-pending"),
+        "gpu2": ("restart-device", "ecc-uncorrected=2"),
+        "gpu3": ("isolated", "gpu-lost"),
+    }
+    assert "pid 4711 is using it" in root_bench.cgdev("reset", "gpu1", status=75, **settings).stderr
+    assert "cannot be listed" in root_bench.cgdev("reset", "gpu3", status=75, **settings).stderr
+    assert "in a sysroot" in root_bench.cgdev("reset", "gpu0", status=69, **settings).stdout
+
+
+def test_nvidia_smi_is_given_the_cards_address(root_bench, monkeypatch):
+    tool, log = root_bench.directory / "nvidia-smi", root_bench.directory / "log"
+    tool.write_text(f'#!/bin/sh\necho "$@" >{log}\n')
+    tool.chmod(0o755)
+    monkeypatch.setattr(programs, "PATH", str(root_bench.directory))
+    care.reset(Sysroot(), root_bench.devices()["gpu1"])
+    assert log.read_text() == "--gpu-reset -i 0000:3b:00.0\n"
+
+
+def test_where_no_vendor_can_list_the_processes_roots_own_count(root_bench):
+    process, true = root_bench.prober(), os.path.realpath(shutil.which("true"))
+    openable.hold(process, openable.add(root_bench, f'[reset]\ncustom_hooks = ["{true}"]\n'))
+    assert f"{process.pid}" in root_bench.cgdev("reset", "card0", status=75).stderr
+
+
+@pytest.mark.parametrize("scheduler", ["torque", "openpbs"])
+def test_a_pbs_node_is_drained_and_resumed_and_anothers_drain_is_left(host, monkeypatch, scheduler):
+    key, flag, clear = ("note", "-N", "-c") if scheduler == "torque" else ("comment", "-C", "-r")
+    record = host.scripts / "node"
+    tool = host.bench.directory / "pbsnodes"
+    tool.write_text(f"""#!{sys.executable}
+import sys
+*options, name = sys.argv[1:]
+assert name == "n1"
+if options:
+    assert options[0] in ("-o", "{clear}") and options[1] == "{flag}"
+    open("{record}", "w").write(("offline|" if options[0] == "-o" else "free|") + options[2])
+state, note = open("{record}").read().split("|", 1)
+print(f"n1\\n     state = {{state}}\\n     power_state = Running")
+print(f"     {key} = {{note}}" * bool(note))
+""")
+    tool.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tool.parent}:{os.environ['PATH']}")
+    host.build().configure(f'drain = "{scheduler}"\nnode_name = "n1"')
+
+    def after(health, before=None):
+        host.script("health.2", health)
+        record.write_text(before or record.read_text())
+        host.tend()
+        return record.read_text()
+
+    assert after("3 0x80E3A201", "free|rack 7") == "offline|cgdev: npu2 isolated | rack 7"
+    assert after("0") == "free|rack 7"
+    assert after("3 0x80E3A201", "offline|BIOS update") == after("0") == "offline|BIOS update"
+    after("3 0x80E3A201", "free|")
+    assert after("0", "offline|taken over") == "offline|taken over"
+    tool.write_text("#!/bin/sh\necho cannot connect >&2; exit 1")
+    host.script("health.2", "3 0x80E3A201")
+    assert (
+        "cannot drain the node: pbsnodes exited"
+        in host.bench.cgdev("reset", "--auto", status=69).stdout
+    )
+    assert host.states() == "ffofffff"
