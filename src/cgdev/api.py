@@ -63,6 +63,12 @@ class Job:
         """Confine a process, and the children that it starts from now on."""
         self._lease = node.join(self._site, self.id, pid, self._lease.token)
 
+    def oci(self, bundle: str | os.PathLike[str], *, runtime: str = "runc") -> None:
+        """Edit a bundle's config.json, so that its container has this job's devices."""
+        from cgdev.containers import oci
+
+        oci.edit(self._site, self.id, os.fspath(bundle), runtime, self._lease.token)
+
     def release(self) -> None:
         """Kill what is left of the job and free its devices. A later job of this id is safe."""
         if self._lease.token:
@@ -246,6 +252,17 @@ class Node:
         from cgdev.schedulers import drain
 
         return passes.automatic(self._site, dry_run, drain.tell, progress or _quiet)
+
+    def cdi(self, output: PathArgument = None) -> list[dict[str, Any]]:
+        """A CDI spec for each family. They are also written to the directory `output`, if given."""
+        from cgdev.containers import cdi
+
+        specs = cdi.specs(self._site)
+        if output == "":
+            raise BadInputError("the output directory is '', which is no path")
+        if output is not None:
+            cdi.write(specs, os.fspath(output))
+        return [spec for spec in specs.values() if spec]
 
     def guard(self, on: bool | None = None) -> bool:
         """Turn the guard on or off, if told which. Returns whether it is on."""

@@ -11,7 +11,7 @@ from cgdev.records import Record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable
+    from collections.abc import Callable, Iterable, Iterator
     from typing import Any
 
     # Returns the value to keep, or raises ValueError with the rest of a sentence about the key.
@@ -33,6 +33,20 @@ class SiteFamily(Record):
     vendor: str | None = None
     model: str | None = None
     variable: str | None = None
+    mounts: tuple[str, ...] = ()
+    libraries: tuple[str, ...] = ()
+
+
+class SiteAdapter(Record):
+    """A vendor's executable and what it may ask for, in an [adapter.NAME] table."""
+
+    name: str
+    path: str
+    profile: str
+    kind: str = "npu"
+    node: str | None = None
+    shared: tuple[str, ...] = ()
+    variables: tuple[str, ...] = ()
 
 
 class Config(Record):
@@ -50,6 +64,7 @@ class Config(Record):
     rdma_enable: bool = False
     rdma_env: dict[str, str] = {}
     family: tuple[SiteFamily, ...] = ()
+    adapter: tuple[SiteAdapter, ...] = ()
     expect_gpus: int | None = None
     expect_npus: int | None = None
     expect_nics: int | None = None
@@ -148,8 +163,9 @@ def _pci_id(value: Any) -> Any:
     return tuple(int(part, 16) for part in text.split(":"))
 
 
-def _families(value: Any) -> Any:
-    families = []
+def _named_tables(
+    value: Any, section: str, keys: dict[str, Check], required: tuple[str, ...]
+) -> Iterator[dict[str, Any]]:
     for name, table in _table(value).items():
         # Devices are called NAME0, NAME1, ..., which must not be mistaken for other names.
         if not re.fullmatch(r"[a-z]([a-z\d_-]*[a-z])?", name) or name in ("gpu", "npu", "nic"):
@@ -157,12 +173,24 @@ def _families(value: Any) -> Any:
                 f"has the name {name!r}; use lower case, end it with a letter, "
                 "and leave gpu, npu and nic to cgdev"
             )
-        fields = _checked(_table(table), FAMILY_KEYS, f"family.{name}.")
-        for required in ("pci", "nodes"):
-            if not fields.get(required):
-                raise ConfigError(f"family.{name}.{required} is missing or empty")
-        families.append(SiteFamily(name, **fields))
-    return tuple(families)
+        fields = _checked(_table(table), keys, f"{section}.{name}.")
+        for key in required:
+            if not fields.get(key):
+                raise ConfigError(f"{section}.{name}.{key} is missing or empty")
+        yield {"name": name, **fields}
+
+
+def _families(value: Any) -> Any:
+    tables = _named_tables(value, "family", FAMILY_KEYS, ("pci", "nodes"))
+    return tuple(SiteFamily(**table) for table in tables)
+
+
+def _adapters(value: Any) -> Any:
+    tables = _named_tables(value, "adapter", ADAPTER_KEYS, ("path", "profile"))
+    adapters = tuple(SiteAdapter(**table) for table in tables)
+    if len({adapter.node for adapter in adapters}) < len(adapters):
+        raise ValueError("has two adapters for the same nodes")
+    return adapters
 
 
 KEYS: dict[str, Check] = {
@@ -178,6 +206,7 @@ KEYS: dict[str, Check] = {
     "rdma.enable": _flag,
     "rdma.env": _environment,
     "family": _families,
+    "adapter": _adapters,
     "expect.gpus": _count,
     "expect.npus": _count,
     "expect.nics": _count,
@@ -201,6 +230,16 @@ FAMILY_KEYS: dict[str, Check] = {
     "vendor": _words,
     "model": _words,
     "variable": _variable,
+    "mounts": _list_of(_path),
+    "libraries": _list_of(_path),
+}
+ADAPTER_KEYS: dict[str, Check] = {
+    "path": _path,
+    "profile": _path,
+    "kind": _one_of("gpu", "npu"),
+    "node": _text(r"/dev/[\w/.-]*\{id\}[\w.-]*", "a path in /dev with {id} in its name"),
+    "shared": _list_of(_path),
+    "variables": _list_of(_variable),
 }
 
 

@@ -22,7 +22,7 @@ class NoAnswerError(NodeFaultError):
     """The child hung or crashed."""
 
 
-def call(what: str, function: Callable[[], Any], seconds: float) -> Any:
+def call(what: str, function: Callable[[], Any], seconds: float | None) -> Any:
     """Return the function's result, as JSON carries it, or raise NodeFaultError about `what`."""
     return Call(what, function).result(seconds)
 

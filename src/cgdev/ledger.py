@@ -216,6 +216,10 @@ def with_state(device: Device, leases: list[Lease], mark: BusyMark | None) -> De
     )
     if not device.working:
         return device
+    for lease in leases:
+        was = next((old.uuid for old in lease.devices if old.id == device.id), None)
+        if was and device.uuid and was != device.uuid:
+            return device.unusable(f"it was {was} when job {lease.job} was given it")
     if not all(lease.ending for lease in leases):
         return device.replace(state="leased")
     reasons = [

@@ -228,8 +228,10 @@ def _inventory_for(
     placement.validate(request)
     inventory = inventory or site.scan(remember=remember)
     counts = {"gpu": request.gpus, "npu": request.npus}
-    wants_skipped = any(counts.get(kind) or request.devices for kind in inventory.skipped)
-    if wants_skipped or not placement.knows_names(inventory.devices, request):
+    if not placement.knows_names(inventory.devices, request):
+        return site.scan(thorough=True, remember=remember)
+    kinds = {device.kind for device in placement.named(inventory.devices, request.devices)}
+    if any(counts.get(kind) or kind in kinds for kind in inventory.skipped):
         return site.scan(thorough=True, remember=remember)
     return inventory
 

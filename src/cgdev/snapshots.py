@@ -89,7 +89,7 @@ class _Replay(Sysroot):
     def can_ask(self, library: str, is_here: bool) -> bool:
         return library in self._answers
 
-    def ask(self, library: str, question: Callable[[], Any], seconds: float) -> Any:
+    def ask(self, library: str, question: Callable[[], Any], seconds: float | None) -> Any:
         succeeded, answer = self._answers.get(library, (False, f"{library} was not asked there"))
         if not succeeded:
             raise NodeFaultError(answer)

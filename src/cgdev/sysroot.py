@@ -35,7 +35,7 @@ class Sysroot:
     def path(self, path: str) -> str:
         return self.prefix + path
 
-    def ask(self, library: str, question: Callable[[], Any], seconds: float) -> Any:
+    def ask(self, library: str, question: Callable[[], Any], seconds: float | None) -> Any:
         """What only a vendor's code can tell. It goes through here so that a snapshot has it."""
         from cgdev import isolation
 

@@ -20,6 +20,7 @@ kind = "gpu"
 pci = ["1af4:1050"]
 nodes = ["drm/renderD*", "drm/card*"]
 variable = "VIRTIO_VISIBLE_DEVICES"
+libraries = ["/opt/virtio/lib"]
 """
 GPUS = [f"/dev/dri/renderD{128 + number}" for number in range(3)]
 
@@ -31,6 +32,8 @@ def machine():
         subprocess.run(["modprobe", "virtio_gpu"], check=True)
         for path in Path("/dev/dri").iterdir():
             path.chmod(0o666)
+        Path("/opt/virtio/lib").mkdir(parents=True)
+        Path("/opt/virtio/lib/libvirtio.so").write_text("driver\n")
         Path("/etc/cgdev").mkdir()
         Path("/etc/cgdev/cgdev.toml").write_text(CONFIG)
         Path("/usr/local/bin/cgdev").unlink(missing_ok=True)

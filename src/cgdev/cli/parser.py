@@ -32,6 +32,7 @@ COMMANDS = {
     "offline": "take a device out of service",
     "online": "put a device back into service",
     "reset": "reset a device, or make one pass over all of them",
+    "oci": "give a container's bundle the devices of a job",
     "export": "write the inventory in another program's format",
     "setup": "print, install or remove a scheduler's hooks",
     "hook": "what the hook scripts call",

@@ -96,7 +96,7 @@ class _Recorder(Sysroot):
             self.numbers[path] = [node.major, node.minor]
         return node
 
-    def ask(self, library: str, question: Callable[[], Any], seconds: float) -> Any:
+    def ask(self, library: str, question: Callable[[], Any], seconds: float | None) -> Any:
         try:
             self.answers[library] = [True, super().ask(library, question, seconds)]
         except NodeFaultError as error:
@@ -163,7 +163,11 @@ def _for_discovery(config: Config) -> dict[str, Any]:
     for family in config.family:
         table = {k: v for k, v in vars(family).items() if v is not None and k != "name"}
         families[family.name] = {**table, "pci": [f"{v:04x}:{d:04x}" for v, d in family.pci]}
-    return {"family": families, "rdma": {"exclusive": config.rdma_exclusive}}
+    adapters = {
+        adapter.name: {k: v for k, v in vars(adapter).items() if v is not None and k != "name"}
+        for adapter in config.adapter
+    }
+    return {"family": families, "adapter": adapters, "rdma": {"exclusive": config.rdma_exclusive}}
 
 
 def _archive(root: _Recorder) -> bytes:

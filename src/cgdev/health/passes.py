@@ -118,7 +118,9 @@ def _unread(seen: decision.Seen, cards: dict[str, Device]) -> list[Finding]:
         if health.level == "unknown" and health.reason:
             names.setdefault(health.reason, []).append(cards[identity].name)
     return [
-        warning("incomplete", f"cannot read the health of {some(each)}: {reason}", "nothing changes")
+        warning(
+            "incomplete", f"cannot read the health of {some(each)}: {reason}", "nothing changes"
+        )
         for reason, each in names.items()
     ]
 

@@ -22,5 +22,10 @@ BUILT_IN = (Nvidia, Amd, Intel, Ascend, Gaudi, Neuron, Accel, Rdma)
 
 
 def for_config(config: Config) -> list[Provider]:
-    described = [Described(config, description) for description in config.family]
-    return [*described, *(provider(config) for provider in BUILT_IN)]
+    own: list[Provider] = [Described(config, description) for description in config.family]
+    if config.adapter:
+        from cgdev.providers import adapter
+
+        own += [adapter.provider(config, settings) for settings in config.adapter]
+    # An adapter for a built-in family takes its place.
+    return [*own, *(kind(config) for kind in BUILT_IN if not any(isinstance(p, kind) for p in own))]

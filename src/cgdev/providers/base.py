@@ -34,6 +34,17 @@ class Survey(Record):
     skipped: bool = False
 
 
+class DriverFiles(Record):
+    """What a container needs beside its devices' own nodes. The keys are paths in the container."""
+
+    nodes: dict[str, DeviceNode]
+    # The paths on the host, which are mounted read-only.
+    mounts: dict[str, str]
+    # The directories that go in front of LD_LIBRARY_PATH.
+    libraries: list[str]
+    variables: dict[str, str] = {}
+
+
 class Provider:
     family: str
     kind: str
@@ -51,6 +62,11 @@ class Provider:
     gres_autodetect: dict[str, str] = {}
     # The shared nodes without which no program can use these devices.
     needed_paths: tuple[str, ...] = ()
+    # The container runtimes that can run these devices.
+    runtimes: tuple[str, ...] = ("runc", "crun")
+    # The trusted profile: patterns for the driver's files, and those of them that hold libraries.
+    mounts: tuple[str, ...] = ()
+    libraries: tuple[str, ...] = ()
     # Whether `reset` does anything.
     can_reset = False
     # Names of PCI device ids, for when the driver gives none.
@@ -154,6 +170,16 @@ class Provider:
 
     def prepare(self, root: Sysroot, functions: list[PciFunction]) -> None:
         """At boot, create whatever the driver would otherwise leave to its first user."""
+
+    def driver_files(
+        self, root: Sysroot, held: list[Device], controls: list[DeviceNode]
+    ) -> DriverFiles:
+        """`controls` are those of the family's shared nodes that are there now."""
+        mounts = {
+            path: path for each in self.mounts for path in root.glob(each) if root.exists(path)
+        }
+        libraries = [path for path in self.libraries if root.exists(path)]
+        return DriverFiles({node.path: node for node in controls}, mounts, libraries)
 
     # The rest is never called at a job's start. It is given whole cards, and may raise anything.
 

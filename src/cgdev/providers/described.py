@@ -20,6 +20,8 @@ class Described(Provider):
         self.family = f"family.{description.name}"
         self.vendor = description.vendor or description.name
         self.kind = description.kind
+        self.mounts = (*description.mounts, *description.libraries)
+        self.libraries = description.libraries
 
     @property
     def prefix(self) -> str:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 HUAWEI = 0x19E5
 OEM_VENDORS = (0x20C6, 0x203F, 0x20E9)
 SHARED = ("davinci_manager", "devmm_svm", "hisi_hdc", "dvpp_cmdlist")
+DRIVER = "/usr/local/Ascend/driver"
 # Minors from here up belong to vNPUs, sixteen to a chip.
 FIRST_VIRTUAL_MINOR = 100
 
@@ -34,6 +35,12 @@ class Ascend(Provider):
         "dvpp_cmdlist",
     )
     pci_drivers = ("devdrv_device_driver",)
+    mounts = (
+        *(f"{DRIVER}/{name}" for name in ("lib64", "include", "topo")),
+        *("/usr/local/dcmi", "/usr/local/bin/npu-smi", "/etc/hccl_rootinfo.json"),
+        "/var/queue_schedule",
+    )
+    libraries = (f"{DRIVER}/lib64/common", f"{DRIVER}/lib64/driver")
     can_reset = True
     needed_paths = ("/dev/davinci_manager",)
     # Only these ids count. Huawei's BMC display chip has its vendor id, and Kunpeng's ZIP

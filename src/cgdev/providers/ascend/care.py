@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from cgdev.config import Config
 from cgdev.devices import Device, Health
 from cgdev.errors import NodeFaultError
@@ -59,7 +61,8 @@ def reset_group(
     """`board` is a 910B's board id. `mates` are the chips of an A3's card and its brother."""
     if chip.model == "Ascend 310P Duo":
         # The driver resets a Duo only through its first chip.
-        return sorted((other for other in chips if other.pci == chip.pci), key=lambda c: c.id)
+        pair = [other for other in chips if other.pci == chip.pci]
+        return sorted(pair, key=lambda other: other.details.get("physical_id", math.inf))
     # Logic ids shift when a chip is lost, so rings and counts go by physical ids.
     places = {other.id: other.details.get("physical_id") for other in chips}
     count = max(len(chips), *(1 + (place or 0) for place in places.values()))

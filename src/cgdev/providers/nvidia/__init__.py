@@ -6,6 +6,7 @@ from cgdev.devices import Device, DeviceNode, Health, PciFunction, PlacementRule
 from cgdev.errors import cause_with_path
 from cgdev.providers.base import (
     DRM_MAJOR,
+    DriverFiles,
     Provider,
     Survey,
     drm_nodes,
@@ -24,6 +25,14 @@ MAJOR = 195
 CARD_MINORS = 248  # The rest belong to nvidiactl and its kin.
 MONITOR_MINOR = 2  # The capabilities after it are those of instances.
 CORE_DRIVERS = ("nvidia", "nvidia-frontend")  # The second is its name up to release 535.
+
+LIBRARY_DIRECTORIES = ("/usr/lib64", "/usr/lib/*-linux-gnu")
+LIBRARIES = (
+    *("cuda", "cudadebugger", "nvcuvid", "nvidia-allocator", "nvidia-cfg", "nvidia-encode"),
+    *("nvidia-gpucomp", "nvidia-ml", "nvidia-nvvm", "nvidia-opencl", "nvidia-ptxjitcompiler"),
+)
+# CUDA's images look here. The host's own directory would put all of its kin in front as well.
+IN_CONTAINERS = "/usr/local/nvidia/lib64"
 
 
 class Nvidia(Provider):
@@ -44,6 +53,8 @@ class Nvidia(Provider):
     pci_drivers = ("nvidia",)
     needed_paths = ("/dev/nvidiactl", "/dev/nvidia-uvm")
     can_reset = True
+    runtimes = ("runc", "crun", "runsc")
+    mounts = ("/usr/bin/nvidia-smi", "/usr/bin/nvidia-debugdump", "/usr/bin/nvidia-cuda-mps-*")
     gres_flags = "nvidia_gpu_env"
     gres_autodetect = {"nvml": "vendor", "nvidia": "file"}
     models = {
@@ -178,6 +189,21 @@ class Nvidia(Provider):
         from cgdev.providers.nvidia import boot
 
         boot.prepare(self, root, functions)
+
+    def driver_files(
+        self, root: Sysroot, held: list[Device], controls: list[DeviceNode]
+    ) -> DriverFiles:
+        files = super().driver_files(root, held, controls)
+        libraries = {
+            f"{IN_CONTAINERS}/{path.rpartition('/')[2]}": path
+            for directory in LIBRARY_DIRECTORIES
+            for name in LIBRARIES
+            for path in root.glob(f"{directory}/lib{name}.so*")
+            # A host can have the 32-bit libraries too.
+            if root.exists(path) and "/i386-" not in path
+        }
+        mounts = {**files.mounts, **libraries}
+        return files.replace(mounts=mounts, libraries=[IN_CONTAINERS] * bool(libraries))
 
     def health(self, root: Sysroot, cards: list[Device]) -> dict[str, Health]:
         from cgdev.providers.nvidia import care

@@ -1,0 +1,1 @@
+"""A lease inside a container: edits to an OCI bundle, and CDI specs."""

@@ -1,0 +1,82 @@
+"""A bundle's config.json, read and replaced as its owner wrote it. The owner need not be root."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import stat
+from collections.abc import Callable
+from typing import Any
+
+from cgdev.errors import BadInputError, cause
+
+NAME = "config.json"
+MOST_BYTES = 16 << 20
+
+
+def edit(bundle: str, change: Callable[[dict[str, Any]], None]) -> None:
+    """The file is replaced in one step, or not at all. No link in the bundle is followed."""
+    path, step = os.path.join(bundle, NAME), "read"
+    try:
+        directory = os.open(bundle, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            content, status = _read(directory)
+            spec = _parse(content)
+            change(spec)
+            if spec != _parse(content):
+                step = "write"
+                _replace(directory, _format(spec, content), status)
+        finally:
+            os.close(directory)
+    except OSError as error:
+        raise BadInputError(f"cannot {step} {path}: {cause(error)}") from None
+    except (ValueError, RecursionError) as error:
+        raise BadInputError(f"cannot use {path}: {error}") from None
+
+
+def _read(directory: int) -> tuple[bytes, os.stat_result]:
+    if stat.S_ISLNK(os.lstat(NAME, dir_fd=directory).st_mode):
+        raise ValueError("it is a symbolic link; name the bundle that holds the file itself")
+    with open(os.open(NAME, os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=directory), "rb") as file:
+        status = os.fstat(file.fileno())
+        if not stat.S_ISREG(status.st_mode) or status.st_size > MOST_BYTES:
+            raise ValueError(f"it is not a regular file of up to {MOST_BYTES >> 20} MiB")
+        return file.read(MOST_BYTES), status
+
+
+def _parse(content: bytes) -> dict[str, Any]:
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(table := dict(pairs)) < len(pairs):
+            raise ValueError("an object has a key twice, and an edit would lose one of them")
+        return table
+
+    spec = json.loads(content, object_pairs_hook=unique)
+    if not (isinstance(spec, dict) and "ociVersion" in spec):
+        raise ValueError("it is no OCI runtime spec, as it has no ociVersion")
+    return spec
+
+
+def _format(spec: dict[str, Any], before: bytes) -> bytes:
+    indent = re.search(rb'\n([ \t]+)"', before)
+    text = json.dumps(
+        spec, indent=indent and indent[1].decode(), ensure_ascii=False, allow_nan=False
+    )
+    return (text + "\n").encode(errors="backslashreplace")
+
+
+def _replace(directory: int, content: bytes, before: os.stat_result) -> None:
+    draft = f".{NAME}.{os.urandom(4).hex()}"
+    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=directory)
+    try:
+        with open(descriptor, "wb") as file:
+            if os.geteuid() == 0:
+                os.fchown(descriptor, before.st_uid, before.st_gid)
+            os.fchmod(descriptor, before.st_mode & 0o777)
+            file.write(content)
+            file.flush()
+            os.fsync(descriptor)
+        os.rename(draft, NAME, src_dir_fd=directory, dst_dir_fd=directory)
+    except BaseException:
+        os.unlink(draft, dir_fd=directory)
+        raise

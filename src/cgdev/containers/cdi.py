@@ -1,0 +1,88 @@
+"""`cgdev export cdi`: one Container Device Interface spec for each family."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from cgdev.containers import needs
+from cgdev.devices import Device, DeviceNode
+from cgdev.errors import BadInputError, CgdevError, NodeFaultError, cause_with_path, warn
+from cgdev.files import make_directory, write_output
+from cgdev.inventory import Inventory
+from cgdev.site import Site
+
+# Under a vendor's own name the specs would clash with those of the vendor's tools.
+VENDOR = "cgdev.local"
+# A consumer refuses a version that is newer than it is, so this is the lowest that has each field.
+PLAIN, WITH_HOST_PATHS = "0.3.0", "0.5.0"
+
+
+def specs(site: Site) -> dict[str, dict[str, Any] | None]:
+    """By file name. A family that fails costs only its own, which is None."""
+    site.insist_on_this_machine("export CDI specs")
+    inventory = site.scan(thorough=True)
+    found: dict[str, dict[str, Any] | None] = {}
+    for family, devices in needs.by_family([d for d in inventory.devices if d.working]).items():
+        try:
+            found[f"cgdev-{family}.json"] = _spec(inventory, devices)
+        except CgdevError as error:
+            warn(f"no spec for the {family} devices: {error}")
+            found[f"cgdev-{family}.json"] = None
+    if found and not any(found.values()):
+        raise NodeFaultError("no family's spec could be made")
+    return found
+
+
+def _spec(inventory: Inventory, devices: list[Device]) -> dict[str, Any]:
+    root = inventory.root
+    assert root is not None
+    files = needs.of_family(inventory, devices)
+
+    def entry(node: DeviceNode, path: str) -> dict[str, str]:
+        # With no numbers here the runtime reads them afresh, and a driver can reload.
+        source = root.path(node.path)
+        return {"path": path} if source == path else {"path": path, "hostPath": source}
+
+    own = {d.name: [entry(n, n.path) for n in needs.own_nodes(inventory, d)] for d in devices}
+    shared = [entry(node, path) for path, node in files.nodes.items()]
+    mounts = [
+        {"hostPath": root.path(source), "containerPath": path, "options": needs.MOUNT_OPTIONS}
+        for path, source in files.mounts.items()
+    ]
+    moved = any("hostPath" in node for nodes in (shared, *own.values()) for node in nodes)
+    edits = {"deviceNodes": shared, "mounts": mounts}
+    return {
+        "cdiVersion": WITH_HOST_PATHS if moved else PLAIN,
+        "kind": f"{VENDOR}/{inventory.providers[devices[0].family].prefix}",
+        "devices": [{"name": n, "containerEdits": {"deviceNodes": own[n]}} for n in own],
+        "containerEdits": {key: value for key, value in edits.items() if value},
+    }
+
+
+def text(spec: dict[str, Any]) -> str:
+    return json.dumps(spec, indent=2) + "\n"
+
+
+def write(found: dict[str, dict[str, Any] | None], directory: str) -> None:
+    """An earlier spec of cgdev's that is not renewed is removed: its names may be others' now."""
+    try:
+        make_directory(os.path.abspath(directory))
+        for name, spec in found.items():
+            path = Path(directory, name)
+            if spec and path.exists() and not _is_ours(path):
+                raise BadInputError(f"{path} is not a spec of cgdev's; move it away")
+        for path in Path(directory).glob("cgdev-*.json"):
+            if not found.get(path.name) and _is_ours(path):
+                path.unlink()
+    except OSError as error:
+        raise BadInputError(f"cannot write the specs: {cause_with_path(error)}") from None
+    for name, spec in found.items():
+        if spec:
+            write_output(os.path.join(directory, name), text(spec).encode())
+
+
+def _is_ours(path: Path) -> bool:
+    return path.is_file() and f'"kind": "{VENDOR}/'.encode() in path.read_bytes()

@@ -1,0 +1,38 @@
+"""All that a container needs for some devices, each node checked against a fresh stat."""
+
+from __future__ import annotations
+
+from cgdev.devices import Device, DeviceNode
+from cgdev.errors import NodeFaultError
+from cgdev.inventory import Inventory
+from cgdev.providers.base import DriverFiles
+
+MOUNT_OPTIONS = ["ro", "bind", "nosuid", "nodev"]
+PREPARE = "run cgdev prepare"
+
+
+def own_nodes(inventory: Inventory, device: Device) -> list[DeviceNode]:
+    root = inventory.root
+    assert root is not None
+    for node in inventory.providers[device.family].main_nodes(device):
+        if root.node(node.path) != node:
+            raise NodeFaultError(f"{node.path} of {device.name} is absent or stale; {PREPARE}")
+    return [node for node in device.nodes if root.node(node.path) == node]
+
+
+def of_family(inventory: Inventory, devices: list[Device]) -> DriverFiles:
+    """What these devices of one family need beside their own nodes."""
+    root, family = inventory.root, devices[0].family
+    assert root is not None
+    for path, node in inventory.needed_controls(family).items():
+        if node is None or root.node(path) != node:
+            raise NodeFaultError(f"{path} is absent or stale; {PREPARE}")
+    controls = [n for n in inventory.control_nodes.get(family, []) if root.node(n.path) == n]
+    return inventory.providers[family].driver_files(root, devices, controls)
+
+
+def by_family(devices: list[Device]) -> dict[str, list[Device]]:
+    families: dict[str, list[Device]] = {}
+    for device in devices:
+        families.setdefault(device.family, []).append(device)
+    return families

@@ -1,0 +1,101 @@
+"""`cgdev oci`: carries a job's lease into a container's bundle."""
+
+from __future__ import annotations
+
+import os
+
+from cgdev import environment, node, policy
+from cgdev.containers import bundle, needs, spec
+from cgdev.devices import Device
+from cgdev.errors import BadInputError, NodeFaultError
+from cgdev.inventory import Inventory
+from cgdev.ledger import Lease
+from cgdev.site import Site
+
+RUNTIMES = ("runc", "crun", "runsc")
+
+
+def edit(site: Site, job: str, directory: str, runtime: str, token: str | None = None) -> None:
+    """It takes no lock and changes no lease, so the job's own user can run it."""
+    site.insist_on_this_machine("edit a bundle")
+    if runtime not in RUNTIMES:
+        raise BadInputError(f"unknown runtime {runtime!r}; cgdev knows {', '.join(RUNTIMES)}")
+    lease = node.live_lease(site.ledger(), job, token)
+    inventory = site.scan(remember=False)
+    if any(device.kind in inventory.skipped for device in lease.devices):
+        inventory = site.scan(thorough=True, remember=False)
+    edits = _edits(site, inventory, lease, runtime)
+    bundle.edit(directory, lambda document: spec.apply(document, edits))
+
+
+def _held(site: Site, inventory: Inventory, lease: Lease) -> list[Device]:
+    """The job's devices as they are now, if they are still those that it was given."""
+    now = {device.id: device for device in site.ledger().annotate(inventory.devices)}
+    for leased in lease.devices:
+        device = now.get(leased.id)
+        if device is None or not device.working:
+            reason = f"{device.state}: {device.reason}" if device else "gone"
+            raise NodeFaultError(f"{leased.name} of job {lease.job} is {reason}")
+        if device.nodes != leased.nodes:
+            raise NodeFaultError(f"{leased.name} has other nodes than job {lease.job} was given")
+    return [now[leased.id] for leased in lease.devices]
+
+
+def _edits(site: Site, inventory: Inventory, lease: Lease, runtime: str) -> spec.Edits:
+    root, held = inventory.root, _held(site, inventory, lease)
+    assert root is not None
+    shared = [d for d in inventory.devices if lease.rdma and d.working and not d.exclusive]
+    families = needs.by_family(held + shared)
+    for family, (first, *_) in families.items():
+        supported = inventory.providers[family].runtimes
+        if runtime not in supported:
+            raise BadInputError(
+                f"{runtime} cannot run {first.name} ({first.model}): "
+                f"the {family} devices work with {' and '.join(supported)}"
+            )
+
+    nodes = {n.path: n for device in held + shared for n in needs.own_nodes(inventory, device)}
+    mounts, libraries, variables = {}, [], {}
+    for devices in families.values():
+        files = needs.of_family(inventory, devices)
+        nodes.update(files.nodes)
+        mounts.update({path: root.path(source) for path, source in files.mounts.items()})
+        libraries += files.libraries
+        variables.update(files.variables)
+    # The container's own rules confine it, in audit mode too, and so number its devices.
+    config = site.config.replace(mode="enforce", policy="accelerators")
+    env = environment.for_job(inventory, held, config, lease.rdma)
+    allowed = policy.whitelist(inventory, held, config)
+    names: dict[tuple[int, int | None], str]
+    names = {(n.major, n.minor): d.name for d in inventory.devices for n in d.nodes}
+
+    def foreign(major: int, minor: int | None) -> str | None:
+        if major not in inventory.withheld or allowed.access("c", major, minor):
+            return None
+        return names.get((major, minor), f"the nodes {major}:{'*' if minor is None else minor}")
+
+    def foreign_at(path: str) -> str | None:
+        number = _device_at(path)
+        return None if number is None else foreign(os.major(number), os.minor(number))
+
+    return spec.Edits(
+        nodes=nodes,
+        mounts=mounts,
+        libraries=list(dict.fromkeys(libraries)),
+        env=env.replace(forced={**variables, **env.forced}),
+        lease={
+            "schema": 1,
+            "job": lease.job,
+            "user": lease.user,
+            "devices": [{"name": d.name, "pci": d.pci, "uuid": d.uuid} for d in held],
+        },
+        foreign=foreign,
+        foreign_at=foreign_at,
+    )
+
+
+def _device_at(path: str) -> int | None:
+    from cgdev._linux import lib
+
+    number = lib.cgdev_char_device(os.fsencode(path)) if path.startswith("/") else -1
+    return None if number < 0 else int(number)
