@@ -12,7 +12,6 @@ A job's start is the prologue and then the job starter, whose CPU time includes 
 from __future__ import annotations
 
 import compileall
-import itertools
 import json
 import os
 import statistics
@@ -24,11 +23,10 @@ import venv
 from pathlib import Path
 
 import cffi
+from rig import gpu_node, options, scratch_cgroups
 
 import cgdev
 from cgdev import processes
-from cgdev.cgroups import mounts, tree
-from cgdev.demo.machine import Machine
 
 ROUNDS = 41
 BASE = {"PATH": "/bin:/usr/bin", "LANG": "C.UTF-8"}
@@ -83,25 +81,16 @@ def one_job(python: str, home: Path, job: str) -> dict[str, tuple[float, float]]
 
 def measure(python: str, home: Path, parent: str, config: bool) -> dict[str, list[float]]:
     """Each step's median on the clock and in CPU time."""
-    machine = Machine(home / "sysroot")
-    for minor in range(8):
-        machine.nvidia_gpu(f"0000:{0x18 + 0x10 * minor:02x}:00.0", minor, numa=minor // 4)
+    keywords = gpu_node(home, parent, 8, "[torque]\nmax_npus = 4\n" * config)
     (home / "aux").mkdir()
     (home / "mom_priv/jobs").mkdir(parents=True)
     (home / "mom_priv/mom.lock").write_text(f"{os.getpid()}\n")
     (home / "mom_priv/config").write_text(f"$job_starter {home}/mom_priv/cgdev-starter\n")
-    node = cgdev.Node(sysroot=machine.root, state_dir=home / "state", cgroup_parent=parent)
+    node = cgdev.Node(**keywords)
     for other in range(3):
         node.grant(f"other{other}", devices=[f"gpu{2 * other}", f"gpu{2 * other + 1}"])
-    options = [
-        f"--sysroot={machine.root}",
-        f"--state-dir={home}/state",
-        f"--cgroup-parent={parent}",
-    ]
-    if config:
-        (home / "cgdev.toml").write_text("[torque]\nmax_npus = 4\n")
-        options.append(f"--config={home}/cgdev.toml")
-    setup = [python, "-I", "-m", "cgdev", *options, "setup", "torque", f"--install={home}/mom_priv"]
+    setup = [python, "-I", "-m", "cgdev", *options(keywords), "setup", "torque"]
+    setup.append(f"--install={home}/mom_priv")
     subprocess.run(setup, check=True, stdout=subprocess.DEVNULL)
     with subprocess.Popen([home / "mom_priv/cgdev-service"]) as service:
         try:
@@ -128,16 +117,10 @@ def cpu_with_children(pid: int) -> float:
 
 def main() -> None:
     print("cgroup  config  step                  clock  ratio       CPU  ratio")
-    hierarchies = {hierarchy.version: hierarchy for hierarchy in mounts._mounted()}
     with tempfile.TemporaryDirectory(prefix="cgdev-benchmark-") as scratch:
         python = clean_python(Path(scratch, "venv"))
-        for version, config in itertools.product(sorted(hierarchies), (False, True)):
-            parent = f"{hierarchies[version].cgroup_of(os.getpid())}/{Path(scratch).name}"
-            os.mkdir(parent)
-            try:
-                medians = measure(python, Path(scratch, f"v{version}-{config}"), parent, config)
-            finally:
-                tree.destroy(parent, time.monotonic() + 10)
+        for (version, config), home, parent in scratch_cgroups((False, True)):
+            medians = measure(python, home, parent, config)
             bare = medians["python -I -c pass"]
             for step, figures in medians.items():
                 cells = [f"{ms:6.1f} ms  {ms / base:5.2f}" for ms, base in zip(figures, bare)]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from cgdev.schedulers import journal
+from cgdev import journal
 
 pytest.register_assert_rewrite("support")
 

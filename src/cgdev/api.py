@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from cgdev import node
+from cgdev import node, processes
 from cgdev.devices import Device, Health, Request
 from cgdev.errors import BadInputError
 from cgdev.findings import Finding
@@ -284,13 +284,8 @@ def _selectors(devices: str | Iterable[str]) -> tuple[str, ...]:
 
 def _uid(user: str | None) -> int | None:
     """A lease's user is a label, and need not have an account on this node."""
-    import pwd
-
     if user is None:
         return None
     if not (isinstance(user, str) and user and user.isprintable()):
         raise BadInputError(f"the user name {user!r} is empty or has a control character")
-    try:
-        return int(user) if user.isdecimal() else pwd.getpwnam(user).pw_uid
-    except KeyError:
-        return None
+    return int(user) if user.isdecimal() else processes.uid_of(user)

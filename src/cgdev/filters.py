@@ -38,7 +38,7 @@ def _is_open_and_in_use(path: str) -> bool:
     """Someone has reset the list. To close it again would refuse /dev/null for a moment."""
     from cgdev.cgroups import v1
 
-    return v1.read(path) is None and bool(tree.members(path) or tree.subtree(path)[1:])
+    return v1.read(path) is None and bool(tree.members(path) or tree.children(path))
 
 
 def whitelist_of(lease: Lease) -> Whitelist:

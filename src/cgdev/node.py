@@ -79,7 +79,7 @@ def plan(site: Site, job: str, request: Request, terms: Terms) -> Lease:
     """The lease that `grant` would give now. It changes nothing and needs no root."""
     inventory = _inventory_for(site, job, request, None, remember=False)
     if site.cgroup_parent:
-        _hierarchy(site.cgroup_parent)
+        mounts.for_jobs(site.cgroup_parent)
     ledger = site.ledger()
     ledger.leases = {j: old for j, old in ledger.leases.items() if not reaping.is_finished(old)}
     return _draft(site, inventory, ledger, job, request, terms)
@@ -93,7 +93,7 @@ def grant(
     site.insist_on_control("grant devices")
     inventory = _inventory_for(site, job, request, inventory, remember=True)
     # Even with no process to move yet, a lease that cannot be enforced is not given.
-    hierarchy = _hierarchy(site.cgroup_parent)
+    hierarchy = mounts.for_jobs(site.cgroup_parent)
     process = None if terms.pid is None else _movable(terms.pid)
     reaping.sweep(site)
     with site.lock():
@@ -141,7 +141,7 @@ def join(site: Site, job: str, pid: int, token: str | None = None) -> Lease:
             lease = ledger.leases[job] = refreshed(site.config, inventory, ledger, lease)
             update_guard(site, inventory, ledger)
         parent = site.cgroup_parent or lease.cgroup_parent
-        confinement.enter(ledger, lease, _hierarchy(parent), parent, process, saved=True)
+        confinement.enter(ledger, lease, mounts.for_jobs(parent), parent, process, saved=True)
     return lease
 
 
@@ -331,10 +331,6 @@ def _shareable(ledger: Ledger, named: list[Device], scheduler: str | None) -> fr
         for identity, leases in ledger.owners(named if scheduler else []).items()
         if leases and all(lease.scheduler == scheduler and not lease.ending for lease in leases)
     )
-
-
-def _hierarchy(parent: str | None) -> mounts.Hierarchy:
-    return mounts.containing(os.path.realpath(parent)) if parent else mounts.default()
 
 
 def _movable(pid: int, moved: bool = True) -> Process:

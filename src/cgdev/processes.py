@@ -73,6 +73,24 @@ def owner(pid: int) -> int | None:
         return None
 
 
+def uids(pid: int) -> set[int]:
+    """Real, effective, saved and for files. A daemon that has only borrowed a uid has several."""
+    try:
+        # The kernel escapes a newline in the process's name, so no user can forge this line.
+        return set(map(int, read_bytes(f"/proc/{pid}/status").partition(b"\nUid:")[2].split()[:4]))
+    except GONE:
+        return set()
+
+
+def uid_of(user: str) -> int | None:
+    import pwd
+
+    try:
+        return pwd.getpwnam(user).pw_uid
+    except (KeyError, ValueError):
+        return None
+
+
 def every_pid() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdecimal()]
 
@@ -83,15 +101,8 @@ def _pid_namespace() -> int:
 
 def service_uids(users: Iterable[str]) -> set[int]:
     """The uids of the accounts that the site names. One file serves nodes that lack some."""
-    import pwd
-
-    uids = set()
-    for user in users:
-        try:
-            uids.add(int(user) if user.isdecimal() else pwd.getpwnam(user).pw_uid)
-        except KeyError:
-            continue
-    return uids
+    found = (int(user) if user.isdecimal() else uid_of(user) for user in users)
+    return {uid for uid in found if uid is not None}
 
 
 def open_devices(

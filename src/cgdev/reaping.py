@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import time
 
-from cgdev import filters, holders, processes
+from cgdev import filters, holders, journal, processes
 from cgdev.cgroups import tree
 from cgdev.errors import BadInputError, BusyError, NodeFaultError, cause_with_path
 from cgdev.ledger import JobCgroup, Lease, Ledger, name_pids
@@ -88,9 +88,6 @@ def is_finished(lease: Lease) -> bool:
         return False
 
 
-exists = JobCgroup.exists
-
-
 def narrow_guard(ledger: Ledger) -> None:
     """Under the lock, after a lease has ended. Holders are looked for only once this is done."""
     if ledger.guard:
@@ -131,9 +128,10 @@ def _close(site: Site, due: list[Lease], seen: holders.Sighting) -> tuple[list[L
         if holders.mark(ledger, seen) or closed or left:
             ledger.save()
     for lease in closed:
+        if lease.scheduler:
+            journal.released(lease)
         if lease.refusals:
             from cgdev import refusals
-            from cgdev.schedulers import journal
 
             journal.refusals(lease, refusals.named(site, lease.refusals))
     return closed, left

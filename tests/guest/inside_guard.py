@@ -107,6 +107,20 @@ def test_logins_through_sshd_before_and_after_a_daemon_reload(node, bench):
     assert problems(node) == []
 
 
+def test_on_v1_a_daemons_unit_must_delegate(node):
+    mom_priv = Path("/run/torque/mom_priv")
+    mom_priv.mkdir(parents=True)
+    shutil.copy("/bin/sleep", "/run/torque/pbs_mom")
+    assert main(["setup", "torque", "--install", str(mom_priv)]) == 0
+    unit = f"[Service]\nWorkingDirectory={mom_priv}\nExecStart=/run/torque/pbs_mom 900\nType=exec\n"
+    said = []
+    for name, more in (("plain", ""), ("delegating", "Delegate=yes")):
+        systemd.start(name, unit + more)
+        said.append(any("does not delegate" in finding.message for finding in node.check()))
+        systemd.systemctl("stop", name)
+    assert said == [guest.version_inside() == 1, False]
+
+
 def test_a_lost_guard_is_a_fault_and_comes_back_at_boot_before_the_scheduler(node, bench):
     alice = user(bench, ALICE)
     node.guard(True)

@@ -289,6 +289,28 @@ def test_without_slurms_own_constraint(rig):
     slurm.settle()
 
 
+def test_check_is_content_and_a_faulty_device_drains_the_node_until_it_recovers(slurm):
+    bench = slurm.bench
+    slurm.sbatch("-w n1 --gres=gpu:1", "srun probe running", "hold all")
+    slurm.seen("running")
+    assert bench.cgdev("check", timeout=300).stdout.startswith("ok: ")
+    bench.configure('[reset]\ndrain = "slurm"\nnode_name = "n2"\n')
+
+    def after(fatal_errors, *update):
+        counts = f"TOTAL_ERR_FATAL {fatal_errors}"
+        bench.machine.write("sys/bus/pci/devices/0000:d8:00.0/aer_dev_fatal", counts)
+        if update:
+            slurm.ask("scontrol", "update", "nodename=n2", *update)
+        assert "fault" not in [finding.severity for finding in bench.node.tend()]
+        return slurm.ask("sinfo", "-hN", "-n", "n2", "-o", "%T %E")
+
+    assert after(1) == "drained cgdev: gpu4 pre-isolated"
+    assert after(0) == "idle none"
+    assert after(1, "state=drain", "reason=BIOS update") == after(0) == "drained BIOS update"
+    slurm.ask("scontrol", "update", "nodename=n2", "state=undrain")
+    bench.configure("")
+
+
 def test_shards_share_a_gpu_under_the_scripts_and_under_the_plugin(rig):
     node = f"GresTypes=gpu,shard,npu\nNodeName=n1 {HOST} CPUs=8 Gres=gpu:1,shard:3,npu:3"
     gres = "Name=gpu File=/dev/nvidia3\nName=shard Count=3\nName=npu File=/dev/davinci[2,0,1]\n"

@@ -275,6 +275,6 @@ def loaded_programs():
             descriptor = bpf.open_program(program)
         except FileNotFoundError:
             continue
-        names.append(bpf.describe(descriptor)[1])
+        names.append(bpf.describe(descriptor).name)
         os.close(descriptor)
     return names

@@ -1,9 +1,14 @@
+"""The guard, containers and real drivers, under systemd in one guest for each cgroup version."""
+
+import shutil
+
 import pytest
 
 from support import guest
 
+PROGRAMS = ("systemctl", "sshd", "ssh", "runc", "podman")
 HARDWARE = [
-    *("-device", "virtio-gpu-pci") * 2,
+    *("-device", "virtio-gpu-pci") * 3,
     *("-blockdev", "driver=null-co,node-name=disk,size=1048576"),
     *("-device", "nvme,drive=disk,serial=0"),
 ]
@@ -11,12 +16,24 @@ OWNERS = "tests/kernel/test_other_owners.py::"
 ALSO_ON_V2 = [
     f"{OWNERS}test_an_ancestors_override_filter_is_not_hidden",
     f"{OWNERS}test_case_8_a_small_memlock_limit_stops_no_job_and_is_not_passed_on_raised",
-    "tests/guest/inside_systemd.py",
+    "tests/diagnose/test_refusals.py::test_refused_opens_are_counted_by_device_on_v2_alone[v2]",
 ]
 
 
-@pytest.mark.guest
-def test_on_debians_kernel_with_one_cgroup_version(version):
+def inside(version):
+    # The guard's first test needs a machine on which cgroup2 has never been mounted.
+    files = [f"tests/guest/inside_{name}.py" for name in ("guard", "containers", "node")]
     agreement = f"tests/kernel/test_agreement.py::test_after_each_update_of_one_cgroup[v{version}]"
-    tests = ["tests/guest/inside_node.py", agreement, *ALSO_ON_V2 * (version == 2)]
-    assert " passed" in guest.run_tests(version, *tests, qemu=HARDWARE)
+    return [*files, agreement, *ALSO_ON_V2 * (version == 2)]
+
+
+@pytest.fixture(scope="module")
+def runs(request):
+    if not all(map(shutil.which, PROGRAMS)):
+        pytest.skip("needs systemd, openssh-server, openssh-client, runc and podman")
+    yield from guest.side_by_side(request, inside, HARDWARE, booted=True)
+
+
+@pytest.mark.guest
+def test_on_debians_kernel_with_one_cgroup_version(runs, version):
+    assert " passed" in runs[version].result()

@@ -1,7 +1,6 @@
 """Debian's Slurm in two guests, one for each cgroup version. The tests are in inside_slurm.py."""
 
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -11,8 +10,6 @@ from support import guest
 PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch", "cc", "setpriv")
 # The tests share a cluster, so after one failure the rest would only wait in vain.
 INSIDE = ("--exitfirst", "tests/guest/inside_slurm.py")
-# Side by side, each guest has one core. A second emulated CPU would only spin for the first.
-ONE_CPU = ("-smp", "1")
 
 
 @pytest.fixture(scope="module")
@@ -21,12 +18,7 @@ def runs(request):
     missing = [program for program in PROGRAMS if not shutil.which(program)]
     if missing or not Path("/usr/include/slurm/spank.h").exists():
         pytest.skip("needs munge, slurmctld, slurmd, slurm-client, libslurm-dev and a C compiler")
-    selected = [item for item in request.session.items if item.path == request.path]
-    with ThreadPoolExecutor() as pool:
-        yield {
-            version: pool.submit(guest.run_tests, version, *INSIDE, seconds=3600, qemu=ONE_CPU)
-            for version in (item.callspec.params["version"] for item in selected)
-        }
+    yield from guest.side_by_side(request, lambda version: INSIDE)
 
 
 @pytest.mark.guest

@@ -113,6 +113,8 @@ def test_a_jobs_life_through_the_commands(kernel):
         "state": "leased",
         "reason": None,
         "jobs": [job],
+        "users": ["alice"],
+        "job_indexes": [0],
         "nodes": [{"path": "/dev/nvidia2", "major": 195, "minor": 2}],
         "vendor_index": 0,
         "details": {},
@@ -151,7 +153,8 @@ def test_case_4_list_and_a_grant_see_one_inventory(kernel):
     listed = kernel.json("list")["devices"]
     names = ",".join(device["name"] for device in listed)
     granted = kernel.json("grant", "j", "--device", names)["devices"]
-    assert granted == [{**device, "state": "leased", "jobs": ["j"]} for device in listed]
+    leased = {"state": "leased", "jobs": ["j"], "users": [None]}
+    assert granted == [{**d, **leased, "job_indexes": [d["vendor_index"]]} for d in listed]
 
 
 def test_case_4_a_gpu_job_is_refused_where_no_gpu_is_found(kernel):

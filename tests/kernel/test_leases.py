@@ -295,3 +295,18 @@ def test_a_broken_config_file_stops_no_release(kernel):
     kernel.configure("polcy = 1")
     run(kernel.command("release", "a"))
     assert scratch.children(kernel.parent) == []
+
+
+def test_cgroups_nested_deeper_than_a_path_can_be_long_stop_no_release(kernel):
+    job = kernel.start("j", gpus=1)
+    here = os.open(job.job.cgroup, os.O_RDONLY)
+    for _ in range(20):
+        os.mkdir("n" * 250, dir_fd=here)
+        os.mkdir("sibling", dir_fd=here)
+        here, above = os.open("n" * 250, os.O_RDONLY, dir_fd=here), here
+        os.close(above)
+    Path(f"/proc/self/fd/{here}/cgroup.procs").write_text(str(job.pid))
+    os.close(here)
+    assert [finding.cause for finding in kernel.node.check()] == ["healthy"]
+    job.job.release()
+    assert (job.process.wait(), scratch.children(kernel.parent)) == (-9, [])

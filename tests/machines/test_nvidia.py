@@ -106,7 +106,7 @@ def test_nvml_names_mig_instances(bench):
 
 @pytest.mark.parametrize("start", ["raise NVMLError_LibraryNotFound", "import os; os.abort()"])
 def test_without_a_working_nvml_only_names_are_lost(bench, start):
-    rows = bench.cgdev("list", **with_nvml(bench, start)).stdout.splitlines()[1:3]
+    rows = bench.cgdev("list", **with_nvml(bench, start)).stdout.splitlines()[2:4]
     assert [row.split()[0] for row in rows] == ["gpu0.1", "gpu0.2"]
     assert all("free" in row and row.endswith("HBM3 MIG") for row in rows)
 

@@ -33,7 +33,7 @@ def host(make_host, cgroup, version):
 @pytest.fixture
 def usual_cgroup():
     """A scratch cgroup of the version that cgdev picks here, for what does not depend on that."""
-    version = mounts.default().version
+    version = mounts.for_jobs(None).version
     with scratch_cgroup(version) as path:
         yield path, version
 

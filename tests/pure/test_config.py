@@ -24,6 +24,8 @@ def test_case_3_every_example_in_the_docs_loads_and_sets_something(example):
 def test_every_key_is_documented():
     text = (ROOT / "docs/configuration.md").read_text()
     assert [key for key in [*config.KEYS, *config.FAMILY_KEYS] if f"`{key}" not in text] == []
+    text = (ROOT / "docs/containers.md").read_text()
+    assert [key for key in config.ADAPTER_KEYS if f"`{key}`" not in text] == []
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -65,8 +66,11 @@ def version_inside():
     return int(MARKER.read_text())
 
 
-def run_tests(version, *selection, seconds=900, qemu=()):
-    """Run pytest in a guest. Files for that are called inside_*.py, so the host passes them by."""
+def run_tests(version, *selection, seconds=900, qemu=(), booted=False):
+    """Run pytest in a guest. Files for that are called inside_*.py, so the host passes them by.
+
+    With `booted`, the real systemd is pid 1 and the tests are a service.
+    """
     if os.geteuid() != 0 or platform.machine() != "x86_64":
         pytest.skip("the guest needs root on x86-64")
     missing = [tool for tool in TOOLS if not shutil.which(tool)]
@@ -76,9 +80,25 @@ def run_tests(version, *selection, seconds=900, qemu=()):
     compileall.compile_dir(TESTS.parent / "src", quiet=2)
     command = ["env", "CGDEV_NO_SKIPS=1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1", sys.executable]
     command += ["-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short", *selection]
+    if booted:
+        from support import systemd
+
+        command = systemd.booting(version, command, TESTS.parent)
     status, output = run(version, command, seconds, qemu)
     assert status == 0, output
     return output
+
+
+def side_by_side(request, tests, qemu=(), **settings):
+    """For a module's fixture: start a guest for each selected version, with `tests(version)`."""
+    selected = [item for item in request.session.items if item.path == request.path]
+    # Each guest has one core. A second emulated CPU would only spin for the first.
+    settings.update(qemu=("-smp", "1", *qemu), seconds=3600)
+    with ThreadPoolExecutor() as pool:
+        yield {
+            version: pool.submit(run_tests, version, *tests(version), **settings)
+            for version in (item.callspec.params["version"] for item in selected)
+        }
 
 
 def run(version, command, seconds=900, qemu=()):

@@ -62,7 +62,7 @@ class Mom:
     def install(self):
         self.bench.cgdev("setup", "torque", "--install", self.priv)
         (self.priv / "config").write_text(f"$job_starter {self.starter}\n")
-        redirect = f'import cgdev.schedulers.journal as j; j.SOCKET = "{self.home}/log"'
+        redirect = f'import cgdev.journal as j; j.SOCKET = "{self.home}/log"'
         self.patch(redirect, names=(*SCRIPTS, "cgdev-service"))
         self.edit("pause=3", "pause=0")
         self.edit("timeout 2 logger", f"timeout 2 logger -u {self.home}/log")

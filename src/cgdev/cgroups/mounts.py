@@ -40,8 +40,10 @@ def is_within(path: str, ancestor: str) -> bool:
     return f"{path}/".startswith(f"{ancestor.rstrip('/')}/")
 
 
-def default() -> Hierarchy:
-    """A hybrid host uses v1, where its devices controller is."""
+def for_jobs(parent: str | None) -> Hierarchy:
+    """That of `parent`, if there is one. Else a hybrid host uses v1, which has the controller."""
+    if parent:
+        return containing(os.path.realpath(parent))
     found = mounted()
     if not found:
         raise NodeFaultError(
@@ -70,7 +72,8 @@ def unified_root() -> str | None:
 
 
 def mounted() -> list[Hierarchy]:
-    found = []
+    # Of two mounts on one point, the later covers the earlier.
+    found = {}
     for line in read_text("/proc/self/mountinfo").split("\n"):
         if " - cgroup" not in line:
             continue
@@ -83,8 +86,8 @@ def mounted() -> list[Hierarchy]:
                 device=os.makedev(*map(int, mount[2].split(":"))),
             )
             if _is_visible(hierarchy):
-                found.append(hierarchy)
-    return found
+                found[hierarchy.mount_point] = hierarchy
+    return list(found.values())
 
 
 def _is_visible(hierarchy: Hierarchy) -> bool:

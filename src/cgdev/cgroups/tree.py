@@ -9,6 +9,10 @@ import time
 from cgdev.errors import NodeFaultError, cause
 from cgdev.files import read_bytes
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
 # A cgroup that is removed while one of its files is open gives ENODEV.
 VANISHED = (errno.ENOENT, errno.ENODEV)
 PIDFDS_AT_ONCE = 200
@@ -50,25 +54,61 @@ def enter(path: str, pid: int) -> None:
         raise NodeFaultError(f"cannot move pid {pid} into {path}: {cause(error)}") from None
 
 
-def subtree(path: str) -> list[str]:
-    """The cgroup and those below it, parents first. Empty if it is gone."""
-    found, pending = [], [path]
-    while pending:
-        directory = pending.pop()
-        try:
-            with os.scandir(directory) as entries:
-                pending += [entry.path for entry in entries if entry.is_dir()]
-            found.append(directory)
-        except OSError as error:
-            if error.errno not in VANISHED:
-                raise
-    return found
+def walk(path: str, upwards: bool = False) -> Iterator[str]:
+    """The cgroup and those below it, parents first or else last. Nothing if it is gone.
+
+    A scheduler gives cgroups to users, who can nest them deeper than a path can be long. So this
+    goes by one descriptor, and what it gives for such a cgroup is valid only until the next.
+    """
+    here = _opened(path, None)
+    if here is None:
+        return
+    trail: list[tuple[str, list[str]]] = []
+    try:
+        yield from [] if upwards else [path]
+        pending = children(here)
+        while pending or trail:
+            if not pending:
+                above = os.open("..", os.O_RDONLY, dir_fd=here)
+                os.close(here)
+                here, (name, pending) = above, trail.pop()
+                yield from [f"/proc/self/fd/{here}/{name}"] * upwards
+                continue
+            name = pending.pop()
+            if (below := _opened(name, here)) is not None:
+                os.close(here)
+                here = below
+                trail.append((name, pending))
+                yield from [] if upwards else [f"/proc/self/fd/{here}"]
+                pending = children(here)
+        yield from [path] * upwards
+    finally:
+        os.close(here)
+
+
+def _opened(path: str, directory: int | None) -> int | None:
+    try:
+        return os.open(path, os.O_RDONLY | os.O_DIRECTORY, dir_fd=directory)
+    except OSError as error:
+        if error.errno not in VANISHED:
+            raise
+        return None
+
+
+def children(cgroup: str | int) -> list[str]:
+    try:
+        with os.scandir(cgroup) as entries:
+            return [entry.name for entry in entries if entry.is_dir()]
+    except OSError as error:
+        if error.errno not in VANISHED:
+            raise
+        return []
 
 
 def members(path: str) -> list[int]:
     """The processes in a subtree. One in a pid namespace that is out of sight shows as 0."""
     pids: set[int] = set()
-    for directory in subtree(path):
+    for directory in walk(path):
         try:
             pids.update(map(int, read_bytes(f"{directory}/cgroup.procs").split()))
         except OSError as error:
@@ -80,7 +120,7 @@ def members(path: str) -> list[int]:
 
 def remove(path: str) -> bool:
     """Remove a subtree if it is empty. That the kernel agrees is the proof that it is."""
-    for directory in reversed(subtree(path)):
+    for directory in walk(path, upwards=True):
         try:
             os.rmdir(directory)
         except OSError as error:

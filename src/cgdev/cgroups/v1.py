@@ -67,24 +67,18 @@ def apply(path: str, whitelist: Whitelist) -> None:
 
 def narrow(path: str, whitelist: Whitelist, known: Iterable[tuple[int, int]]) -> None:
     """Take away from another owner's list, without resetting it."""
-    lists = {cgroup: read(cgroup) for cgroup in tree.subtree(path)}
-    if path not in lists:
-        raise NodeFaultError(f"cannot confine the cgroup {path}: it is gone")
-    wanted = _spell(whitelist)
-    targets = {
-        cgroup: _intersect(wanted, entries)
-        for cgroup, entries in lists.items()
-        if entries is not None
-    }
+    wanted, own = _spell(whitelist), read(path)
     # Before a wildcard goes, spell out the part of it that stays. Denials reach the cgroups
     # below by themselves, but allowances do not.
-    for cgroup, target in targets.items():
-        _allow(cgroup, _lacking(target, lists[cgroup] or {}))
-    if path in targets:
-        _deny(path, _lacking(lists[path] or {}, targets[path]))
-        _verify(path, targets[path])
-    else:
+    for cgroup in tree.walk(path):
+        if (entries := own if cgroup == path else read(cgroup)) is not None:
+            _allow(cgroup, _lacking(_intersect(wanted, entries), entries))
+    if own is None:
         _deny(path, _complement(whitelist, known))
+    else:
+        target = _intersect(wanted, own)
+        _deny(path, _lacking(own, target))
+        _verify(path, target)
 
 
 def read(path: str) -> Entries | None:

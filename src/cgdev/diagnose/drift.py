@@ -34,7 +34,7 @@ def of_filters(inventory: Inventory, leases: Iterable[Lease]) -> list[Finding]:
                 # A probe in an empty cgroup could keep the scheduler from removing it.
                 elif tree.members(cgroup.path):
                     unreadable[cgroup.path] = lease
-                elif cgroup.made and not tree.subtree(cgroup.path)[1:]:
+                elif cgroup.made and not tree.children(cgroup.path):
                     findings.append(_removed(lease, f"{cgroup.path} allows every device"))
             except (OSError, NodeFaultError) as error:
                 if os.path.exists(cgroup.path) or not os.path.exists(cgroup.mount[0]):

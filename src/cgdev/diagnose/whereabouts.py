@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable
 
 from cgdev import isolation, processes
-from cgdev.cgroups import mounts
+from cgdev.cgroups import mounts, tree
 from cgdev.diagnose.probe import Account
 from cgdev.errors import NodeFaultError
 from cgdev.files import read_bytes
@@ -35,6 +35,9 @@ class Whereabouts:
                     path = os.path.dirname(path)
         except (*processes.GONE, NodeFaultError):
             return None
+        except OSError:
+            # Its cgroup is nested too deeply for /proc to name it.
+            found = [lease for path, lease in self._leases.items() if pid in tree.members(path)]
         # On v1 a process that is exiting shows as being in the root cgroup.
         fields = processes.status(pid)
         if not fields or (int(fields[6]) & EXITING and int(fields[17]) <= 1):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
-from cgdev import node
+from cgdev import journal, node
 from cgdev.devices import RESTART_LEVELS, Device, Health
 from cgdev.errors import BadInputError, BusyError, CgdevError, NodeFaultError
 from cgdev.findings import Finding, fault, ok, some, warning
@@ -13,7 +13,6 @@ from cgdev.health import decision, groups, readings, reset, service
 from cgdev.inventory import Inventory
 from cgdev.ledger import Ledger
 from cgdev.marks import Marks, Reset
-from cgdev.schedulers import journal
 from cgdev.site import Site
 
 # Drains the node for a reason, or for None resumes it. Returns what it did, if anything.

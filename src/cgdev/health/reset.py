@@ -11,7 +11,7 @@ import os
 import time
 from collections.abc import Callable
 
-from cgdev import isolation, node, processes, programs
+from cgdev import isolation, journal, node, processes, programs
 from cgdev.devices import RESTART_LEVELS, Device, Health
 from cgdev.errors import BusyError, CgdevError, cause_with_path
 from cgdev.files import boot_id
@@ -19,7 +19,6 @@ from cgdev.findings import Finding, fault, ok, warning
 from cgdev.health import decision, groups, readings
 from cgdev.inventory import Inventory
 from cgdev.marks import Fault, Marks, Reset
-from cgdev.schedulers import journal
 from cgdev.site import Site
 
 HOOK_SECONDS = {"pre": 10.0, "custom": 300.0, "after": 10.0}

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from typing import TypeVar
 
-from cgdev import placement
+from cgdev import journal, placement
 from cgdev.devices import Device, Health, pci_address
 from cgdev.errors import BadInputError, BusyError, warn
 from cgdev.findings import Finding, warning
 from cgdev.health import readings, reset
 from cgdev.inventory import Inventory
 from cgdev.marks import Marks
-from cgdev.schedulers import journal
 from cgdev.site import Site
 
 LONGEST_REASON = 500

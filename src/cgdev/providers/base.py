@@ -151,9 +151,6 @@ class Provider:
         """Those of its nodes that a program needs, which are what Slurm's gres.conf lists."""
         return device.nodes[:1]
 
-    def gres_files(self, device: Device) -> tuple[DeviceNode, ...]:
-        return self.main_nodes(device)
-
     def huge_page_bytes(self, device: Device) -> int:
         """How much memory in huge pages its host should have for RDMA."""
         return 0

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from cgdev import processes, schedulers
 from cgdev.diagnose import whereabouts
 from cgdev.errors import CgdevError, cause_with_path
-from cgdev.files import read_bytes
+from cgdev.files import read_bytes, read_text
 from cgdev.findings import Finding, warning
 from cgdev.ledger import Ledger
 from cgdev.schedulers.installation import MARK
@@ -50,6 +50,17 @@ def _daemons(names: set[str]) -> Iterator[tuple[str, int]]:
         # A user can give a setuid program any name, but cannot give it root's real uid.
         if fields and account and account.uid == 0 and found.get(int(fields[1])) != name:
             yield name, pid
+
+
+def of_unit(pid: int) -> Iterator[Finding]:
+    """On v1, systemd moves a service's processes back to where it thinks that they belong."""
+    rows = (line.split(":", 2) for line in read_text(f"/proc/{pid}/cgroup").splitlines())
+    places = {controller: name for _, names, name in rows for controller in names.split(",")}
+    unit = os.path.basename(places.get("name=systemd", ""))
+    # A unit that delegates has a cgroup of its own in every hierarchy.
+    if unit.endswith((".service", ".scope")) and unit not in places.get("devices", unit).split("/"):
+        message = f"{unit} does not delegate, so systemd can take jobs out of their cgroups"
+        yield setting(message, "run the daemon from a service that has Delegate=yes")
 
 
 def installed(path: str) -> bytes | None:

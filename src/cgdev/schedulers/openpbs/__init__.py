@@ -16,8 +16,8 @@ from __future__ import annotations
 
 import sys
 
+from cgdev import journal
 from cgdev.errors import BadInputError, CgdevError, cause_with_path, printable
-from cgdev.schedulers import journal
 from cgdev.schedulers.openpbs import host, jobs, protocol
 
 TYPE_CHECKING = False

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from cgdev import reaping
-from cgdev.schedulers import journal
 from cgdev.schedulers.openpbs import protocol, stages
 
 TYPE_CHECKING = False
@@ -35,9 +34,7 @@ def startup(site: Site, call: protocol.Call) -> None:
 
 def periodic(site: Site, call: protocol.Call) -> None:
     known, listed = protocol.known_to_hook(call), set(call.jobs)
-    closed = reaping.sweep(site, lambda lease: known(lease) and lease.job not in listed)
+    reaping.sweep(site, lambda lease: known(lease) and lease.job not in listed)
     with site.lock():
         stages.forget_all_but(site, listed)
-    for lease in closed:
-        journal.released(lease)
     startup(site, call)

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import os
 
-from cgdev import node, processes
+from cgdev import journal, node, processes
 from cgdev.cgroups import mounts, tree
 from cgdev.errors import BadInputError, warn
-from cgdev.files import read_bytes
-from cgdev.schedulers import journal
 from cgdev.schedulers.openpbs import protocol, stages
 from cgdev.schedulers.openpbs.protocol import SCHEDULER, Call
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from cgdev.ledger import Lease
-    from cgdev.reaping import LeaseTest
     from cgdev.site import Site
 
 
@@ -24,7 +21,7 @@ def begin(site: Site, call: Call) -> None:
     if not site.config.audit:
         stages.write(site, call.job, stages.CLOSED)
     # A rerun's earlier end may be lost, or still on its way. It must not find its own lease.
-    _release(site, call.job, _is_ours)
+    node.release(site, call.job, _is_ours)
     _grant(site, call)
 
 
@@ -53,12 +50,12 @@ def attach(site: Site, call: Call) -> None:
     for other in site.ledger().leases.values():
         if other.job != call.job and any(call.pid in tree.members(c.path) for c in other.cgroups):
             raise BadInputError(f"pid {call.pid} is in job {other.job} already")
-    if _uids(call.pid) != {lease.uid}:
+    if not processes.find(call.pid):
+        raise BadInputError(f"no running process has pid {call.pid}")
+    if processes.uids(call.pid) != {lease.uid}:
         raise BadInputError(f"pid {call.pid} does not belong to {lease.user}, the job's owner")
     # The job's cgroup would lie in a directory whose owner can remove it, and put any tree there.
-    parent = site.cgroup_parent
-    hierarchy = mounts.containing(os.path.realpath(parent)) if parent else mounts.default()
-    if os.stat(hierarchy.cgroup_of(call.pid)).st_uid != 0:
+    if os.stat(mounts.for_jobs(site.cgroup_parent).cgroup_of(call.pid)).st_uid != 0:
         raise BadInputError(f"pid {call.pid} is in a cgroup that is not root's")
     node.join(site, call.job, call.pid, lease.token)
 
@@ -73,14 +70,14 @@ def end(site: Site, call: Call) -> None:
             if lease is None or known(lease):
                 stages.write(site, call.job, stages.CLOSED)
     finally:
-        _release(site, call.job, known)
+        node.release(site, call.job, known)
 
 
 def crash(site: Site, call: Call) -> None:
     """The hook's report of a call that died before it could log or undo anything."""
     journal.refused(call.job, call.user, "", call.reason)
     if call.undo:
-        _release(site, call.job, _is_ours)
+        node.release(site, call.job, _is_ours)
 
 
 def _lease(site: Site, call: Call) -> Lease | None:
@@ -114,7 +111,9 @@ def _grant(site: Site, call: Call) -> Lease | None:
     if not (wants or config.policy == "strict" or any(d.exclusive for d in inventory.devices)):
         stages.write(site, call.job, stages.EXEMPT)
         return None
-    terms = node.Terms(call.user, _uid(call.user), scheduler=SCHEDULER)
+    terms = node.Terms(call.user, processes.uid_of(call.user), scheduler=SCHEDULER)
+    if terms.uid is None:
+        raise BadInputError(f"this node has no user {call.user!r}")
     lease = node.grant(site, call.job, wish, terms, inventory)
     if not _is_ours(lease):
         raise BadInputError(f"job {call.job} has a lease that OpenPBS did not ask for")
@@ -123,34 +122,10 @@ def _grant(site: Site, call: Call) -> Lease | None:
         stages.write(site, call.job, stages.LEASED)
     except BaseException:
         # A node that rejects a begin gets neither an abort nor an end.
-        _release(site, call.job, _is_ours)
+        node.release(site, call.job, _is_ours)
         raise
     return lease
 
 
-def _release(site: Site, job: str, only: LeaseTest) -> None:
-    lease = node.release(site, job, only)
-    if lease:
-        journal.released(lease)
-
-
 def _is_ours(lease: Lease) -> bool:
     return lease.scheduler == SCHEDULER
-
-
-def _uid(user: str) -> int:
-    import pwd
-
-    try:
-        return pwd.getpwnam(user).pw_uid
-    except (KeyError, ValueError):
-        raise BadInputError(f"this node has no user {user!r}") from None
-
-
-def _uids(pid: int) -> set[int]:
-    """Real, effective and saved: a daemon that has only borrowed a uid is not that user's."""
-    try:
-        status = read_bytes(f"/proc/{pid}/status")
-    except processes.GONE:
-        raise BadInputError(f"no running process has pid {pid}") from None
-    return set(map(int, status.partition(b"\nUid:")[2].split()[:3]))

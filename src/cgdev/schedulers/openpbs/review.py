@@ -10,7 +10,7 @@ from pathlib import Path
 from cgdev.findings import Finding
 from cgdev.ledger import Ledger
 from cgdev.schedulers.openpbs.setup import EVENTS
-from cgdev.schedulers.review import installed, is_ours, setting
+from cgdev.schedulers.review import installed, is_ours, of_unit, setting
 from cgdev.site import Site
 
 DAEMON = "pbs_mom"
@@ -29,6 +29,7 @@ def findings(site: Site, ledger: Ledger, pid: int) -> Iterator[Finding]:
             "OpenPBS has no hook of cgdev's, so no job is confined", "see cgdev setup openpbs"
         )
         return
+    yield from of_unit(pid)
     name, attributes = script.stem, _attributes(script.with_suffix(".HK"))
     absent = [e for e in EVENTS.split(",") if e not in attributes.get("event", "").split(",")]
     if not _is_enabled(attributes):

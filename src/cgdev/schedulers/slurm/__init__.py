@@ -13,9 +13,9 @@ from __future__ import annotations
 import os
 import re
 
+from cgdev import journal
 from cgdev.errors import BadInputError, CgdevError, cause_with_path, warn
 from cgdev.records import Record
-from cgdev.schedulers import journal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

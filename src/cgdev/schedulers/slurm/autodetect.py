@@ -74,7 +74,7 @@ def _detected(
         raise ValueError(
             f"before {PARTITIONS_LAST}, Slurm sorts partitions in no way that is known"
         )
-    files = inventory.providers[family].gres_files
+    files = inventory.providers[family].main_nodes
     return {tuple(node.path for node in files(device)): device for device in devices}
 
 

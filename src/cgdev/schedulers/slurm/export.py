@@ -26,7 +26,7 @@ def gres_conf(inventory: Inventory) -> str:
     shared, left_out = [], []
     for device in inventory.devices:
         provider = inventory.providers[device.family]
-        if not (device.working and provider.gres_files(device)):
+        if not (device.working and provider.main_nodes(device)):
             why = f"is {device.state}: {device.reason}" if device.reason else "has no device node"
             warn(f"{device.name} is left out, as it {why}")
             left_out.append(f"# {device.name} {printable(why)}".rstrip("\\"))
@@ -59,7 +59,7 @@ def gres_conf(inventory: Inventory) -> str:
 
 def _line(inventory: Inventory, device: Device, sockets: list[tuple[set[int], int]]) -> str:
     provider = inventory.providers[device.family]
-    files = [node.path for node in provider.gres_files(device)]
+    files = [node.path for node in provider.main_nodes(device)]
     key = "File" if len(files) == 1 else "MultipleFiles"
     line = f"Name={provider.prefix} Type={_type(device)} {key}={','.join(files)}"
     cores = _cores(device, sockets)

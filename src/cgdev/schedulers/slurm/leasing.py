@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import time
 
-from cgdev import node, reaping
+from cgdev import journal, node, reaping
 from cgdev.cgroups import mounts
 from cgdev.devices import Request
 from cgdev.errors import BadInputError, BusyError, ConfigError, warn
-from cgdev.schedulers import journal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -47,11 +45,6 @@ class Setting:
         self.gres: NodeGres = gres.NodeGres(self.conf, self.inventory, self.controller.release)
 
 
-def hierarchy(site: Site) -> mounts.Hierarchy:
-    parent = site.cgroup_parent
-    return mounts.containing(os.path.realpath(parent)) if parent else mounts.default()
-
-
 def find(ledger: Ledger, job: Job) -> Lease | None:
     leases = (ledger.leases.get(name) for name in (f"{job.id}@{job.node}", job.id))
     return next((lease for lease in leases if lease and lease.scheduler == SCHEDULER), None)
@@ -70,11 +63,11 @@ def begin(site: Site, job: Job, gpus: str, program: str | None = None) -> None:
     site.insist_on_control("lease devices")
     setting = Setting(site, job, program)
     if program:
-        _insist_on_step_cgroups(setting.conf, hierarchy(site).version)
+        insist_on_step_cgroups(setting.conf, mounts.for_jobs(site.cgroup_parent).version)
     earlier = find(site.ledger(), job)
     if earlier:
         # The job was requeued, and the epilog of its last run never came.
-        _reap(site, lambda lease: lease.job == earlier.job)
+        reaping.sweep(site, lambda lease: lease.job == earlier.job)
 
     others = setting.gres.others()
     # Of a job that asks for GPUs of several types, the variable tells only one type's.
@@ -95,9 +88,9 @@ def begin(site: Site, job: Job, gpus: str, program: str | None = None) -> None:
 def for_step(site: Site, job: Job, program: str, extern: bool) -> Lease:
     """There is none yet if the job is older than the plugin, or its prolog got no answer."""
     lease = find(site.ledger(), job)
-    if lease and extern and _has_lost_its_cgroups(lease):
+    if lease and extern and has_lost_its_cgroups(lease):
         # It is of an earlier run. Under PrologFlags=RunInJob a plugin has no prolog or epilog.
-        _reap(site, lambda now: now == lease)
+        reaping.sweep(site, lambda now: now == lease)
         lease = find(site.ledger(), job)
     if lease:
         return lease
@@ -117,8 +110,6 @@ def end(site: Site, job: Job) -> None:
         _patiently(lambda: node.release(site, lease.job, lambda now: now.token == lease.token))
     except BusyError as error:
         _complain(str(error))  # The node can still run jobs that do not need these devices.
-    else:
-        journal.released(lease)
 
 
 def _grant(site: Site, job: Job, setting: Setting, allocation: Allocation) -> Lease:
@@ -158,34 +149,31 @@ def _reap_forgotten(site: Site, job: Job, setting: Setting, given: set[str]) -> 
             return False
         if exclusive and any(device.id in given for device in lease.devices):
             return True
-        return contained and _has_lost_its_cgroups(lease)
+        return contained and has_lost_its_cgroups(lease)
 
     if any(map(is_over, ledger.leases.values())):
-        _reap(site, is_over)
+        reaping.sweep(site, is_over)
 
 
-def _has_lost_its_cgroups(lease: Lease) -> bool:
-    return bool(lease.cgroups) and not any(map(reaping.exists, lease.cgroups))
+def has_lost_its_cgroups(lease: Lease) -> bool:
+    return bool(lease.cgroups) and not any(cgroup.exists() for cgroup in lease.cgroups)
 
 
-def _reap(site: Site, is_over: Callable[[Lease], bool]) -> None:
-    for lease in reaping.sweep(site, is_over):
-        journal.released(lease)
-
-
-def _insist_on_step_cgroups(conf: Conf, version: int) -> None:
+def insist_on_step_cgroups(conf: Conf, version: int) -> None:
     """Better one drained node with a reason than every job failing on it."""
     if not conf.has("proctracktype", "cgroup", default="cgroup"):
         raise ConfigError("the plugin needs ProctrackType=proctrack/cgroup in slurm.conf")
-    if version == 2:
-        return
-    settings = {k: v.lower() for line in conf.beside("cgroup.conf") for k, v in line.values.items()}
-    constrained = settings.get("constraindevices") in ("yes", "true", "up", "1")
-    if not (constrained and conf.has("taskplugin", "cgroup")):
+    if version == 1 and not constrains_devices(conf):
         raise ConfigError(
             "on cgroup v1 the plugin needs TaskPlugin=task/cgroup in slurm.conf "
             "and ConstrainDevices=yes in cgroup.conf"
         )
+
+
+def constrains_devices(conf: Conf) -> bool:
+    settings = {k: v.lower() for line in conf.beside("cgroup.conf") for k, v in line.values.items()}
+    is_set = settings.get("constraindevices") in ("yes", "true", "up", "1")
+    return is_set and conf.has("taskplugin", "cgroup")
 
 
 def _patiently(action: Callable[[], T]) -> T:

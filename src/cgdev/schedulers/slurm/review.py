@@ -6,6 +6,7 @@ import glob
 import os
 from collections.abc import Iterator
 
+from cgdev.cgroups import mounts
 from cgdev.diagnose import whereabouts
 from cgdev.errors import ConfigError
 from cgdev.files import read_bytes, read_text
@@ -40,8 +41,9 @@ def findings(site: Site, ledger: Ledger, pid: int) -> Iterator[Finding]:
         message = "only Slurm can confine a job without the plugin, and it is not set to"
         yield setting(message, "set TaskPlugin=task/cgroup and ConstrainDevices=yes")
 
-    for lease in ledger.leases.values():
-        if lease.scheduler == leasing.SCHEDULER and leasing.has_lost_its_cgroups(conf, lease):
+    # With this flag a job has its extern step's cgroup from start to end.
+    for lease in ledger.leases.values() if conf.has("prologflags", "contain") else ():
+        if lease.scheduler == leasing.SCHEDULER and leasing.has_lost_its_cgroups(lease):
             message = f"Slurm has ended job {lease.job}, but its lease is still there"
             yield warning("lease-without-job", message, "run cgdev check --repair", job=lease.job)
 
@@ -51,7 +53,7 @@ def _of_plugin(site: Site, conf: Conf, is_required: bool) -> Iterator[Finding]:
         message = "cgdev's plugin is optional, so a job that it cannot confine runs all the same"
         yield setting(message, "make it required in plugstack.conf")
     try:
-        leasing.insist_on_step_cgroups(conf, leasing.hierarchy(site).version)
+        leasing.insist_on_step_cgroups(conf, mounts.for_jobs(site.cgroup_parent).version)
     except ConfigError as error:
         yield setting(str(error), "set that, and restart slurmd")
     modules = _pam_modules(SSHD)

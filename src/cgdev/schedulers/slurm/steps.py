@@ -48,7 +48,7 @@ def begin(site: Site, job: Job, program: str, kind: str, stepd: int, rdma: bool)
 def _cgroup_of(site: Site, stepd: int) -> str:
     """slurmstepd is in its step's cgroup on v1, and in a child of that on v2."""
     try:
-        own = leasing.hierarchy(site).cgroup_of(stepd)
+        own = mounts.for_jobs(site.cgroup_parent).cgroup_of(stepd)
     except processes.GONE:
         raise NodeFaultError(f"slurmstepd, pid {stepd}, has exited") from None
     for path in (own, os.path.dirname(own)):

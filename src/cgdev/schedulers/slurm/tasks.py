@@ -10,8 +10,8 @@ import json
 import os
 import sys
 
-from cgdev import environment
-from cgdev.config import Config, SiteFamily
+from cgdev import environment, providers
+from cgdev.config import Config, SiteAdapter, SiteFamily
 from cgdev.devices import Device, DeviceNode
 from cgdev.errors import BadInputError, cause
 
@@ -21,19 +21,6 @@ if TYPE_CHECKING:
 
 # The verdicts and the two variables fit many times over.
 LONGEST_REPORT = 1 << 16
-
-
-class Sight:
-    """The part of the inventory that one task can open, each family in its vendor's order."""
-
-    def __init__(self, config: Config, devices: list[Device]) -> None:
-        from cgdev import providers
-
-        self.providers = {provider.family: provider for provider in providers.for_config(config)}
-        self.devices = devices
-
-    def working(self, family: str) -> list[Device]:
-        return [device for device in self.devices if device.family == family]
 
 
 def question(
@@ -52,7 +39,8 @@ def answer(asked: str) -> None:
     try:
         facts = json.loads(asked)
         families = tuple(SiteFamily(**family) for family in facts["config"]["family"])
-        config = Config(**{**facts["config"], "family": families})
+        adapted = tuple(SiteAdapter(**adapter) for adapter in facts["config"]["adapter"])
+        config = Config(**{**facts["config"], "family": families, "adapter": adapted})
         devices = [
             Device(**{**kept, "nodes": tuple(DeviceNode(**node) for node in kept["nodes"])})
             for kept in facts["devices"]
@@ -65,7 +53,8 @@ def answer(asked: str) -> None:
         raise BadInputError(f"the task tried {len(verdicts)} device nodes, not {len(owners)}")
     refused = {owner for owner, verdict in zip(owners, verdicts) if verdict != "y"}
 
-    sight = Sight(config, [device for device in devices if device.id not in refused])
+    by_family = {provider.family: provider for provider in providers.for_config(config)}
+    sight = environment.Sight(by_family, [device for device in devices if device.id not in refused])
     held = _bound([device for device in sight.devices if device.exclusive], indexes, bound)
     variables = environment.for_job(sight, held, config, rdma)
     selection = environment.device_selection(sight, held, confined=False)

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import os
 
-from cgdev import environment, node, processes
+from cgdev import environment, journal, node, processes
+from cgdev.cgroups import mounts
 from cgdev.errors import BadInputError, NodeFaultError, cause_with_path, printable
 from cgdev.records import Record
-from cgdev.schedulers import journal
 from cgdev.schedulers.torque import assignment, mom, refusals, scripts
 
 TYPE_CHECKING = False
@@ -75,7 +75,7 @@ def _admit(site: Site, lease: Lease, caller: Caller, rdma: bool) -> environment.
         raise BadInputError(f"job {job} cannot run on {os.uname().nodename}: {refusal.reason}")
 
     _insist_on_owner(caller)
-    here = mom.hierarchy(site.cgroup_parent).cgroup_of(caller.pid)
+    here = mounts.for_jobs(site.cgroup_parent).cgroup_of(caller.pid)
     # pbs_mom starts nothing in a user's own cgroups, whose names and number that user chooses.
     if os.stat(here).st_uid != 0:
         raise BadInputError(f"pid {caller.pid} is in a cgroup that is not root's")
@@ -123,7 +123,7 @@ def _own_job_file(mom_priv: str, job: str, caller: Caller) -> mom.JobFile | None
 
 def _insist_on_owner(caller: Caller) -> None:
     """The process that connected may have left its socket to another, and its pid to a stranger."""
-    if mom.uids(caller.pid) != {caller.uid}:
+    if processes.uids(caller.pid) != {caller.uid}:
         raise BadInputError(f"pid {caller.pid} is not a process of uid {caller.uid}")
 
 

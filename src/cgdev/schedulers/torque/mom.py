@@ -74,21 +74,11 @@ def insist_on_starter(mom_priv: str, pid: int) -> None:
         fault = f"is no child of the pbs_mom in {mom_priv}/mom.lock"
     elif int(fields[3]) != pid:
         fault = "leads no session"
-    elif uids(pid) != {0}:
+    elif processes.uids(pid) != {0}:
         fault = "is not root's"
     else:
         return
     raise NodeFaultError(f"the prologue's parent, pid {pid}, {fault}, so it does not start a job")
-
-
-def uids(pid: int) -> set[int]:
-    """A process's real, effective, saved and file system uids. Empty if it has exited."""
-    try:
-        status = read_bytes(f"/proc/{pid}/status")
-    except processes.GONE:
-        return set()
-    # The kernel escapes a newline in the process's name, so no user can forge this line.
-    return set(map(int, status.partition(b"\nUid:")[2].split()[:4]))
 
 
 def job_file(mom_priv: str, job: str) -> JobFile | None:
@@ -146,10 +136,6 @@ def settings(mom_priv: str) -> Settings:
     )
 
 
-def hierarchy(cgroup_parent: str | None) -> mounts.Hierarchy:
-    return mounts.containing(os.path.realpath(cgroup_parent)) if cgroup_parent else mounts.default()
-
-
 def cgroup_around(cgroup: str, job: str) -> str | None:
     """Torque's own cgroup for the job, if `cgroup` is that one or a task's below it."""
     above, found, _ = f"{cgroup}/".partition(f"/torque/{job}/")
@@ -158,6 +144,6 @@ def cgroup_around(cgroup: str, job: str) -> str | None:
 
 def cgroup_on_sister(cgroup_parent: str | None, job: str) -> str | None:
     """Torque's own cgroup for the job, which holds no process yet."""
-    top = os.path.realpath(cgroup_parent) if cgroup_parent else mounts.default().mount_point
+    top = os.path.realpath(cgroup_parent) if cgroup_parent else mounts.for_jobs(None).mount_point
     path = f"{top}/torque/{job}"
     return path if os.path.isdir(path) else None

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from cgdev.findings import Finding, some, warning
 from cgdev.ledger import Ledger
-from cgdev.schedulers.review import installed, is_ours, setting
+from cgdev.schedulers.review import installed, is_ours, of_unit, setting
 from cgdev.schedulers.torque import SOCKET, STARTER, mom, scripts, setup
 from cgdev.site import Site
 
@@ -31,6 +31,7 @@ def findings(site: Site, ledger: Ledger, pid: int) -> Iterator[Finding]:
     if len(absent) == len(hooks):
         return
 
+    yield from of_unit(pid)
     settings = mom.settings(mom_priv)
     if not settings.has_starter:
         message = f"{mom_priv}/config has no $job_starter, so TM tasks are not confined"

@@ -9,7 +9,8 @@ from __future__ import annotations
 import os
 import time
 
-from cgdev import node, processes, reaping
+from cgdev import journal, node, processes
+from cgdev.cgroups import mounts
 from cgdev.devices import Request
 from cgdev.errors import (
     BadInputError,
@@ -21,7 +22,6 @@ from cgdev.errors import (
     warn,
 )
 from cgdev.records import Record
-from cgdev.schedulers import journal
 from cgdev.schedulers.torque import assignment, mom
 
 TYPE_CHECKING = False
@@ -132,12 +132,14 @@ def _prologue(site: Site, call: Call, asked: list[str]) -> None:
 
 
 def _start(site: Site, call: Call, request: Request, inventory: Inventory) -> Lease:
-    terms = node.Terms(user=call.user, uid=_uid(call.user), scheduler=SCHEDULER)
+    terms = node.Terms(user=call.user, uid=processes.uid_of(call.user), scheduler=SCHEDULER)
+    if terms.uid is None:
+        raise NodeFaultError(f"this node cannot look up the user {call.user!r}")
     if call.node_number:
         theirs = mom.cgroup_on_sister(site.cgroup_parent, call.job)
     else:
         mom.insist_on_starter(call.mom_priv, call.parent)
-        here = mom.hierarchy(site.cgroup_parent).cgroup_of(call.parent)
+        here = mounts.for_jobs(site.cgroup_parent).cgroup_of(call.parent)
         theirs = mom.cgroup_around(here, call.job)
         # A move out of Torque's cgroup would shed Torque's rules, and leave its tasks behind.
         terms = terms.replace(keeper=call.parent, pid=None if theirs else call.parent)
@@ -155,15 +157,6 @@ def _start(site: Site, call: Call, request: Request, inventory: Inventory) -> Le
         raise
 
 
-def _uid(user: str) -> int:
-    import pwd
-
-    try:
-        return pwd.getpwnam(user).pw_uid
-    except KeyError:
-        raise NodeFaultError(f"this node cannot look up the user {user!r}") from None
-
-
 def _clear_away(site: Site, call: Call) -> None:
     """Release what no epilogue did: an earlier run of this job, and other jobs that are over."""
     for lease in site.ledger().leases.values():
@@ -172,15 +165,14 @@ def _clear_away(site: Site, call: Call) -> None:
         if lease.job == call.job and not lease.ending:
             if not (lease.keeper and lease.keeper == processes.find(call.parent)):
                 _release(site, lease)
-        # The grant would reap a finished job too, but leave no line in the log.
-        elif reaping.is_finished(lease) or _is_forgotten(call.mom_priv, lease):
+        elif is_forgotten(call.mom_priv, lease):
             try:
                 _release(site, lease)
             except CgdevError as error:
                 warn(str(error))  # It matters to this job only if it needs those devices.
 
 
-def _is_forgotten(mom_priv: str, lease: Lease) -> bool:
+def is_forgotten(mom_priv: str, lease: Lease) -> bool:
     if lease.keeper:
         may_be_over = processes.is_gone(lease.keeper)
     else:
@@ -205,5 +197,4 @@ def _epilogue(site: Site, call: Call, session: str) -> None:
 
 
 def _release(site: Site, lease: Lease) -> None:
-    if node.release(site, lease.job, lambda current: current.token == lease.token):
-        journal.released(lease)
+    node.release(site, lease.job, lambda current: current.token == lease.token)

@@ -19,10 +19,11 @@ import time
 from collections import Counter
 
 from cgdev import node
+from cgdev.cgroups import mounts
 from cgdev.errors import BusyError, NodeFaultError, cause
 from cgdev.files import make_directory
 from cgdev.records import Record
-from cgdev.schedulers.torque import SOCKET, admission, mom
+from cgdev.schedulers.torque import SOCKET, admission
 from cgdev.site import Site
 
 LONGEST_REQUEST = 4 * node.LONGEST_JOB_ID + 64
@@ -49,7 +50,7 @@ def serve(site: Site, mom_priv: str) -> int:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     try:
         # Import once what the workers need.
-        importlib.import_module(f"cgdev.cgroups.v{mom.hierarchy(site.cgroup_parent).version}")
+        importlib.import_module(f"cgdev.cgroups.v{mounts.for_jobs(site.cgroup_parent).version}")
         site.scan(remember=False)
     except Exception:
         pass  # They report it, to those whom it concerns.

@@ -95,9 +95,10 @@ def _python_for_users(own: str) -> str:
     )
 
 
-def _about_other_scripts(directory: str) -> str:
+def other_scripts(directory: str) -> list[str]:
+    """Those that a user can have Torque run in place of cgdev's."""
     try:
-        names = sorted(
+        return sorted(
             entry.name
             for entry in os.scandir(directory)
             if entry.name.startswith(("prologue.", "epilogue."))
@@ -105,7 +106,11 @@ def _about_other_scripts(directory: str) -> str:
             and not (entry.is_symlink() and os.readlink(entry) in SCRIPTS)
         )
     except OSError:
-        return ""  # Only printing, on a machine that is no Torque node.
+        return []  # Only printing, on a machine that is no Torque node.
+
+
+def _about_other_scripts(directory: str) -> str:
+    names = other_scripts(directory)
     if not names:
         return ""
     return SELECTABLE.format(

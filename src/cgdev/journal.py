@@ -1,4 +1,4 @@
-"""One syslog line for each grant, release and refusal that a hook makes."""
+"""One syslog line for each grant, release and refusal of a scheduler's job, and for each fault."""
 
 from __future__ import annotations
 

@@ -1,0 +1,129 @@
+"""Scheduler settings that defeat confinement. Each daemon is a process with that name."""
+
+import contextlib
+import json
+import shutil
+import subprocess
+
+import pytest
+
+from cgdev import node as steps
+from cgdev.devices import Request
+from cgdev.schedulers.openpbs.setup import EVENTS
+from cgdev.schedulers.slurm import review
+from cgdev.site import Site
+
+
+@contextlib.contextmanager
+def daemon(name, directory, user=0, **variables):
+    shutil.copy(shutil.which("sleep"), directory / name)
+    with subprocess.Popen(
+        [directory / name, "600"], cwd=directory, env=variables, user=user
+    ) as process:
+        try:
+            yield
+        finally:
+            process.kill()
+
+
+def warnings(kernel, **options):
+    findings = kernel.node.check(**options)
+    assert "fault" not in [finding.severity for finding in findings]
+    # Whether this test's own unit delegates is the machine's matter.
+    return " ".join(
+        f.message for f in findings if f.severity == "warning" and "delegate" not in f.message
+    )
+
+
+@pytest.mark.parametrize("version", [2], ids=["v2"])
+def test_torque(kernel):
+    home = kernel.directory / "mom_priv"
+    (home / "jobs").mkdir(parents=True)
+    kernel.cgdev("setup", "torque", "--install", home)
+    with daemon("pbs_mom", home, user=4242):
+        assert warnings(kernel) == ""
+    with daemon("pbs_mom", home):
+        assert "no $job_starter, so TM tasks are not confined" in warnings(kernel)
+        (home / "config").write_text(f"$job_starter {home}/cgdev-starter\n")
+        assert "the join service is not listening" in warnings(kernel)
+        kernel.state.mkdir(exist_ok=True)
+        (kernel.state / "torque.sock").touch()
+        assert warnings(kernel) == ""
+
+        site = Site(**kernel.keywords)
+        steps.grant(site, "7.server", Request(gpus=1), steps.Terms(scheduler="torque"))
+        assert warnings(kernel) == ""
+        ledger = site.ledger()
+        ledger.leases["7.server"].granted -= 3600
+        ledger.save()
+        assert "pbs_mom has no job 7.server any more" in warnings(kernel)
+        assert (warnings(kernel, repair=True), kernel.node.jobs()) == ("", [])
+
+        (home / "prologue.parallel").rename(home / "prologue.bak")
+        assert "lacks cgdev's prologue.parallel" in warnings(kernel)
+        assert "can have Torque run prologue.bak" in warnings(kernel)
+
+
+@pytest.mark.parametrize("version", [2], ids=["v2"])
+def test_openpbs(kernel):
+    hooks = kernel.directory / "mom_priv/hooks"
+    hooks.mkdir(parents=True)
+    kernel.cgdev("setup", "openpbs", "--install", hooks)
+    (hooks / "cgdev_hook.py").rename(hooks / "cgdev.PY")
+    with daemon("pbs_mom", hooks.parent):
+        for attributes, said in (
+            (
+                f"enabled=false\nevent={EVENTS}",
+                "the OpenPBS hook cgdev is disabled, so no job is confined",
+            ),
+            (
+                f"event={EVENTS.replace('execjob_launch,', '')}",
+                "the OpenPBS hook cgdev lacks the events execjob_launch",
+            ),
+            (f"event={EVENTS}", ""),
+        ):
+            (hooks / "cgdev.HK").write_text(f"hook_name=cgdev\n{attributes}\n")
+            assert warnings(kernel) == said
+        (hooks / "pbs_cgroups.CF").write_text(
+            json.dumps({"cgroup": {"devices": {"enabled": True}}})
+        )
+        (hooks / "pbs_cgroups.HK").write_text("enabled=false\n")
+        assert warnings(kernel) == ""
+        (hooks / "pbs_cgroups.HK").write_text("hook_name=pbs_cgroups\n")
+        assert "pbs_cgroups hook manages devices too" in warnings(kernel)
+
+
+def test_slurm(kernel, monkeypatch):
+    etc = kernel.directory / "slurm"
+    etc.mkdir()
+    monkeypatch.setattr(review, "SSHD", str(etc / "sshd"))
+    mark = f"Installed by cgdev setup --state-dir={kernel.state}"
+    files = {
+        "cgdev.so": mark,
+        "prolog": f"{mark} hook slurm prolog",
+        "cgdev.conf": f"required {etc}/cgdev.so",
+        "plugstack.conf": "include cg*v.conf  # ours",
+        "slurm.conf": "TaskPlugin=task/affinity,task/cgroup\nPrologFlags=contain",
+        "cgroup.conf": "ConstrainDevices=yes",
+        "sshd": "account required pam_slurm_adopt.so\n@include session",
+        "session": "# session optional pam_systemd.so",
+    }
+
+    def after(**changes):
+        for name, text in {**files, **{k.replace("_", "."): v for k, v in changes.items()}}.items():
+            (etc / name).write_text(text)
+        return warnings(kernel)
+
+    with daemon("slurmd", etc, SLURM_CONF=str(etc / "slurm.conf")):
+        assert after() == ""
+        assert "plugin is optional" in after(cgdev_conf=f"optional {etc}/cgdev.so")
+        assert "ProctrackType" in after(slurm_conf="ProctrackType=proctrack/pgid")
+        assert ("ConstrainDevices=yes" in after(cgroup_conf="")) == (kernel.version == 1)
+        assert "no step to be adopted into" in after(slurm_conf="TaskPlugin=task/cgroup")
+        assert "pam_systemd takes" in after(session="-session optional pam_systemd.so")
+        scripts = {
+            "plugstack_conf": "",
+            "slurm_conf": f"Prolog={etc}/prolog\nTaskPlugin=task/cgroup",
+        }
+        assert after(**scripts) == ""
+        assert "only Slurm can confine" in after(**scripts, cgroup_conf="")
