@@ -10,6 +10,7 @@ import cgdev
 from cgdev import state
 from cgdev.demo.machine import DAVINCI, DAVINCI_MANAGER
 from cgdev.providers.adapter import protocol
+from support import scratch
 
 pytestmark = pytest.mark.parametrize("version", [2], ids=["v2"])
 LIB = "/usr/local/Ascend/driver/lib64"
@@ -45,7 +46,8 @@ class Adapter:
         for path in (f"{LIB}/driver/libhal.so", "/usr/lib64/libextra.so", "/etc/shadow"):
             kernel.machine.write(path[1:], "")
         groups = [{"path": [LIB, "/usr/lib64/libextra*"]}, {"path": ["/etc/*"], "type": "UB"}]
-        (self.home / "mounts.json").write_text(json.dumps({"default": groups}))
+        self.profile = self.home / "mounts.json"
+        self.profile.write_text(json.dumps({"default": groups}))
         self.path = self.home / "adapter"
         self.path.write_text(SCRIPT)
         self.path.chmod(0o755)
@@ -162,6 +164,10 @@ def variable(name, value):
     return change("edits", "env", name, to=value)
 
 
+def profile(**groups):
+    return lambda adapter: adapter.profile.write_text(json.dumps(groups))
+
+
 def shell(verb, text):
     return lambda adapter: (adapter.home / f"{verb}.sh").write_text(text)
 
@@ -218,7 +224,12 @@ REFUSED = {
         linked("/usr/lib64/libextra.1", "../../etc/shadow", mount("/usr/lib64/libextra.1")),
         "symbolic link out of the profile",
     ),
-    "LD_PRELOAD": (variable("LD_PRELOAD", "/x.so"), "may not set LD_PRELOAD"),
+    "LD_PRELOAD": (variable("LD_PRELOAD", "/x.so"), "may not set 'LD_PRELOAD'"),
+    "a name of two lines": (variable("A\nB", ""), r"may not set 'A\nB'"),
+    "a family with no mounts": (
+        profile(Ascend910=[], default=[{"path": [LIB]}]),
+        "is not in the profile",
+    ),
     "a foreign library": (variable("LD_LIBRARY_PATH", f"{LIB}:/tmp"), "/tmp is not in the profile"),
     "a .. library": (variable("LD_LIBRARY_PATH", f"{LIB}/../../.."), "is not in the profile"),
     "a newline": (variable("ASCEND_ALLOW_LINK", "a\nb"), "is not a line of text"),
@@ -232,6 +243,7 @@ REFUSED = {
     "no version": (change("version", "provider_version", to=""), "its provider_version is ''"),
     "schema 2": (change("version", "schema_version", to=2), "speaks schema 2"),
     "a repeated stable id": (chip(stable_id="DIE-0"), "the stable_id DIE-0 to 2 devices"),
+    "one in another case": (chip(stable_id="die-0"), "the stable_id DIE-0 to 2 devices"),
     "a repeated logic id": (chip(logic_id=0), "the logic_id 0 to 2 devices"),
     "a repeated scheduler id": (chip(scheduler_id=2), "the scheduler_id 2 to 2 devices"),
     "a repeated physical id": (chip(physical_id=1), "the physical_id 1 to 2 devices"),
@@ -251,6 +263,11 @@ REFUSED = {
 }
 ACCEPTED = {
     "null lists": lambda a: a.replies["edits"].update(shared_devices=None, mounts=None, env=None),
+    # The public adapter repeats the profile's own spelling, once for each pattern that matches.
+    "a mount twice": change("edits", "mounts", to=[mount_entry(LIB)] * 2),
+    "a slash at the end": mount(f"{LIB}/"),
+    "the public adapter's options": mount(options=["rbind", "rprivate", "ro"]),
+    "an empty group in the profile": profile(default=[{"path": None}, {"path": [LIB]}]),
     "unknown fields": device(later="addition"),
     "empty library entries": variable("LD_LIBRARY_PATH", f":{LIB}::"),
     "a link within the profile": linked(
@@ -308,20 +325,59 @@ def test_a_chip_whose_identity_changed_under_a_lease_is_not_handed_on(kernel):
     adapter.save()
     states = {device.uuid: device.state for device in kernel.node.devices()}
     assert (states["DIE-1"], states["DIE-9"]) == ("missing", "busy")
+    quick = kernel.node._site.scan().devices
+    assert {d.uuid: d.working for d in quick if d.name in ("npu1", "npu3")} == {
+        "DIE-1": False,
+        "DIE-9": True,
+    }
     assert (
         "job 7 was given /dev/davinci2"
         in kernel.cgdev("grant", "8", "--device=DIE-9", status=75).stderr
     )
 
 
+def test_a_user_or_a_confined_caller_goes_by_the_record(kernel):
+    """The public adapter cannot open its log without root, and sees only its cgroup's chips."""
+    adapter = Adapter(kernel)
+    kernel.node.devices()
+    del adapter.replies["discover"]["devices"][1:]
+    adapter.save()
+    with scratch.as_user(4242):
+        assert [d.state for d in kernel.node.devices()] == ["free"] * 7
+    inside = kernel.cgdev("run", "--device=DIE-0", "--", *kernel.command("list", "--json"))
+    states = [device["state"] for device in json.loads(inside.stdout)["devices"]]
+    assert states[4:] == ["leased", "free", "free"]
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("{", "is not JSON: Expecting"),
+        ('{"default": [{"path": "/usr"}]}', "is not of the form"),
+        ('{"default": [{"paths": ["/usr"]}]}', "is not of the form"),
+        ('{"default": [{"path": ["usr/lib"]}]}', "'usr/lib' is not a plain absolute path"),
+        ('{"Ascend310P": []}', 'has neither "Ascend910" nor "default"'),
+    ],
+)
+def test_a_bad_profile_is_the_sites_fault(kernel, text, said):
+    adapter, bundle = Adapter(kernel), Bundle(kernel.directory)
+    adapter.profile.write_text(text)
+    with pytest.raises(cgdev.ConfigError, match=said):
+        kernel.node.grant("7", devices="DIE-1").oci(bundle.path)
+
+
 def test_another_vendors_adapter_and_its_snapshot(kernel):
     for number in range(1, 4):
         kernel.machine.node(f"xpu{number}", 63, number)
     kernel.machine.node("xpuctl", 63, 255)
-    adapter = Adapter(kernel, 'kind = "gpu"\nnode = "/dev/xpu{id}"\nshared = ["/dev/xpuctl"]')
+    adapter = Adapter(kernel, 'kind = "gpu"\nnode = "/dev/xpu{id}"\nshared = ["/dev/xpu*"]')
     assert kernel.start("7", devices="DIE-0").opens(kernel.machine) == {"xpu1", "xpuctl"}
     names = [device.name for device in kernel.node.devices()]
     assert len(names) == 11
     kernel.node.snapshot(adapter.home / "node.tar.gz")
+    chip(device_node_id=1)(adapter)
+    adapter.save()
+    with pytest.warns(match="gives the node 63:1 to 2 devices"):
+        kernel.node.devices()
     adapter.path.unlink()
     assert [d.name for d in cgdev.Node(sysroot=adapter.home / "node.tar.gz").devices()] == names

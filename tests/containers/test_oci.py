@@ -105,6 +105,63 @@ def test_a_bundle_serves_the_next_job_and_its_own_user_can_edit_it(kernel):
     )
 
 
+def test_the_next_job_gets_what_a_fresh_bundle_would(kernel):
+    with_drivers(kernel.machine)
+    kernel.configure('[rdma.env]\nPATH = "/site"')
+    families.adapter(kernel.machine, "0000:60:00.0", "mlx5_0", 0)
+    bundle = Bundle(kernel.directory)
+    fresh = bundle.file.read_bytes()
+    with kernel.node.grant("7", npus=1, rdma=True) as job:
+        job.oci(bundle.path)
+    job = kernel.node.grant("8", devices="gpu0")
+    job.oci(bundle.path)
+    reused = bundle.spec
+    bundle.file.write_bytes(fresh)
+    job.oci(bundle.path)
+    assert reused == bundle.spec
+
+
+def test_what_the_owner_changed_after_an_edit_stays(kernel):
+    with_drivers(kernel.machine)
+    bundle = Bundle(kernel.directory)
+    with kernel.node.grant("7", devices="gpu0") as job:
+        job.oci(bundle.path)
+    spec = bundle.spec
+    disk = {"allow": True, "type": "b", "major": 195, "minor": 2, "access": "r"}
+    rules(spec).append(disk)
+    spec["mounts"][1]["source"] = "/opt/my-smi"
+    spec["process"]["env"][1] += ":/later"
+    bundle.file.write_text(json.dumps(spec))
+    kernel.node.grant("8").oci(bundle.path)
+    assert (rules(bundle.spec)[1:], bundle.mounts) == ([disk], ["/usr/bin/nvidia-smi"])
+    assert bundle.env["LD_LIBRARY_PATH"].endswith("/app/lib::/opt/x:/later")
+
+
+def test_a_rule_that_a_later_one_cancels_is_given_again(kernel):
+    own = {"allow": True, "type": "c", "major": 195, "minor": 2, "access": "rwm"}
+    bundle = Bundle(kernel.directory, lambda s: rules(s).extend([own, {**own, "allow": False}]))
+    kernel.node.grant("7", devices="gpu0").oci(bundle.path)
+    assert rules(bundle.spec)[3] == own
+
+
+def test_a_user_who_edits_keeps_the_files_group_and_attributes(kernel):
+    job, bundle = kernel.node.grant("7"), Bundle(kernel.directory)
+    for path in (bundle.path, bundle.file):
+        os.chown(path, 4242, 4243)
+    try:
+        os.setxattr(bundle.file, "user.origin", b"image")
+    except OSError:
+        pytest.skip("needs extended attributes")
+    groups = os.getgroups()
+    os.setgroups([4243])
+    try:
+        with scratch.as_user(4242):
+            job.oci(bundle.path)
+    finally:
+        os.setgroups(groups)
+    assert (bundle.file.stat().st_gid, os.listxattr(bundle.file)) == (4243, ["user.origin"])
+
+
 def test_a_spec_with_no_rules_denies_first_and_audit_mode_still_numbers_from_zero(kernel):
     kernel.configure('mode = "audit"')
     families.adapter(kernel.machine, "0000:60:00.0", "mlx5_0", 0)
@@ -118,6 +175,14 @@ def test_a_spec_with_no_rules_denies_first_and_audit_mode_still_numbers_from_zer
 
 def allowing(**rule):
     return lambda spec, root: rules(spec).append({"allow": True, "access": "rwm", **rule})
+
+
+def then_denying(change, **rule):
+    def apply(spec, root):
+        change(spec, root)
+        rules(spec).append({"allow": False, "access": "rwm", **rule})
+
+    return apply
 
 
 def with_device(path, major, minor):
@@ -141,9 +206,27 @@ def mounting(source, destination, *options):
         (allowing(type="c", major=195, minor=0, access="w"), "already grants gpu1"),
         (allowing(type="c", major=195, minor=77), "already grants the nodes 195:77"),
         (allowing(type="c", major="195"), "is '195', which is not a number"),
+        # To runc and crun a negative number is a wildcard, and crun keeps 32 bits of a long one.
+        (allowing(type="c", major=-2, minor=-2), "major is -2"),
+        (allowing(type="c", major=2**32 + 195, minor=0), "major is 4294967491"),
+        (allowing(type="all", major=1, minor=3), "has the type 'all'"),
+        # crun on v2 denies only that minor.
+        (then_denying(allowing(), minor=5), "allows all devices"),
+        # runc reads keys in any case.
+        (lambda spec, root: rules(spec).append({"Allow": True, "access": "rwm"}), "write 'allow'"),
+        (allowing(type="c", major=1, minor=0, MAJOR=195), "write 'major'"),
+        (lambda spec, root: spec["linux"].update({"Re\u017fources": {}}), "write 'resources'"),
         (with_device("/dev/mine", 121, 0), "already grants npu0"),
         (with_device("/dev//nvidia2", 1, 3), "another device at /dev/nvidia2"),
         (mounting("/dev/nvidia3", "/dev/x"), "already grants gpu2"),
+        (lambda spec, root: spec["mounts"][0].update(source="../sysroot/dev/nvidia3"), "gpu2"),
+        (
+            lambda spec, root: spec["mounts"][0].update(
+                destination="/usr/bin/nvidia-smi", options=5
+            ),
+            "not the driver's",
+        ),
+        (mounting("/etc", "usr/bin/nvidia-smi", "ro"), "not the driver's"),
         (mounting("/usr/bin/nvidia-smi", "/usr/bin/nvidia-smi", "ro", "rw"), "not the driver's"),
         (lambda spec, root: spec.update(linux=[]), "its linux is not an object"),
         (lambda spec, root: spec.update(mounts=["x"]), "its mounts are not all objects"),
@@ -172,7 +255,11 @@ def test_bad_files_runtimes_and_nodes_are_named(kernel):
         "runsc cannot run npu0 (Ascend 910B): the ascend devices work with runc and crun"
         in refusal("--runtime=runsc")
     )
-    for text, said in (("{", "Expecting"), ('{"ociVersion": 1, "a": 1, "a": 2}', "a key twice")):
+    for text, said in (
+        ("", "it is not JSON: Expecting"),
+        ('{"a": NaN}', "it is not JSON: it has NaN"),
+        ('{"ociVersion": 1, "a": 1, "a": 2}', "a key twice"),
+    ):
         bundle.file.write_text(text)
         assert said in refusal()
     bundle.file.unlink()
@@ -213,6 +300,13 @@ def test_cdi_has_a_spec_for_each_family_and_removes_only_its_own_stale_ones(kern
     kfd = {"path": "/dev/kfd", "hostPath": f"{root}/dev/kfd"}
     assert (amd["cdiVersion"], amd["containerEdits"]) == ("0.5.0", {"deviceNodes": [kfd]})
     assert len(specs["cgdev-nvidia.json"]["devices"][0]["containerEdits"]["deviceNodes"]) == 3
+    assert specs["cgdev-ascend.json"]["containerEdits"]["mounts"] == [
+        {
+            "hostPath": f"{root}{DRIVER}/lib64",
+            "containerPath": f"{DRIVER}/lib64",
+            "options": ["ro", "bind", "nosuid", "nodev"],
+        }
+    ]
     assert kernel.cgdev("export", "cdi").stdout.count('"cdiVersion"') == 3
 
     (output / "cgdev-theirs.json").write_text("{}")
@@ -220,4 +314,13 @@ def test_cdi_has_a_spec_for_each_family_and_removes_only_its_own_stale_ones(kern
     (root / "dev/davinci_manager").unlink()
     assert "no spec for the ascend" in kernel.cgdev("export", "cdi", "--output", output).stderr
     assert sorted(os.listdir(output)) == ["cgdev-nvidia.json", "cgdev-theirs.json"]
+    (root / "dev/nvidia0").unlink()
+    assert "leaving out gpu1" in kernel.cgdev("export", "cdi", "--output", output).stderr
+    names = [d["name"] for d in json.loads((output / "cgdev-nvidia.json").read_text())["devices"]]
+    assert names == ["gpu0.1", "gpu2", "gpu3"]
+    (output / "cgdev-theirs.json").rename(output / "cgdev-nvidia.json")
+    assert (
+        "not a spec of cgdev's"
+        in kernel.cgdev("export", "cdi", "--output", output, status=65).stderr
+    )
     assert "--output is for cdi" in kernel.cgdev("export", "gres", "--output=x", status=65).stderr

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
 import stat
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO
 
 from cgdev.errors import BadInputError, cause
 
@@ -21,12 +22,13 @@ def edit(bundle: str, change: Callable[[dict[str, Any]], None]) -> None:
     try:
         directory = os.open(bundle, os.O_RDONLY | os.O_DIRECTORY)
         try:
-            content, status = _read(directory)
-            spec = _parse(content)
-            change(spec)
-            if spec != _parse(content):
-                step = "write"
-                _replace(directory, _format(spec, content), status)
+            with _open(directory) as file:
+                content = file.read(MOST_BYTES)
+                spec = _parse(content)
+                change(spec)
+                if spec != _parse(content):
+                    step = "write"
+                    _replace(directory, _format(spec, content), file.fileno())
         finally:
             os.close(directory)
     except OSError as error:
@@ -35,14 +37,15 @@ def edit(bundle: str, change: Callable[[dict[str, Any]], None]) -> None:
         raise BadInputError(f"cannot use {path}: {error}") from None
 
 
-def _read(directory: int) -> tuple[bytes, os.stat_result]:
+@contextlib.contextmanager
+def _open(directory: int) -> Iterator[BinaryIO]:
     if stat.S_ISLNK(os.lstat(NAME, dir_fd=directory).st_mode):
         raise ValueError("it is a symbolic link; name the bundle that holds the file itself")
     with open(os.open(NAME, os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=directory), "rb") as file:
         status = os.fstat(file.fileno())
         if not stat.S_ISREG(status.st_mode) or status.st_size > MOST_BYTES:
             raise ValueError(f"it is not a regular file of up to {MOST_BYTES >> 20} MiB")
-        return file.read(MOST_BYTES), status
+        yield file
 
 
 def _parse(content: bytes) -> dict[str, Any]:
@@ -51,7 +54,13 @@ def _parse(content: bytes) -> dict[str, Any]:
             raise ValueError("an object has a key twice, and an edit would lose one of them")
         return table
 
-    spec = json.loads(content, object_pairs_hook=unique)
+    def refuse(constant: str) -> None:
+        raise ValueError(f"it is not JSON: it has {constant}")
+
+    try:
+        spec = json.loads(content, object_pairs_hook=unique, parse_constant=refuse)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"it is not JSON: {error}") from None
     if not (isinstance(spec, dict) and "ociVersion" in spec):
         raise ValueError("it is no OCI runtime spec, as it has no ociVersion")
     return spec
@@ -65,14 +74,12 @@ def _format(spec: dict[str, Any], before: bytes) -> bytes:
     return (text + "\n").encode(errors="backslashreplace")
 
 
-def _replace(directory: int, content: bytes, before: os.stat_result) -> None:
+def _replace(directory: int, content: bytes, original: int) -> None:
     draft = f".{NAME}.{os.urandom(4).hex()}"
     descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=directory)
     try:
         with open(descriptor, "wb") as file:
-            if os.geteuid() == 0:
-                os.fchown(descriptor, before.st_uid, before.st_gid)
-            os.fchmod(descriptor, before.st_mode & 0o777)
+            _copy_access(original, descriptor)
             file.write(content)
             file.flush()
             os.fsync(descriptor)
@@ -80,3 +87,16 @@ def _replace(directory: int, content: bytes, before: os.stat_result) -> None:
     except BaseException:
         os.unlink(draft, dir_fd=directory)
         raise
+
+
+def _copy_access(original: int, draft: int) -> None:
+    """The owner, the mode, and attributes such as an ACL, as far as the caller may set them."""
+    status = os.fstat(original)
+    with contextlib.suppress(OSError):
+        os.fchown(draft, -1, status.st_gid)
+        os.fchown(draft, status.st_uid, -1)
+    with contextlib.suppress(OSError):
+        for name in os.listxattr(original):
+            with contextlib.suppress(OSError):
+                os.setxattr(draft, name, os.getxattr(original, name))
+    os.fchmod(draft, status.st_mode & 0o777)

@@ -39,14 +39,22 @@ def specs(site: Site) -> dict[str, dict[str, Any] | None]:
 def _spec(inventory: Inventory, devices: list[Device]) -> dict[str, Any]:
     root = inventory.root
     assert root is not None
-    files = needs.of_family(inventory, devices)
+    usable = {}
+    for device in devices:
+        try:
+            usable[device.name] = needs.own_nodes(inventory, device)
+        except NodeFaultError as error:
+            warn(f"leaving out {device.name}: {error}")
+    if not usable:
+        raise NodeFaultError("none of them has its nodes")
+    files = needs.of_family(inventory, [device for device in devices if device.name in usable])
 
     def entry(node: DeviceNode, path: str) -> dict[str, str]:
         # With no numbers here the runtime reads them afresh, and a driver can reload.
         source = root.path(node.path)
         return {"path": path} if source == path else {"path": path, "hostPath": source}
 
-    own = {d.name: [entry(n, n.path) for n in needs.own_nodes(inventory, d)] for d in devices}
+    own = {name: [entry(node, node.path) for node in nodes] for name, nodes in usable.items()}
     shared = [entry(node, path) for path, node in files.nodes.items()]
     mounts = [
         {"hostPath": root.path(source), "containerPath": path, "options": needs.MOUNT_OPTIONS}

@@ -24,7 +24,7 @@ def edit(site: Site, job: str, directory: str, runtime: str, token: str | None =
     inventory = site.scan(remember=False)
     if any(device.kind in inventory.skipped for device in lease.devices):
         inventory = site.scan(thorough=True, remember=False)
-    edits = _edits(site, inventory, lease, runtime)
+    edits = _edits(site, inventory, lease, runtime, directory)
     bundle.edit(directory, lambda document: spec.apply(document, edits))
 
 
@@ -41,7 +41,9 @@ def _held(site: Site, inventory: Inventory, lease: Lease) -> list[Device]:
     return [now[leased.id] for leased in lease.devices]
 
 
-def _edits(site: Site, inventory: Inventory, lease: Lease, runtime: str) -> spec.Edits:
+def _edits(
+    site: Site, inventory: Inventory, lease: Lease, runtime: str, directory: str
+) -> spec.Edits:
     root, held = inventory.root, _held(site, inventory, lease)
     assert root is not None
     shared = [d for d in inventory.devices if lease.rdma and d.working and not d.exclusive]
@@ -74,8 +76,8 @@ def _edits(site: Site, inventory: Inventory, lease: Lease, runtime: str) -> spec
             return None
         return names.get((major, minor), f"the nodes {major}:{'*' if minor is None else minor}")
 
-    def foreign_at(path: str) -> str | None:
-        number = _device_at(path)
+    def foreign_at(source: str) -> str | None:
+        number = _device_at(os.path.join(directory, source))
         return None if number is None else foreign(os.major(number), os.minor(number))
 
     return spec.Edits(
@@ -97,5 +99,5 @@ def _edits(site: Site, inventory: Inventory, lease: Lease, runtime: str) -> spec
 def _device_at(path: str) -> int | None:
     from cgdev._linux import lib
 
-    number = lib.cgdev_char_device(os.fsencode(path)) if path.startswith("/") else -1
+    number = lib.cgdev_char_device(os.fsencode(path))
     return None if number < 0 else int(number)

@@ -4,19 +4,30 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from cgdev.containers import grants
 from cgdev.containers.needs import MOUNT_OPTIONS
 from cgdev.devices import DeviceNode
 from cgdev.environment import Environment
 from cgdev.records import Record
-from cgdev.whitelist import LAST_DRIVER_MAJOR
 
 ANNOTATION = "cgdev.lease"
 LIBRARY_PATH = "LD_LIBRARY_PATH"
 DENY_ALL = {"allow": False, "access": "rwm"}
 NAMES: dict[type, str] = {dict: "an object", list: "a list"}
+ENTRY_KEYS = (
+    "allow",
+    "access",
+    "type",
+    "major",
+    "minor",
+    "path",
+    "source",
+    "destination",
+    "options",
+)
 
 
 class Edits(Record):
@@ -29,7 +40,7 @@ class Edits(Record):
     lease: dict[str, Any]
     # For a major and a minor, or None for every minor: the foreign accelerator they reach.
     foreign: Callable[[int, int | None], str | None]
-    # The foreign accelerator that is at a path of the host.
+    # The foreign accelerator that is at a mount's source.
     foreign_at: Callable[[str], str | None]
 
 
@@ -43,24 +54,38 @@ def apply(spec: dict[str, Any], edits: Edits) -> None:
     for name, entries in lists.items():
         if not all(isinstance(entry, dict) for entry in entries):
             raise ValueError(f"its {name} are not all objects")
-    annotations = _at(spec, dict, "annotations")
-    _take_out(lists, annotations.get(ANNOTATION))
-    _insist_on_nothing_foreign(lists, edits)
+        for entry in entries:
+            _insist_on_spelling(entry, *ENTRY_KEYS)
+    env, annotations = _at(spec, list, "process", "env"), _at(spec, dict, "annotations")
+    if not all(isinstance(entry, str) for entry in env):
+        raise ValueError("its process.env is not all text")
+    if annotations.get(ANNOTATION) is not None:
+        _take_out(lists, env, annotations[ANNOTATION])
 
     devices, rules, mounts = lists.values()
+    found = [edits.foreign(*numbers) for numbers in grants.reached(rules, devices)]
+    found += [edits.foreign_at(str(mount.get("source"))) for mount in mounts]
+    for name in filter(None, found):
+        raise ValueError(f"it already grants {name}, which job {edits.lease['job']} does not have")
+
     # Without this, some runtimes allow every device.
-    if not any(map(_denies_all, rules)):
+    if not any(map(grants.denies_all, rules)):
         rules.insert(0, dict(DENY_ALL))
-    wanted = {
+    added = {
         "devices": _devices(devices, edits),
-        "rules": [r for r in _rules(edits) if r not in _in_force(rules)],
+        "rules": _rules(rules, edits),
         "mounts": _mounts(mounts, edits),
     }
-    for name, entries in wanted.items():
+    for name, entries in added.items():
         lists[name] += entries
-    _set_variables(_at(spec, list, "process", "env"), edits)
-    added = {name: [_key(name, entry) for entry in entries] for name, entries in wanted.items()}
-    annotations[ANNOTATION] = json.dumps({**edits.lease, "added": added}, separators=(",", ":"))
+    own = _variables(env)
+    changes = _changes(own, edits)
+    _set_variables(env, changes)
+    changed = {
+        name: [own.get(name), value] for name, value in changes.items() if value != own.get(name)
+    }
+    note = {**edits.lease, "added": added, "changed": changed}
+    annotations[ANNOTATION] = json.dumps(note, separators=(",", ":"))
 
 
 def _at(spec: dict[str, Any], kind: type, *keys: str) -> Any:
@@ -68,6 +93,7 @@ def _at(spec: dict[str, Any], kind: type, *keys: str) -> Any:
     here: Any = spec
     for depth, key in enumerate(keys, 1):
         wanted = kind if depth == len(keys) else dict
+        _insist_on_spelling(here, key)
         if here.get(key) is None:
             here[key] = wanted()
         here = here[key]
@@ -76,66 +102,34 @@ def _at(spec: dict[str, Any], kind: type, *keys: str) -> Any:
     return here
 
 
-def _key(name: str, entry: dict[str, Any]) -> str:
-    if name == "rules":
-        return f"{entry.get('major')}:{entry.get('minor')}" if entry.get("allow") else ""
-    return str(entry.get("path" if name == "devices" else "destination"))
+def _insist_on_spelling(table: dict[str, Any], *keys: str) -> None:
+    """Go matches keys in any case, so to runc "Allow": true allows."""
+    for key in table:
+        if key not in keys and key.casefold() in keys:
+            raise ValueError(f"runtimes differ over its key {key!r}; write {key.casefold()!r}")
 
 
-def _take_out(lists: dict[str, list[Any]], annotation: Any) -> None:
-    if annotation is None:
-        return
+def _take_out(lists: dict[str, list[Any]], env: list[str], annotation: Any) -> None:
+    """Whatever the owner has changed since is the owner's, and stays."""
     try:
-        added = json.loads(annotation)["added"]
+        note, own = json.loads(annotation), _variables(env)
         for name, entries in lists.items():
-            for key in added[name]:
-                places = [i for i, entry in enumerate(entries) if key and _key(name, entry) == key]
-                if places:
-                    del entries[places[-1]]
-    except (ValueError, LookupError, TypeError):
+            for ours in note["added"][name]:
+                if ours in entries:
+                    del entries[-1 - entries[::-1].index(ours)]
+        changed = note["changed"].items()
+        _set_variables(env, {name: old for name, (old, new) in changed if own.get(name) == new})
+    except (ValueError, LookupError, TypeError, AttributeError):
         raise ValueError(f"its annotation {ANNOTATION} is not one that cgdev wrote") from None
 
 
-def _number(entry: dict[str, Any], key: str) -> int | None:
-    """None is for every number, which runtimes also take -1 for."""
-    value = entry.get(key)
-    if value is not None and type(value) is not int:
-        raise ValueError(f"a device's {key} is {value!r}, which is not a number")
-    return None if value in (None, -1, 0xFFFFFFFF) else value
-
-
-def _denies_all(rule: dict[str, Any]) -> bool:
-    is_total = rule.get("type") in (None, "", "a") and set(str(rule.get("access"))) >= set("rwm")
-    return is_total and not rule.get("allow") and _number(rule, "major") is None
-
-
-def _in_force(rules: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    starts = [place + 1 for place, rule in enumerate(rules) if _denies_all(rule)]
-    return rules[max(starts, default=0) :]
-
-
-def _insist_on_nothing_foreign(lists: dict[str, list[Any]], edits: Edits) -> None:
-    found = []
-    for rule in (rule for rule in _in_force(lists["rules"]) if rule.get("allow")):
-        major, minor = _number(rule, "major"), _number(rule, "minor")
-        opens = set(str(rule.get("access") or "rwm")) & set("rw")
-        # To cgroup v1, the type "a" is everything, whatever else the rule says.
-        if rule.get("type") in (None, "", "a") or (
-            opens and (rule["type"], major, minor) == ("c", None, None)
-        ):
-            raise ValueError("it allows all devices; take that rule out of linux.resources.devices")
-        if opens and rule["type"] != "b":
-            majors = range(LAST_DRIVER_MAJOR + 1) if major is None else [major]
-            found += [edits.foreign(each, minor) for each in majors]
-    for device in (device for device in lists["devices"] if device.get("type") in ("c", "u")):
-        found.append(edits.foreign(_number(device, "major") or 0, _number(device, "minor") or 0))
-    found += [edits.foreign_at(str(mount.get("source"))) for mount in lists["mounts"]]
-    for name in filter(None, found):
-        raise ValueError(f"it already grants {name}, which job {edits.lease['job']} does not have")
+def _by_path(entries: list[dict[str, Any]], key: str) -> dict[str, dict[str, Any]]:
+    """A relative path counts from the container's root."""
+    return {os.path.normpath("/" + str(entry.get(key)).lstrip("/")): entry for entry in entries}
 
 
 def _devices(present: list[dict[str, Any]], edits: Edits) -> list[dict[str, Any]]:
-    taken = {os.path.normpath(_key("devices", device)): device for device in present}
+    taken = _by_path(present, "path")
     new = []
     for path, node in edits.nodes.items():
         entry = {"path": path, "type": "c", "major": node.major, "minor": node.minor}
@@ -147,40 +141,51 @@ def _devices(present: list[dict[str, Any]], edits: Edits) -> list[dict[str, Any]
     return new
 
 
-def _rules(edits: Edits) -> list[dict[str, Any]]:
-    numbers = dict.fromkeys((node.major, node.minor) for node in edits.nodes.values())
-    rule = {"allow": True, "type": "c"}
-    return [{**rule, "major": major, "minor": minor, "access": "rwm"} for major, minor in numbers]
+def _rules(present: list[dict[str, Any]], edits: Edits) -> list[dict[str, Any]]:
+    in_force = grants.after_last(present, lambda rule: not rule.get("allow"))
+    rules = [
+        {"allow": True, "type": "c", "major": major, "minor": minor, "access": "rwm"}
+        for major, minor in dict.fromkeys((node.major, node.minor) for node in edits.nodes.values())
+    ]
+    return [rule for rule in rules if rule not in in_force]
 
 
 def _mounts(present: list[dict[str, Any]], edits: Edits) -> list[dict[str, Any]]:
-    taken = {os.path.normpath(_key("mounts", mount)): mount for mount in present}
+    taken = _by_path(present, "destination")
     new = []
     for path, source in edits.mounts.items():
         entry = {"destination": path, "type": "bind", "source": source}
         if path not in taken:
             new.append({**entry, "options": list(MOUNT_OPTIONS)})
-            continue
-        options = [option for option in taken[path].get("options") or () if option in ("ro", "rw")]
-        if taken[path].get("source") != source or options[-1:] != ["ro"]:
+        elif taken[path].get("source") != source or not _is_read_only(taken[path].get("options")):
             raise ValueError(f"it has a mount at {path} that is not the driver's, read-only")
     return new
 
 
-def _set_variables(entries: list[Any], edits: Edits) -> None:
-    if not all(isinstance(entry, str) for entry in entries):
-        raise ValueError("its process.env is not all text")
-    own = {name: value for name, _, value in (entry.partition("=") for entry in entries)}
+def _is_read_only(options: Any) -> bool:
+    return isinstance(options, list) and [o for o in options if o in ("ro", "rw")][-1:] == ["ro"]
+
+
+def _variables(env: list[str]) -> dict[str, str]:
+    return {name: value for name, _, value in (entry.partition("=") for entry in env)}
+
+
+def _changes(own: dict[str, str], edits: Edits) -> dict[str, str | None]:
     changes = edits.env.changes(own)
     if edits.libraries:
-        theirs = changes.get(LIBRARY_PATH, own.get(LIBRARY_PATH)) or None
+        theirs = changes.get(LIBRARY_PATH, own.get(LIBRARY_PATH))
         rest = [d for d in theirs.split(":") if d not in edits.libraries] if theirs else []
         changes[LIBRARY_PATH] = ":".join([*edits.libraries, *rest])
-    kept = []
-    for entry in entries:
+    return changes
+
+
+def _set_variables(env: list[str], changes: Mapping[str, str | None]) -> None:
+    """A variable keeps its place, and None unsets it."""
+    own, kept = _variables(env), []
+    for entry in env:
         name = entry.partition("=")[0]
         if name not in changes:
             kept.append(entry)
         elif changes[name] is not None:
             kept.append(f"{name}={changes[name]}")
-    entries[:] = kept + [f"{k}={v}" for k, v in changes.items() if v is not None and k not in own]
+    env[:] = kept + [f"{k}={v}" for k, v in changes.items() if v is not None and k not in own]

@@ -26,6 +26,13 @@ def provider(config: Config, settings: SiteAdapter) -> Adapted:
     return (Adapted if settings.node else AdaptedAscend)(config, settings)
 
 
+def _would_see_all(survey: Survey) -> bool:
+    """An adapter may need root, and a vendor's library counts only what its caller can open."""
+    root = survey.root
+    paths = [node.path for card in survey.recorded for node in card.nodes if root.node(node.path)]
+    return not paths or (os.geteuid() == 0 and all(os.access(root.path(p), os.F_OK) for p in paths))
+
+
 class Adapted(Provider):
     # The shared nodes that go by another path in a container.
     renamed: dict[str, str] = {}
@@ -41,13 +48,15 @@ class Adapted(Provider):
         return False  # The protocol has no PCI addresses.
 
     def discover(self, survey: Survey) -> list[Device]:
-        survey.skipped = not survey.thorough
+        survey.skipped = not (
+            survey.thorough and survey.root.can_ask(self.family, _would_see_all(survey))
+        )
         if survey.skipped:
-            return [self._with_node(survey.root, card) for card in survey.recorded]
+            return self._as_recorded(survey)
         from cgdev.providers.adapter import protocol
 
         try:
-            listed = protocol.discover(survey.root, self.settings)
+            listed = protocol.discover(survey.root, self.settings, self.family)
             cards = [self._with_node(survey.root, self._card(entry)) for entry in listed]
             protocol.insist_on_distinct_nodes(cards)
         except CgdevError as error:
@@ -55,6 +64,17 @@ class Adapted(Provider):
             warn(reason)
             return [card.unusable(reason) for card in survey.recorded]
         return cards
+
+    def _as_recorded(self, survey: Survey) -> list[Device]:
+        cards = [self._with_node(survey.root, card) for card in survey.recorded]
+        # The record keeps a card that was replaced, and its node is the newer one's.
+        owners = {card.nodes: card for card in cards if card.nodes}
+        return [
+            card
+            if owners.get(card.nodes, card) is card
+            else card.unusable(f"its node is now that of {owners[card.nodes].name}")
+            for card in cards
+        ]
 
     def _card(self, entry: dict[str, Any]) -> Device:
         kept = ("physical_id", "device_node_id", "runtime_family", "provider_version")
@@ -89,7 +109,13 @@ class Adapted(Provider):
         return root.nodes(str(self.settings.node).replace("{id}", "[0-9]*"))
 
     def control_nodes(self, root: Sysroot) -> list[DeviceNode]:
-        return root.nodes(*self.settings.shared)
+        # A wide pattern must not open every device to a job that has one.
+        before, _, after = (self.settings.node or "/dev/davinci{id}").partition("{id}")
+        return [
+            node
+            for node in root.nodes(*self.settings.shared)
+            if not node.path.removeprefix(before).removesuffix(after).isdecimal()
+        ]
 
     def driver_files(
         self, root: Sysroot, held: list[Device], controls: list[DeviceNode]

@@ -82,10 +82,12 @@ def _nodes(
 def _mounts(root: Sysroot, listed: list[Any], profile: list[str]) -> dict[str, str]:
     mounts: dict[str, str] = {}
     for entry in listed:
-        path = field(entry, "source", str)
+        # The public adapter keeps the profile's spelling, and repeats what two patterns match.
+        source = field(entry, "source", str)
+        path = source.rstrip("/")
         if not _is_plain(path):
-            raise NodeFaultError(f"the mount {path} is not a plain absolute path")
-        if (field(entry, "destination", str), field(entry, "type", str)) != (path, "bind"):
+            raise NodeFaultError(f"the mount {source} is not a plain absolute path")
+        if (field(entry, "destination", str), field(entry, "type", str)) != (source, "bind"):
             raise NodeFaultError(f"the mount of {path} is not a bind to the same path")
         options = entries(entry, "options")
         if "ro" not in options or "rw" in options:
@@ -106,8 +108,6 @@ def _mounts(root: Sysroot, listed: list[Any], profile: list[str]) -> dict[str, s
             and not _is_in(profile, target, or_below=True)
         ):
             raise NodeFaultError(f"the mount {path} is a symbolic link out of the profile")
-        if path in mounts:
-            raise NodeFaultError(f"it lists {path} twice")
         mounts[path] = path
     return mounts
 
@@ -117,7 +117,7 @@ def _variables(env: Any, allowed: tuple[str, ...]) -> dict[str, str]:
         raise NodeFaultError("its env is not an object")
     for name, value in (env or {}).items():
         if name not in (*allowed, LIBRARY_PATH):
-            raise NodeFaultError(f"it may not set {name[:60]}")
+            raise NodeFaultError(f"it may not set {name[:60]!r}")
         if not (isinstance(value, str) and value.isprintable() and len(value) <= LONGEST_TEXT):
             raise NodeFaultError(f"its {name} is not a line of text")
     return dict(env or {})
@@ -144,11 +144,18 @@ def _profile(path: str, runtime_family: str) -> list[str]:
     content = read_trusted(path, "mount profile")
     try:
         document = json.loads(decoded(content))
-        groups = document.get(runtime_family) or document.get("default") or []
-        lists = [group["path"] for group in groups if group.get("type") != "UB"]
+        keys = [key for key in (runtime_family, "default") if document.get(key) is not None]
+        if not keys:
+            raise ValueError(f'it has neither "{runtime_family}" nor "default"')
+        groups = [group for group in document[keys[0]] if group.get("type") != "UB"]
+        lists = [group["path"] or [] for group in groups]
+        if not all(isinstance(each, list) for each in lists):
+            raise TypeError
         patterns = [os.path.normpath(pattern) for each in lists for pattern in each]
-        if not all(isinstance(each, list) for each in lists) or not all(map(_is_plain, patterns)):
-            raise ValueError("each path must be a list of absolute paths")
+        for pattern in (pattern for pattern in patterns if not _is_plain(pattern)):
+            raise ValueError(f"{pattern!r} is not a plain absolute path")
+    except json.JSONDecodeError as error:
+        raise ConfigError(f"the mount profile {path} is not JSON: {error}") from None
     except (ValueError, RecursionError, ConfigError) as error:
         raise ConfigError(f"cannot use the mount profile {path}: {error}") from None
     except (LookupError, TypeError, AttributeError):

@@ -62,14 +62,14 @@ def entries(reply: dict[str, Any], key: str) -> list[Any]:
     return value
 
 
-def discover(root: Sysroot, settings: SiteAdapter) -> list[dict[str, Any]]:
+def discover(root: Sysroot, settings: SiteAdapter, family: str) -> list[dict[str, Any]]:
     """Each device's checked fields, in the order of their logic ids."""
 
     def ask() -> dict[str, Any]:
         version = call(settings, "version")["provider_version"]
         return call(settings, "discover", version=version)
 
-    reply = root.ask(f"adapter.{settings.name}", ask, None)
+    reply = root.ask(family, ask, None)
     listed = []
     for entry in entries(reply, "devices"):
         wanted = {**IDS, "product_model": str, "runtime_family": str, "healthy": bool}
@@ -84,7 +84,8 @@ def discover(root: Sysroot, settings: SiteAdapter) -> list[dict[str, Any]]:
             raise NodeFaultError(f"its stable_id {checked['stable_id'][:60]!r} is no plain id")
         listed.append({**checked, "provider_version": reply["provider_version"]})
     for key in IDS:
-        _insist_on_distinct([entry[key] for entry in listed], key)
+        # A selector matches in any case.
+        _insist_on_distinct([str(entry[key]).upper() for entry in listed], key)
     return sorted(listed, key=lambda entry: entry["logic_id"])
 
 
@@ -92,7 +93,7 @@ def insist_on_distinct_nodes(cards: list[Device]) -> None:
     _insist_on_distinct([f"{n.major}:{n.minor}" for card in cards for n in card.nodes], "node")
 
 
-def _insist_on_distinct(values: list[Any], what: str) -> None:
+def _insist_on_distinct(values: list[str], what: str) -> None:
     for value, count in Counter(values).most_common(1):
         if count > 1:
             raise NodeFaultError(f"it gives the {what} {value} to {count} devices")
