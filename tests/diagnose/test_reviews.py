@@ -15,8 +15,9 @@ from cgdev.site import Site
 
 
 @contextlib.contextmanager
-def daemon(name, directory, user=0, **variables):
+def daemon(name, directory, user=0, mode=0o755, **variables):
     shutil.copy(shutil.which("sleep"), directory / name)
+    (directory / name).chmod(mode)
     with subprocess.Popen(
         [directory / name, "600"], cwd=directory, env=variables, user=user
     ) as process:
@@ -41,6 +42,9 @@ def test_torque(kernel):
     (home / "jobs").mkdir(parents=True)
     kernel.cgdev("setup", "torque", "--install", home)
     with daemon("pbs_mom", home, user=4242):
+        assert warnings(kernel) == ""
+    # As sudo, run by a user through a link of this name: it takes root's real uid too.
+    with daemon("pbs_mom", home, mode=0o4700):
         assert warnings(kernel) == ""
     with daemon("pbs_mom", home):
         assert "no $job_starter, so TM tasks are not confined" in warnings(kernel)
@@ -91,6 +95,8 @@ def test_openpbs(kernel):
         assert warnings(kernel) == ""
         (hooks / "pbs_cgroups.HK").write_text("hook_name=pbs_cgroups\n")
         assert "pbs_cgroups hook manages devices too" in warnings(kernel)
+        (hooks / "pbs_cgroups.CF").write_text('{"cgroup": []}')
+        assert "pbs_cgroups.CF is not of the form" in warnings(kernel)
 
 
 def test_slurm(kernel, monkeypatch):

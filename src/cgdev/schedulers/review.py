@@ -9,10 +9,10 @@ from __future__ import annotations
 
 import importlib
 import os
+import stat
 from collections.abc import Iterator
 
 from cgdev import processes, schedulers
-from cgdev.diagnose import whereabouts
 from cgdev.errors import CgdevError, cause_with_path
 from cgdev.files import read_bytes, read_text
 from cgdev.findings import Finding, warning
@@ -46,21 +46,39 @@ def _daemons(names: set[str]) -> Iterator[tuple[str, int]]:
             continue
     for pid, name in found.items():
         fields = processes.status(pid) if name in names else None
-        account = fields and whereabouts.account(pid)
-        # A user can give a setuid program any name, but cannot give it root's real uid.
-        if fields and account and account.uid == 0 and found.get(int(fields[1])) != name:
+        if fields and found.get(int(fields[1])) != name and _is_roots_own(pid):
             yield name, pid
+
+
+def _is_roots_own(pid: int) -> bool:
+    """A user chooses a setuid program's name, directory and arguments. sudo even has real uid 0."""
+    try:
+        return not os.stat(f"/proc/{pid}/exe").st_mode & stat.S_ISUID
+    except (*processes.GONE, PermissionError):
+        return False
 
 
 def of_unit(pid: int) -> Iterator[Finding]:
     """On v1, systemd moves a service's processes back to where it thinks that they belong."""
     rows = (line.split(":", 2) for line in read_text(f"/proc/{pid}/cgroup").splitlines())
     places = {controller: name for _, names, name in rows for controller in names.split(",")}
-    unit = os.path.basename(places.get("name=systemd", ""))
-    # A unit that delegates has a cgroup of its own in every hierarchy.
-    if unit.endswith((".service", ".scope")) and unit not in places.get("devices", unit).split("/"):
+    path = places.get("name=systemd", "")
+    unit = os.path.basename(path)
+    # Older versions give a unit that delegates a cgroup of its own in every hierarchy.
+    is_apart = unit in places.get("devices", unit).split("/")
+    if unit.endswith((".service", ".scope")) and not (is_apart or _is_marked_as_delegated(path)):
         message = f"{unit} does not delegate, so systemd can take jobs out of their cgroups"
         yield setting(message, "run the daemon from a service that has Delegate=yes")
+
+
+def _is_marked_as_delegated(path: str) -> bool:
+    """systemd 252 gives such a unit no devices cgroup, but marks the one that it tracks it by."""
+    for hierarchy in ("systemd", "unified"):
+        try:
+            return os.getxattr(f"/sys/fs/cgroup/{hierarchy}{path}", "trusted.delegate") == b"1"
+        except OSError:
+            continue
+    return False
 
 
 def installed(path: str) -> bytes | None:

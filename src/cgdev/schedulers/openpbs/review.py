@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from cgdev.errors import ConfigError
 from cgdev.findings import Finding
 from cgdev.ledger import Ledger
 from cgdev.schedulers.openpbs.setup import EVENTS
@@ -40,13 +41,19 @@ def findings(site: Site, ledger: Ledger, pid: int) -> Iterator[Finding]:
         yield setting(message, "set them as cgdev setup openpbs shows")
 
     rival = hooks / "pbs_cgroups.CF"
-    if rival.exists() and _is_enabled(_attributes(rival.with_suffix(".HK"))):
-        document = json.loads(rival.read_bytes())
-        if document.get("cgroup", {}).get("devices", {}).get("enabled"):
-            message = (
-                "the pbs_cgroups hook manages devices too, and takes jobs from cgdev's cgroups"
-            )
-            yield setting(message, 'disable its "devices" section')
+    is_on = rival.exists() and _is_enabled(_attributes(rival.with_suffix(".HK")))
+    if is_on and _manages_devices(rival):
+        message = "the pbs_cgroups hook manages devices too, and takes jobs from cgdev's cgroups"
+        yield setting(message, 'disable its "devices" section')
+
+
+def _manages_devices(path: Path) -> bool:
+    try:
+        return bool(json.loads(path.read_bytes())["cgroup"]["devices"]["enabled"])
+    except KeyError:
+        return False
+    except (TypeError, ValueError):
+        raise ConfigError(f"{path} is not of the form that pbs_cgroups reads") from None
 
 
 def _attributes(path: Path) -> dict[str, str]:
