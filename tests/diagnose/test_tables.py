@@ -99,6 +99,7 @@ def test_the_man_page_and_the_completion_know_every_command(tmp_path):
     page = (tmp_path / "share/man/man8/cgdev.8").read_text().replace("\\-", "-")
     for word in (*(f"cgdev {name}" for name in parser.COMMANDS), "--repair", "Exit status"):
         assert word in re.sub(r"\\f.", "", page)
+    assert page.count("in place of /etc/cgdev/cgdev.toml") == 1
 
     def completed(*words):
         program = '. "$0"; COMP_WORDS=("$@"); COMP_CWORD=$(($# - 1)); '
