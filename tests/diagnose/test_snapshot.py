@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import cgdev
+from cgdev.providers.adapter import protocol
 from cgdev.snapshots import Snapshot
 from support import families, openable, scratch
 from support.bench import CGDEV, run
@@ -77,6 +78,20 @@ def test_it_holds_nothing_that_names_the_host_a_card_or_a_process(root_bench):
     assert (b"Device Minor" in content, file.stat().st_size < 20_000) == (True, True)
 
 
+def test_an_adapters_reply_is_kept_without_its_serial_numbers(root_bench, monkeypatch):
+    ids = dict.fromkeys(("scheduler_id", "logic_id", "physical_id"), 0)
+    device = {**ids, "stable_id": "a", "product_model": "X", "runtime_family": "x", "healthy": True}
+    reply = {"provider_version": "1", "devices": [{**device, "SerialNumber": "SECRET"}]}
+    monkeypatch.setattr(protocol, "call", lambda *_, **__: {**reply, "host_name": "SECRET"})
+    table = 'path = "/bin/false"\nprofile = "/x"\nnode = "/dev/acme{id}"'
+    root_bench.configure(f"[adapter.acme]\n{table}")
+    root_bench.machine.node("acme0", 125, 0)
+    file = root_bench.directory / "node.tar.gz"
+    root_bench.node.snapshot(file)
+    assert b"SECRET" not in gzip.decompress(file.read_bytes())
+    assert "a" in [device["uuid"] for device in listed(sysroot=file)]
+
+
 def test_this_machine_replays(open_path):
     options = {"config": "/dev/null", "state_dir": open_path / "state"}
     cgdev.Node(**options).snapshot(open_path / "here.tar.gz")
@@ -89,6 +104,19 @@ def test_the_snapshots_that_are_kept():
         recorded = Snapshot(str(path)).devices
         assert [{key: now[key] for key in then} for now, then in zip(devices, recorded)] == recorded
     assert KEPT
+
+
+def test_control_characters_in_a_snapshots_names_reach_no_terminal(root_bench):
+    file, unpacked = root_bench.directory / "node.tar.gz", root_bench.directory / "unpacked"
+    root_bench.node.devices()
+    root_bench.node.snapshot(file)
+    unpacked.mkdir()
+    subprocess.run(["tar", "-xf", file, "-C", unpacked], check=True)
+    manifest = unpacked / "cgdev-snapshot.json"
+    manifest.write_text(manifest.read_text().replace('"gpu0"', r'"\u001b[2Jgpu0"'))
+    for words in (["list"], ["topo"], ["grant", "j", "--gpus=4", "--dry-run"]):
+        shown = run([*CGDEV, f"--sysroot={unpacked}", *words]).stdout
+        assert ("[2J" in shown, "\x1b" in shown) == (True, False), words
 
 
 def test_another_file_is_never_overwritten(bench):

@@ -31,7 +31,7 @@ def print_json(**content: object) -> None:
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str | None]]) -> None:
     """Borderless, as lsblk's, and never cut. An empty cell is a dash, so that awk can count."""
-    cells = [list(header), *([printable(cell or "-") for cell in row] for row in rows)]
+    cells = [[printable(cell or "-") for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells)]
     for row in cells:
         pieces = []
@@ -80,7 +80,7 @@ def print_states(devices: Sequence[Device]) -> None:
 
 def print_grant(job: Job, planned: bool) -> None:
     names = ", ".join(device.name for device in job.devices) or "no accelerator"
-    print(f"job {job.id} {'would get' if planned else 'has'} {names}")
+    print(printable(f"job {job.id} {'would get' if planned else 'has'} {names}"))
     for device in job.devices:
         nodes = " ".join(node.path for node in device.nodes)
         print(printable(f"  {device.name}  {device.pci or '-'}  {device.model}  {nodes}".rstrip()))

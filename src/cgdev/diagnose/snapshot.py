@@ -28,7 +28,8 @@ PCI_IDS = ("class", "vendor", "device", "subsystem_vendor", "subsystem_device")
 PCI_FILES = (*PCI_IDS, "numa_node", "local_cpus")
 # The header has a bridge's bus numbers. A card's serial number is further on.
 PCI_HEADER_BYTES = 64
-PRIVATE_LINE = r"(?im)^[^:=\n]*(serial|guid|host ?name)[^\n]*\n?"
+PRIVATE = r"(serial|guid|host[ _-]?name)"
+PRIVATE_LINE = rf"(?im)^[^:=\n]*{PRIVATE}[^\n]*\n?"
 MOST_LINKS = 40
 
 
@@ -98,11 +99,18 @@ class _Recorder(Sysroot):
 
     def ask(self, library: str, question: Callable[[], Any], seconds: float | None) -> Any:
         try:
-            self.answers[library] = [True, super().ask(library, question, seconds)]
+            self.answers[library] = [True, _public(super().ask(library, question, seconds))]
         except NodeFaultError as error:
             self.answers[library] = [False, str(error)]
             raise
         return self.answers[library][1]
+
+
+def _public(answer: Any) -> Any:
+    """A vendor's adapter may say more than it was asked."""
+    if isinstance(answer, dict):
+        return {k: _public(v) for k, v in answer.items() if not re.search(PRIVATE, k, re.I)}
+    return [*map(_public, answer)] if isinstance(answer, list) else answer
 
 
 def take(site: Site, path: str) -> None:
