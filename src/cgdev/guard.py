@@ -68,7 +68,10 @@ def turn_off(site: Site) -> None:
         except OSError as error:
             raise NodeFaultError(f"cannot turn the guard off: {cause_with_path(error)}") from None
         _detach()
-        ledger = site.ledger()
+        try:
+            ledger = site.ledger()
+        except NodeFaultError as error:
+            raise NodeFaultError(f"{OFF}, but {error}") from None
         if ledger.guard:
             ledger.guard = None
             ledger.save()
@@ -139,6 +142,13 @@ def allows(ledger: Ledger, uid: int, kind: str, major: int, minor: int) -> bool:
     return any(first <= uid <= last and rule in wanted for first, last, rule in _users(ledger))
 
 
+def open_to_all(inventory: Inventory, ledger: Ledger) -> list[str]:
+    """The accelerators' nodes that the guard did not know as such at its last update."""
+    everyone = _everyone(ledger)
+    nodes = [node for device in inventory.devices if device.exclusive for node in device.nodes]
+    return list(dict.fromkeys(n.path for n in nodes if everyone.access("c", n.major, n.minor)))
+
+
 def _terms(site: Site, inventory: Inventory, ledger: Ledger) -> GuardTerms:
     from cgdev import policy
 
@@ -160,13 +170,25 @@ def _subuids(owners: dict[int, str | None]) -> dict[str, list[list[int]]]:
         return {}
     except OSError as error:
         raise NodeFaultError(f"cannot read {SUBUID}: {cause(error)}") from None
-    uids = {os.fsencode(n): uid for uid, user in owners.items() for n in (user, str(uid)) if n}
+    uids = {os.fsencode(name): uid for uid, user in owners.items() for name in _names(uid, user)}
     ranges: dict[str, list[list[int]]] = {}
     for name, start, count in re.findall(rb"(?m)^([^:\n]+):(\d{1,10}):(\d{1,10})\s*$", content):
         first, last = int(start), min(int(start) + int(count) - 1, LAST_UID)
         if name in uids and first <= last:
             ranges.setdefault(str(uids[name]), []).append([first, last])
     return ranges
+
+
+def _names(uid: int, user: str | None) -> set[str]:
+    """The directory service is asked only for a user who was given by number."""
+    if user and not user.isdecimal():
+        return {str(uid), user}
+    import pwd
+
+    try:
+        return {str(uid), pwd.getpwuid(uid).pw_name}
+    except KeyError:
+        return {str(uid)}
 
 
 def _everyone(ledger: Ledger) -> Whitelist:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -83,7 +84,11 @@ def test_a_repair_gives_a_running_job_no_wrong_answer(kernel):
         job.join(hammer.pid)
         for _ in range(5):
             if kernel.version == 1:
+                # The reset itself refuses everything for a moment, so the loop sits it out.
+                hammer.send_signal(signal.SIGSTOP)
+                os.waitpid(hammer.pid, os.WUNTRACED)
                 Path(job.cgroup, "devices.allow").write_text("a")
+                hammer.send_signal(signal.SIGCONT)
             else:
                 v2.remove(job.cgroup, v2.NAME)
             assert [f.cause for f in kernel.node.check(repair=True)] == ["repaired", "healthy"]
@@ -99,6 +104,14 @@ def test_a_repair_keeps_the_policy_that_the_job_started_with(kernel):
     families.neurons(kernel.machine, 1)
     kernel.cgdev("check", "--repair")
     assert (job.access(fuse), job.access(fuse.with_name("neuron0"))) == ("ok", "EPERM")
+
+
+@only_v2
+def test_adapters_that_become_exclusive_under_a_job_are_not_put_down_to_a_driver_alone(kernel):
+    families.adapter(kernel.machine, "0000:60:00.0", "mlx5_0", 0)
+    kernel.start("j")
+    kernel.configure("[rdma]\nexclusive = true\n")
+    assert "a driver or the config has changed" in kernel.node.check()[0].message
 
 
 def test_a_schedulers_own_cgroup_is_checked_and_repaired(kernel):

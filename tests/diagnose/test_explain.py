@@ -122,6 +122,31 @@ def test_a_lost_card_and_a_job_with_no_process(kernel):
     assert "gpu1" in [finding.device for finding in findings if finding.severity == "ok"]
 
 
+@only_v2
+def test_a_device_alone_is_given_in_any_of_its_spellings(kernel):
+    job = kernel.node.grant("7", devices="gpu0", user=str(ALICE))
+    for selector in ("0000:18:00.0", job.devices[0].uuid, "/dev/nvidia2"):
+        assert "ok: gpu0 is at" in as_alice(kernel, "explain", selector, job=job)
+
+
+@only_v2
+def test_the_cgroup_is_not_blamed_for_anothers_node_that_is_absent(kernel):
+    kernel.start("7")
+    (kernel.machine.root / "dev/nvidia2").unlink()
+    assert verdicts(kernel.node.explain("7", device="gpu0")) == [
+        ("not-leased", "gpu0 is not leased to job 7 (no job has it)")
+    ]
+
+
+@only_v2
+def test_a_job_whose_family_has_left_the_config(kernel):
+    openable.add(kernel)
+    kernel.start("7", devices="card0")
+    kernel.configure("")
+    assert [cause for cause, _ in verdicts(kernel.node.explain("7"))] == ["card-missing"]
+    as_alice(kernel, "env", "7")
+
+
 def test_a_mig_instance_needs_only_to_read_its_capabilities(kernel):
     families.mig(kernel.machine, 2, [(1, 0), (2, 0)])
     for node in (kernel.machine.root / "dev/nvidia-caps").iterdir():

@@ -209,6 +209,8 @@ def test_the_cause_is_named(kernel, plant, command, severity, cause, said):
     assert problems(scene, command) == []
     plant(scene)
     found = problems(scene, command)
+    if plant is own_device_taken_from_the_filter and kernel.version == 1:
+        severity = "warning"  # A list can be read, and this one is seen to be only narrower.
     if plant is foreign_filter_above and kernel.version == 1:
         # v1 hands a denial down by taking the entry out of the job's own list.
         assert found.pop(0).cause == "filter-changed"
@@ -230,7 +232,8 @@ def test_case_5_repair_restores_the_filter_and_the_lease_stays(kernel, plant):
     scene = Scene(kernel)
     before = scene.job.opens(kernel.machine)
     plant(scene)
-    assert kernel.cgdev("check", status=1).stdout.startswith("fault: ")
+    is_wider = kernel.version == 2 or plant is not own_device_taken_from_the_filter
+    assert "; run cgdev check --repair" in kernel.cgdev("check", status=int(is_wider)).stdout
     assert kernel.devices()["gpu0"].jobs == ("7",)
     *done, last = kernel.cgdev("check", "--repair").stdout.splitlines()
     assert "ok: applied the filter of job 7 again" in done

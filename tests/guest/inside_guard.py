@@ -166,3 +166,7 @@ def test_a_grant_that_fails_opens_nothing_and_audit_mode_refuses_nothing(node, b
     config.write_text('mode = "audit"\n' + Path("/etc/cgdev/cgdev.toml").read_text())
     cgdev.Node(config=config).guard(True)
     assert answers(alice) == ["ok"] * 3
+    # The trial is over, and the guard is still the one for it.
+    assert problems(node) == [("fault", "guard")]
+    node.check(repair=True)
+    assert (answers(alice), problems(node)) == (["EPERM"] * 3, [])

@@ -6,6 +6,7 @@ import argparse
 
 from cgdev.cli import output, parser
 from cgdev.errors import BadInputError
+from cgdev.placement import UnknownNameError
 
 
 def add_arguments(command: argparse.ArgumentParser) -> None:
@@ -19,13 +20,14 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     node, job, device = parser.node(arguments), arguments.job, arguments.device
     if job is not None and device is None:
-        if arguments.pid is not None or job.startswith("/dev/"):
+        if arguments.pid is not None:
             job, device = None, job
         else:
             try:
                 node.job(job)
-            except BadInputError:
-                if job not in [each.name for each in node.devices()]:
-                    raise
-                job, device = None, job
+            except BadInputError as no_such_job:
+                try:
+                    return output.report(node.explain(device=job), arguments.json)
+                except UnknownNameError:
+                    raise no_such_job from None
     return output.report(node.explain(job, pid=arguments.pid, device=device), arguments.json)

@@ -25,13 +25,17 @@ Review = Callable[[Site, Ledger], Iterable[Finding]]
 def examine(site: Site, review: Review) -> tuple[list[Finding], Inventory, Ledger]:
     """It changes nothing, and asks no vendor's library."""
     site.insist_on_control("check the node")
+    resets = site.ledger().marks.resets
     inventory = site.scan(remember=False)
-    search = strays.Search(site.config, inventory, site.ledger())
+    ledger = site.ledger()
+    # A reset that ends during the scan may have hidden its card from it.
+    marks = ledger.marks.replace(resets={**resets, **ledger.marks.resets})
+    search = strays.Search(site.config, inventory, ledger)
 
     def of_jobs(ledger: Ledger) -> list[Finding]:
         return [
             *drift.of_filters(inventory, _live(ledger)),
-            *_of_guard(site, ledger),
+            *_of_guard(site, inventory, ledger),
             *search.judge(ledger),
         ]
 
@@ -44,7 +48,7 @@ def examine(site: Site, review: Review) -> tuple[list[Finding], Inventory, Ledge
             findings = of_jobs(ledger)
     findings += [
         *drift.of_rules(inventory, _live(ledger)),
-        *hardware.of_cards(inventory, site.config, ledger.marks),
+        *hardware.of_cards(inventory, site.config, marks),
         *hardware.of_nodes(inventory, _live(ledger)),
         *hardware.of_rdma(inventory, site.config, _live(ledger)),
         *filter(None, map(_of_lease, ledger.leases.values())),
@@ -91,17 +95,23 @@ def _is_idle(lease: Lease) -> bool:
         return False
 
 
-def _of_guard(site: Site, ledger: Ledger) -> Iterator[Finding]:
+def _of_guard(site: Site, inventory: Inventory, ledger: Ledger) -> Iterator[Finding]:
     wanted = site.guard_is_on()
     if site.state_dir and not (wanted or ledger.guard):
         return  # A guard would be that of the node's real state directory.
     words = guard.WORDS[wanted, guard.condition(ledger)]
     if words not in (guard.ON, guard.OFF):
         yield fault("guard", words, REPAIR if wanted else "run cgdev guard off")
+    elif wanted and not site.config.audit and (paths := guard.open_to_all(inventory, ledger)):
+        message = f"a driver or the config has changed, so the guard lets anyone open {some(paths)}"
+        yield fault("guard", message, REPAIR)
 
 
 def repair(site: Site, review: Review) -> list[Finding]:
-    """Reap, mark what strays hold, and restore the filters. It kills and moves no process."""
+    """Reap, mark what strays hold, and restore the filters. It moves no process.
+
+    It kills only as any sweep does, to finish a release that was cut short.
+    """
     site.insist_on_control("repair the node")
     ledger = site.ledger()
     forgotten = {f.job for f in review(site, ledger) if f.cause == "lease-without-job"}
@@ -124,7 +134,7 @@ def repair(site: Site, review: Review) -> list[Finding]:
         for lease in _live(ledger):
             if lease.job in outdated | drifted:
                 done += _restore(site, inventory, ledger, lease, lease.job in outdated)
-        unguarded = site.guard_is_on() and guard.condition(ledger) != "current"
+        unguarded = site.guard_is_on() and any(_of_guard(site, inventory, ledger))
         if not node.update_guard(site, inventory, ledger):
             ledger.save()
     return done + [ok("repaired", "restored the guard")] * unguarded

@@ -32,10 +32,8 @@ def of_filters(inventory: Inventory, leases: Iterable[Lease]) -> list[Finding]:
                 elif (entries := v1.read(cgroup.path)) is not None:
                     findings += _on_v1(lease, cgroup, entries)
                 # A probe in an empty cgroup could keep the scheduler from removing it.
-                elif tree.members(cgroup.path):
+                elif tree.members(cgroup.path) or (cgroup.made and not tree.children(cgroup.path)):
                     unreadable[cgroup.path] = lease
-                elif cgroup.made and not tree.children(cgroup.path):
-                    findings.append(_removed(lease, f"{cgroup.path} allows every device"))
             except (OSError, NodeFaultError) as error:
                 if os.path.exists(cgroup.path) or not os.path.exists(cgroup.mount[0]):
                     findings.append(_unknown(f"job {lease.job}", error))
@@ -59,7 +57,10 @@ def _on_v1(lease: Lease, cgroup: JobCgroup, entries: v1.Entries) -> Iterator[Fin
         yield _changed(lease, f"{cgroup.path} also allows {some(excess)}")
     # A scheduler narrows its own cgroups as it sees fit.
     elif lacking and cgroup.made:
-        yield _changed(lease, f"{cgroup.path} refuses {some(lacking)}, which the job should have")
+        # The job is still confined, and no repair undoes a denial that was handed down.
+        found = _changed(lease, f"{cgroup.path} refuses {some(lacking)}, which the job should have")
+        remedy = f"{REPAIR}; if it stays, a cgroup above denies it"
+        yield found.replace(severity="warning", remedy=remedy)
 
 
 def _by_probing(inventory: Inventory, leases: dict[str, Lease]) -> list[Finding]:
@@ -100,7 +101,10 @@ def _unknown(jobs: str, error: Exception) -> Finding:
 
 
 def of_rules(inventory: Inventory, leases: Iterable[Lease]) -> Iterator[Finding]:
-    """A driver that loads, or reloads, after a grant has numbers that the rules do not know."""
+    """A driver that loads, or reloads, after a grant has numbers that the rules do not know.
+
+    So has a family that the config adds, or makes exclusive.
+    """
     now = {device.id: device for device in inventory.devices}
     reserved = {(n.major, n.minor): n.path for d in now.values() if d.exclusive for n in d.nodes}
     on_major = {major: path for (major, _), path in sorted(reserved.items(), reverse=True)}
@@ -121,7 +125,7 @@ def of_rules(inventory: Inventory, leases: Iterable[Lease]) -> Iterator[Finding]
         needed += [n for f in {d.family for d in held} for n in inventory.control_nodes.get(f, [])]
         lost = [n.path for n in needed if not whitelist.access("c", n.major, n.minor)]
 
-        start = f"a driver was loaded after job {lease.job} started, so the job"
+        start = f"a driver or the config has changed since job {lease.job} started, so the job"
         if exposed:
             message = f"{start} can open devices that are not its own, such as {some(exposed)}"
             yield fault("filter-outdated", message, REPAIR, job=lease.job)

@@ -60,13 +60,13 @@ class _Walk:
         # In audit mode a full probe of a foreign node would count as a refusal.
         counted = self._subject.is_inside and self._lease and self._lease.cgroups[0].version == 2
         modes = {}
-        for device in [*self._devices.values(), *self._held]:
+        for device in self._devices.values():
             for node in self._main_nodes(device):
                 # A partition's further nodes are tokens, which are only ever read.
                 mode = READ_WRITE if node == device.nodes[0] else os.R_OK
                 modes[node.path] = os.F_OK if counted and not self._is_ours(device) else mode
-        for device in [*self._held, *self._asked]:
-            modes.update(dict.fromkeys(self._inventory.needed_controls(device.family), READ_WRITE))
+        for family in {device.family for device in [*self._held, *self._asked] if device.working}:
+            modes.update(dict.fromkeys(self._inventory.needed_controls(family), READ_WRITE))
         modes.update({self._path: READ_WRITE} if self._path else {})
         answers = self._subject.answers({self._root.path(p): mode for p, mode in modes.items()})
         return {path: answers[self._root.path(path)] for path in modes}
@@ -75,8 +75,10 @@ class _Walk:
         return self._inventory.providers[device.family].main_nodes(device)
 
     def _opens(self, device: Device) -> bool:
-        answers = {self._answers.get(node.path) for node in self._main_nodes(device)}
-        return device.working and answers == {probe.OPENS}
+        return device.working and self._answers_for(device) == {probe.OPENS}
+
+    def _answers_for(self, device: Device) -> set[str]:
+        return {self._answers[node.path] for node in self._main_nodes(device)}
 
     def findings(self) -> Iterator[Finding]:
         lease = self._lease
@@ -95,9 +97,8 @@ class _Walk:
         yield from self._of_the_rest()
         if self._subject.variables is not None:
             visible = {device.id for device in self._devices.values() if self._opens(device)}
-            yield from variables.judge(
-                self._inventory, self._held, visible, self._subject.variables
-            )
+            held = [device for device in self._held if device.working]
+            yield from variables.judge(self._inventory, held, visible, self._subject.variables)
         for each in refusals.named(self._site, self._refusals or {}):
             verb = "was" if self._subject.is_confined else "would have been"
             times = "once" if each.count == 1 else f"{each.count} times"
@@ -143,21 +144,17 @@ class _Walk:
             assert self._lease is not None
             owner = f"job {some(list(device.jobs))} has it" if device.jobs else "no job has it"
             message = f"{device.name} is not leased to job {self._lease.job} ({owner})"
-            if not self._opens(device):
+            if probe.REFUSED in self._answers_for(device):
                 message += ", so its cgroup refuses it (EPERM)"
             yield fault("not-leased", message, "ask the scheduler for it", device=device.name)
             return
         main = self._main_nodes(device)
         problems = [found for node in main if (found := self._of_node(node.path, node))]
         # A scheduler may bind one step or task to some of its job's devices.
-        is_bound = not self._asked and any(map(self._opens, self._held))
+        is_scheduled = self._lease is not None and self._lease.scheduler is not None
+        is_bound = is_scheduled and not self._asked and any(map(self._opens, self._held))
         for found in problems:
-            if (
-                found.cause == "foreign-filter"
-                and is_bound
-                and self._lease
-                and self._lease.scheduler
-            ):
+            if found.cause == "foreign-filter" and is_bound:
                 remedy = "that is right if the scheduler bound this task to other devices"
                 yield found.replace(severity="warning", remedy=remedy, device=device.name)
             else:

@@ -33,7 +33,8 @@ def variables(site: Site, job: str | None) -> dict[str, str | None]:
         if all(probe.answer(root.path(n.path), os.R_OK) != probe.REFUSED for n in nodes)
     }
     sight = environment.Sight.of(inventory, visible | held)
-    selection = environment.device_selection(sight, lease.devices, confined=False)
+    mine = [device for device in sight.devices if device.id in held]
+    selection = environment.device_selection(sight, mine, confined=False)
     return {**lease.env.changes(os.environ), **selection}
 
 

@@ -45,16 +45,24 @@ def of_process(ledger: Ledger, pid: int) -> Subject:
     if pid != os.getpid() and os.geteuid() != 0:
         raise NeedsRootError("only root can explain another process; run cgdev explain in the job")
     process = processes.find(pid) if type(pid) is int and pid > 0 else None
-    account, around = whereabouts.account(pid), whereabouts.Whereabouts(ledger).jobs(pid)
-    if process is None or account is None:
-        raise BadInputError(f"no running process has pid {pid!r}")
-    variables = dict(os.environ) if pid == os.getpid() else _environment(pid)
+    thread = process and whereabouts.live_thread(pid)
+    gone = BadInputError(f"no running process has pid {pid!r}")
+    if not thread:
+        raise gone
+    account, around = whereabouts.account(thread), whereabouts.Whereabouts(ledger).jobs(thread)
+    variables = dict(os.environ) if pid == os.getpid() else _environment(thread)
+    cgroups = _cgroups(thread)
+    # Had it exited meanwhile, the probe would answer for some other cgroup.
+    if account is None or not whereabouts.is_live(thread):
+        raise gone
+    if around is None:
+        raise NodeFaultError(f"the cgroup of pid {pid}, or of a job, is not mounted here")
     named = whereabouts.by_name(ledger)
     keys = [(account.uid, (variables or {}).get(v, "")) for v in whereabouts.JOB_VARIABLES]
     belongs = [lease for lease in ledger.leases.values() if process in lease.joined]
     belongs += [named[key] for key in keys if key in named]
     lease = next(iter(around or belongs), None)
-    return Subject(pid, account, lease, bool(around), _cgroups(pid), variables)
+    return Subject(pid, account, lease, bool(around), cgroups, variables)
 
 
 def of_job(ledger: Ledger, job: str) -> Subject:
@@ -66,9 +74,12 @@ def of_job(ledger: Ledger, job: str) -> Subject:
     if os.geteuid() != 0:
         raise NeedsRootError(f"only root can explain job {job} from outside; run this in the job")
     alive = [process for process in map(processes.find, pids) if process]
-    if alive:
-        chosen = max(alive, key=lambda process: (bool(processes.owner(process.pid)), process.start))
-        return of_process(ledger, chosen.pid).replace(lease=lease)
+    alive.sort(key=lambda process: (bool(processes.owner(process.pid)), process.start))
+    for process in reversed(alive):
+        try:
+            return of_process(ledger, process.pid).replace(lease=lease)
+        except BadInputError:
+            continue  # The youngest is also the likeliest to exit.
     made = [cgroup.path for cgroup in lease.cgroups if cgroup.made and cgroup.exists()][:1]
     cgroups = [(mounts.containing(path), path) for path in made]
     return Subject(None, _account_of(lease.uid or 0), lease, bool(made), cgroups, None)

@@ -21,15 +21,18 @@ ENVIRONMENT_SECONDS = 1.5
 class Whereabouts:
     def __init__(self, ledger: Ledger) -> None:
         self._leases = {c.path: lease for lease in ledger.leases.values() for c in lease.cgroups}
-        points = {c.mount[0] for lease in ledger.leases.values() for c in lease.cgroups}
-        self._hierarchies = [h for h in mounts.mounted() if h.mount_point in points]
+        used = {tuple(c.mount) for lease in ledger.leases.values() for c in lease.cgroups}
+        self._hierarchies = [h for h in mounts.mounted() if tuple(h.identity()) in used]
+        self._is_blind = len(self._hierarchies) < len(used)
 
     def jobs(self, pid: int) -> list[Lease] | None:
         """The jobs around a process, innermost first. None if it is exiting or out of sight."""
-        found = []
+        found, thread = [], live_thread(pid)
+        if thread is None or self._is_blind:
+            return None
         try:
             for hierarchy in self._hierarchies:
-                path = hierarchy.cgroup_of(pid)
+                path = hierarchy.cgroup_of(thread)
                 while len(path) > len(hierarchy.mount_point):
                     found += [self._leases[path]] if path in self._leases else []
                     path = os.path.dirname(path)
@@ -38,11 +41,23 @@ class Whereabouts:
         except OSError:
             # Its cgroup is nested too deeply for /proc to name it.
             found = [lease for path, lease in self._leases.items() if pid in tree.members(path)]
-        # On v1 a process that is exiting shows as being in the root cgroup.
-        fields = processes.status(pid)
-        if not fields or (int(fields[6]) & EXITING and int(fields[17]) <= 1):
-            return None
-        return found
+        return found if is_live(thread) else None
+
+
+def live_thread(pid: int) -> int | None:
+    """The main thread, or if that has exited, another. /proc takes its id in place of a pid."""
+    if is_live(pid):
+        return pid
+    try:
+        return next(filter(is_live, map(int, os.listdir(f"/proc/{pid}/task"))), None)
+    except processes.GONE:
+        return None
+
+
+def is_live(thread: int) -> bool:
+    """One that is exiting shows in the root cgroup on v1, and is left behind by a move on v2."""
+    fields = processes.status(thread)
+    return fields is not None and not int(fields[6]) & EXITING
 
 
 def label(pid: int) -> str:

@@ -1,0 +1,64 @@
+"""What the guard would allow. No program is attached: that is done in the guest alone."""
+
+import pwd
+
+import pytest
+
+import cgdev
+from cgdev import guard
+from cgdev.site import Site
+from support import families
+
+
+@pytest.fixture(autouse=True)
+def no_kernel(monkeypatch):
+    monkeypatch.setattr(guard, "_at_root", lambda action: None)
+    monkeypatch.setattr(guard, "condition", lambda ledger: "current" if ledger.guard else "absent")
+
+
+@pytest.mark.parametrize("change", ["driver", "mode"])
+def test_a_guard_that_leaves_an_accelerator_open_to_all_is_a_fault(root_bench, change):
+    root_bench.configure('mode = "audit"' * (change == "mode"))
+    root_bench.node.guard(True)
+    assert "fault" not in [finding.severity for finding in root_bench.node.check()]
+    root_bench.configure("")
+    if change == "driver":
+        families.neurons(root_bench.machine, 1)
+    (finding,) = root_bench.node.check()
+    path = "/dev/neuron0" if change == "driver" else "/dev/nvidia2"
+    assert (finding.severity, finding.cause, path in finding.message) == ("fault", "guard", True)
+    said = [str(finding) for finding in root_bench.node.check(repair=True)]
+    assert (said[0], said[1][:11]) == ("ok: restored the guard", "ok: 4 GPUs,")
+
+
+def test_on_a_node_with_every_family_it_leaves_none_open(root_bench):
+    machine = root_bench.machine
+    families.mig(machine, 2, [(1, 0), (2, 0)])
+    families.amd_gpus(machine, ["d1", "d2"])
+    families.gaudis(machine, [1])
+    families.neurons(machine, 2)
+    families.adapter(machine, "0000:60:00.0", "mlx5_0", 0)
+    families.slingshot(machine, "0000:70:00.0", 0)
+    for exclusive in ("false", "true"):
+        root_bench.configure(f"[rdma]\nexclusive = {exclusive}")
+        root_bench.node.guard(True)
+        assert [finding.cause for finding in root_bench.node.check()] == ["healthy"]
+
+
+def test_a_user_who_is_given_by_number_has_the_ranges_of_their_name(root_bench, monkeypatch):
+    user, ranges = pwd.getpwnam("nobody"), root_bench.directory / "subuid"
+    ranges.write_text("nobody:100000:10\nother:200000:10\n")
+    monkeypatch.setattr(guard, "SUBUID", str(ranges))
+    root_bench.node.guard(True)
+    root_bench.node.grant("7", devices="gpu0", user=str(user.pw_uid))
+    ledger = Site(**root_bench.keywords).ledger()
+    uids = (user.pw_uid, 100009, 100010, 200000)
+    assert [guard.allows(ledger, uid, "c", 195, 2) for uid in uids] == [True, True, False, False]
+
+
+def test_with_a_damaged_ledger_it_says_that_it_is_off(root_bench):
+    root_bench.node.guard(True)
+    (root_bench.state / "leases.json").write_text("{")
+    with pytest.raises(cgdev.NodeFaultError, match=r"^the guard is off, but .* is damaged"):
+        root_bench.node.guard(False)
+    assert not root_bench.node.guard()
