@@ -48,8 +48,6 @@ class Marks(Record):
     budgets: dict[str, Budget] = {}
     # The codes in spite of which an administrator has put a card back.
     waived: dict[str, list[str]] = {}
-    # Whether the scheduler may have a drain of cgdev's on this node.
-    drained: bool = False
 
     def applied_to(self, device: Device) -> Device:
         card = device.card or device.id
@@ -77,7 +75,6 @@ def _parse(document: dict[str, Any]) -> Marks:
         resets={identity: Reset(Process(**r["worker"]), r["boot"]) for identity, r in resets},
         budgets={identity: Budget(**kept) for identity, kept in document["budgets"].items()},
         waived=dict(document["waived"]),
-        drained=document["drained"],
     )
 
 

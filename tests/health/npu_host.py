@@ -11,6 +11,10 @@ TABLE = {"RestartNPUCodes": ["8C03A000"], "SeparateNPUCodes": ["80E3A201"]}
 TABLE["PreSeparateNPUCodes"] = ["80818C00"]
 
 
+def said(findings):
+    return "\n".join(map(str, findings))
+
+
 class NpuHost:
     def __init__(self, bench, monkeypatch):
         self.bench, self._monkeypatch = bench, monkeypatch

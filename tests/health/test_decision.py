@@ -169,6 +169,7 @@ def test_a_waiver_lasts_as_long_as_the_codes_stay():
     assert passes("isolated", [0], Marks(waived={"a": ["code"]}))[0].faults == {}
     marks, _ = passes("isolated", [0], Marks(waived={"a": ["other"]}))
     assert (list(marks.faults), marks.waived) == (["a"], {})
+    assert passes("sub-healthy", [0], Marks(waived={"a": ["code"]}))[0].waived == {}
 
 
 SITE = {

@@ -1,6 +1,7 @@
 """Grants race resets. The library's own log, with its clock, is the judge."""
 
 import json
+import math
 import random
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import time
 from npu_host import RESTART
 
 import cgdev
+from cgdev import isolation
 from cgdev.health import decision
 
 ROUNDS = 1000
@@ -32,8 +34,11 @@ for line in sys.stdin:
 def test_no_reset_under_a_lease_no_grant_inside_a_reset_and_never_card_0xff(host, monkeypatch):
     monkeypatch.setattr(decision, "IDLE_SECONDS", 0)
     monkeypatch.setattr(decision, "TOKENS", ROUNDS)
+    # A child for each DCMI call is most of a round's time, and none of them hangs here.
+    monkeypatch.setattr(isolation, "call", lambda what, function, seconds: function())
     bench, rng = host.build(cards=[0, 1, 2, 3, 4, 255]).bench, random.Random(7)
     node, leases, refused = bench.node, [], 0
+    node.tend()  # The first call loads the library.
     start = time.monotonic()
     node.reset("npu0")
     # The grants are spread over the time that a reset takes on this machine.
@@ -61,10 +66,11 @@ def test_no_reset_under_a_lease_no_grant_inside_a_reset_and_never_card_0xff(host
             (bench.state / "marks.json").unlink(missing_ok=True)
         rival.stdin.close()
 
-    boots, windows = host.events("booted"), []
-    for chip, card, _, issued in host.events("reset"):
+    # A reset lasts until the last look at its boot.
+    boots, resets, windows = host.events("booted"), host.events("reset"), []
+    for (chip, card, _, issued), later in zip(resets, [*(r[3] for r in resets[1:]), math.inf]):
         assert card != 0xFF
-        booted = next(event[3] for event in boots if event[3] > issued)
+        booted = max(b[3] for b in boots if b[0] == chip and issued < b[3] < later)
         windows.append((chip // 4, issued, booted))
     held = [lease for lease in leases if not isinstance(lease, str)]
     for (chip,), begin, end in held:

@@ -7,7 +7,7 @@ import signal
 import subprocess
 
 import pytest
-from npu_host import RESTART
+from npu_host import RESTART, said
 
 import cgdev
 from cgdev import processes
@@ -15,10 +15,6 @@ from cgdev.demo.machine import DAVINCI
 from cgdev.health import reset
 from cgdev.providers.ascend import care, dcmi
 from support import scratch
-
-
-def said(findings):
-    return "\n".join(map(str, findings))
 
 
 def test_a_faulty_chip_is_taken_out_reset_when_its_ring_is_idle_and_put_back(host, syslog):
@@ -31,9 +27,9 @@ def test_a_faulty_chip_is_taken_out_reset_when_its_ring_is_idle_and_put_back(hos
     assert (host.states(), host.resets()) == ("lfoffffl", [])
     neighbour.release()
     host.script("processes.1", "4711")
-    host.tend_until_due()
+    assert "but pid 4711 is using it" in said(host.tend_until_due())
     host.script("processes.1", "-8009")
-    host.tend_until_due()
+    assert "but its processes cannot be listed" in said(host.tend_until_due())
     host.script("processes.1", "")
     host.tend()
     host.tend(after=59)
@@ -134,10 +130,13 @@ def test_hooks_get_json_and_a_custom_one_rescues_a_failed_reset(host, monkeypatc
 def test_a_custom_hook_can_fail_a_reset_and_one_that_others_can_write_is_refused(host):
     host.build().configure(f"custom_hooks = [{host.hook('burn-in', 'exit 1')}]")
     assert "failed: burn-in exited with status 1" in said(host.bench.node.reset("npu0"))
-    assert host.states() == "ooooffff"
+    # DCMI finds nothing wrong, so only a person can overrule the hook.
+    assert "needs an operator: a custom hook" in said(host.tend_until_due())
+    host.bench.node.online("npu3")
+    assert host.states() == "ooofffff"
     (host.bench.directory / "burn-in").chmod(0o775)
     assert "others can write" in host.bench.cgdev("reset", "npu4", status=78).stderr
-    assert (host.states(), host.resets()) == ("ooooffff", [0])
+    assert (host.states(), host.resets()) == ("ooofffff", [0])
 
 
 def test_a_boot_that_times_out_keeps_the_group_out_until_it_has_booted(host, monkeypatch):
@@ -185,7 +184,7 @@ def test_a_call_that_hangs_is_cut_off_and_no_jobs_start_waits_for_it(host, monke
         "processes": ("ffofffff", []),
         "reset": ("ooooffff", [2]),
     }[hanging]
-    assert ("DCMI gave no answer" in report) == (hanging in ("reset", "health"))
+    assert ("DCMI gave no answer" in report) == (hanging != "health.2")
     monkeypatch.setenv("STAND_IN_FAULT", "hang")
     assert "npu4" in host.bench.cgdev("grant", "j", "--device=npu4").stdout
 
@@ -212,6 +211,55 @@ def test_the_health_is_read_once_more_before_the_reset(host, monkeypatch):
     assert host.resets() == []
 
 
+@pytest.mark.parametrize("by_hand", [True, False])
+def test_a_process_that_starts_at_the_last_moment_stops_the_reset(host, monkeypatch, by_hand):
+    host.build().script("health.0", RESTART)
+    real = reset.side_by_side
+    host.tend()
+    monkeypatch.setattr(reset, "side_by_side", lambda r: host.script("processes.3", "9") or real(r))
+    if by_hand:
+        with pytest.raises(cgdev.BusyError, match="pid 9 is using it"):
+            host.bench.node.reset("npu0")
+    else:
+        assert "not reset: pid 9 is using it" in said(host.tend(after=60))
+    assert (host.states(), host.resets()) == ("offfffff", [])
+
+
+def test_a_mate_whose_fault_is_accepted_holds_no_reset_back(host):
+    bench = host.build().bench
+    bench.machine.write("sys/bus/pci/devices/0000:11:00.0/aer_dev_fatal", "TOTAL_ERR_FATAL 1")
+    host.script("health.0", RESTART)
+    assert "0000:11:00.0, which must not be reset" in said(host.tend_until_due())
+    bench.node.online("npu1", force=True)
+    assert "reset, and back in service" in said(host.tend_until_due())
+    assert (host.states(), host.resets()) == ("f" * 8, [0])
+
+
+def test_a_group_that_cannot_be_reset_or_worked_out_says_why(host):
+    (host.build("d802").bench.machine.root / "dev/davinci3").unlink()
+    host.script("health.0", RESTART)
+    host.script("board", "-8009")
+    assert "but dcmi_get_device_board_info returned -8009" in said(host.tend_until_due())
+    host.script("board", "0x38")
+    assert "operator: npu3, in its reset group, does not work" in said(host.tend_until_due())
+    assert host.resets() == []
+
+
+def test_a_reset_leaves_an_administrators_mark_and_says_so(host):
+    host.build().bench.node.offline("npu1", reason="to be reset")
+    assert "npu1 stays offline" in said(host.bench.node.reset("npu1"))
+    assert host.states() == "foffffff"
+
+
+def test_forcing_a_chip_whose_health_is_unknown_accepts_no_later_fault(host):
+    host.build().script("health.0", RESTART)
+    host.tend()
+    host.script("health.0", "-8009")
+    host.bench.node.online("npu0", force=True)
+    host.script("health.0", "3")
+    assert "npu0 is out of service, as isolated" in said(host.tend())
+
+
 def test_a_killed_pass_leaves_its_group_out_and_the_next_settles_it(host):
     bench = host.build().bench
     stuck = host.hook("stuck", "echo $PPID $$ >pids.new; mv pids.new pids; exec sleep 600")
@@ -224,7 +272,9 @@ def test_a_killed_pass_leaves_its_group_out_and_the_next_settles_it(host):
         os.kill(worker, signal.SIGKILL)
         scratch.wait_until(lambda: not processes.find(worker))
         # What the worker started is still at work on the chips.
-        assert (host.tend(), host.states()) == ([], "ffffrrrr")
+        assert f"npu7: the session of pid {worker} is resetting" in said(host.tend())
+        assert host.states() == "ffffrrrr"
+        assert "under way" in bench.cgdev("reset", "npu4", "--dry-run", status=75).stderr
         assert "is being reset" in bench.cgdev("online", "npu5", "--force", status=75).stderr
     finally:
         os.kill(hook, signal.SIGKILL)
@@ -251,7 +301,9 @@ def test_by_hand_with_progress_on_a_terminal_and_new_nodes(host, cgroup):
     )
     leader, follower = pty.openpty()
     subprocess.run(bench.command("reset", "npu0"), stderr=follower, check=True)
-    assert " of 480 s\r" in os.read(leader, 4096).decode()
+    os.close(follower)  # Then a read of nothing fails, and does not wait.
+    with open(leader, "rb", buffering=0) as terminal:
+        assert b" of 480 s\r" in terminal.read(4096)
     bench.parent = cgroup
     assert "davinci0" in bench.start("next", devices="npu0").opens(bench.machine)
 

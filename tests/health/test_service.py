@@ -3,9 +3,9 @@
 import json
 import os
 import shutil
-import sys
 
 import pytest
+from npu_host import said
 
 import cgdev
 from cgdev import programs
@@ -51,6 +51,7 @@ def test_an_offline_device_stays_with_its_job_and_is_then_skipped(kernel):
     for request in ("--device=gpu0", "--gpus=4"):
         assert "gpu0 is offline" in kernel.cgdev("grant", "8", request, status=69).stderr
     assert [d.name for d in kernel.node.grant("8", gpus=3).devices] == ["gpu1", "gpu2", "gpu3"]
+    assert "ECC errors, ticket #12" in kernel.cgdev("health").stdout
     assert kernel.cgdev("check").stdout.startswith("warning: gpu0 is offline: ECC")
     for _ in range(2):
         assert kernel.cgdev("online", "gpu0").stdout == "gpu0 is free\n"
@@ -148,8 +149,12 @@ def test_amds_counters_and_the_reset_of_its_hive(root_bench):
         "gpu2": ("pre-isolated", "umc-ue=1", "umc-ce=10"),
     }
     assert "No such file" in root_bench.cgdev("reset", "gpu1", status=69).stdout
+    machine.write("sys/kernel/debug/dri/2/amdgpu_gpu_recover", -110)
+    assert "amdgpu_gpu_recover gave -110" in root_bench.cgdev("reset", "gpu1", status=69).stdout
     machine.write("sys/kernel/debug/dri/2/amdgpu_gpu_recover", 0)
     assert root_bench.cgdev("reset", "gpu1").stdout == "ok: gpu0, gpu1 reset, and back in service\n"
+    families.unplug(machine, "0000:30:00.0")
+    assert "gpu2 has no card node" in said(root_bench.node.reset("gpu2"))
 
 
 def test_gaudis_status_and_reset(root_bench):
@@ -158,20 +163,38 @@ def test_gaudis_status_and_reset(root_bench):
     cards = [machine.root / f"sys/bus/pci/devices/0000:{0xB0 - n:02x}:00.0" for n in range(4)]
     for card, status in zip(cards, ("Operational", "needs reset", "In reset", "disabled")):
         machine.write(card / "status", status)
-        machine.write(card / "hard_reset", 0)
     assert health(root_bench) == {
         "npu1": ("restart-device", "needs-reset"),
         "npu2": ("pre-isolated", "in-reset"),
         "npu3": ("isolated", "disabled"),
     }
-    root_bench.cgdev("reset", "npu0")
-    assert [(card / "hard_reset").read_text()[0] for card in cards] == ["1", "0", "0", "0"]
+    # sysfs refuses to open this file for reading too, and so does Python a pipe.
+    os.mkfifo(cards[0] / "hard_reset")
+    with open(os.open(cards[0] / "hard_reset", os.O_RDONLY | os.O_NONBLOCK), "rb") as driver:
+        root_bench.cgdev("reset", "npu0")
+        assert driver.read() == b"1"
+    machine.write(cards[0] / "status", "In reset after device release")
+    assert health(root_bench)["npu0"][0] == "not-handled"
+
+
+def test_a_split_card_that_loses_its_driver_is_a_fault_and_one_that_never_had_any_is_not(
+    root_bench,
+):
+    machine, node = root_bench.empty_machine(), root_bench.node
+    for minor in range(3):
+        machine.nvidia_gpu(f"0000:{minor + 1}0:00.0", minor)
+    families.mig(machine, 0, [(1, 0), (2, 0)])
+    for address in ("0000:30:00.0", "0000:10:00.0"):
+        shutil.rmtree(machine.root / "proc/driver/nvidia/gpus" / address)
+        node.tend()
+    assert [finding.device for finding in node.tend()] == ["gpu0"]
 
 
 def test_nvml_where_it_is_installed(root_bench):
     assert [name for name in health(root_bench) if "gpu" in name] == []
     (root_bench.directory / "pynvml.py").write_text(NVML)
-    settings = {"env": {**os.environ, "PYTHONPATH": str(root_bench.directory)}}
+    paths = os.pathsep.join(filter(None, (str(root_bench.directory), os.environ.get("PYTHONPATH"))))
+    settings = {"env": {**os.environ, "PYTHONPATH": paths}}
     found = health(root_bench, **settings)
     assert found.pop("npu0") == ("unknown",)  # A sysroot's chips are not this machine's.
     assert {name: found[name] for name in found if "gpu" in name} == {
@@ -197,43 +220,5 @@ def test_where_no_vendor_can_list_the_processes_roots_own_count(root_bench):
     process, true = root_bench.prober(), os.path.realpath(shutil.which("true"))
     openable.hold(process, openable.add(root_bench, f'[reset]\ncustom_hooks = ["{true}"]\n'))
     assert f"{process.pid}" in root_bench.cgdev("reset", "card0", status=75).stderr
-
-
-@pytest.mark.parametrize("scheduler", ["torque", "openpbs"])
-def test_a_pbs_node_is_drained_and_resumed_and_anothers_drain_is_left(host, monkeypatch, scheduler):
-    key, flag, clear = ("note", "-N", "-c") if scheduler == "torque" else ("comment", "-C", "-r")
-    record = host.scripts / "node"
-    tool = host.bench.directory / "pbsnodes"
-    tool.write_text(f"""#!{sys.executable}
-import sys
-*options, name = sys.argv[1:]
-assert name == "n1"
-if options:
-    assert options[0] in ("-o", "{clear}") and options[1] == "{flag}"
-    open("{record}", "w").write(("offline|" if options[0] == "-o" else "free|") + options[2])
-state, note = open("{record}").read().split("|", 1)
-print(f"n1\\n     state = {{state}}\\n     power_state = Running")
-print(f"     {key} = {{note}}" * bool(note))
-""")
-    tool.chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tool.parent}:{os.environ['PATH']}")
-    host.build().configure(f'drain = "{scheduler}"\nnode_name = "n1"')
-
-    def after(health, before=None):
-        host.script("health.2", health)
-        record.write_text(before or record.read_text())
-        host.tend()
-        return record.read_text()
-
-    assert after("3 0x80E3A201", "free|rack 7") == "offline|cgdev: npu2 isolated | rack 7"
-    assert after("0") == "free|rack 7"
-    assert after("3 0x80E3A201", "offline|BIOS update") == after("0") == "offline|BIOS update"
-    after("3 0x80E3A201", "free|")
-    assert after("0", "offline|taken over") == "offline|taken over"
-    tool.write_text("#!/bin/sh\necho cannot connect >&2; exit 1")
-    host.script("health.2", "3 0x80E3A201")
-    assert (
-        "cannot drain the node: pbsnodes exited"
-        in host.bench.cgdev("reset", "--auto", status=69).stdout
-    )
-    assert host.states() == "ffofffff"
+    root_bench.configure(f'service_users = ["root"]\n{root_bench.config.read_text()}')
+    root_bench.cgdev("reset", "card0", "--dry-run")

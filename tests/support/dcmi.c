@@ -43,6 +43,7 @@ static int start(void) {
     if (fault("hang")) pause();
     if (fault("crash")) abort();
     if (fault("init")) return -8005;
+    total = 0;
     while (sscanf(text, "%d:%d:%x%n", &chips[total].card, &chips[total].physical,
                   (unsigned *)&chips[total].bus, &used) == 3) {
         text += used;

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 
 from cgdev.cli import output, parser
+from cgdev.devices import Device, Health
 
 
 def add_arguments(command: argparse.ArgumentParser) -> None:
@@ -17,6 +18,13 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.json:
         output.print_json(devices=[{**d.as_json(), **health.as_json()} for d, health in devices])
         return 0
-    rows = [(d.name, d.state, h.level, ",".join(h.codes), h.reason) for d, h in devices]
+    rows = [(d.name, d.state, h.level, ",".join(h.codes), _detail(d, h)) for d, h in devices]
     output.print_table(("NAME", "STATE", "LEVEL", "CODES", "DETAIL"), rows)
     return 0
+
+
+def _detail(device: Device, health: Health) -> str:
+    """A mark's reason often quotes the health that led to it."""
+    marked = "" if device.in_service else device.reason or ""
+    now = health.reason or ""
+    return "; ".join(filter(None, ("" if now in marked else now, marked)))

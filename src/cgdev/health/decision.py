@@ -11,6 +11,7 @@ TOKENS, REFILL_SECONDS = 3, 6 * 3600
 NO_TOKEN = f"it has had {TOKENS} resets within {REFILL_SECONDS // 3600} hours"
 NOT_AUTOMATIC = "automatic reset is off"
 ISOLATED = "no reset cures this"
+OVERTURNED = "a custom hook failed a reset that had worked"
 
 # The ids of the cards that a reset takes down together. It is issued on the first.
 Group = tuple[str, ...]
@@ -36,7 +37,7 @@ def decide(marks: Marks, seen: Seen, now: float, automatic: bool) -> tuple[Marks
         card: codes
         for card, codes in marks.waived.items()
         if card in seen.health
-        and (seen.health[card].level == "unknown" or list(seen.health[card].codes) == codes)
+        and (seen.health[card].level == "unknown" or is_waived(marks, card, seen.health[card]))
     }
     faults = {}
     for card, health in seen.health.items():
@@ -61,12 +62,19 @@ def decide(marks: Marks, seen: Seen, now: float, automatic: bool) -> tuple[Marks
     return marks.replace(faults=faults, waived=waived), due
 
 
-def _fault(old: Fault | None, health: Health, is_waived: bool, has_booted: bool) -> Fault | None:
+def is_waived(marks: Marks, card: str, health: Health) -> bool:
+    """Is this the very fault that an administrator has accepted?"""
+    is_fault = not health.in_service and health.level != "unknown"
+    return is_fault and marks.waived.get(card) == list(health.codes)
+
+
+def _fault(old: Fault | None, health: Health, waived: bool, has_booted: bool) -> Fault | None:
     if health.level == "unknown":
         return old
     awaits_boot = old is not None and old.awaits_boot and not has_booted
-    if health.in_service or is_waived:
-        return old if awaits_boot else None
+    if health.in_service or waived:
+        # The hook knows something that the driver's health does not show.
+        return old if awaits_boot or (old and old.operator == OVERTURNED) else None
     fault = old or Fault("", "")
     return fault.replace(level=health.level, reason=health.summary, awaits_boot=awaits_boot)
 
@@ -74,8 +82,8 @@ def _fault(old: Fault | None, health: Health, is_waived: bool, has_booted: bool)
 def _plan(card: str, fault: Fault, marks: Marks, seen: Seen, now: float, automatic: bool) -> Fault:
     """Flag the card for an operator, or else keep its idle clock."""
     group, level = seen.groups.get(card), seen.health[card].level
-    # An empty budget waits for a person even once it is refilled. The other flags follow the facts.
-    if level == "unknown" or fault.operator == NO_TOKEN:
+    # These two wait for a person, even once the budget is refilled. The others follow the facts.
+    if level == "unknown" or fault.operator in (NO_TOKEN, OVERTURNED):
         return fault.replace(idle_since=None)
     waiting = fault.replace(idle_since=None, operator=None)
     if level == "isolated":
@@ -88,27 +96,28 @@ def _plan(card: str, fault: Fault, marks: Marks, seen: Seen, now: float, automat
         return waiting.replace(operator=group if isinstance(group, str) else NOT_AUTOMATIC)
     if group is None:
         return waiting
-    if any(is_held_back(member, marks) for member in group):
-        return waiting.replace(operator="its reset group has a card that must not be reset")
+    for member in group:
+        if _is_held_back(member, marks):
+            return waiting.replace(operator=f"its group has {member}, which must not be reset")
     if any(member in seen.busy or member in marks.resets for member in group):
         return waiting
     starts = [now if fault.idle_since is None else fault.idle_since]
     starts += [seen.released[member] for member in group if member in seen.released]
     # A clock that was set back must not stretch the wait.
     since = min(now, max(starts))
-    if now - since >= IDLE_SECONDS and not budget(marks, card, now).tokens:
+    if now - since >= IDLE_SECONDS and not _budget(marks, card, now).tokens:
         return waiting.replace(operator=NO_TOKEN)
     return waiting.replace(idle_since=since)
 
 
-def is_held_back(card: str, marks: Marks) -> bool:
+def _is_held_back(card: str, marks: Marks) -> bool:
     """An administrator's mark, or a level at which there is no reset, protects the whole group."""
     fault = marks.faults.get(card)
     is_offline = any(f"{marked}/".startswith(f"{card}/") for marked in marks.offline)
     return is_offline or (fault is not None and fault.level in ("isolated", "pre-isolated"))
 
 
-def budget(marks: Marks, card: str, now: float) -> Budget:
+def _budget(marks: Marks, card: str, now: float) -> Budget:
     kept = marks.budgets.get(card)
     if kept is None or now - kept.refilled >= REFILL_SECONDS:
         return Budget(TOKENS, now)
@@ -116,6 +125,6 @@ def budget(marks: Marks, card: str, now: float) -> Budget:
 
 
 def spend(marks: Marks, cards: list[str], now: float) -> Marks:
-    budgets = {card: budget(marks, card, now) for card in cards}
+    budgets = {card: _budget(marks, card, now) for card in cards}
     spent = {card: kept.replace(tokens=max(0, kept.tokens - 1)) for card, kept in budgets.items()}
     return marks.replace(budgets={**marks.budgets, **spent})

@@ -8,8 +8,10 @@ from cgdev import holders, processes
 from cgdev.config import Config
 from cgdev.devices import Device
 from cgdev.errors import BadInputError, cause_with_path
+from cgdev.files import boot_id
 from cgdev.inventory import Inventory
 from cgdev.ledger import Ledger, name_pids
+from cgdev.marks import Reset
 
 
 def of(
@@ -35,10 +37,21 @@ def of(
     return group
 
 
-def why_leased(ledger: Ledger, group: list[Device]) -> str | None:
+def names(group: list[Device]) -> str:
+    return ", ".join(sorted((member.name for member in group), key=lambda n: (len(n), n)))
+
+
+def is_under_way(reset: Reset | None) -> bool:
+    return reset is not None and reset.boot == boot_id() and processes.has_session(reset.worker)
+
+
+def why_taken(ledger: Ledger, group: list[Device]) -> str | None:
+    """By a job or by another reset. Only under the lock does the answer stay true."""
     for member in group:
         for lease in ledger.owners([member])[member.id]:
             return f"job {lease.job} has {member.name}"
+        if is_under_way(ledger.marks.resets.get(member.id)):
+            return "another reset is under way"
     return None
 
 
@@ -51,10 +64,12 @@ def why_in_use(inventory: Inventory, config: Config, group: list[Device]) -> str
     except Exception as error:
         return f"its processes cannot be listed: {cause_with_path(error)}"
     deadline = time.monotonic() + holders.SEARCH_SECONDS
+    services = processes.service_uids(config.service_users)
     # Where the vendor cannot say who computes, root's own programs may be doing so.
-    exempt = None if computing is None else processes.service_uids(config.service_users)
+    exempt = None if computing is None else services
     found = processes.open_devices(holders.numbers_of(group), exempt, deadline)
-    pids = sorted({*(computing or ())}.union(*found.values()))
+    holding = {pid for pids in found.values() for pid in pids}
+    pids = sorted({*(computing or ()), *(p for p in holding if processes.owner(p) not in services)})
     if pids:
         return f"{name_pids(pids)} is using it"
     return "the search for its processes was cut off" if time.monotonic() > deadline else None

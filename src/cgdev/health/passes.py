@@ -28,7 +28,9 @@ def by_hand(site: Site, selector: str, dry_run: bool, progress: reset.Progress) 
     group = groups.of(inventory, site.config, cards, cards[device.card or device.id])
     planned = reset.GroupReset(site, inventory, group, reset.BY_HAND, progress)
     ledger = site.ledger() if dry_run else node.current_ledger(site)
-    obstacle = groups.why_leased(ledger, group) or groups.why_in_use(inventory, site.config, group)
+    obstacle = groups.why_taken(ledger, group)
+    if dry_run:  # A real reset looks for processes itself.
+        obstacle = obstacle or groups.why_in_use(inventory, site.config, group)
     if obstacle:
         raise BusyError(f"cannot reset {planned.names}: {obstacle}")
     if dry_run:
@@ -43,21 +45,22 @@ def automatic(site: Site, dry_run: bool, drain: Drain, progress: reset.Progress)
     site.insist_on_control("make a pass over the devices")
     inventory = site.scan(remember=not dry_run)
     # A card that has never worked here, or that every job shares, is not cgdev's to take out.
+    # The record has no nodes for one that was split at first sight.
+    worked = {card.id for card in site.recorded() if card.nodes or card.vendor_index is not None}
+    every = readings.cards(inventory)
     cards = {
-        identity: card
-        for identity, card in readings.cards(inventory).items()
-        if card.exclusive and (card.state != "unusable" or card.former_paths)
+        i: c for i, c in every.items() if c.exclusive and (c.state != "unusable" or i in worked)
     }
     ledger = site.ledger() if dry_run else node.current_ledger(site)
-    seen = _look(site, inventory, ledger, cards)
+    seen, obstacles = _look(site, inventory, ledger, cards)
     planned, _ = decision.decide(ledger.marks, seen, time.time(), site.config.reset_auto)
     # A job that is refused a marked device can take the node down, so the drain comes first.
-    findings = [] if dry_run or not planned.faults else _tell(site, drain, planned, cards)
+    findings = _tell(site, drain, planned, cards) if _out(planned) and not dry_run else []
 
     with site.lock():
         ledger = site.ledger()
-        leased = {i for i, card in cards.items() if groups.why_leased(ledger, [card])}
-        seen = seen.replace(busy=seen.busy | leased, released=ledger.released)
+        taken = {i for i, card in cards.items() if groups.why_taken(ledger, [card])}
+        seen = seen.replace(busy=seen.busy | taken, released=ledger.released)
         before = ledger.marks
         marks, due = decision.decide(before, seen, time.time(), site.config.reset_auto)
         if marks != before and not dry_run:
@@ -65,50 +68,62 @@ def automatic(site: Site, dry_run: bool, drain: Drain, progress: reset.Progress)
     findings += _unread(seen, cards)
     findings += _changes(before, marks, cards, logged=not dry_run)
 
-    every = readings.cards(inventory)
     work = [([every[i] for i in group], reset.AUTOMATIC) for group in due]
-    work += [(group, reset.SETTLE) for group in _abandoned(marks, every)]
+    for each, group in _unfinished(marks, every).items():
+        if groups.is_under_way(each):
+            message = f"{groups.names(group)}: the session of pid {each.worker.pid} is resetting it"
+            findings.append(ok("reset", message))
+        else:
+            work.append((group, reset.SETTLE))
     resets = [reset.GroupReset(site, inventory, group, why, progress) for group, why in work]
     if dry_run:
         findings += [ok("reset", f"would reset {each.names}") for each in resets]
     else:
         findings += reset.side_by_side(resets)
         marks = site.ledger().marks
-        if marks.drained and not (marks.faults or marks.resets):
+        if not _out(marks):
             findings += _tell(site, drain, marks, cards)
-    return findings + [service.describe(marks, cards[i]) for i in marks.faults if i in cards]
+    faulty = [cards[i] for i in marks.faults if i in cards]
+    return findings + [service.describe(marks, card, obstacles.get(card.id)) for card in faulty]
 
 
 def _look(
     site: Site, inventory: Inventory, ledger: Ledger, cards: dict[str, Device]
-) -> decision.Seen:
-    """All that takes time, or a vendor's library, is done here without the lock."""
+) -> tuple[decision.Seen, dict[str, str | None]]:
+    """What is seen, and what each card's reset waits for. It is slow, and so needs no lock."""
     marks, every = ledger.marks, readings.cards(inventory)
     health = dict.fromkeys(cards, Health("unknown"))
     health.update(readings.read(inventory, [c for i, c in cards.items() if i not in marks.resets]))
     found: dict[str, decision.Group | str] = {}
-    busy: dict[frozenset[str], bool] = {}
+    busy: dict[frozenset[str], str | None] = {}
+    obstacles: dict[str, str | None] = {}
     for identity in (i for i in cards if health[i].level in RESTART_LEVELS):
         try:
             group = groups.of(inventory, site.config, every, cards[identity])
         except BadInputError as error:
             found[identity] = str(error)
             continue
-        except NodeFaultError:
-            continue  # The next pass asks again.
+        except NodeFaultError as error:
+            obstacles[identity] = str(error)  # The next pass asks again.
+            continue
+        if strangers := [member for member in group if member.id not in cards]:
+            found[identity] = f"{groups.names(strangers)}, in its reset group, does not work"
+            continue
         found[identity] = tuple(member.id for member in group)
         key = frozenset(member.id for member in group)
         if key not in busy and site.config.reset_auto:
-            reason = groups.why_leased(ledger, group)
-            busy[key] = bool(reason or groups.why_in_use(inventory, site.config, group))
+            reason = groups.why_taken(ledger, group)
+            busy[key] = reason or groups.why_in_use(inventory, site.config, group)
+        obstacles[identity] = busy.get(key)
     waiting = [i for i, each in marks.faults.items() if each.awaits_boot and i in cards]
-    return decision.Seen(
+    seen = decision.Seen(
         health,
         found,
-        busy=frozenset(i for key, is_busy in busy.items() if is_busy for i in key),
+        busy=frozenset(i for key, reason in busy.items() if reason for i in key),
         released=ledger.released,
         booted=frozenset(i for i in waiting if service.has_booted(inventory, cards[i])),
     )
+    return seen, obstacles
 
 
 def _unread(seen: decision.Seen, cards: dict[str, Device]) -> list[Finding]:
@@ -124,12 +139,12 @@ def _unread(seen: decision.Seen, cards: dict[str, Device]) -> list[Finding]:
     ]
 
 
-def _abandoned(marks: Marks, cards: dict[str, Device]) -> list[list[Device]]:
+def _unfinished(marks: Marks, cards: dict[str, Device]) -> dict[Reset, list[Device]]:
     found: dict[Reset, list[Device]] = {}
     for identity, each in marks.resets.items():
         if identity in cards:
             found.setdefault(each, []).append(cards[identity])
-    return [group for each, group in found.items() if not reset.is_under_way(each)]
+    return found
 
 
 def _changes(before: Marks, after: Marks, cards: dict[str, Device], logged: bool) -> list[Finding]:
@@ -149,27 +164,21 @@ def _changes(before: Marks, after: Marks, cards: dict[str, Device], logged: bool
     return findings
 
 
+def _out(marks: Marks) -> dict[str, str]:
+    """The cards that call for a drain, each with a word for why."""
+    levels = {identity: each.level for identity, each in marks.faults.items()}
+    return {**dict.fromkeys(marks.resets, "resetting"), **levels}
+
+
 def _tell(site: Site, drain: Drain, marks: Marks, cards: dict[str, Device]) -> list[Finding]:
-    """Have the scheduler drain the node if there are faults, and else resume it."""
-    if site.config.reset_drain is None:
+    """Have the scheduler drain the node if any card is out, and else resume it."""
+    # With no record, the cards are another machine's and say nothing of this node.
+    if site.config.reset_drain is None or site.record() is None:
         return []
-
-    def note(drained: bool) -> None:
-        with site.lock():
-            now = site.ledger().marks
-            if now.drained != drained:
-                site.save_marks(now.replace(drained=drained))
-
-    names = [
-        f"{card.name} {marks.faults[i].level}" for i, card in cards.items() if i in marks.faults
-    ]
+    out = _out(marks)
+    names = [f"{card.name} {out[i]}" for i, card in cards.items() if i in out]
     try:
-        # Noted before a drain and after a resume, so that a kill leaves no drain forgotten.
-        if names:
-            note(True)
         done = drain(site, some(names) if names else None)
-        if not names:
-            note(False)
     except CgdevError as error:
         message = f"cannot {'drain' if names else 'resume'} the node: {error}"
         return [(fault if names else warning)("drain", message, "the next pass tries again")]

@@ -29,10 +29,6 @@ BY_HAND, AUTOMATIC, SETTLE = "by hand", "automatic", "settle"
 Progress = Callable[[str], None]
 
 
-def is_under_way(reset: Reset) -> bool:
-    return reset.boot == boot_id() and processes.has_session(reset.worker)
-
-
 def side_by_side(resets: list[GroupReset]) -> list[Finding]:
     def work(reset: GroupReset) -> Callable[[], object]:
         return lambda: [finding.as_json() for finding in reset.carry_out()]
@@ -43,9 +39,8 @@ def side_by_side(resets: list[GroupReset]) -> list[Finding]:
         try:
             findings += [Finding(**finding) for finding in call.result(None)]
         except CgdevError as error:
-            findings.append(
-                fault("reset-failed", str(error), "run cgdev reset --auto to settle it")
-            )
+            remedy = "cgdev reset --auto settles a group that is left resetting"
+            findings.append(fault("reset-failed", str(error), remedy))
     return findings
 
 
@@ -63,7 +58,8 @@ class GroupReset:
         self._hooks = {s: [*map(programs.trusted, paths)] for s, paths in zip(HOOK_SECONDS, hooks)}
         self._findings: list[Finding] = []
         self._health: dict[str, Health] = {}
-        self.names = ", ".join(sorted((member.name for member in group), key=lambda n: (len(n), n)))
+        self._is_overturned = False
+        self.names = groups.names(group)
 
     def carry_out(self) -> list[Finding]:
         try:
@@ -85,36 +81,33 @@ class GroupReset:
         site, ids = self._site, [member.id for member in self._group]
         if self._why != SETTLE:
             self._health = readings.read(self._inventory, self._group)
-        faulty = [i for i, health in self._health.items() if health.level in RESTART_LEVELS]
-        if self._why == AUTOMATIC:
-            others = [health for i, health in self._health.items() if i not in faulty]
-            if not faulty or not all(health.in_service for health in others):
-                raise BusyError("its health has changed")
+            # No lock keeps out a process that has no lease, so this look comes last.
+            if reason := groups.why_in_use(self._inventory, site.config, self._group):
+                raise BusyError(reason)
         worker = processes.find(os.getpid())
         assert worker is not None
         with site.lock():
             ledger, now = site.ledger(), time.time()
             marks = ledger.marks
-            if reason := groups.why_leased(ledger, self._group):
+            if reason := groups.why_taken(ledger, self._group):
                 raise BusyError(reason)
-            if any(i in marks.resets and is_under_way(marks.resets[i]) for i in ids):
-                raise BusyError("another reset is under way")
             if self._why == SETTLE and not all(i in marks.resets for i in ids):
                 raise BusyError("another pass has settled it")
             if self._why == AUTOMATIC:
-                self._insist_on_due(marks, ledger.released, faulty, now)
-                marks = decision.spend(marks, faulty, now)
+                marks = self._take_tokens(marks, ledger.released, now)
             mine = dict.fromkeys(ids, Reset(worker, boot_id()))
             site.save_marks(marks.replace(resets={**marks.resets, **mine}))
 
-    def _insist_on_due(
-        self, marks: Marks, released: dict[str, float], faulty: list[str], now: float
-    ) -> None:
-        """The pass decided a moment ago, and did not hold the lock since."""
+    def _take_tokens(self, marks: Marks, released: dict[str, float], now: float) -> Marks:
+        """The pass decided a moment ago, and has not held the lock since. So it decides again."""
+        faulty = [i for i, health in self._health.items() if health.level in RESTART_LEVELS]
+        if not faulty:
+            raise BusyError("its health has changed")
         ids = tuple(member.id for member in self._group)
         seen = decision.Seen(self._health, dict.fromkeys(faulty, ids), released=released)
         if not decision.decide(marks, seen, now, automatic=True)[1]:
             raise BusyError("it is no longer due")
+        return decision.spend(marks, faulty, now)
 
     def _reset(self) -> str | None:
         self._progress(f"{self.names}: resetting")
@@ -156,11 +149,14 @@ class GroupReset:
             given = {"schema": 1, "stage": stage, "devices": devices, "error": failure}
             try:
                 programs.run([hook], HOOK_SECONDS[stage], json.dumps(given).encode())
-                failure = None if stage == "custom" else failure
+                result = None
             except CgdevError as error:
-                failure = str(error) if stage == "custom" else failure
-                message = f"a {stage} hook failed for {self.names}: {error}"
+                result = str(error)
+                message = f"the {stage} hook failed for {self.names}: {error}"
                 self._findings.append(warning("reset-hook", message, f"see to {hook}"))
+            if stage == "custom":
+                self._is_overturned = bool(result) and (self._is_overturned or not failure)
+                failure = result
         return failure
 
     def _finish(self, failure: str | None) -> Finding:
@@ -169,11 +165,13 @@ class GroupReset:
         inventory = site.scan(thorough=True)
         now = readings.cards(inventory)
         health = readings.read(inventory, [now[i] for i in ids if i in now])
+        known = site.ledger().marks
         unwell = [
             f"{now[i].name} is {h.level} ({h.summary})"
             for i, h in health.items()
-            if not h.in_service
+            if not (h.in_service or decision.is_waived(known, i, h))
         ]
+        operator = decision.OVERTURNED if self._is_overturned else None
         trouble = failure or self._why_not_booted() or "; ".join(unwell)
         with site.lock():
             ledger = site.ledger()
@@ -181,11 +179,18 @@ class GroupReset:
             faults = {i: each for i, each in marks.faults.items() if i not in ids}
             for i in health if trouble else ():
                 level = health[i].level if not health[i].in_service else "reset-failed"
-                faults[i] = Fault(level, f"after a reset, {trouble}", awaits_boot=True)
+                faults[i] = Fault(
+                    level, f"after a reset, {trouble}", None, operator, awaits_boot=True
+                )
             resets = {i: each for i, each in marks.resets.items() if i not in ids}
-            site.save_marks(marks.replace(faults=faults, resets=resets))
+            marks = marks.replace(faults=faults, resets=resets)
+            site.save_marks(marks)
             node.update_guard(site, inventory, ledger)
         if trouble:
             message = f"the reset of {self.names} failed: {trouble}"
-            return fault("reset-failed", message, "they stay out of service; see cgdev health")
+            return fault("reset-failed", message, "cgdev online puts back what is healthy")
+        parts = (d for d in inventory.devices if (d.card or d.id) in ids)
+        if offline := [d for d in parts if marks.applied_to(d).state == "offline"]:
+            rest = f"{groups.names(offline)} stays offline until cgdev online"
+            return ok("reset", f"{self.names} reset; {rest}")
         return ok("reset", f"{self.names} reset, and back in service")

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import TypeVar
 
 from cgdev import journal, placement
-from cgdev.devices import Device, Health, pci_address
+from cgdev.devices import RESTART_LEVELS, Device, Health, pci_address
 from cgdev.errors import BadInputError, BusyError, warn
 from cgdev.findings import Finding, warning
-from cgdev.health import readings, reset
+from cgdev.health import groups, readings
 from cgdev.inventory import Inventory
 from cgdev.marks import Marks
 from cgdev.site import Site
@@ -87,14 +87,14 @@ def _is_part(marked: str, card: str, cards: dict[str, Device]) -> bool:
 def _cleared(
     marks: Marks, card: Device, health: Health | None, is_well: bool, force: bool
 ) -> Marks:
-    if card.id in marks.resets and reset.is_under_way(marks.resets[card.id]):
+    if groups.is_under_way(marks.resets.get(card.id)):
         raise BusyError(f"{card.name} is being reset")
 
     def others(table: dict[str, T]) -> dict[str, T]:
         return {identity: value for identity, value in table.items() if identity != card.id}
 
     marks = marks.replace(budgets=others(marks.budgets))
-    if force and health and not is_well:
+    if force and health and not health.in_service and health.level != "unknown":
         marks = marks.replace(waived={**marks.waived, card.id: list(health.codes)})
     if force or is_well:
         return marks.replace(faults=others(marks.faults), resets=others(marks.resets))
@@ -120,16 +120,17 @@ def has_booted(inventory: Inventory, card: Device) -> bool:
         return False  # A card that is starting, or is stuck, answers with any error.
 
 
-def describe(marks: Marks, card: Device) -> Finding:
+def describe(marks: Marks, card: Device, obstacle: str | None = None) -> Finding:
     """What stands against a card that a pass has taken out of service."""
     fault = marks.faults[card.id]
     message = f"{card.name} is out of service, as {fault.level}: {fault.reason}"
     if fault.operator:
         remedy = f"it needs an operator: {fault.operator}"
-    elif fault.level == "pre-isolated":
-        remedy = "it gets no new job and no reset"
-    else:
+    elif fault.level in RESTART_LEVELS:
         remedy = "it is reset once its group has been idle for a minute"
+        remedy += f", but {obstacle}" if obstacle else ""
+    else:
+        remedy = "it gets no new job and no reset"
     return warning("device-fault", message, remedy, device=card.name)
 
 

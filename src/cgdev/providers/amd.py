@@ -155,12 +155,17 @@ class Amd(Provider):
 
     def reset(self, root: Sysroot, card: Device) -> None:
         from cgdev import isolation
-        from cgdev.files import read_bytes
+        from cgdev.errors import NodeFaultError
+        from cgdev.files import read_text
 
-        # It is the read that resets. debugfs knows a card by the minor of its card node.
-        minor = next(node.minor for node in card.nodes if "/card" in node.path)
+        minor = next((node.minor for node in card.nodes if "/card" in node.path), None)
+        if minor is None:
+            raise NodeFaultError(f"{card.name} has no card node, by which debugfs would know it")
         trigger = root.path(f"/sys/kernel/debug/dri/{minor}/amdgpu_gpu_recover")
-        isolation.call("amdgpu", lambda: len(read_bytes(trigger)), RESET_SECONDS)
+        # It is the read that resets. It gives 0 or a negative errno, or on old kernels a phrase.
+        result = isolation.call("amdgpu", lambda: read_text(trigger), RESET_SECONDS).strip()
+        if result.startswith("-"):
+            raise NodeFaultError(f"amdgpu_gpu_recover gave {result}")
 
 
 def _ras_errors(root: Sysroot, card: Device) -> Health:

@@ -12,7 +12,13 @@ if TYPE_CHECKING:
     from cgdev.sysroot import Sysroot
 
 # By the driver's status. Any other is a card that is starting, or that the driver is resetting.
-LEVELS = {"operational": "healthy", "needs reset": "restart-device", "disabled": "isolated"}
+LEVELS = {
+    "operational": "healthy",
+    # The driver does this whenever a job lets go of the card.
+    "in reset after device release": "not-handled",
+    "needs reset": "restart-device",
+    "disabled": "isolated",
+}
 RESET_SECONDS = 120
 
 
@@ -91,11 +97,14 @@ class Gaudi(Provider):
         return read_each("habanalabs", cards, lambda card: _health(root, card))
 
     def reset(self, root: Sysroot, card: Device) -> None:
+        import os
+
         from cgdev import isolation
 
         def write() -> None:
-            with open(root.path(f"/sys/bus/pci/devices/{card.pci}/hard_reset"), "r+") as file:
-                file.write("1")
+            # sysfs refuses even root an open for reading of a file that is only written.
+            trigger = os.open(root.path(f"/sys/bus/pci/devices/{card.pci}/hard_reset"), os.O_WRONLY)
+            os.write(trigger, b"1")
 
         isolation.call("habanalabs", write, RESET_SECONDS)
 
