@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-
 from cgdev.records import Record
 
 TYPE_CHECKING = False
@@ -198,6 +196,8 @@ class PlacementRule(Record):
 
 def pci_address(text: str) -> str | None:
     """Spell an address as sysfs does, given lspci's or nvidia-smi's form; None if it is none."""
+    import re
+
     found = re.fullmatch(r"(?:([\da-f]{1,8}):)?([\da-f]{1,2}):([\da-f]{1,2})\.([0-7])", text, re.I)
     if not found:
         return None

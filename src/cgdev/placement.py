@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-
 from cgdev import links
 from cgdev.devices import Device, PlacementRule, Pool, Request, pci_address
 from cgdev.errors import BadInputError, BusyError, CgdevError, NodeFaultError
@@ -134,6 +132,8 @@ def _of_model(devices: list[Device], model: str | None) -> list[Device]:
     """The whole name, or else a word, or else a word's start: "A10" is never an A100."""
     if model is None:
         return devices
+    import re
+
     text = re.escape(" ".join(model.split()))
     for pattern in (rf"^{text}$", rf"(?<![a-z\d]){text}(?![a-z\d])", rf"(?<![a-z\d]){text}(?!\d)"):
         matches = [device for device in devices if re.search(pattern, device.model, re.I)]

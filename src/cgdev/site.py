@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import os
 
-from cgdev import marks, state
+from cgdev import cache, config, marks, state
 from cgdev.config import Config
-from cgdev.config import load as load_config
-from cgdev.errors import BadInputError, CgdevError, NeedsRootError, warn
+from cgdev.errors import BadInputError, CgdevError, ConfigError, NeedsRootError, warn
 from cgdev.ledger import Ledger
 from cgdev.names import CardRecord
 from cgdev.sysroot import MANIFEST, Sysroot
@@ -58,14 +57,33 @@ class Site:
         self.pin_directory = f"{self.state_dir}/bpf" if self.state_dir else "/sys/fs/bpf"
         self.guard_file = f"{self.lib_directory}/guard.json"
         self._config: Config | None = None
+        self._uncached: object = None
 
     @property
     def config(self) -> Config:
         """Read at first use, so that a typing error in the file stops no release."""
         if self._config is None:
             captured = None if self.config_file or not self._snapshot else self._snapshot.config
-            self._config = captured or load_config(self.config_file)
+            self._config = captured or self._read_config()
         return self._config
+
+    def _read_config(self) -> Config:
+        """Importing the TOML reader takes most of a Python's start, so its answer is cached."""
+        content = config.read(self.config_file)
+        if not content:
+            return Config()
+        # The checks of another release may differ.
+        key = [content.hex(), os.stat(config.__file__).st_ctime_ns]
+        if kept := cache.load(f"{self.run_directory}/config.json", key):
+            return config.restore(kept)
+        from cgdev.config import schema
+
+        try:
+            parsed = schema.parse(content)
+        except ConfigError as error:
+            raise ConfigError(f"{self.config_file or config.DEFAULT_PATH}: {error}") from None
+        self._uncached = key
+        return parsed
 
     def ledger(self) -> Ledger:
         if self.is_elsewhere:
@@ -123,6 +141,10 @@ class Site:
         recorded = record.load()
         functions = topology.read(root, f"{self.run_directory}/pci.json", refill=remember)
         inventory = Inventory(root, functions, self.config, recorded, thorough=thorough)
+        if remember and self._uncached:
+            # The site may have closed its file to users.
+            cache.save(f"{self.run_directory}/config.json", self._uncached, self.config, 0o600)
+            self._uncached = None
         if remember and inventory.record != recorded:
             try:
                 with self.lock():

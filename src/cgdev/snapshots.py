@@ -17,6 +17,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from cgdev import config, topology
+from cgdev.config import schema
 from cgdev.devices import DeviceNode, load_device
 from cgdev.errors import BadInputError, ConfigError, NodeFaultError, cause
 from cgdev.inventory import Inventory
@@ -34,7 +35,7 @@ class Snapshot:
             manifest = json.loads(Path(self._directory, MANIFEST).read_bytes())
             if manifest["format"] > FORMAT:
                 raise ValueError("a newer cgdev wrote it")
-            self.config = config.from_table(manifest["config"])
+            self.config = schema.from_table(manifest["config"])
             self._recorded = [load_device(card) for card in manifest["cards"]]
             self._nodes = {p: DeviceNode(p, *map(int, n)) for p, n in manifest["nodes"].items()}
             self._answers = dict(manifest["answers"])

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import fcntl
-import json
 import os
 import time
 
+from cgdev import codec
 from cgdev.errors import BusyError, NodeFaultError, cause, cause_with_path
 from cgdev.files import make_directory, read_bytes, why_untrusted, write_atomically
 
@@ -33,7 +33,7 @@ def load(path: str, parse: Callable[[dict[str, Any]], T], remedy: str) -> T | No
     except OSError as error:
         raise NodeFaultError(f"cannot read {path}: {cause(error)}") from None
     try:
-        document = json.loads(content)
+        document = codec.loads(content)
         if document["format"] > FORMAT:
             raise NodeFaultError(
                 f"{path} has format {document['format']}, which a newer cgdev wrote; "
@@ -46,7 +46,7 @@ def load(path: str, parse: Callable[[dict[str, Any]], T], remedy: str) -> T | No
 
 def save(path: str, document: dict[str, Any], *, sync: bool = False) -> None:
     """Replace a state file. The caller holds the lock."""
-    content = json.dumps({"format": FORMAT, **document}, default=vars).encode() + b"\n"
+    content = codec.dumps({"format": FORMAT, **document}) + b"\n"
     try:
         make_directory(os.path.dirname(path))
         write_atomically(path, content, sync=sync)

@@ -5,19 +5,14 @@
 
 from __future__ import annotations
 
-import json
 import os
-import re
 
+from cgdev import cache
 from cgdev.devices import PciFunction, format_pci, pci_address, pci_order
 from cgdev.errors import BadInputError, NodeFaultError, cause, cause_with_path
 from cgdev.files import (
     BOOT_ID,
     boot_id,
-    make_directory,
-    read_bytes,
-    why_untrusted,
-    write_atomically,
 )
 
 TYPE_CHECKING = False
@@ -34,15 +29,13 @@ MAX_XML_BYTES = 64 << 20
 PREAMBLE = rb"(?s)\A(?:\xef\xbb\xbf)?(?:\s*<!--.*?-->)*\s*"
 
 
-def read(
-    source: Sysroot | str, cache: str | None = None, refill: bool = False
-) -> list[PciFunction]:
+def read(source: Sysroot | str, kept: str | None = None, refill: bool = False) -> list[PciFunction]:
     """List the functions of a machine or of an XML file, in address order, without bridges.
 
-    Reading PCI config space is the slow part, so `cache` names a file that keeps hwloc's answer
+    Reading PCI config space is the slow part, so `kept` names a file that caches hwloc's answer
     for as long as the boot and the listing of the bus stay the same. `refill` allows writing it.
     """
-    rows = _from_xml(source) if isinstance(source, str) else _from_machine(source, cache, refill)
+    rows = _from_xml(source) if isinstance(source, str) else _from_machine(source, kept, refill)
     functions = [
         PciFunction(*(tuple(field) if type(field) is list else field for field in row))  # type: ignore[arg-type]
         for row in rows
@@ -50,11 +43,11 @@ def read(
     return sorted(functions, key=lambda function: pci_order(function.address))
 
 
-def _from_machine(root: Sysroot, cache: str | None, refill: bool) -> Any:
+def _from_machine(root: Sysroot, kept: str | None, refill: bool) -> Any:
     try:
         addresses = root.names(PCI_BUS)
         key = [CACHE_FORMAT, root.prefix, root.text(BOOT_ID), boot_id(), addresses]
-        rows = _cached(cache, key) if cache else None
+        rows = cache.load(kept, key) if kept else None
         if rows is not None:
             return rows
         rows = _load(root.prefix, None) if addresses else []
@@ -66,24 +59,9 @@ def _from_machine(root: Sysroot, cache: str | None, refill: bool) -> Any:
         failure = BadInputError if root.prefix else NodeFaultError
         where = root.prefix or "this machine"
         raise failure(f"cannot read the PCI devices of {where}: {cause_with_path(error)}") from None
-    if cache and refill:
-        try:
-            make_directory(os.path.dirname(cache))
-            # Writers do not hold the lock, so each drafts under a name of its own.
-            draft = f"{cache}.{os.getpid()}"
-            write_atomically(draft, json.dumps({"key": key, "rows": rows}).encode())
-            os.rename(draft, cache)
-        except OSError:
-            pass  # The next command is slower, and no less right.
+    if kept and refill:
+        cache.save(kept, key, rows)
     return rows
-
-
-def _cached(path: str, key: object) -> Any:
-    try:
-        kept = json.loads(read_bytes(path))
-        return kept["rows"] if kept["key"] == key and not why_untrusted(os.stat(path)) else None
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
 
 
 def _from_sysfs(root: Sysroot, address: str) -> list[object] | None:
@@ -100,6 +78,7 @@ def _from_sysfs(root: Sysroot, address: str) -> list[object] | None:
 
 
 def _from_xml(path: str) -> Any:
+    import re
     from xml.etree import ElementTree
 
     refusal = f"cannot read the topology {path}"

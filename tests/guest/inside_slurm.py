@@ -302,7 +302,7 @@ def test_check_is_content_and_a_faulty_device_drains_the_node_until_it_recovers(
         if update:
             slurm.ask("scontrol", "update", "nodename=n2", *update)
         assert "fault" not in [finding.severity for finding in bench.node.tend()]
-        return slurm.ask("sinfo", "-hN", "-n", "n2", "-o", "%T %E")
+        return slurm.ask("sinfo", "-hN", "-n", "n2", "-o", "%T %E").replace("*", "")
 
     assert after(1) == "drained cgdev: gpu4 pre-isolated"
     assert after(0) == "idle none"

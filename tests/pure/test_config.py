@@ -4,7 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from cgdev import ConfigError, config
+import cgdev
+from cgdev import ConfigError, codec, config
+from cgdev.config import schema
+from cgdev.site import Site
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -18,14 +21,15 @@ PLAIN = 'policy = "strict"  # é\nallow = ["/dev/fuse", "c 10:200 rw"]\n[rdma]\n
 
 @pytest.mark.parametrize("example", EXAMPLES)
 def test_case_3_every_example_in_the_docs_loads_and_sets_something(example):
-    assert config.parse(example.encode()) != config.Config()
+    parsed = schema.parse(example.encode())
+    assert config.restore(codec.loads(codec.dumps(parsed))) == parsed != config.Config()
 
 
 def test_every_key_is_documented():
     text = (ROOT / "docs/configuration.md").read_text()
-    assert [key for key in [*config.KEYS, *config.FAMILY_KEYS] if f"`{key}" not in text] == []
+    assert [key for key in [*schema.KEYS, *schema.FAMILY_KEYS] if f"`{key}" not in text] == []
     text = (ROOT / "docs/containers.md").read_text()
-    assert [key for key in config.ADAPTER_KEYS if f"`{key}`" not in text] == []
+    assert [key for key in schema.ADAPTER_KEYS if f"`{key}`" not in text] == []
 
 
 @pytest.mark.parametrize(
@@ -42,7 +46,7 @@ def test_every_key_is_documented():
 )
 def test_case_3_a_misspelt_key_is_an_error_that_suggests_the_right_one(text, said):
     with pytest.raises(ConfigError, match=re.escape(said)):
-        config.parse(text.encode())
+        schema.parse(text.encode())
 
 
 @pytest.mark.parametrize(
@@ -66,33 +70,45 @@ def test_case_3_a_misspelt_key_is_an_error_that_suggests_the_right_one(text, sai
 )
 def test_a_wrong_value_is_named(text, said):
     with pytest.raises(ConfigError, match=re.escape(said)):
-        config.parse(text.encode())
+        schema.parse(text.encode())
 
 
 def test_all_faults_are_reported_at_once():
     with pytest.raises(ConfigError, match=r"polcy.*mode must be"):
-        config.parse(b'polcy = "strict"\nmode = "lax"')
+        schema.parse(b'polcy = "strict"\nmode = "lax"')
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_the_file_may_be_saved_by_any_editor(encoding, newline):
-    loaded = config.parse(PLAIN.replace("\n", newline).encode(encoding))
+    loaded = schema.parse(PLAIN.replace("\n", newline).encode(encoding))
     allow = ("/dev/fuse", "c 10:200 rw")
     assert loaded == config.Config(policy="strict", allow=allow, rdma_exclusive=True)
 
 
 def test_only_the_default_file_may_be_absent(tmp_path, monkeypatch):
     monkeypatch.setattr(config, "DEFAULT_PATH", str(tmp_path / "cgdev.toml"))
-    assert config.load(None) == config.Config()
+    assert Site().config == config.Config()
     with pytest.raises(ConfigError, match="No such file"):
-        config.load(config.DEFAULT_PATH)
+        cgdev.Node(config=config.DEFAULT_PATH)
     os.symlink("unmounted/cgdev.toml", config.DEFAULT_PATH)
     with pytest.raises(ConfigError, match="No such file"):
-        config.load(None)
+        cgdev.Node()
 
 
 def test_root_refuses_a_file_that_others_can_write(root_bench):
     root_bench.configure('mode = "audit"')
+    root_bench.config.chmod(0o666)
+    assert "others can write" in root_bench.cgdev("list", status=78).stderr
+
+
+def test_the_cached_config_is_never_stale_and_never_spares_the_check_of_its_owner(root_bench):
+    for policy in ("strict", "accelerators", "strict"):
+        root_bench.configure(f'policy = "{policy}"')
+        for _ in range(2):
+            site = Site(**root_bench.keywords)
+            site.scan()
+            assert site.config.policy == policy
+    assert (root_bench.state / "config.json").stat().st_mode & 0o777 == 0o600
     root_bench.config.chmod(0o666)
     assert "others can write" in root_bench.cgdev("list", status=78).stderr

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 
 from cgdev.errors import NodeFaultError, cause
 from cgdev.files import read_text
@@ -101,4 +100,6 @@ def _is_visible(hierarchy: Hierarchy) -> bool:
 def _unescape(field: str) -> str:
     if "\\" not in field:
         return field
+    import re
+
     return re.sub(r"\\([0-7]{3})", lambda found: chr(int(found[1], 8)), field)

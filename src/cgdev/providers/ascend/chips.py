@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-
 from cgdev.devices import Device, PciFunction
 from cgdev.records import Record
 
@@ -36,6 +34,8 @@ def from_sysfs(root: Sysroot, functions: list[PciFunction]) -> list[Chip] | None
     table = _table(root, functions)
     if table is None:
         return None
+    import re
+
     rows = [
         (address.lower(), int(physical), int(probed or physical))
         for address, physical, probed in re.findall(ROW, table)

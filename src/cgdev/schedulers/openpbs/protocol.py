@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import json
 import os
 import sys
 import time
 
-from cgdev import processes
+from cgdev import codec, processes
 from cgdev.devices import Request
 from cgdev.errors import BadInputError
 from cgdev.records import Record
@@ -44,7 +43,7 @@ class Call(Record):
 
 def parse(text: bytes, needed: list[str]) -> Call:
     try:
-        facts = json.loads(text)
+        facts = codec.loads(text)
     except ValueError as error:
         raise BadInputError(f"the hook's call is not JSON: {error}") from None
     if not isinstance(facts, dict):
@@ -66,7 +65,7 @@ def _is_chunk(chunk: Any) -> bool:
 
 def answer(**facts: object) -> None:
     # A vendor's library may have left a line unfinished.
-    sys.stdout.write(f"\n{json.dumps(facts)}\n")
+    sys.stdout.write(f"\n{codec.dumps(facts).decode()}\n")
     sys.stdout.flush()
 
 

@@ -11,7 +11,6 @@ Slurm drains the node when a prolog or an epilog fails, so they fail only for th
 from __future__ import annotations
 
 import os
-import re
 
 from cgdev import journal
 from cgdev.errors import BadInputError, CgdevError, cause_with_path, warn
@@ -113,6 +112,6 @@ def _variable(name: str) -> str:
 
 
 def _number(text: str, what: str) -> str:
-    if not re.fullmatch(r"[0-9]{1,10}", text):
+    if not (text.isascii() and text.isdecimal() and len(text) <= 10):
         raise BadInputError(f"the {what} {text[:80]!r} is not a number")
     return text

@@ -11,7 +11,7 @@ import os
 import sys
 
 from cgdev import environment, providers
-from cgdev.config import Config, SiteAdapter, SiteFamily
+from cgdev.config import Config, restore
 from cgdev.devices import Device, DeviceNode
 from cgdev.errors import BadInputError, cause
 
@@ -38,9 +38,7 @@ def answer(asked: str) -> None:
     verdicts, bound, adapters, *_ = *report.split(" ", 2), "", ""
     try:
         facts = json.loads(asked)
-        families = tuple(SiteFamily(**family) for family in facts["config"]["family"])
-        adapted = tuple(SiteAdapter(**adapter) for adapter in facts["config"]["adapter"])
-        config = Config(**{**facts["config"], "family": families, "adapter": adapted})
+        config = restore(facts["config"])
         devices = [
             Device(**{**kept, "nodes": tuple(DeviceNode(**node) for node in kept["nodes"])})
             for kept in facts["devices"]

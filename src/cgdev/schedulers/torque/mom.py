@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 
 from cgdev import processes
 from cgdev.cgroups import mounts
@@ -39,6 +38,7 @@ class Settings(Record):
 
 
 def parse_xml(content: bytes) -> Element:
+    import re
     from xml.etree import ElementTree
 
     try:

@@ -1,0 +1,130 @@
+"""The optional configuration file: its settings, and how it is read."""
+
+from __future__ import annotations
+
+import os
+
+from cgdev.errors import ConfigError, cause
+from cgdev.files import why_untrusted
+from cgdev.records import Record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+DEFAULT_PATH = "/etc/cgdev/cgdev.toml"
+MAX_BYTES = 1 << 20
+
+
+class SiteFamily(Record):
+    """Devices that the site describes itself, in a [family.NAME] table."""
+
+    name: str
+    pci: tuple[tuple[int, int], ...]
+    nodes: tuple[str, ...]
+    shared: tuple[str, ...] = ()
+    kind: str = "other"
+    vendor: str | None = None
+    model: str | None = None
+    variable: str | None = None
+    mounts: tuple[str, ...] = ()
+    libraries: tuple[str, ...] = ()
+
+
+class SiteAdapter(Record):
+    """A vendor's executable and what it may ask for, in an [adapter.NAME] table."""
+
+    name: str
+    path: str
+    profile: str
+    kind: str = "npu"
+    node: str | None = None
+    shared: tuple[str, ...] = ()
+    variables: tuple[str, ...] = ()
+
+
+class Config(Record):
+    """One field for each of `schema.KEYS`, with an underscore for the dot."""
+
+    policy: str = "accelerators"
+    mode: str = "enforce"
+    allow: tuple[str, ...] = ()
+    service_users: tuple[str, ...] = ()
+    nvidia_visible_devices: str = "index"
+    amd_variables: tuple[str, ...] | None = None
+    ascend_dcmi_library: str | None = None
+    ascend_fault_table: str | None = None
+    rdma_exclusive: bool = False
+    rdma_enable: bool = False
+    rdma_env: dict[str, str] = {}
+    family: tuple[SiteFamily, ...] = ()
+    adapter: tuple[SiteAdapter, ...] = ()
+    expect_gpus: int | None = None
+    expect_npus: int | None = None
+    expect_nics: int | None = None
+    expect_huge_pages: int | None = None
+    reset_auto: bool = False
+    reset_drain: str | None = None
+    reset_node_name: str | None = None
+    reset_pre_hooks: tuple[str, ...] = ()
+    reset_custom_hooks: tuple[str, ...] = ()
+    reset_after_hooks: tuple[str, ...] = ()
+    torque_gpu_numbering: str = "minor"
+    torque_max_npus: int | None = None
+    torque_max_nics: int | None = None
+    torque_qstat: str | None = None
+
+    @property
+    def audit(self) -> bool:
+        return self.mode == "audit"
+
+
+def read(path: str | None) -> bytes:
+    """The named file, which must exist, or else the default one, which need not."""
+    try:
+        # A dangling link at the default path means that the site's file is out of reach.
+        os.lstat(path or DEFAULT_PATH)
+    except OSError as error:
+        if path is None and isinstance(error, FileNotFoundError):
+            return b""
+    return read_trusted(path or DEFAULT_PATH, "config file")
+
+
+def restore(fields: dict[str, Any]) -> Config:
+    """A Config from the JSON of its fields."""
+
+    def frozen(value: Any) -> Any:
+        return tuple(map(frozen, value)) if isinstance(value, list) else value
+
+    def record(kind: type, table: dict[str, Any]) -> Any:
+        return kind(**{key: frozen(value) for key, value in table.items()})
+
+    config: Config = record(Config, fields)
+    return config.replace(
+        family=tuple(record(SiteFamily, table) for table in fields["family"]),
+        adapter=tuple(record(SiteAdapter, table) for table in fields["adapter"]),
+    )
+
+
+def read_trusted(path: str, what: str) -> bytes:
+    """A file that people edit and that root obeys."""
+    try:
+        with open(path, "rb") as file:
+            status = os.fstat(file.fileno())
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"cannot read the {what} {path}: {cause(error)}") from None
+    doubt = content and why_untrusted(status)
+    if doubt:
+        raise ConfigError(f"refusing the {what} {path}: {doubt}")
+    return content
+
+
+def decoded(content: bytes) -> str:
+    if len(content) > MAX_BYTES:
+        raise ConfigError("the file is larger than the limit of 1 MiB")
+    encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8"
+    try:
+        return content.decode(encoding).lstrip("\ufeff")
+    except UnicodeError as error:
+        raise ConfigError(f"the file is not UTF-8 text ({error}); save it as UTF-8") from None
