@@ -11,7 +11,6 @@ A job's start is the prologue and then the job starter, whose CPU time includes 
 
 from __future__ import annotations
 
-import compileall
 import json
 import os
 import statistics
@@ -19,26 +18,15 @@ import subprocess
 import sys
 import tempfile
 import time
-import venv
 from pathlib import Path
 
-import cffi
-from rig import gpu_node, options, scratch_cgroups
+from rig import clean_python, gpu_node, options, scratch_cgroups
 
 import cgdev
 from cgdev import processes
 
 ROUNDS = 41
 BASE = {"PATH": "/bin:/usr/bin", "LANG": "C.UTF-8"}
-
-
-def clean_python(directory: Path) -> str:
-    venv.create(directory, symlinks=True)
-    (packages,) = directory.glob("lib/python*/site-packages")
-    sources = [str(Path(module.__file__ or "").parents[1]) for module in (cgdev, cffi)]
-    (packages / "paths.pth").write_text("\n".join(sources))
-    compileall.compile_dir(Path(cgdev.__file__).parent, quiet=2)
-    return str(directory / "bin/python")
 
 
 def timed(command: list[str], variables: dict[str, str]) -> tuple[float, float]:
@@ -107,7 +95,17 @@ def measure(python: str, home: Path, parent: str, config: bool) -> dict[str, lis
     }
     medians["job starter"][1] += serving
     medians["job's start"] = [a + b for a, b in zip(medians["prologue"], medians["job starter"])]
-    return medians
+    return {**medians, "peak": [peak_megabytes(python, home)]}
+
+
+def peak_megabytes(python: str, home: Path) -> float:
+    """The kernel's figure for a child includes its parent's size, so the hook reports its own."""
+    prologue, report = home / "mom_priv/prologue", home / "status"
+    last = f'main(); open("{report}", "w").write(open("/proc/self/status").read()); os._exit(0)'
+    prologue.write_text(prologue.read_text().replace("os._exit(main())", last))
+    (home / "mom_priv/cgdev-starter").write_text("#!/bin/true\n")
+    one_job(python, home, "last.server")
+    return int(report.read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
 
 
 def cpu_with_children(pid: int) -> float:
@@ -121,10 +119,12 @@ def main() -> None:
         python = clean_python(Path(scratch, "venv"))
         for (version, config), home, parent in scratch_cgroups((False, True)):
             medians = measure(python, home, parent, config)
+            peak = medians.pop("peak")[0]
             bare = medians["python -I -c pass"]
             for step, figures in medians.items():
                 cells = [f"{ms:6.1f} ms  {ms / base:5.2f}" for ms, base in zip(figures, bare)]
                 print(f"v{version}      {'file' if config else 'none'}    {step:17}", *cells)
+            print(f"{'':16}the prologue's peak memory: {peak:.1f} MB")
 
 
 if __name__ == "__main__":

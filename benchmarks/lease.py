@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from rig import gpu_node, options, scratch_cgroups
+from rig import clean_python, gpu_node, options, scratch_cgroups
 
 import cgdev
 from cgdev.cgroups import mounts
@@ -50,12 +50,8 @@ def timed(
 def grants(version: int, home: Path, parent: str) -> None:
     keywords = gpu_node(home, parent, 8, STRICT)
     node = cgdev.Node(**keywords)
-    command = [
-        str(Path(sys.executable).with_name("cgdev")),
-        *options(keywords),
-        "grant",
-        "--gpus=2",
-    ]
+    start = "import sys; from cgdev.cli import main; sys.exit(main())"
+    command = [clean_python(home / "venv"), "-c", start, *options(keywords), "grant", "--gpus=2"]
 
     def by_command(job: str, pid: int) -> None:
         subprocess.run([*command, job, f"--pid={pid}"], check=True, stdout=subprocess.DEVNULL)
@@ -80,9 +76,8 @@ def grants(version: int, home: Path, parent: str) -> None:
             subprocess.run(["cgclassify", "-g", f"devices:{name}/{job}", str(pid)], check=True)
 
         theirs = timed(by_libcgroup, lambda job: os.rmdir(f"{parent}/{job}"))[0]
-        print(
-            f"v1  cgroup-tools, {len(rules)} rules         {theirs:6.1f} ms  ratio {ours / theirs:.2f}"
-        )
+        label = f"cgroup-tools, {len(rules)} rules"
+        print(f"v1  {label:30} {theirs:6.1f} ms  ratio {ours / theirs:.2f}")
     clock, used = timed(by_library, node.release)
     print(f"v{version}  library: grant, join, release  {clock:6.1f} ms  CPU {used:.1f} ms")
 

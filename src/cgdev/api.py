@@ -7,7 +7,7 @@ import os
 from cgdev import node, processes
 from cgdev.devices import Device, Health, Request
 from cgdev.errors import BadInputError
-from cgdev.findings import Finding
+from cgdev.findings import Finding, ok
 from cgdev.ledger import Lease, with_state
 from cgdev.site import Site
 
@@ -190,7 +190,8 @@ class Node:
         from cgdev.diagnose import check
         from cgdev.schedulers import review
 
-        done = check.accept(self._site) if accept else []
+        done = [ok("repaired", line) for line in node.recover(self._site)] if repair else []
+        done += check.accept(self._site) if accept else []
         done += check.repair(self._site, review.findings) if repair else []
         findings, inventory, _ = check.examine(self._site, review.findings)
         return done + (findings or [check.summary(inventory)])

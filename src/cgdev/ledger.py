@@ -7,7 +7,7 @@ import os
 from cgdev import state
 from cgdev.devices import Device, dump_device, load_device
 from cgdev.environment import Environment
-from cgdev.errors import NodeFaultError
+from cgdev.errors import NodeFaultError, cause_with_path
 from cgdev.files import boot_id
 from cgdev.marks import Marks
 from cgdev.marks import load as load_marks
@@ -18,6 +18,12 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
     from typing import Any
+
+NAME, TWIN = "leases.json", "leases-twin.json"
+REMEDIES = {
+    False: "no device is handed out until cgdev check --repair has restored it from its twin",
+    True: f"end this node's jobs, and then move {NAME} and {TWIN} away",
+}
 
 
 class JobCgroup(Record):
@@ -108,8 +114,11 @@ class GuardTerms(Record):
 class Ledger:
     """The file as it was read. To change it, read it and save it under the lock."""
 
-    def __init__(self, directory: str | None, lib_directory: str | None = None) -> None:
+    def __init__(
+        self, directory: str | None, lib_directory: str | None = None, twin: bool = False
+    ) -> None:
         """With no directory the ledger is empty, and cannot be saved."""
+        self._twin = f"{directory}/{TWIN}"
         self.leases: dict[str, Lease] = {}
         self.busy: dict[str, BusyMark] = {}
         self.guard: GuardTerms | None = None
@@ -117,10 +126,11 @@ class Ledger:
         self.released: dict[str, float] = {}
         self._marks: Marks | None = None
         self._lib_directory = lib_directory
-        self._path = f"{directory}/leases.json"
+        self._path = f"{directory}/{NAME}"
         if directory is not None:
-            remedy = "no device is handed out until you end this node's jobs and move it away"
-            state.load(self._path, self._parse, remedy)
+            # Even a ledger that has been removed is not read as "everything is free".
+            twin = twin or not os.path.exists(self._path)
+            state.load(self._twin if twin else self._path, self._parse, REMEDIES[twin])
 
     def _parse(self, document: dict[str, Any]) -> None:
         # A state directory on disk outlasts a reboot, but no job does.
@@ -145,7 +155,8 @@ class Ledger:
             for lease in self.leases.values()
         ]
         others = {"busy": self.busy, "guard": self.guard, "released": self.released}
-        state.save(self._path, {"boot": boot_id(), "leases": leases, **others})
+        # The twin goes first. It may be a step ahead, as the ledger itself is of the kernel.
+        state.save(self._path, {"boot": boot_id(), "leases": leases, **others}, twin=self._twin)
 
     @property
     def marks(self) -> Marks:
@@ -204,6 +215,26 @@ class Ledger:
                 if (old.card or old.id) != (device.card or device.id):
                     reasons[device.id] = f"job {job} was given {node.path} when it was {old.name}"
         return reasons
+
+
+def recover(directory: str) -> str | None:
+    """Under the lock, replace a damaged ledger with its twin. Returns where it has been kept."""
+    try:
+        Ledger(directory)
+        return None
+    except state.DamagedError:
+        if not os.path.exists(f"{directory}/{TWIN}"):
+            raise NodeFaultError(
+                f"{directory}/{NAME} is damaged, and has no twin; {REMEDIES[True]}"
+            ) from None
+    twin, kept = Ledger(directory, twin=True), f"{directory}/{NAME}.damaged-{os.urandom(4).hex()}"
+    try:
+        # It is linked and then replaced, so that there is no moment with no ledger.
+        os.link(f"{directory}/{NAME}", kept)
+    except OSError as error:
+        raise NodeFaultError(f"cannot keep the damaged ledger: {cause_with_path(error)}") from None
+    twin.save()
+    return kept
 
 
 def with_state(device: Device, leases: list[Lease], mark: BusyMark | None) -> Device:

@@ -10,6 +10,7 @@ from cgdev.cgroups import mounts
 from cgdev.devices import Device, Request
 from cgdev.errors import BadInputError, BusyError, CgdevError, NodeFaultError, cause_with_path, warn
 from cgdev.ledger import JobCgroup, Lease, Ledger, name_pids
+from cgdev.ledger import recover as recover_ledger
 from cgdev.processes import Process
 from cgdev.records import Record
 from cgdev.site import Site
@@ -181,6 +182,14 @@ def release(site: Site, job: str, only: reaping.LeaseTest | None = None) -> Leas
     check_job_id(job)
     site.insist_on_control("release a job")
     return reaping.release(site, job, only)
+
+
+def recover(site: Site) -> list[str]:
+    """Restore a damaged ledger, with the leases of the jobs that are running. Says what it did."""
+    site.insist_on_control("repair the node")
+    with site.lock():
+        kept = recover_ledger(site.run_directory)
+    return [f"restored the ledger from its twin; the damaged one is {kept}"] if kept else []
 
 
 def prepare(site: Site) -> None:

@@ -47,13 +47,16 @@ def _site_rules(inventory: Inventory, config: Config, withheld: set[int]) -> lis
     """The site's `allow` list, less anything that would open a device without a lease."""
     if not config.allow or inventory.root is None:
         return []
-    leased_only = inventory.reserved_nodes()
     rules = []
+    reserved = None
     for entry in config.allow:
         for rule in _at(inventory.root, entry) if entry[0] == "/" else [Rule.parse(entry)]:
             if rule.minor is None:
                 rules += without(rule, withheld)
-            elif rule.type == "c" and (rule.first, rule.minor) in leased_only:
+                continue
+            if rule.type == "c" and rule.first in withheld:
+                reserved = reserved or inventory.reserved_nodes()
+            if rule.type == "c" and (rule.first, rule.minor) in (reserved or ()):
                 warn(f"allow = {entry!r} covers an accelerator, which only a lease opens")
             elif rule.type == "c" and rule.first in inventory.untraced:
                 warn(f"allow = {entry!r} is left out: it may cover an unusable accelerator")

@@ -23,6 +23,10 @@ FORMAT = 1
 LOCK_SECONDS = 15.0
 
 
+class DamagedError(NodeFaultError):
+    """A state file is not what any cgdev wrote."""
+
+
 def load(path: str, parse: Callable[[dict[str, Any]], T], remedy: str) -> T | None:
     """Read a state file. Only one that is absent gives None: a damaged one is never "empty"."""
     try:
@@ -41,17 +45,18 @@ def load(path: str, parse: Callable[[dict[str, Any]], T], remedy: str) -> T | No
             )
         return parse(document)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise NodeFaultError(f"{path} is damaged ({cause(error)}); {remedy}") from None
+        raise DamagedError(f"{path} is damaged ({cause(error)}); {remedy}") from None
 
 
-def save(path: str, document: dict[str, Any], *, sync: bool = False) -> None:
-    """Replace a state file. The caller holds the lock."""
+def save(path: str, document: dict[str, Any], *, sync: bool = False, twin: str = "") -> None:
+    """Replace a state file, and before it its `twin`, if it has one. The caller holds the lock."""
     content = codec.dumps({"format": FORMAT, **document}) + b"\n"
-    try:
-        make_directory(os.path.dirname(path))
-        write_atomically(path, content, sync=sync)
-    except OSError as error:
-        raise NodeFaultError(f"cannot write {path}: {cause(error)}") from None
+    for each in filter(None, (twin, path)):
+        try:
+            make_directory(os.path.dirname(each))
+            write_atomically(each, content, sync=sync)
+        except OSError as error:
+            raise NodeFaultError(f"cannot write {each}: {cause(error)}") from None
 
 
 def _insist_on_trust(path: str) -> None:

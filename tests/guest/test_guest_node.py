@@ -1,12 +1,13 @@
 """The guard, containers and real drivers, under systemd in one guest for each cgroup version."""
 
 import shutil
+import subprocess
 
 import pytest
 
 from support import guest
 
-PROGRAMS = ("systemctl", "sshd", "ssh", "runc", "podman")
+PROGRAMS = ("systemctl", "sshd", "ssh", "runc", "podman", "dpkg-deb")
 HARDWARE = [
     *("-device", "virtio-gpu-pci") * 3,
     *("-blockdev", "driver=null-co,node-name=disk,size=1048576"),
@@ -16,6 +17,7 @@ OWNERS = "tests/kernel/test_other_owners.py::"
 ALSO_ON_V2 = [
     f"{OWNERS}test_an_ancestors_override_filter_is_not_hidden",
     f"{OWNERS}test_case_8_a_small_memlock_limit_stops_no_job_and_is_not_passed_on_raised",
+    "tests/guest/inside_package.py",
     "tests/diagnose/test_refusals.py::test_refused_opens_are_counted_by_device_on_v2_alone[v2]",
 ]
 
@@ -31,6 +33,7 @@ def inside(version):
 def runs(request):
     if not all(map(shutil.which, PROGRAMS)):
         pytest.skip("needs systemd, openssh-server, openssh-client, runc and podman")
+    subprocess.run([guest.TESTS.parent / "scripts/deb"], check=True)
     yield from guest.side_by_side(request, inside, HARDWARE, booted=True)
 
 

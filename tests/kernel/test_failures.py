@@ -108,18 +108,3 @@ def test_a_failed_repeat_leaves_the_running_job_as_it_was(kernel):
     assert "cannot write" in kernel.cgdev("grant", "j", "--device=gpu1", status=69).stderr
     assert kernel.devices()["gpu1"].jobs == ("j",)
     assert job.opens(kernel.machine) == {"nvidia0", "nvidiactl", "nvidia-uvm"}
-
-
-@pytest.mark.parametrize("call", ["rename", "rmdir"])
-def test_a_release_that_is_killed_is_undone_or_finished(kernel, call):
-    if not shutil.which("strace"):
-        pytest.skip("needs strace")
-    for nth in (1, 2):
-        job = kernel.start("j", gpus=4)
-        inject = ["strace", "-qq", "-o", os.devnull, "-e", f"inject={call}:signal=KILL:when={nth}"]
-        run([*inject, *kernel.command("release", "j")], -9)
-        if (call, nth) == ("rename", 1):
-            assert (job.access("/dev/null"), len(kernel.node.jobs())) == ("ok", 1)
-            kernel.node.release("j")
-        scratch.wait_until(lambda: not kernel.node.jobs())
-        assert (job.process.wait(), scratch.children(kernel.parent)) == (-9, [])

@@ -265,6 +265,22 @@ def test_a_damaged_ledger_is_kept_and_never_read_as_free(kernel, damage, said):
     assert path.read_text() == content
 
 
+@pytest.mark.parametrize("removed", [False, True], ids=["damaged", "removed"])
+def test_a_ledger_is_restored_with_its_running_jobs(kernel, removed):
+    job, path = kernel.start("a", gpus=4), kernel.state / "leases.json"
+    path.unlink() if removed else path.write_text("rubbish")
+    assert ("restored the ledger" in kernel.cgdev("check", "--repair").stdout) != removed
+    kept = [file.read_text() for file in kernel.state.glob("*damaged*")]
+    assert kept == ["rubbish"] * (not removed)
+    assert "leased to job a" in kernel.cgdev("grant", "b", "--gpus=1", status=75).stderr
+    kernel.node.release("a")
+    assert job.process.wait() == -9
+
+    for name in ("leases.json", "leases-twin.json"):
+        (kernel.state / name).write_text("rubbish")
+    assert "end this node's jobs" in kernel.cgdev("check", "--repair", status=69).stderr
+
+
 def test_leases_end_with_the_boot(kernel, monkeypatch):
     kernel.node.grant("a", gpus=4)
     monkeypatch.setattr(ledger, "boot_id", lambda: "the next boot")

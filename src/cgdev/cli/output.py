@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import sys
 
 from cgdev.errors import printable
@@ -26,6 +25,8 @@ STYLES = {
 
 
 def print_json(**content: object) -> None:
+    import json
+
     print(json.dumps({"schema": SCHEMA, **content}, indent=2))
 
 

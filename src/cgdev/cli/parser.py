@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 
 import cgdev
 from cgdev.errors import printable
@@ -10,7 +11,7 @@ from cgdev.site import OPTIONS, Site
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Container, Sequence
+    from collections.abc import Iterable, Sequence
     from typing import Any, NoReturn
 
 COMMANDS = {
@@ -45,10 +46,17 @@ STATUSES = (
 )
 
 
+class Formatter(argparse.HelpFormatter):
+    def __init__(self, prog: str, **settings: Any) -> None:
+        # Left to find the width itself, argparse imports shutil and three compression modules.
+        columns = os.get_terminal_size().columns if os.isatty(1) else 0
+        super().__init__(prog, **{**settings, "width": (columns or 80) - 2})
+
+
 class Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
         # An abbreviation that works today would break when a later release adds an option.
-        super().__init__(allow_abbrev=False, **settings)
+        super().__init__(allow_abbrev=False, formatter_class=Formatter, **settings)
         group = self.add_argument_group("options of every command")
         for name, (value, summary) in OPTIONS.items():
             flag = f"--{name.replace('_', '-')}"
@@ -59,21 +67,22 @@ class Parser(argparse.ArgumentParser):
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
-    # Import only what can be the command.
-    return build(argv).parse_args(argv)
+    # Import and build only what can be the command.
+    named = [name for name in COMMANDS if name in argv]
+    wants_all = not named or "-h" in argv or "--help" in argv
+    return build(COMMANDS if wants_all else named).parse_args(argv)
 
 
-def build(wanted: Container[str] = COMMANDS) -> Parser:
+def build(names: Iterable[str] = COMMANDS) -> Parser:
     """The man page and the shell completion are made from this too."""
     parser = Parser(prog="cgdev", description=cgdev.__doc__, epilog=STATUSES)
     parser.add_argument("--version", action="version", version=f"cgdev {cgdev.__version__}")
     commands = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
-    for name, summary in COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=summary)
-        if name in wanted:
-            module = __import__(f"cgdev.cli.{name}", fromlist=["main"])
-            module.add_arguments(command)
-            command.set_defaults(module=module)
+    for name in names:
+        command = commands.add_parser(name, help=COMMANDS[name], description=COMMANDS[name])
+        module = __import__(f"cgdev.cli.{name}", fromlist=["main"])
+        module.add_arguments(command)
+        command.set_defaults(module=module)
     return parser
 
 

@@ -1,0 +1,169 @@
+"""Each parser of ours, on real input that is damaged at random: a result, or its own error.
+
+CGDEV_EXAMPLES raises the number of examples, to fuzz them.
+"""
+
+import contextlib
+import json
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from cgdev import CgdevError, Node, ledger, marks, names
+from cgdev.config import schema
+from cgdev.devices import format_pci, pci_address
+from cgdev.files import boot_id
+from cgdev.providers.ascend import faults
+from cgdev.schedulers.openpbs import protocol
+from cgdev.schedulers.slurm import conf, hostlist
+from cgdev.schedulers.torque import assignment, mom
+from cgdev.whitelist import Rule
+
+EXAMPLES = os.environ.get("CGDEV_EXAMPLES")
+seeded = settings(
+    max_examples=int(EXAMPLES or 150), derandomize=not EXAMPLES, deadline=None, database=None
+)
+FORMATS = Path(__file__).with_name("formats")
+PIECES = [
+    *'[]{}:,*-=+"\\#\n\r\t .0',
+    "9" * 30,
+    "²",
+    "٣",
+    "\0",
+    "\ufeff",
+    "\udcff",
+    "null",
+    "-1",
+    "1e999",
+]
+CONFIG = """policy = "strict"
+allow = ["/dev/fuse", "c 10:200 rw"]
+service_users = [1001, "dcgm"]
+[rdma.env]
+UCX_TLS = "rc"
+[family.fpga]
+pci = ["10ee:5001"]
+nodes = ["drm/*"]
+[adapter.x]
+path = "/a"
+profile = "/b"
+node = "/dev/x{id}"
+"""
+SLURM_CONF = (
+    'ClusterName=c # x\nNodeName=DEFAULT CPUs=8\nNodeName=n[1-2,05] Gres="gpu:a:2" \\\n Port=1\n'
+)
+
+
+def in_file(name, read):
+    def parse(text):
+        with tempfile.TemporaryDirectory() as directory:
+            Path(directory, name).write_bytes(os.fsencode(text))
+            return read(directory)
+
+    return parse
+
+
+def listed(directory):
+    """What is read must also be fit to use."""
+    kept, cards = ledger.Ledger(directory, directory), names.CardRecord(directory, directory).load()
+    devices, _ = names.assign([], cards, {card.family: "gpu" for card in cards})
+    devices += [device for lease in kept.leases.values() for device in lease.devices]
+    return [device.as_json() for device in kept.annotate(sorted(devices, key=names.order))]
+
+
+def sample(name):
+    return (FORMATS / "1" / name).read_text().replace("THE-BOOT", boot_id())
+
+
+# A parser, something that it takes, and the errors beside cgdev's own that its callers handle.
+PARSERS = {
+    "config": (lambda text: schema.parse(os.fsencode(text)), CONFIG, ()),
+    "rule": (Rule.parse, "c 2-9:* rw", ValueError),
+    "pci": (pci_address, "00000000:3B:00.0", ()),
+    "hostlist": (hostlist.expand, "/dev/nvidia[0-3,07],b[1-2]c[3]", ValueError),
+    "indexes": (hostlist.numbers, "0-3,5", ValueError),
+    "slurm.conf": (in_file("s", lambda d: conf.Conf(f"{d}/s", "n2")), SLURM_CONF, ()),
+    "gres": (lambda text: assignment.wishes(text, schema.parse(b"")), "npu:2+rdma+nic:1", ()),
+    "job file": (lambda text: mom.parse_xml(os.fsencode(text)), "<a><b>1&#7;</b></a>", ValueError),
+    "hook call": (
+        lambda text: protocol.parse(os.fsencode(text), ["job"]),
+        '{"job": "1.a", "pid": 7}',
+        (),
+    ),
+    "fault table": (
+        in_file("t", lambda d: faults.table(f"{d}/t")),
+        '{"RestartNPUCodes": ["8C03A000"]}',
+        (),
+    ),
+    **{
+        name: (in_file(name, listed), sample(name), ())
+        for name in ("leases.json", "inventory.json", "marks.json")
+    },
+}
+
+
+@st.composite
+def damaged(draw, text):
+    for _ in range(draw(st.integers(1, 3))):
+        start = draw(st.integers(0, len(text)))
+        end = start + draw(st.sampled_from((0, 0, 1, 2, 4, 30)))
+        text = (
+            text[:start] + "".join(draw(st.lists(st.sampled_from(PIECES), max_size=2))) + text[end:]
+        )
+    return text
+
+
+@pytest.mark.parametrize("name", PARSERS)
+@seeded
+@given(data=st.data())
+def test_damage_gives_a_result_or_the_parsers_own_error(name, data):
+    parse, text, handled = PARSERS[name]
+    assert parse(text) is not None
+    with contextlib.suppress(CgdevError, handled or CgdevError):
+        parse(data.draw(damaged(text)))
+
+
+@seeded
+@given(st.integers(0, 0x1FFFF), st.integers(0, 255), st.integers(0, 31), st.integers(0, 7))
+def test_a_pci_address_is_the_same_as_any_tool_prints_it(domain, bus, slot, function):
+    short = f"{bus:02X}:{slot:02X}.{function}"
+    forms = [f"{domain:08X}:{short}", f"{domain:x}:{short.lower()}", *[short] * (domain == 0)]
+    assert set(map(pci_address, forms)) == {format_pci(domain, bus, slot, function)}
+
+
+def test_the_state_of_every_format_opens_whole(root_bench):
+    for directory in FORMATS.iterdir():
+        root_bench.state.mkdir()
+        for file in directory.iterdir():
+            (root_bench.state / file.name).write_text(
+                file.read_text().replace("THE-BOOT", boot_id())
+            )
+        site = Node(**root_bench.keywords)._site
+        kept = site.ledger()
+        assert [(d.name, d.state, d.users) for d in kept.annotate(site.scan().devices)][:4] == [
+            ("gpu0", "leased", ("alice",)),
+            ("gpu1", "offline", ()),
+            ("gpu2", "resetting", ()),
+            ("gpu3", "busy", ()),
+        ]
+        # Written again, each file has all that it had.
+        kept.save()
+        marks.save(str(root_bench.state), kept.marks)
+        site.record().save(site.recorded())
+        for file in directory.iterdir():
+            old = json.loads(file.read_text().replace("THE-BOOT", boot_id()))
+            assert has_all(
+                json.loads((root_bench.state / file.name).read_text()), {**old, "format": 1}
+            )
+
+
+def has_all(new, old):
+    if isinstance(old, dict):
+        return all(key in new and has_all(new[key], value) for key, value in old.items())
+    if isinstance(old, list):
+        return len(new) == len(old) and all(map(has_all, new, old))
+    return new == old
