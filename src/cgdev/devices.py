@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 
+KINDS = ("gpu", "npu", "other", "rdma")
 STATES = ("missing", "unusable", "resetting", "offline", "leased", "busy", "free")
 RESTART_LEVELS = ("restart-request", "restart-job", "restart-when-free", "restart-device")
 IN_SERVICE = ("healthy", "not-handled", "sub-healthy")
@@ -166,7 +167,11 @@ def dump_device(device: Device) -> dict[str, Any]:
 
 def load_device(kept: dict[str, Any]) -> Device:
     nodes = tuple(DeviceNode(**node) for node in kept["nodes"])
-    return Device(**{**kept, "numa": tuple(kept["numa"]), "nodes": nodes})
+    device = Device(**{**kept, "numa": tuple(kept["numa"]), "nodes": nodes})
+    number = device.name.partition(".")[0][-1:]
+    if device.kind not in KINDS or not (number.isascii() and number.isdecimal()):
+        raise ValueError(f"no device has the name {device.name!r} and the kind {device.kind!r}")
+    return device
 
 
 class Request(Record):

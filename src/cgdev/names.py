@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from cgdev import state
-from cgdev.devices import Device, dump_device, load_device
+from cgdev.devices import KINDS, Device, dump_device, load_device
 from cgdev.errors import NodeFaultError
 
 TYPE_CHECKING = False
@@ -112,5 +112,5 @@ def order(device: Device) -> tuple[int, str, int, tuple[int, ...]]:
     """A sort key: GPUs, NPUs, the site's own families, then adapters, each by number."""
     card = device.name.partition(".")[0]
     prefix = card.rstrip("0123456789")
-    rank = ("gpu", "npu", "other", "rdma").index(device.kind)
+    rank = KINDS.index(device.kind)
     return rank, prefix, int(card[len(prefix) :]), device.partition

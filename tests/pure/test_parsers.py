@@ -127,6 +127,12 @@ def test_damage_gives_a_result_or_the_parsers_own_error(name, data):
         parse(data.draw(damaged(text)))
 
 
+@pytest.mark.parametrize("change", [('"kind": "gpu"', '"kind": "gp"'), ('"gpu0"', '"gpu"')])
+def test_a_card_that_cannot_be_sorted_makes_its_file_damaged(change):
+    with pytest.raises(CgdevError, match=r"inventory\.json is damaged"):
+        PARSERS["inventory.json"][0](sample("inventory.json").replace(*change))
+
+
 @seeded
 @given(st.integers(0, 0x1FFFF), st.integers(0, 255), st.integers(0, 31), st.integers(0, 7))
 def test_a_pci_address_is_the_same_as_any_tool_prints_it(domain, bus, slot, function):
