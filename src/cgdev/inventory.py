@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from cgdev.config import Config
     from cgdev.sysroot import Sysroot
 
+    # Whether to ask the vendors' libraries, or those of which families.
+    Thorough = bool | set[str]
+
 
 class Inventory:
     """One scan. With no `root` the functions come from an XML file and have no nodes."""
@@ -24,7 +27,7 @@ class Inventory:
         config: Config,
         recorded: list[Device],
         *,
-        thorough: bool = False,
+        thorough: Thorough = False,
     ) -> None:
         self.root = root
         self.providers = {p.family: p for p in providers.for_config(config)}
@@ -35,14 +38,15 @@ class Inventory:
         self.withheld: set[int] = set()
         # Of those, the ones with nodes that could not be traced to their devices.
         self.untraced: set[int] = set()
-        # The kinds of which a thorough scan would find more.
+        # The families of which a thorough scan would find more.
         self.skipped: set[str] = set()
         self._found: list[Device] = []
         try:
             self._sort_out(functions)
             for family, provider in self.providers.items():
                 cards = [card for card in recorded if card.family == family]
-                self._survey(provider, cards, thorough)
+                asked = thorough if isinstance(thorough, bool) else family in thorough
+                self._survey(provider, cards, asked)
         except OSError as error:
             raise NodeFaultError(
                 f"cannot tell the devices apart: {cause_with_path(error)}"
@@ -67,7 +71,7 @@ class Inventory:
         try:
             survey = Survey(self.root, functions, recorded, thorough)
             devices = provider.discover(survey)
-            self.skipped.update([provider.kind] * survey.skipped)
+            self.skipped.update([provider.family] * survey.skipped)
             self.control_nodes[provider.family] = (
                 provider.control_nodes(self.root) if devices else []
             )

@@ -95,6 +95,8 @@ def _answer(function: Callable[[], Any], writer: int, detached: bool) -> NoRetur
         for stream in (0, 1) if detached else (0, 1, 2):
             os.dup2(null, stream)
         os.closerange(4, min(os.sysconf("SC_OPEN_MAX"), 1 << 16))
+        # Where the caller ignores it, no program's status could be had.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         if detached:
             os.setsid()
         try:

@@ -239,10 +239,15 @@ def _inventory_for(
     counts = {"gpu": request.gpus, "npu": request.npus}
     if not placement.knows_names(inventory.devices, request):
         return site.scan(thorough=True, remember=remember)
-    kinds = {device.kind for device in placement.named(inventory.devices, request.devices)}
-    if any(counts.get(kind) or kind in kinds for kind in inventory.skipped):
-        return site.scan(thorough=True, remember=remember)
-    return inventory
+    named = {device.family for device in placement.named(inventory.devices, request.devices)}
+    families = {
+        f for f in inventory.skipped if f in named or counts.get(inventory.providers[f].kind)
+    }
+    # Several partitions must be of one size, which only their full model shows.
+    families |= {
+        d.family for d in inventory.devices if d.card and d.kind == "gpu" and request.gpus > 1
+    }
+    return site.scan(thorough=families, remember=remember) if families else inventory
 
 
 def _draft(

@@ -33,9 +33,6 @@ def validate(request: Request) -> None:
 
 def knows_names(devices: Sequence[Device], request: Request) -> bool:
     """Is what the drivers' files say enough, or must the vendors' libraries name the devices?"""
-    # Several partitions must be of one size, which only their full model shows.
-    if request.gpus > 1 and any(device.card and device.kind == "gpu" for device in devices):
-        return False
     try:
         named(devices, request.devices)
         _of_model(list(devices), request.model)
@@ -61,6 +58,14 @@ def named(devices: Sequence[Device], selectors: Sequence[str]) -> list[Device]:
     unknown = []
     for selector in selectors:
         matches = index.get(selector.lower()) or index.get(pci_address(selector) or "", [])
+        if len({device.family for device in matches}) > 1:
+            # An adapter chooses its devices' ids, and must not answer to another's address.
+            spellings = selector.lower(), pci_address(selector)
+            matches = [
+                d for d in matches if d.name == spellings[0] or d.pci == (spellings[1] or "")
+            ]
+            if not matches:
+                raise BadInputError(f"{selector!r} names devices of several families; give a name")
         if not matches:
             unknown.append(repr(selector))
         for device in matches:

@@ -14,7 +14,7 @@ from cgdev.sysroot import MANIFEST, Sysroot
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from cgdev.devices import Device
-    from cgdev.inventory import Inventory
+    from cgdev.inventory import Inventory, Thorough
     from cgdev.snapshots import Snapshot
 
     PathArgument = str | os.PathLike[str] | None
@@ -123,7 +123,7 @@ class Site:
             return None
         return CardRecord(self.lib_directory, self.run_directory)
 
-    def scan(self, *, thorough: bool = False, remember: bool = True) -> Inventory:
+    def scan(self, *, thorough: Thorough = False, remember: bool = True) -> Inventory:
         """Look at the hardware. With `remember`, root records it; do not hold the lock then."""
         from cgdev import topology
         from cgdev.inventory import Inventory

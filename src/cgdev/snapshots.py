@@ -74,7 +74,7 @@ class Snapshot:
                 raise ValueError(f"the link {str(path.relative_to(top))!r} leads out of it")
         return top
 
-    def scan(self, settings: config.Config, thorough: bool) -> Inventory:
+    def scan(self, settings: config.Config, thorough: bool | set[str]) -> Inventory:
         root = _Replay(self._directory, self._nodes, self._answers)
         return Inventory(root, topology.read(root), settings, self._recorded, thorough=thorough)
 

@@ -11,6 +11,7 @@ from cgdev import state
 from cgdev.demo.machine import DAVINCI, DAVINCI_MANAGER
 from cgdev.providers.adapter import protocol
 from support import scratch
+from support.bench import run
 
 pytestmark = pytest.mark.parametrize("version", [2], ids=["v2"])
 LIB = "/usr/local/Ascend/driver/lib64"
@@ -381,3 +382,23 @@ def test_another_vendors_adapter_and_its_snapshot(kernel):
         kernel.node.devices()
     adapter.path.unlink()
     assert [d.name for d in cgdev.Node(sysroot=adapter.home / "node.tar.gz").devices()] == names
+
+
+def test_an_adapter_neither_joins_nor_delays_the_grant_of_another_familys_device(kernel):
+    for number in range(1, 4):
+        kernel.machine.node(f"xpu{number}", 63, number)
+    adapter = Adapter(kernel, 'kind = "gpu"\nnode = "/dev/xpu{id}"')
+    chip(stable_id="0000:18:00.0")(adapter)
+    adapter.save()
+    kernel.node.devices()
+    before = adapter.calls()
+    assert [d.vendor for d in kernel.node.grant("7", devices="0000:18:00.0").devices] == ["nvidia"]
+    assert adapter.calls() == before
+
+
+def test_a_caller_that_ignores_sigchld(kernel):
+    Adapter(kernel)
+    bundle, ignoring = Bundle(kernel.directory), ["env", "--ignore-signal=CHLD"]
+    run([*ignoring, *kernel.command("grant", "7", "--device=DIE-1")])
+    run([*ignoring, *kernel.command("oci", "7", "--bundle", bundle.path)])
+    assert "/dev/davinci2" in bundle.nodes

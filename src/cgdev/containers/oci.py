@@ -22,8 +22,8 @@ def edit(site: Site, job: str, directory: str, runtime: str, token: str | None =
         raise BadInputError(f"unknown runtime {runtime!r}; cgdev knows {', '.join(RUNTIMES)}")
     lease = node.live_lease(site.ledger(), job, token)
     inventory = site.scan(remember=False)
-    if any(device.kind in inventory.skipped for device in lease.devices):
-        inventory = site.scan(thorough=True, remember=False)
+    if families := inventory.skipped & {device.family for device in lease.devices}:
+        inventory = site.scan(thorough=families, remember=False)
     edits = _edits(site, inventory, lease, runtime, directory)
     bundle.edit(directory, lambda document: spec.apply(document, edits))
 
