@@ -114,7 +114,7 @@ def grant(
                 del ledger.leases[job]
                 confinement.try_to_save(ledger)
                 try:
-                    reaping.narrow_guard(ledger)
+                    reaping.narrow_guard(site, ledger)
                 except CgdevError:
                     pass  # The first failure is the one to report.
             raise

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 GONE = (FileNotFoundError, ProcessLookupError)
 FIRST_ORDINARY_UID = 1000
-KERNEL_THREAD = 0x00200000
+EXITING, KERNEL_THREAD = 0x4, 0x00200000
 
 
 class Process(Record):
@@ -63,6 +63,22 @@ def has_session(leader: Process) -> bool:
         return False
     members = (pid for pid in every_pid() if (status(pid) or [])[3:4] == [b"%d" % leader.pid])
     return any(map(find, members))
+
+
+def live_thread(pid: int) -> int | None:
+    """The main thread, or if that has exited, another. /proc takes its id in place of a pid."""
+    if is_live(pid):
+        return pid
+    try:
+        return next(filter(is_live, map(int, os.listdir(f"/proc/{pid}/task"))), None)
+    except GONE:
+        return None
+
+
+def is_live(thread: int) -> bool:
+    """One that is exiting shows in the root cgroup on v1, and is left behind by a move on v2."""
+    fields = status(thread)
+    return fields is not None and not int(fields[6]) & EXITING
 
 
 def owner(pid: int) -> int | None:

@@ -41,7 +41,7 @@ def release(site: Site, job: str, only: LeaseTest | None) -> Lease | None:
             lease.ending = True
             lease.refusals = filters.refusals(lease)
             ledger.save()
-            narrow_guard(ledger)
+            narrow_guard(site, ledger)
         _destroy(lease, EXIT_SECONDS)
         _, left = _close(site, [lease], holders.look(site, ledger, everywhere=True))
     except OSError as error:
@@ -88,9 +88,9 @@ def is_finished(lease: Lease) -> bool:
         return False
 
 
-def narrow_guard(ledger: Ledger) -> None:
+def narrow_guard(site: Site, ledger: Ledger) -> None:
     """Under the lock, after a lease has ended. Holders are looked for only once this is done."""
-    if ledger.guard:
+    if ledger.guard and site.guard_is_on():
         from cgdev import guard
 
         guard.follow(ledger)
@@ -103,7 +103,7 @@ def _end_at_the_guard(site: Site, due: list[Lease]) -> None:
             if ledger.leases.get(lease.job) == lease and not members(lease.cgroups):
                 ledger.leases[lease.job].ending = True
         ledger.save()
-        narrow_guard(ledger)
+        narrow_guard(site, ledger)
 
 
 def _close(site: Site, due: list[Lease], seen: holders.Sighting) -> tuple[list[Lease], list[Lease]]:
@@ -127,6 +127,9 @@ def _close(site: Site, due: list[Lease], seen: holders.Sighting) -> tuple[list[L
                 left.append(lease)
         if holders.mark(ledger, seen) or closed or left:
             ledger.save()
+        # The guard may have come on, or the last process left, since the sweep began.
+        if not all(lease.ending for lease in closed):
+            narrow_guard(site, ledger)
     for lease in closed:
         if lease.scheduler:
             journal.released(lease)

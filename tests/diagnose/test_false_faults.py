@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from cgdev import processes
+from cgdev.cgroups import mounts
 from cgdev.diagnose import whereabouts
 from cgdev.marks import Marks, Reset
 from cgdev.site import Site
@@ -40,6 +41,8 @@ def test_a_process_whose_main_thread_has_exited_is_where_its_other_threads_are(k
             job.join(task.pid)
             os.write(task.stdin.fileno(), b"\n")
             scratch.wait_until(lambda: processes.status(task.pid)[0] == b"Z")
+            # A further job's cgroup would be made here, and not below the root.
+            assert mounts.for_jobs(kernel.parent).cgroup_of(task.pid) == job.cgroup
             assert problems(kernel.node.check()) == []
             assert problems(kernel.node.explain("7")) == []
             (kernel.parent / "cgroup.procs").write_text(str(task.pid))

@@ -140,6 +140,15 @@ def test_a_lost_guard_is_a_fault_and_comes_back_at_boot_before_the_scheduler(nod
     assert (answers(alice), problems(node)) == (["EPERM"] * 3, [])
 
 
+def test_a_guard_whose_turning_off_was_cut_short_stays_off(node, bench):
+    job = node.grant("7", gpus=1, user="bob")
+    node.guard(True)
+    Path("/var/lib/cgdev/guard.json").unlink()
+    guard._detach()
+    job.release()
+    assert answers(user(bench, ALICE)) == ["ok"] * 3
+
+
 def test_case_27_what_was_opened_during_a_lease_keeps_the_device_busy(node, bench):
     node.guard(True)
     job, shell = node.grant("7", devices="virtio0", user="alice"), user(bench, ALICE)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 import os
 
+from cgdev import processes
 from cgdev.errors import NodeFaultError, cause
 from cgdev.files import read_text
 from cgdev.records import Record
@@ -21,7 +23,13 @@ class Hierarchy(Record):
 
     def cgroup_of(self, pid: int) -> str:
         """The directory of the cgroup that a process is in."""
-        name = self.name_of(pid)
+        while True:
+            thread = processes.live_thread(pid)
+            if thread is None:
+                raise ProcessLookupError(errno.ESRCH, os.strerror(errno.ESRCH))
+            name = self.name_of(thread)
+            if processes.is_live(thread):
+                break
         if not is_within(name, self.root) or "/../" in f"{name}/":
             raise NodeFaultError(f"pid {pid} is in the cgroup {name}, which is not mounted here")
         return os.path.normpath(f"{self.mount_point}/{name[len(self.root) :]}")

@@ -45,7 +45,7 @@ def of_process(ledger: Ledger, pid: int) -> Subject:
     if pid != os.getpid() and os.geteuid() != 0:
         raise NeedsRootError("only root can explain another process; run cgdev explain in the job")
     process = processes.find(pid) if type(pid) is int and pid > 0 else None
-    thread = process and whereabouts.live_thread(pid)
+    thread = process and processes.live_thread(pid)
     gone = BadInputError(f"no running process has pid {pid!r}")
     if not thread:
         raise gone
@@ -53,7 +53,7 @@ def of_process(ledger: Ledger, pid: int) -> Subject:
     variables = dict(os.environ) if pid == os.getpid() else _environment(thread)
     cgroups = _cgroups(thread)
     # Had it exited meanwhile, the probe would answer for some other cgroup.
-    if account is None or not whereabouts.is_live(thread):
+    if account is None or not processes.is_live(thread):
         raise gone
     if around is None:
         raise NodeFaultError(f"the cgroup of pid {pid}, or of a job, is not mounted here")

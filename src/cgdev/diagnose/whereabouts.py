@@ -14,7 +14,6 @@ from cgdev.ledger import Lease, Ledger
 
 # What the schedulers call a job in its own environment. Its owner can forge or drop them.
 JOB_VARIABLES = ("PBS_JOBID", "SLURM_JOB_ID")
-EXITING = 0x4
 ENVIRONMENT_SECONDS = 1.5
 
 
@@ -27,12 +26,12 @@ class Whereabouts:
 
     def jobs(self, pid: int) -> list[Lease] | None:
         """The jobs around a process, innermost first. None if it is exiting or out of sight."""
-        found, thread = [], live_thread(pid)
-        if thread is None or self._is_blind:
+        found = []
+        if self._is_blind or processes.live_thread(pid) is None:
             return None
         try:
             for hierarchy in self._hierarchies:
-                path = hierarchy.cgroup_of(thread)
+                path = hierarchy.cgroup_of(pid)
                 while len(path) > len(hierarchy.mount_point):
                     found += [self._leases[path]] if path in self._leases else []
                     path = os.path.dirname(path)
@@ -41,23 +40,7 @@ class Whereabouts:
         except OSError:
             # Its cgroup is nested too deeply for /proc to name it.
             found = [lease for path, lease in self._leases.items() if pid in tree.members(path)]
-        return found if is_live(thread) else None
-
-
-def live_thread(pid: int) -> int | None:
-    """The main thread, or if that has exited, another. /proc takes its id in place of a pid."""
-    if is_live(pid):
-        return pid
-    try:
-        return next(filter(is_live, map(int, os.listdir(f"/proc/{pid}/task"))), None)
-    except processes.GONE:
-        return None
-
-
-def is_live(thread: int) -> bool:
-    """One that is exiting shows in the root cgroup on v1, and is left behind by a move on v2."""
-    fields = processes.status(thread)
-    return fields is not None and not int(fields[6]) & EXITING
+        return found
 
 
 def label(pid: int) -> str:
