@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from collections.abc import Iterable, Sequence
     from typing import Any
 
-    from cgdev.health.reset import Progress
     from cgdev.site import PathArgument
 
 
@@ -239,20 +238,18 @@ class Node:
 
         return service.online(self._site, device, force)
 
-    def reset(
-        self, device: str, *, dry_run: bool = False, progress: Progress | None = None
-    ) -> list[Finding]:
-        """Reset a device and its group. `progress` is called with each step, in a child process."""
+    def reset(self, device: str, *, dry_run: bool = False) -> list[Finding]:
+        """Reset a device and its group."""
         from cgdev.health import passes
 
-        return passes.by_hand(self._site, device, dry_run, progress or _quiet)
+        return passes.by_hand(self._site, device, dry_run, _quiet)
 
-    def tend(self, *, dry_run: bool = False, progress: Progress | None = None) -> list[Finding]:
+    def tend(self, *, dry_run: bool = False) -> list[Finding]:
         """One pass of `cgdev reset --auto`."""
         from cgdev.health import passes
         from cgdev.schedulers import drain
 
-        return passes.automatic(self._site, dry_run, drain.tell, progress or _quiet)
+        return passes.automatic(self._site, dry_run, drain.tell, _quiet)
 
     def cdi(self, output: PathArgument = None) -> list[dict[str, Any]]:
         """A CDI spec for each family. They are also written to the directory `output`, if given."""

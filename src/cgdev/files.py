@@ -44,6 +44,12 @@ def write_atomically(path: str, content: bytes, *, mode: int = 0o644, sync: bool
             if sync:
                 os.fsync(descriptor)
         os.rename(draft, path)
+        if sync:
+            directory = os.open(os.path.dirname(path), os.O_RDONLY)
+            try:
+                os.fsync(directory)
+            finally:
+                os.close(directory)
     except OSError:
         try:
             os.unlink(draft)

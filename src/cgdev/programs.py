@@ -10,6 +10,7 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
+from cgdev import isolation
 from cgdev.errors import ConfigError, NodeFaultError, cause
 from cgdev.files import why_untrusted
 
@@ -26,11 +27,11 @@ def trusted(path: str) -> str:
         if not (stat.S_ISREG(status.st_mode) and status.st_mode & 0o111):
             doubt = "it is not an executable file"
         # Whoever can write to a directory on the way can put another program in its place.
-        for directory in (*Path(path).parents, *Path(real).parents):
-            above = directory.stat()
-            is_sticky = above.st_mode & stat.S_ISVTX and above.st_uid == 0
-            if not (doubt or is_sticky) and why_untrusted(above):
-                doubt = f"as for {directory}, {why_untrusted(above)}"
+        for entry in (Path(path), *Path(path).parents, Path(real), *Path(real).parents):
+            above = entry.parent.stat()
+            is_kept = above.st_mode & stat.S_ISVTX and above.st_uid == entry.lstat().st_uid == 0
+            if not (doubt or is_kept) and why_untrusted(above):
+                doubt = f"as for {entry.parent}, {why_untrusted(above)}"
     except OSError as error:
         doubt = cause(error)
     if doubt:
@@ -43,6 +44,11 @@ def run(
 ) -> bytes:
     """Its standard output, or NodeFaultError with the last line of its standard error."""
     name = os.path.basename(command[0])
+    if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:
+        # The kernel would throw its status away. A child can change that, and the caller not care.
+        return os.fsencode(
+            isolation.call(name, lambda: os.fsdecode(run(command, seconds, given, env)), None)
+        )
     pipes = [os.pipe() for _ in range(3)]
     theirs, ours = [pipes[0][0], pipes[1][1], pipes[2][1]], [pipes[0][1], pipes[1][0], pipes[2][0]]
     try:

@@ -222,3 +222,13 @@ def test_where_no_vendor_can_list_the_processes_roots_own_count(root_bench):
     assert f"{process.pid}" in root_bench.cgdev("reset", "card0", status=75).stderr
     root_bench.configure(f'service_users = ["root"]\n{root_bench.config.read_text()}')
     root_bench.cgdev("reset", "card0", "--dry-run")
+
+
+def test_a_users_link_in_a_sticky_directory_names_no_trusted_program(root_bench):
+    link = root_bench.directory / "link"
+    link.symlink_to(os.path.realpath(shutil.which("true")))
+    root_bench.directory.chmod(0o1777)
+    assert programs.trusted(str(link)) == os.readlink(link)
+    os.lchown(link, 4242, 4242)
+    with pytest.raises(cgdev.ConfigError, match="others can write"):
+        programs.trusted(str(link))

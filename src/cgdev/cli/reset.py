@@ -7,6 +7,8 @@ import os
 
 from cgdev.cli import output, parser
 from cgdev.errors import NodeFaultError, printable
+from cgdev.health import passes
+from cgdev.schedulers import drain
 
 CLEAR_LINE = "\r\x1b[K"
 
@@ -25,11 +27,11 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    node = parser.node(arguments)
+    site = parser.site(arguments)
     if arguments.auto:
-        findings = node.tend(dry_run=arguments.dry_run, progress=_show)
+        findings = passes.automatic(site, arguments.dry_run, drain.tell, _show)
     else:
-        findings = node.reset(arguments.device, dry_run=arguments.dry_run, progress=_show)
+        findings = passes.by_hand(site, arguments.device, arguments.dry_run, _show)
     _show("")
     return NodeFaultError.status * output.report(findings, arguments.json)
 
