@@ -15,8 +15,11 @@ if TYPE_CHECKING:
 def load(path: str, key: object) -> Any:
     """None unless root has kept an answer for this very key."""
     try:
+        # Before it is opened: in a directory that others can write, it could be swapped for a pipe.
+        if any(why_untrusted(os.stat(part)) for part in (os.path.dirname(path), path)):
+            return None
         kept = codec.loads(read_bytes(path))
-        return kept["value"] if kept["key"] == key and not why_untrusted(os.stat(path)) else None
+        return kept["value"] if kept["key"] == key else None
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
         return None
 
@@ -24,6 +27,8 @@ def load(path: str, key: object) -> Any:
 def save(path: str, key: object, value: object, mode: int = 0o644) -> None:
     try:
         make_directory(os.path.dirname(path))
+        if why_untrusted(os.stat(os.path.dirname(path))):
+            return
         # Writers do not hold the lock, so each drafts under a name of its own.
         draft = f"{path}.{os.getpid()}"
         write_atomically(draft, codec.dumps({"key": key, "value": value}), mode=mode)

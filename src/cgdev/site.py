@@ -72,10 +72,16 @@ class Site:
         content = config.read(self.config_file)
         if not content:
             return Config()
-        # The checks of another release may differ.
-        key = [content.hex(), os.stat(config.__file__).st_ctime_ns]
+        from cgdev import __version__
+
+        # Another release's checks may differ, and a process can outlive the files of its own.
+        checks = os.stat(f"{os.path.dirname(config.__file__)}/schema.py")
+        key = [content.hex(), __version__, checks.st_ctime_ns]
         if kept := cache.load(f"{self.run_directory}/config.json", key):
-            return config.restore(kept)
+            try:
+                return config.restore(kept)
+            except (TypeError, LookupError, AttributeError):
+                pass  # A cache must stop no job. The next scan replaces it.
         from cgdev.config import schema
 
         try:

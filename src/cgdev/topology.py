@@ -10,10 +10,7 @@ import os
 from cgdev import cache
 from cgdev.devices import PciFunction, format_pci, pci_address, pci_order
 from cgdev.errors import BadInputError, NodeFaultError, cause, cause_with_path
-from cgdev.files import (
-    BOOT_ID,
-    boot_id,
-)
+from cgdev.files import BOOT_ID, boot_id
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -1,4 +1,5 @@
 import json
+import sys
 
 import pytest
 from hypothesis import given, settings
@@ -20,6 +21,12 @@ def test_it_writes_and_reads_as_the_json_package_does(value):
     assert codec.dumps(value) == json.dumps(value).encode()
     for text in (json.dumps(value), json.dumps(value, indent=2).replace("\n", "\r\n") + " "):
         assert codec.loads(text.encode()) == json.loads(text)
+
+
+def test_what_it_wrote_is_read_without_the_json_package(monkeypatch):
+    monkeypatch.setitem(sys.modules, "json", None)
+    value = {"a": [1, 2.5, None, True, "é\udcff"]}
+    assert codec.loads(codec.dumps(value) + b"\n") == value
 
 
 @pytest.mark.parametrize("content", [b"", b"{", b'{"a": 1} x', b'"\xff"', b'"\x01"', b"[1,]"])

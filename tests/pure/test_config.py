@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import cgdev
-from cgdev import ConfigError, codec, config
+from cgdev import ConfigError, cache, codec, config
 from cgdev.config import schema
 from cgdev.site import Site
 
@@ -112,3 +112,47 @@ def test_the_cached_config_is_never_stale_and_never_spares_the_check_of_its_owne
     assert (root_bench.state / "config.json").stat().st_mode & 0o777 == 0o600
     root_bench.config.chmod(0o666)
     assert "others can write" in root_bench.cgdev("list", status=78).stderr
+
+
+def test_emptying_a_file_that_others_can_write_does_not_turn_its_policy_off(root_bench):
+    root_bench.config.chmod(0o666)
+    with pytest.raises(ConfigError, match="others can write"):
+        cgdev.Node(config=root_bench.config)
+    assert Site(config=os.devnull).config == config.Config()
+
+
+@pytest.fixture
+def cached(root_bench):
+    """The cache's file, altered to say that the mode is audit, and a way to read the mode."""
+    root_bench.configure('mode = "enforce"')
+    Site(**root_bench.keywords).scan()
+    path = root_bench.state / "config.json"
+    path.write_text(path.read_text().replace('"enforce"', '"audit"'))
+
+    def mode():
+        return Site(**root_bench.keywords).config.mode
+
+    assert mode() == "audit"
+    return path, mode
+
+
+def test_a_cache_is_not_used_where_others_can_write(root_bench, cached):
+    path, mode = cached
+    path.parent.chmod(0o777)
+    assert mode() == "enforce"
+    path.unlink()
+    cache.save(str(path), "key", "a secret", 0o600)
+    assert not path.exists()
+
+
+def test_a_cache_with_other_fields_is_passed_over(cached):
+    path, mode = cached
+    path.write_text(path.read_text().replace('"policy"', '"policies"'))
+    assert mode() == "enforce"
+
+
+def test_a_process_that_outlives_an_upgrade_shares_no_cache_with_the_new_release(
+    cached, monkeypatch
+):
+    monkeypatch.setattr(cgdev, "__version__", "0.0.1")
+    assert cached[1]() == "enforce"

@@ -367,11 +367,13 @@ def test_a_bad_call_is_named(slurm, words, env, complaint):
 
 
 def test_a_gpu_jobs_start_imports_nothing_heavy(slurm):
-    slurm.prolog(6)  # This fills the cache.
+    slurm.bench.configure('policy = "strict"')
+    slurm.prolog(6)  # This fills the caches.
     stepd = slurm.stepd("job_7/step_0")
     start = "import sys; from cgdev.cli import main; sys.exit(main())"
     command = [sys.executable, "-I", "-X", "importtime", "-c"]
     heavy = {"dataclasses", "pathlib", "logging", "subprocess", "argparse", "socket"}
+    heavy |= {"typing", "cgdev.config.schema"}
 
     def imported(*words):
         log = run([*command, *map(os.fspath, words)], env=slurm.env(SLURM_JOB_GPUS="0")).stderr

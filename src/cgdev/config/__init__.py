@@ -114,7 +114,8 @@ def read_trusted(path: str, what: str) -> bytes:
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise ConfigError(f"cannot read the {what} {path}: {cause(error)}") from None
-    doubt = content and why_untrusted(status)
+    # Anyone may write to /dev/null, which stands for no file.
+    doubt = (content or not status.st_rdev) and why_untrusted(status)
     if doubt:
         raise ConfigError(f"refusing the {what} {path}: {doubt}")
     return content
