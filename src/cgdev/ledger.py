@@ -20,10 +20,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 NAME, TWIN = "leases.json", "leases-twin.json"
-REMEDIES = {
-    False: "no device is handed out until cgdev check --repair has restored it from its twin",
-    True: f"end this node's jobs, and then move {NAME} and {TWIN} away",
-}
+RESTORE = "no device is handed out until cgdev check --repair has restored it from its twin"
+START_AFRESH = f"end this node's jobs, and then move {NAME} and {TWIN} away"
 
 
 class JobCgroup(Record):
@@ -127,15 +125,16 @@ class Ledger:
         self._marks: Marks | None = None
         self._lib_directory = lib_directory
         self._path = f"{directory}/{NAME}"
-        if directory is not None:
-            # Even a ledger that has been removed is not read as "everything is free".
-            twin = twin or not os.path.exists(self._path)
-            state.load(self._twin if twin else self._path, self._parse, REMEDIES[twin])
-
-    def _parse(self, document: dict[str, Any]) -> None:
-        # A state directory on disk outlasts a reboot, but no job does.
-        if document["boot"] != boot_id():
+        if directory is None:
             return
+        # Not even a ledger that is gone, or whose boot id is damaged, means "everything is free".
+        if twin or not state.load(self._path, self._parse, RESTORE):
+            state.load(self._twin, self._parse, START_AFRESH)
+
+    def _parse(self, document: dict[str, Any]) -> bool:
+        """False for another boot's. A state directory on disk outlasts a boot, but no job does."""
+        if document["boot"] != boot_id():
+            return False
         for kept in document["leases"]:
             lease = Lease(**kept)
             lease.devices = [load_device(device) for device in kept["devices"]]
@@ -148,6 +147,7 @@ class Ledger:
         self.guard = document["guard"] and GuardTerms(**document["guard"])
         for identity, mark in document["busy"].items():
             self.busy[identity] = BusyMark([Process(**p) for p in mark["holders"]], mark["numbers"])
+        return True
 
     def save(self) -> None:
         leases = [
@@ -225,7 +225,7 @@ def recover(directory: str) -> str | None:
     except state.DamagedError:
         if not os.path.exists(f"{directory}/{TWIN}"):
             raise NodeFaultError(
-                f"{directory}/{NAME} is damaged, and has no twin; {REMEDIES[True]}"
+                f"{directory}/{NAME} is damaged, and has no twin; {START_AFRESH}"
             ) from None
     twin, kept = Ledger(directory, twin=True), f"{directory}/{NAME}.damaged-{os.urandom(4).hex()}"
     try:

@@ -44,7 +44,8 @@ def test_an_offline_device_stays_with_its_job_and_is_then_skipped(kernel):
     kernel.node.grant("7", devices="gpu0").join(kernel.prober().pid)
     assert "nvidia2" in job.opens(kernel.machine)
     job.job.release()
-    (kernel.state / "leases.json").unlink()  # As a reboot does.
+    for name in ("leases.json", "leases-twin.json"):
+        (kernel.state / name).unlink()  # As a reboot does.
 
     gpu = kernel.devices()["gpu0"]
     assert (gpu.state, gpu.reason) == ("offline", "ECC errors, ticket #12")

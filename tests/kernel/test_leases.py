@@ -281,6 +281,13 @@ def test_a_ledger_is_restored_with_its_running_jobs(kernel, removed):
     assert "end this node's jobs" in kernel.cgdev("check", "--repair", status=69).stderr
 
 
+def test_a_ledger_whose_boot_id_is_damaged_is_not_read_as_free(kernel):
+    kernel.node.grant("a", gpus=4)
+    path = kernel.state / "leases.json"
+    path.write_text(path.read_text().replace('"boot": "', '"boot": "0'))
+    assert jobs(kernel) == ["a"]
+
+
 def test_leases_end_with_the_boot(kernel, monkeypatch):
     kernel.node.grant("a", gpus=4)
     monkeypatch.setattr(ledger, "boot_id", lambda: "the next boot")
