@@ -237,3 +237,11 @@ def test_the_controllers_list_of_gres(detail, expected):
 def test_a_list_of_gres_that_is_not_understood_is_refused(detail):
     with pytest.raises(ValueError, match=r"not a list of GRES|range"):
         controller.parse(detail)
+
+
+def test_a_huge_file_is_refused_unread(tmp_path):
+    with open(tmp_path / "slurm.conf", "wb") as file:
+        file.write(b"#")
+        file.truncate((64 << 20) + 1)
+    with pytest.raises(ConfigError, match="limit of 64 MiB"):
+        Conf(file.name, "n1")

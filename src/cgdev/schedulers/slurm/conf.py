@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 PAIR = r'\s*([\w.]+)\s*[-*+/]?=\s*(?:"([^"]*)"|(\S+))'
 DEEPEST_INCLUDE = 20
+MAX_BYTES = 64 << 20
 
 
 class Line(Record):
@@ -82,6 +83,8 @@ class Conf:
 
     def _lines(self, path: str, depth: int = 0) -> Iterator[Line]:
         try:
+            if os.path.getsize(path) > MAX_BYTES:
+                raise ConfigError(f"cannot read {path}: it is larger than the limit of 64 MiB")
             text = read_text(path).lstrip("\ufeff")
         except OSError as error:
             raise ConfigError(f"cannot read {path}: {cause(error)}") from None
