@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 # The job's cgroup may be frozen, and the probe with it.
 SECONDS = 3
-OPENS, REFUSED, DENIED = "ok", "EPERM", "EACCES"
+OPENS, REFUSED = "ok", "EPERM"
 
 
 class Account(Record):
@@ -32,7 +32,7 @@ class Account(Record):
 
 
 def answer(path: str, mode: int) -> str:
-    """OPENS, REFUSED by a filter, DENIED by the file's mode, or another errno's name.
+    """OPENS, REFUSED by a filter, or another errno's name, such as EACCES for the file's mode.
 
     F_OK goes first: no file mode hides its answer, and cgdev's filter does not count it.
     """
