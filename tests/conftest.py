@@ -1,6 +1,7 @@
 import os
 import select
 import shutil
+import signal
 import socket
 import tempfile
 from pathlib import Path
@@ -15,6 +16,13 @@ from support.bench import Bench  # noqa: E402
 from support.scratch import scratch_cgroup  # noqa: E402
 
 SAMPLES = Path(os.environ.get("CGDEV_SAMPLES", Path(__file__).parents[2] / "shared/samples"))
+
+
+def pytest_configure():
+    """A run in the background, or under nohup, ignores these, and so would each job it starts."""
+    for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
 
 
 @pytest.hookimpl(wrapper=True)

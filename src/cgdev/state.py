@@ -78,6 +78,8 @@ class Lock:
             self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
             try:
                 _insist_on_trust(self._path)
+                if os.fstat(self._descriptor).st_mode & 0o077:
+                    os.fchmod(self._descriptor, 0o600)  # A chmod -R has reached it.
                 self._wait()
             except BaseException:
                 os.close(self._descriptor)

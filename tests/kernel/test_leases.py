@@ -333,3 +333,11 @@ def test_cgroups_nested_deeper_than_a_path_can_be_long_stop_no_release(kernel):
     assert [finding.cause for finding in kernel.node.check()] == ["healthy"]
     job.job.release()
     assert (job.process.wait(), scratch.children(kernel.parent)) == (-9, [])
+
+
+def test_a_lock_file_that_was_opened_to_users_is_closed_again(kernel):
+    kernel.node.grant("a")
+    lock = kernel.state / "lock"
+    lock.chmod(0o644)
+    kernel.node.grant("b")
+    assert lock.stat().st_mode & 0o777 == 0o600
