@@ -219,7 +219,7 @@ def test_an_ascend_chips_level(tmp_path, severity, codes, with_table, without):
         ('{"restartNPU": []}', "none of the keys"),
         ('{"RestartNPUCodes": [80818000]}', "RestartNPUCodes is not a list of codes in quotes"),
         ('{"RestartNPUCodes": ["8O"]}', "'8O', which is not hexadecimal"),
-        ("[" * 100000, "recursion"),
+        ("[" * 100000, "while decoding a JSON array"),
         (" " * (2 << 20), "1 MiB"),
     ],
     ids=range(6),
