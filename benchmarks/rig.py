@@ -1,4 +1,4 @@
-"""What the benchmarks share: scratch cgroups, and a stand-in node."""
+"""What the benchmarks share: scratch cgroups, a stand-in node, and the timing of a process."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from cgdev.cgroups import mounts, tree
 from cgdev.demo.machine import Machine
 
 T = TypeVar("T")
+BASE = {"PATH": "/bin:/usr/bin", "LANG": "C.UTF-8"}
 
 
 def scratch_cgroups(cases: Iterable[T]) -> Iterator[tuple[tuple[int, T], Path, str]]:
@@ -56,5 +57,33 @@ def gpu_node(home: Path, parent: str, gpus: int, config: str = "") -> dict[str, 
     return keywords
 
 
+def busy_gpu_node(home: Path, parent: str, config: str = "") -> dict[str, str]:
+    """A node of 8 GPUs, of which three jobs have the first six."""
+    keywords = gpu_node(home, parent, 8, config)
+    node = cgdev.Node(**keywords)
+    for other in range(3):
+        node.grant(f"other{other}", devices=[f"gpu{2 * other}", f"gpu{2 * other + 1}"])
+    return keywords
+
+
 def options(keywords: dict[str, str]) -> list[str]:
     return [f"--{name.replace('_', '-')}={value}" for name, value in keywords.items()]
+
+
+def timed(
+    command: list[str], variables: dict[str, str], streams: Iterable[tuple[object, ...]] = ()
+) -> tuple[float, float]:
+    """Milliseconds on the clock, and of CPU time in the command and its children."""
+    start = time.perf_counter()
+    pid = os.posix_spawn(command[0], command, {**BASE, **variables}, file_actions=streams)
+    _, status, usage = os.wait4(pid, 0)
+    if status:
+        raise RuntimeError(f"{' '.join(command)} failed")
+    return (time.perf_counter() - start) * 1000, (usage.ru_utime + usage.ru_stime) * 1000
+
+
+def print_ratios(case: str, medians: dict[str, list[float]]) -> None:
+    bare = medians["python -I -c pass"]
+    for step, figures in medians.items():
+        cells = [f"{ms:6.1f} ms  {ms / base:5.2f}" for ms, base in zip(figures, bare)]
+        print(case, f"{step:17}", *cells)

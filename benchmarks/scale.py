@@ -20,8 +20,14 @@ from rig import scratch_cgroups
 import cgdev
 from cgdev.demo.machine import DAVINCI, Machine
 
-ROUNDS = 7
+ROUNDS = 15
 FACTORS = (1, 10)
+Step = Callable[[cgdev.Node], object]
+STEPS: dict[str, Step] = {
+    "list": cgdev.Node.devices,
+    "grant and release": lambda node: node.grant("last", npus=1).release(),
+    "check": cgdev.Node.check,
+}
 
 
 def build(home: Path, parent: str, factor: int) -> cgdev.Node:
@@ -38,37 +44,32 @@ def build(home: Path, parent: str, factor: int) -> cgdev.Node:
     return node
 
 
-def measure(step: Callable[[], object]) -> tuple[float, float]:
-    """Milliseconds of CPU time, and megabytes."""
-    times = []
-    for _ in range(ROUNDS):
-        start = time.process_time()
-        step()
-        times.append((time.process_time() - start) * 1000)
+def cpu_milliseconds(step: Step, node: cgdev.Node) -> float:
+    start = time.process_time()
+    step(node)
+    return (time.process_time() - start) * 1000
+
+
+def peak_megabytes(step: Step, node: cgdev.Node) -> float:
     tracemalloc.start()
-    step()
+    step(node)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    return statistics.median(times), peak / 1e6
+    return peak / 1e6
 
 
 def main() -> None:
     print("cgroup  step                usual      ten times  ratio     usual  ten times  ratio")
-    usual = {}
-    for (version, factor), home, parent in scratch_cgroups(FACTORS):
-        node = build(home, parent, factor)
-        steps = {
-            "list": node.devices,
-            "grant and release": lambda node=node: node.grant("last", npus=1).release(),
-            "check": node.check,
-        }
-        for name, step in steps.items():
-            ms, mb = measure(step)
-            old_ms, old_mb = usual.setdefault((version, name), (ms, mb))
-            if factor > 1:
-                times = f"{old_ms:6.1f} ms  {ms:8.1f} ms  {ms / old_ms:5.1f}"
-                sizes = f"{old_mb:5.1f} MB  {mb:6.1f} MB  {mb / old_mb:5.1f}"
-                print(f"v{version}      {name:17} {times}  {sizes}")
+    for (version, _), home, parent in scratch_cgroups([None]):
+        nodes = [build(home / str(factor), parent, factor) for factor in FACTORS]
+        for name, step in STEPS.items():
+            # By turns, so that a change in the machine's speed meets both sizes.
+            rounds = [[cpu_milliseconds(step, node) for node in nodes] for _ in range(ROUNDS)]
+            usual_ms, ms = map(statistics.median, zip(*rounds))
+            usual_mb, mb = (peak_megabytes(step, node) for node in nodes)
+            times = f"{usual_ms:6.1f} ms  {ms:8.1f} ms  {ms / usual_ms:5.1f}"
+            sizes = f"{usual_mb:5.1f} MB  {mb:6.1f} MB  {mb / usual_mb:5.1f}"
+            print(f"v{version}      {name:17} {times}  {sizes}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Times Torque's installed hooks against a bare `python -I -c pass`, on cgroup v1 and v2.
 
-    python benchmarks/hook.py        as root
+    python benchmarks/torque.py        as root
 
 This process plays pbs_mom on a stand-in node of 8 GPUs, inside a scratch cgroup. Each round starts
 a job of 2 GPUs beside three that keep running. Everything runs in a fresh virtual environment,
@@ -20,23 +20,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from rig import clean_python, gpu_node, options, scratch_cgroups
+from rig import busy_gpu_node, clean_python, options, print_ratios, scratch_cgroups, timed
 
-import cgdev
 from cgdev import processes
 
 ROUNDS = 41
-BASE = {"PATH": "/bin:/usr/bin", "LANG": "C.UTF-8"}
-
-
-def timed(command: list[str], variables: dict[str, str]) -> tuple[float, float]:
-    """Milliseconds on the clock, and of CPU time in the command and its children."""
-    start = time.perf_counter()
-    pid = os.posix_spawn(command[0], command, {**BASE, **variables})
-    _, status, usage = os.wait4(pid, 0)
-    if status:
-        raise RuntimeError(f"{command[0]} failed")
-    return (time.perf_counter() - start) * 1000, (usage.ru_utime + usage.ru_stime) * 1000
 
 
 def one_job(python: str, home: Path, job: str) -> dict[str, tuple[float, float]]:
@@ -69,14 +57,11 @@ def one_job(python: str, home: Path, job: str) -> dict[str, tuple[float, float]]
 
 def measure(python: str, home: Path, parent: str, config: bool) -> dict[str, list[float]]:
     """Each step's median on the clock and in CPU time."""
-    keywords = gpu_node(home, parent, 8, "[torque]\nmax_npus = 4\n" * config)
+    keywords = busy_gpu_node(home, parent, "[torque]\nmax_npus = 4\n" * config)
     (home / "aux").mkdir()
     (home / "mom_priv/jobs").mkdir(parents=True)
     (home / "mom_priv/mom.lock").write_text(f"{os.getpid()}\n")
     (home / "mom_priv/config").write_text(f"$job_starter {home}/mom_priv/cgdev-starter\n")
-    node = cgdev.Node(**keywords)
-    for other in range(3):
-        node.grant(f"other{other}", devices=[f"gpu{2 * other}", f"gpu{2 * other + 1}"])
     setup = [python, "-I", "-m", "cgdev", *options(keywords), "setup", "torque"]
     setup.append(f"--install={home}/mom_priv")
     subprocess.run(setup, check=True, stdout=subprocess.DEVNULL)
@@ -120,10 +105,7 @@ def main() -> None:
         for (version, config), home, parent in scratch_cgroups((False, True)):
             medians = measure(python, home, parent, config)
             peak = medians.pop("peak")[0]
-            bare = medians["python -I -c pass"]
-            for step, figures in medians.items():
-                cells = [f"{ms:6.1f} ms  {ms / base:5.2f}" for ms, base in zip(figures, bare)]
-                print(f"v{version}      {'file' if config else 'none'}    {step:17}", *cells)
+            print_ratios(f"v{version}      {'file' if config else 'none':7}", medians)
             print(f"{'':16}the prologue's peak memory: {peak:.1f} MB")
 
 

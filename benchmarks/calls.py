@@ -1,0 +1,101 @@
+"""Times each cgdev process of a Slurm job and of an OpenPBS job against `python -I -c pass`.
+
+    python benchmarks/calls.py        as root
+
+This process makes the calls that Slurm's plugin and the OpenPBS hook make, on a stand-in node of
+8 GPUs. Each round is a job of 2 GPUs beside three that keep running. Slurm's files describe a
+cluster of 1,000 nodes. The schedulers' own time, that of PBS's Python too, is not counted.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from rig import busy_gpu_node, clean_python, options, print_ratios, scratch_cgroups, timed
+
+from cgdev.schedulers.installation import START
+
+ROUNDS = 31
+SLURM_CONF = """ClusterName=bench
+SlurmctldHost=head
+ProctrackType=proctrack/cgroup
+TaskPlugin=task/affinity,task/cgroup
+PrologFlags=contain
+GresTypes=gpu
+NodeName=DEFAULT CPUs=128 Sockets=2 RealMemory=1000000 State=UNKNOWN
+NodeName=cpu[001-500]
+NodeName=gpu[001-500] Gres=gpu:h100:8  # two racks
+PartitionName=all Nodes=ALL Default=YES MaxTime=2-00:00:00
+"""
+# A call's name, its words, its variables and its standard input.
+Call = tuple[str, list[str], dict[str, str], str]
+Play = Callable[[Path, str, str, int], Iterator[Call]]
+
+
+def slurm(home: Path, parent: str, job: str, pid: int) -> Iterator[Call]:
+    (home / "slurm.conf").write_text(SLURM_CONF)
+    (home / "cgroup.conf").write_text("ConstrainDevices=yes\n")
+    (home / "gres.conf").write_text(
+        "NodeName=gpu[001-500] Name=gpu Type=h100 File=/dev/nvidia[0-7]"
+    )
+    variables = {
+        "SLURM_CONF": f"{home}/slurm.conf",
+        "SLURMD_NODENAME": "gpu250",
+        "SLURM_JOB_ID": job,
+        "SLURM_JOB_UID": "0",
+    }
+    yield "prolog", ["prolog", "/bin/false"], {**variables, "SLURM_JOB_GPUS": "6,7"}, ""
+    for kind in ("extern", "batch", "srun"):
+        step = Path(parent, f"job_{job}/step_{kind}")
+        step.mkdir(parents=True)
+        (step / "cgroup.procs").write_text(str(pid))
+        yield f"{kind} step", ["step", "/bin/false", job, "0", kind, str(pid), "0"], variables, ""
+    records = (home / "output").read_text().split("\0")
+    (question,) = (record[1:] for record in records if record.startswith("!"))
+    yield "srun task", ["task", question], variables, "yy 6,7 "
+    Path(parent, "cgroup.procs").write_text(str(pid))
+    yield "epilog", ["epilog"], variables, ""
+
+
+def openpbs(home: Path, parent: str, job: str, pid: int) -> Iterator[Call]:
+    facts = {"job": job, "user": "root", "node": "n1", "chunks": [["n1", 2, 0]], "pid": pid}
+    for event in ("begin", "launch"):
+        yield event, [event], {}, json.dumps(facts)
+    # An end bears only on the leases that are older than its hook.
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as hook:
+        yield "end", ["end"], {}, json.dumps({"job": job, "hook": hook.pid})
+
+
+def measure(python: str, home: Path, parent: str, play: Play) -> dict[str, list[float]]:
+    """Each call's median on the clock and in CPU time."""
+    keywords = busy_gpu_node(home, parent)
+    hook = [python, "-I", "-c", START, *options(keywords), "hook", play.__name__]
+    streams = [
+        (os.POSIX_SPAWN_OPEN, 0, f"{home}/input", os.O_RDONLY, 0),
+        (os.POSIX_SPAWN_OPEN, 1, f"{home}/output", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600),
+    ]
+    times: dict[str, list[tuple[float, float]]] = {"python -I -c pass": []}
+    for job in range(1, ROUNDS + 1):
+        with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
+            for name, words, variables, text in play(home, parent, str(job), process.pid):
+                (home / "input").write_text(text)
+                times["python -I -c pass"].append(timed([python, "-I", "-c", "pass"], {}))
+                times.setdefault(name, []).append(timed([*hook, *words], variables, streams))
+    return {name: [*map(statistics.median, zip(*rounds))] for name, rounds in times.items()}
+
+
+if __name__ == "__main__":
+    if os.geteuid() != 0:
+        sys.exit("this benchmark needs root")
+    print("cgroup  hook    call                  clock  ratio       CPU  ratio")
+    with tempfile.TemporaryDirectory(prefix="cgdev-benchmark-") as scratch:
+        python = clean_python(Path(scratch, "venv"))
+        for (version, play), home, parent in scratch_cgroups((slurm, openpbs)):
+            print_ratios(f"v{version}      {play.__name__:7}", measure(python, home, parent, play))
