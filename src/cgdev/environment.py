@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from cgdev import placement
 from cgdev.devices import Device
 from cgdev.records import Record
 
@@ -108,6 +107,8 @@ def device_selection(
 def _rdma_defaults(
     inventory: View, held: Sequence[Device], leased: list[Device], switched_on: bool
 ) -> dict[str, str]:
+    from cgdev import placement
+
     # A lease does not keep where its devices are in the PCI tree.
     ids = {device.id for device in held}
     accelerators = [d for d in inventory.devices if d.id in ids and d.kind != "rdma"]

@@ -6,11 +6,10 @@ question, each task tries the devices' nodes, and the answer needs no file and n
 
 from __future__ import annotations
 
-import json
 import os
 import sys
 
-from cgdev import environment, providers
+from cgdev import codec, environment, providers
 from cgdev.config import Config, restore
 from cgdev.devices import Device, DeviceNode
 from cgdev.errors import BadInputError, cause
@@ -29,7 +28,7 @@ def question(
     """`indexes` holds Slurm's index for each of the devices that it counts as GPUs."""
     facts = {"devices": devices, "indexes": indexes, "config": config, "rdma": rdma}
     paths = [f"?{sysroot}{node.path}" for device in devices for node in device.nodes]
-    return [f"!{json.dumps(facts, default=vars, separators=(',', ':'))}", *paths]
+    return [f"!{codec.dumps(facts).decode()}", *paths]
 
 
 def answer(asked: str) -> None:
@@ -37,7 +36,7 @@ def answer(asked: str) -> None:
     report = os.fsdecode(sys.stdin.buffer.read(LONGEST_REPORT))
     verdicts, bound, adapters, *_ = *report.split(" ", 2), "", ""
     try:
-        facts = json.loads(asked)
+        facts = codec.loads(os.fsencode(asked))
         config = restore(facts["config"])
         devices = [
             Device(**{**kept, "nodes": tuple(DeviceNode(**node) for node in kept["nodes"])})
