@@ -105,6 +105,7 @@ def test_a_node_with_no_line_is_refused_only_where_types_matter(slurm):
         ("File=/dev/nvidia0 Name=gpu", "line 1: expected Name="),
         ("Name=gpu File=/dev/nvidia[0-3", "line 1: .*unmatched bracket"),
         ("NodeName=n[2-1] Name=gpu", "line 1: NodeName: '2-1'"),
+        ("# GPUs\rName=gpu File=/dev/nvidia[0-3]\r", "its lines end in CR alone"),
         ("Include absent.conf", "cannot read .*absent.conf.*ENOENT"),
         ("Include gres.conf", "include each other"),
         ("Name=gpu File=/dev/nvidia[0-2]", "no File= for some of the node's gpu"),

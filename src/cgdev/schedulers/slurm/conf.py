@@ -88,6 +88,8 @@ class Conf:
             text = read_text(path).lstrip("\ufeff")
         except OSError as error:
             raise ConfigError(f"cannot read {path}: {cause(error)}") from None
+        if "\r" in text.strip() and "\n" not in text.strip():
+            raise ConfigError(f"cannot read {path}: its lines end in CR alone; save it with LF")
         pair = re.compile(PAIR)
         for number, line in _logical_lines(text):
             where = f"{path}, line {number}"
