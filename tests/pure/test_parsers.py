@@ -13,14 +13,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cgdev import CgdevError, Node, ledger, marks, names
+from cgdev import CgdevError, ledger, marks, names
 from cgdev.config import schema
 from cgdev.devices import format_pci, pci_address
 from cgdev.files import boot_id
 from cgdev.providers.ascend import faults
 from cgdev.schedulers.openpbs import protocol
 from cgdev.schedulers.slurm import conf, hostlist
-from cgdev.schedulers.torque import assignment, mom
+from cgdev.schedulers.torque import assignment, mom, refusals
+from cgdev.site import Site
 from cgdev.whitelist import Rule
 
 EXAMPLES = os.environ.get("CGDEV_EXAMPLES")
@@ -99,6 +100,11 @@ PARSERS = {
         '{"RestartNPUCodes": ["8C03A000"]}',
         (),
     ),
+    "torque-refusals.json": (
+        in_file("torque-refusals.json", lambda d: refusals.load(Site(state_dir=d))),
+        sample("torque-refusals.json"),
+        (),
+    ),
     **{
         name: (in_file(name, listed), sample(name), ())
         for name in ("leases.json", "inventory.json", "marks.json")
@@ -148,7 +154,7 @@ def test_the_state_of_every_format_opens_whole(root_bench):
             (root_bench.state / file.name).write_text(
                 file.read_text().replace("THE-BOOT", boot_id())
             )
-        site = Node(**root_bench.keywords)._site
+        site = Site(**root_bench.keywords)
         kept = site.ledger()
         assert [(d.name, d.state, d.users) for d in kept.annotate(site.scan().devices)][:4] == [
             ("gpu0", "leased", ("alice",)),
@@ -160,6 +166,9 @@ def test_the_state_of_every_format_opens_whole(root_bench):
         kept.save()
         marks.save(str(root_bench.state), kept.marks)
         site.record().save(site.recorded())
+        refused = refusals.load(site)
+        assert [each.token for each in refused.values()] == ["0a1b2c3d", None]
+        refusals.note(site, "7.server", refused["7.server"])
         for file in directory.iterdir():
             old = json.loads(file.read_text().replace("THE-BOOT", boot_id()))
             assert has_all(
