@@ -137,13 +137,14 @@ class Health(Record):
     level: str
     # The vendor's codes, or cgdev's own names for counters, such as "pci-fatal=1".
     codes: tuple[str, ...] = ()
-    reason: str | None = None
+    # Not "reason": in JSON these keys stand beside a device's, which has one.
+    detail: str | None = None
 
     @classmethod
     def worst(cls, parts: list[Health]) -> Health:
         level = max((part.level for part in parts), key=LEVELS.index, default="healthy")
-        reason = "; ".join(part.reason for part in parts if part.reason)
-        return cls(level, tuple(code for part in parts for code in part.codes), reason or None)
+        detail = "; ".join(part.detail for part in parts if part.detail)
+        return cls(level, tuple(code for part in parts for code in part.codes), detail or None)
 
     @property
     def in_service(self) -> bool:
@@ -151,10 +152,10 @@ class Health(Record):
 
     @property
     def summary(self) -> str:
-        return ", ".join(filter(None, (self.reason, *self.codes)))
+        return ", ".join(filter(None, (self.detail, *self.codes)))
 
     def as_json(self) -> dict[str, Any]:
-        return {"level": self.level, "codes": list(self.codes), "detail": self.reason}
+        return {"level": self.level, "codes": list(self.codes), "detail": self.detail}
 
 
 def dump_device(device: Device) -> dict[str, Any]:

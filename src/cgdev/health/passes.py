@@ -129,8 +129,8 @@ def _look(
 def _unread(seen: decision.Seen, cards: dict[str, Device]) -> list[Finding]:
     names: dict[str, list[str]] = {}
     for identity, health in seen.health.items():
-        if health.level == "unknown" and health.reason:
-            names.setdefault(health.reason, []).append(cards[identity].name)
+        if health.level == "unknown" and health.detail:
+            names.setdefault(health.detail, []).append(cards[identity].name)
     return [
         warning(
             "incomplete", f"cannot read the health of {some(each)}: {reason}", "nothing changes"

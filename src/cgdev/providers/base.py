@@ -219,7 +219,7 @@ def read_each(
         return replies
 
     def health(reply: Any) -> Health:
-        return Health(reply["level"], tuple(reply["codes"]), reply["reason"])
+        return Health(reply["level"], tuple(reply["codes"]), reply["detail"])
 
     return from_replies(
         driver, cards, isolation.call_for_each(driver, ask, cards, SYSFS_SECONDS), health

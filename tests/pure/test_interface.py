@@ -1,0 +1,63 @@
+"""The public names, flags and JSON keys. A release may add to interface.txt, and cuts nothing."""
+
+import argparse
+import inspect
+from pathlib import Path
+
+import pytest
+
+import cgdev
+from cgdev.cli import parser
+from cgdev.config import schema
+
+PROMISED = Path(__file__).with_name("interface.txt").read_text().splitlines()
+NODE = cgdev.DeviceNode("/dev/nvidia0", 195, 0)
+RECORDS = [
+    cgdev.Device("id", "nvidia", "gpu", "nvidia", "H100", None, nodes=(NODE,)),
+    cgdev.Finding("ok", "cause", "message"),
+    cgdev.Health("healthy"),
+]
+
+
+def library():
+    yield from (f"name {name}" for name in cgdev.__all__)
+    for owner in (cgdev.Node, cgdev.Job):
+        for name, member in vars(owner).items():
+            if name[0] == "_" and member is not cgdev.Node.__init__:
+                continue
+            yield f"member {owner.__name__}.{name}"
+            given = [*inspect.signature(member).parameters.values()][1:] if callable(member) else []
+            for place, each in enumerate(given):
+                position = "" if each.kind == each.KEYWORD_ONLY else f" #{place}"
+                yield f"argument {owner.__name__}.{name} {each.name}{position}"
+    for record in RECORDS:
+        yield from (f"key {type(record).__name__} {key}" for key in record.as_json())
+
+
+def commands():
+    top = parser.build()
+    common = {flag for action in top._actions for flag in action.option_strings}
+    yield from (f"flag {flag}" for flag in common)
+    (chooser,) = (a for a in top._actions if isinstance(a, argparse._SubParsersAction))
+    for name, command in chooser.choices.items():
+        yield f"command {name}"
+        for action in command._actions:
+            words = [*action.option_strings, *(action.choices or ())]
+            yield from (f"flag {name} {word}" for word in words if word not in common)
+
+
+def offered():
+    return sorted({*library(), *commands(), *(f"config {key}" for key in schema.KEYS)})
+
+
+def test_nothing_that_was_promised_is_gone():
+    assert sorted(set(PROMISED) - set(offered())) == []
+
+
+def test_nothing_is_public_by_accident():
+    assert sorted(set(offered()) - set(PROMISED)) == []
+
+
+@pytest.mark.parametrize("record", RECORDS, ids=lambda record: type(record).__name__)
+def test_a_record_has_an_attribute_for_each_key_of_its_json(record):
+    assert [key for key in record.as_json() if not hasattr(record, key)] == []
