@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
 
 KINDS = ("gpu", "npu", "other", "rdma")
+NOUNS = {"gpu": "GPU", "npu": "NPU", "rdma": "RDMA adapter", "other": "other device"}
 STATES = ("missing", "unusable", "resetting", "offline", "leased", "busy", "free")
 RESTART_LEVELS = ("restart-request", "restart-job", "restart-when-free", "restart-device")
 IN_SERVICE = ("healthy", "not-handled", "sub-healthy")
@@ -79,6 +80,8 @@ class Device(Record):
     partition: tuple[int, ...] = ()
     # Where the nodes of a card that has stopped working were, so that it is still known by them.
     former_paths: tuple[str, ...] = ()
+    # For a card that does not work: it once did here, so it is not left out on purpose.
+    has_worked: bool = False
     bridges: tuple[str, ...] = ()
     # Devices of one hive have direct links to each other.
     hive: str | None = None
@@ -115,7 +118,7 @@ class Device(Record):
             "job_indexes": list(self.job_indexes),
             "nodes": [{"path": n.path, "major": n.major, "minor": n.minor} for n in self.nodes],
             "vendor_index": self.vendor_index,
-            "details": self.details,
+            "details": dict(self.details),
         }
 
 
@@ -137,14 +140,14 @@ class Health(Record):
     level: str
     # The vendor's codes, or cgdev's own names for counters, such as "pci-fatal=1".
     codes: tuple[str, ...] = ()
-    # Not "reason": in JSON these keys stand beside a device's, which has one.
-    detail: str | None = None
+    # In JSON these keys stand beside a device's, which has a "reason" and "details".
+    message: str | None = None
 
     @classmethod
     def worst(cls, parts: list[Health]) -> Health:
         level = max((part.level for part in parts), key=LEVELS.index, default="healthy")
-        detail = "; ".join(part.detail for part in parts if part.detail)
-        return cls(level, tuple(code for part in parts for code in part.codes), detail or None)
+        message = "; ".join(part.message for part in parts if part.message)
+        return cls(level, tuple(code for part in parts for code in part.codes), message or None)
 
     @property
     def in_service(self) -> bool:
@@ -152,10 +155,10 @@ class Health(Record):
 
     @property
     def summary(self) -> str:
-        return ", ".join(filter(None, (self.detail, *self.codes)))
+        return ", ".join(filter(None, (self.message, *self.codes)))
 
     def as_json(self) -> dict[str, Any]:
-        return {"level": self.level, "codes": list(self.codes), "detail": self.detail}
+        return {"level": self.level, "codes": list(self.codes), "message": self.message}
 
 
 def dump_device(device: Device) -> dict[str, Any]:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from cgdev import links
-from cgdev.devices import Device, PlacementRule, Pool, Request, pci_address
+from cgdev.devices import NOUNS, Device, PlacementRule, Pool, Request, pci_address
 from cgdev.errors import BadInputError, BusyError, CgdevError, NodeFaultError
+from cgdev.findings import some
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -12,7 +13,6 @@ if TYPE_CHECKING:
 
     from cgdev.providers.base import Provider
 
-NOUNS = {"gpu": "GPU", "npu": "NPU", "rdma": "RDMA adapter"}
 MOST_NAMED = 16
 
 
@@ -27,8 +27,8 @@ def validate(request: Request) -> None:
             raise BadInputError(f"{option} must be a whole number, 0 or more, not {count!r}")
     if request.model is not None and not (request.gpus or request.npus):
         raise BadInputError("a model chooses among devices for a count; give gpus or npus too")
-    if request.model is not None and not request.model.strip():
-        raise BadInputError("the model is empty")
+    if request.model is not None and not (isinstance(request.model, str) and request.model.strip()):
+        raise BadInputError("the model is empty, or is not text")
 
 
 def knows_names(devices: Sequence[Device], request: Request) -> bool:
@@ -41,6 +41,11 @@ def knows_names(devices: Sequence[Device], request: Request) -> bool:
     return True
 
 
+def exactly(identity: str) -> str:
+    """A selector for one device. A chip's bare id can be its card's address, which is for all."""
+    return f"id={identity}"
+
+
 def named(devices: Sequence[Device], selectors: Sequence[str]) -> list[Device]:
     """Look up names, UUIDs, node paths and PCI addresses. A card stands for all of its parts."""
     if not selectors:
@@ -48,7 +53,8 @@ def named(devices: Sequence[Device], selectors: Sequence[str]) -> list[Device]:
     index: dict[str, list[Device]] = {}
     for device in devices:
         keys = {device.id, device.name, device.name.partition(".")[0], device.pci, device.uuid}
-        keys |= {device.details.get("interface"), *(node.path for node in device.nodes)}
+        keys |= {exactly(device.id), device.details.get("interface")}
+        keys |= {node.path for node in device.nodes}
         for key in {key.lower() for key in keys if key}:
             index.setdefault(key, []).append(device)
     for device in devices:
@@ -73,7 +79,7 @@ def named(devices: Sequence[Device], selectors: Sequence[str]) -> list[Device]:
                 raise BadInputError(f"{device.name} is named twice, the second time as {selector}")
             chosen[device.id] = device
     if unknown:
-        known = _some([device.name for device in devices]) or "none"
+        known = some([device.name for device in devices], MOST_NAMED) or "none"
         raise UnknownNameError(f"unknown device {', '.join(unknown)}; this node has {known}")
     return list(chosen.values())
 
@@ -144,7 +150,7 @@ def _of_model(devices: list[Device], model: str | None) -> list[Device]:
         matches = [device for device in devices if re.search(pattern, device.model, re.I)]
         if matches:
             return matches
-    known = _some(list(dict.fromkeys(device.model for device in devices))) or "none"
+    known = some(list(dict.fromkeys(device.model for device in devices)), MOST_NAMED) or "none"
     raise UnknownNameError(f"no device has the model {model!r}; this node has {known}")
 
 
@@ -217,7 +223,7 @@ def _adapters(candidates: list[Device], count: int, accelerators: list[Device]) 
         down = [
             f"{d.name} ({d.reason or 'no port is active'})" for d in candidates if d not in linked
         ]
-        raise NodeFaultError(f"{wish}: out of service: {_some(down, most=3)}")
+        raise NodeFaultError(f"{wish}: out of service: {some(down, most=3)}")
     free = [device for device in linked if device.state == "free"]
     if len(free) < count:
         raise BusyError(f"{wish} now: {_holders([d for d in linked if d.state != 'free'])}")
@@ -274,7 +280,7 @@ def nearest(adapters: Sequence[Device], accelerators: Sequence[Device]) -> list[
 def _blame_the_broken(candidates: list[Device], count: int, wish: str) -> None:
     broken = [f"{d.name} is {d.state} ({d.reason})" for d in candidates if not d.in_service]
     if broken and len(candidates) >= count:
-        raise NodeFaultError(f"{wish}: {_some(broken, most=3)}")
+        raise NodeFaultError(f"{wish}: {some(broken, most=3)}")
 
 
 def _stock(devices: list[Device]) -> str:
@@ -283,16 +289,12 @@ def _stock(devices: list[Device]) -> str:
 
 
 def _holders(devices: Sequence[Device]) -> str:
-    return _some(
+    return some(
         [
             f"{device.name} is leased to job {' and '.join(device.jobs)}"
             if device.state == "leased"
             else f"{device.name} is {device.state} ({device.reason})"
             for device in devices
-        ]
+        ],
+        MOST_NAMED,
     )
-
-
-def _some(items: list[str], most: int = MOST_NAMED) -> str:
-    more = f", and {len(items) - most} more" if len(items) > most else ""
-    return ", ".join(items[:most]) + more

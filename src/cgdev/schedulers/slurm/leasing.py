@@ -113,6 +113,7 @@ def end(site: Site, job: Job) -> None:
 
 
 def _grant(site: Site, job: Job, setting: Setting, allocation: Allocation) -> Lease:
+    from cgdev import placement
     from cgdev.schedulers.slurm.gres import GPU
 
     devices: list[Device] = []
@@ -126,9 +127,8 @@ def _grant(site: Site, job: Job, setting: Setting, allocation: Allocation) -> Le
     # Where a host runs several slurmd, one job can have a lease from each.
     name = f"{job.id}@{job.node}" if setting.conf.shares_host else job.id
     terms = node.Terms(job.user, job.uid, scheduler=SCHEDULER)
-    lease = _patiently(
-        lambda: node.grant(site, name, Request(devices=ids), terms, setting.inventory)
-    )
+    request = Request(devices=tuple(map(placement.exactly, ids)))
+    lease = _patiently(lambda: node.grant(site, name, request, terms, setting.inventory))
     journal.granted(lease)
     return lease
 
