@@ -35,6 +35,11 @@ class Job:
         return self._lease.user
 
     @property
+    def state(self) -> str:
+        """It is "active", or "ending" from its release until its last process has gone."""
+        return "ending" if self._lease.ending else "active"
+
+    @property
     def devices(self) -> list[Device]:
         return [with_state(device, [self._lease], None) for device in self._lease.devices]
 
@@ -77,7 +82,7 @@ class Job:
         return {
             "job": self.id,
             "user": self.user,
-            "state": "ending" if self._lease.ending else "active",
+            "state": self.state,
             "devices": [device.as_json() for device in self.devices],
             "cgroup": self.cgroup,
             "env": self.env,

@@ -89,8 +89,18 @@ class Inventory:
     def name(self, recorded: list[Device]) -> None:
         """Set `devices`, in the order of their names, and `record`, which is what to keep."""
         prefixes = {family: provider.prefix for family, provider in self.providers.items()}
-        self._named, self.record = names.assign(self._found, recorded, prefixes)
+        named, self.record = names.assign(self._found, recorded, prefixes)
+        self._named = [self._unless_present(d) if d.state == "missing" else d for d in named]
         self.devices = sorted(self._named, key=names.order)
+
+    def _unless_present(self, lost: Device) -> Device:
+        """Some cards are known only by what their driver offers, which a network bond can end."""
+        for function in self.unclaimed:
+            if function.address == lost.pci:
+                card = self.providers[lost.family].describe(function).replace(name=lost.name)
+                if (card.id, card.model) == (lost.id, lost.model):
+                    return card.unusable(f"its driver no longer offers it as {card.kind}")
+        return lost
 
     def working(self, family: str) -> list[Device]:
         """A family's working devices in the vendor's order, which a name need not follow."""
@@ -138,8 +148,9 @@ class Inventory:
         from cgdev import pci_names
 
         labels = pci_names.look_up({(f.vendor, f.device) for f in self.unclaimed})
+        listed = {device.pci for device in self.devices if device.state != "missing"}
         devices = []
-        for function in self.unclaimed:
+        for function in (f for f in self.unclaimed if f.address not in listed):
             vendor, model = labels[function.vendor, function.device]
             device = Device(
                 id=function.address,

@@ -84,7 +84,8 @@ def assign(
             if device.working or (not known and device.family in settled):
                 # A UUID that only the vendor's library knows is not forgotten at a job's start.
                 uuid = device.uuid or (known.uuid if known else None)
-                cards[key] = _as_recorded(named.replace(uuid=uuid))
+                nodes = device.nodes if device.working else ()
+                cards[key] = _as_recorded(named.replace(uuid=uuid, nodes=nodes))
     # A card that was recorded before its driver had told its identity is not lost once it has.
     slots = {device.pci for device in found if device.pci}
     cards = {i: c for i, c in cards.items() if i in names or c.nodes or c.pci not in slots}
@@ -99,7 +100,10 @@ def assign(
 def _as_it_was(device: Device, known: Device) -> Device:
     """A request for a broken card is the node's fault, so the card must still answer to it."""
     paths = tuple(node.path for node in known.nodes)
-    return device.replace(model=known.model, uuid=device.uuid or known.uuid, former_paths=paths)
+    # The record has no nodes of a card that never worked, nor of one that was always split.
+    worked = bool(paths) or known.vendor_index is not None
+    uuid = device.uuid or known.uuid
+    return device.replace(model=known.model, uuid=uuid, former_paths=paths, has_worked=worked)
 
 
 def _as_recorded(device: Device) -> Device:

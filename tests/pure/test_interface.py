@@ -7,8 +7,11 @@ from pathlib import Path
 import pytest
 
 import cgdev
+from cgdev import devices
 from cgdev.cli import parser
+from cgdev.cli.list import COLUMNS
 from cgdev.config import schema
+from cgdev.refusals import Refusal
 
 PROMISED = Path(__file__).with_name("interface.txt").read_text().splitlines()
 NODE = cgdev.DeviceNode("/dev/nvidia0", 195, 0)
@@ -46,8 +49,23 @@ def commands():
             yield from (f"flag {name} {word}" for word in words if word not in common)
 
 
+def vocabulary():
+    lists = {
+        "config": schema.KEYS,
+        "config family": schema.FAMILY_KEYS,
+        "config adapter": schema.ADAPTER_KEYS,
+        "key DeviceNode": RECORDS[0].as_json()["nodes"][0],
+        "key refusal": Refusal.__annotations__,
+        "column": COLUMNS,
+        "kind": devices.KINDS,
+        "state": devices.STATES,
+        "level": devices.LEVELS,
+    }
+    return [f"{name} {word}" for name, each in lists.items() for word in each]
+
+
 def offered():
-    return sorted({*library(), *commands(), *(f"config {key}" for key in schema.KEYS)})
+    return sorted({*library(), *commands(), *vocabulary()})
 
 
 def test_nothing_that_was_promised_is_gone():
@@ -61,3 +79,10 @@ def test_nothing_is_public_by_accident():
 @pytest.mark.parametrize("record", RECORDS, ids=lambda record: type(record).__name__)
 def test_a_record_has_an_attribute_for_each_key_of_its_json(record):
     assert [key for key in record.as_json() if not hasattr(record, key)] == []
+
+
+def test_a_job_has_a_member_for_each_key_of_its_json(bench):
+    job = bench.node.grant("j", gpus=1, dry_run=True)
+    assert [*job.as_json()] == ["job", "user", "state", "devices", "cgroup", "env", "refusals"]
+    assert [key for key in job.as_json() if not hasattr(job, key)] == ["job"]
+    assert (job.id, job.state) == ("j", "active")

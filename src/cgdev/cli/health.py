@@ -26,5 +26,5 @@ def main(arguments: argparse.Namespace) -> int:
 def _detail(device: Device, health: Health) -> str:
     """A mark's reason often quotes the health that led to it."""
     marked = "" if device.in_service else device.reason or ""
-    now = health.detail or ""
+    now = health.message or ""
     return "; ".join(filter(None, ("" if now in marked else now, marked)))

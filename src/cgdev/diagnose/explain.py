@@ -102,7 +102,7 @@ class _Walk:
         for each in refusals.named(self._site, self._refusals or {}):
             verb = "was" if self._subject.is_confined else "would have been"
             times = "once" if each.count == 1 else f"{each.count} times"
-            yield ok("refusal", f"the job {verb} refused {each.label} {times}")
+            yield ok("refusal-count", f"the job {verb} refused {each.label} {times}")
 
     def _of_subject(self) -> Iterator[Finding]:
         who, lease = self._subject, self._lease

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from cgdev import processes, reaping
 from cgdev.config import Config
-from cgdev.devices import Device, DeviceNode, whole_cards
+from cgdev.devices import NOUNS, Device, DeviceNode, whole_cards
 from cgdev.diagnose import whereabouts
 from cgdev.diagnose.probe import Account
 from cgdev.files import read_text
@@ -18,7 +18,6 @@ from cgdev.ledger import Lease
 from cgdev.marks import Marks
 from cgdev.sysroot import Sysroot
 
-NOUNS = {"gpu": "GPU", "npu": "NPU", "rdma": "RDMA adapter", "other": "other device"}
 ACCEPT = "repair it, or run cgdev check --accept if the change is planned"
 PREPARE = "run cgdev prepare, and enable cgdev-prepare.service"
 CAP_SYS_RESOURCE = 1 << 24
@@ -63,8 +62,7 @@ def of_broken_card(device: Device) -> Finding:
     message = f"{device.name} ({device.pci or device.model}) is {device.state}: {device.reason}"
     if device.state == "missing":
         return fault("card-missing", message, ACCEPT, device=device.name)
-    # One that has never worked here may be left out on purpose.
-    if device.former_paths:
+    if device.has_worked:
         return fault("card-unusable", message, ACCEPT, device=device.name)
     return warning(
         "card-unusable", message, "see to its driver, if jobs need it", device=device.name

@@ -45,11 +45,9 @@ def automatic(site: Site, dry_run: bool, drain: Drain, progress: reset.Progress)
     site.insist_on_control("make a pass over the devices")
     inventory = site.scan(remember=not dry_run)
     # A card that has never worked here, or that every job shares, is not cgdev's to take out.
-    # The record has no nodes for one that was split at first sight.
-    worked = {card.id for card in site.recorded() if card.nodes or card.vendor_index is not None}
     every = readings.cards(inventory)
     cards = {
-        i: c for i, c in every.items() if c.exclusive and (c.state != "unusable" or i in worked)
+        i: c for i, c in every.items() if c.exclusive and (c.state != "unusable" or c.has_worked)
     }
     ledger = site.ledger() if dry_run else node.current_ledger(site)
     seen, obstacles = _look(site, inventory, ledger, cards)
@@ -129,8 +127,8 @@ def _look(
 def _unread(seen: decision.Seen, cards: dict[str, Device]) -> list[Finding]:
     names: dict[str, list[str]] = {}
     for identity, health in seen.health.items():
-        if health.level == "unknown" and health.detail:
-            names.setdefault(health.detail, []).append(cards[identity].name)
+        if health.level == "unknown" and health.message:
+            names.setdefault(health.message, []).append(cards[identity].name)
     return [
         warning(
             "incomplete", f"cannot read the health of {some(each)}: {reason}", "nothing changes"

@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 
 def select(devices: list[Device], selector: str) -> list[Device]:
+    if not isinstance(selector, str):
+        raise BadInputError(f"name the device in text, such as 'gpu0', not as {selector!r}")
     return placement.named(devices, [selector.strip()])
 
 
@@ -32,7 +34,8 @@ def _marked_as(inventory: Inventory, selector: str) -> tuple[list[Device], list[
 
 def offline(site: Site, selector: str, reason: str) -> list[Device]:
     site.insist_on_control("take a device out of service")
-    if not (reason.strip() and reason.isprintable() and len(reason) <= LONGEST_REASON):
+    is_line = isinstance(reason, str) and reason.strip() and reason.isprintable()
+    if not (is_line and len(reason) <= LONGEST_REASON):
         raise BadInputError(f"give a reason of one line, with up to {LONGEST_REASON} characters")
     # No vendor's library is asked unless it must be: it may hang on this very device.
     inventory = _inventory_for(site, selector)

@@ -96,6 +96,8 @@ class Provider:
             pci=function.address,
             numa=function.numa,
             bridges=function.bridges,
+            # Callers get this, so it must not be the default that every device shares.
+            details={},
         )
 
     def discover(self, survey: Survey) -> list[Device]:
@@ -219,7 +221,7 @@ def read_each(
         return replies
 
     def health(reply: Any) -> Health:
-        return Health(reply["level"], tuple(reply["codes"]), reply["detail"])
+        return Health(reply["level"], tuple(reply["codes"]), reply["message"])
 
     return from_replies(
         driver, cards, isolation.call_for_each(driver, ask, cards, SYSFS_SECONDS), health

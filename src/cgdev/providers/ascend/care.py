@@ -29,7 +29,7 @@ class Care:
             if reply != [dcmi.NOT_READY]:
                 return faults.judge(reply[0], reply[1:], levels)
             dropped = faults.judge(0, [faults.DROPPED], levels)
-            return dropped.replace(detail="DCMI says that it is not ready")
+            return dropped.replace(message="DCMI says that it is not ready")
 
         replies = dcmi.ask_each(self._library, dcmi.Dcmi.health, [*map(_physical, chips)])
         return from_replies("DCMI", chips, replies, judge)
