@@ -195,6 +195,8 @@ def test_case_25_an_adopted_login_gets_the_jobs_devices_and_an_unadopted_one_is_
 
 
 def test_case_26_child_cgroups_and_user_namespaces_stay_confined(kernel):
+    if subprocess.call(["unshare", "-Ur", "true"], stderr=subprocess.DEVNULL):
+        pytest.skip("cannot make a user namespace")
     job = kernel.start("7", devices="gpu0")
     container = Path(job.job.cgroup, "container")
     container.mkdir()

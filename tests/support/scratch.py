@@ -84,6 +84,9 @@ def as_user(uid):
     for module in pkgutil.walk_packages(cgdev.__path__, "cgdev."):
         if not module.name.endswith(("__main__", "_build")):
             __import__(module.name)
+    # sudo also gives root its own group as a supplementary one.
+    groups = os.getgroups()
+    os.setgroups([group for group in groups if group != 0])
     os.setegid(uid)
     os.seteuid(uid)
     try:
@@ -91,3 +94,4 @@ def as_user(uid):
     finally:
         os.seteuid(0)
         os.setegid(0)
+        os.setgroups(groups)
