@@ -310,7 +310,8 @@ def refreshed(config: Config, inventory: Inventory, ledger: Ledger, lease: Lease
     # What a driver cannot tell at the moment is no reason to take it from a running job.
     if any(device is None or device.state == "unusable" for device in held):
         return lease
-    devices = [now[device.id] for device in lease.devices]
+    # The vendor's index stays as granted: it is what the job's scheduler knows the device by.
+    devices = [now[old.id].replace(vendor_index=old.vendor_index) for old in lease.devices]
     for reason in ledger.clashes(devices, ignored=lease.job).values():
         raise BusyError(f"cannot confine job {lease.job} to its devices: {reason}")
     rules = [str(r) for r in policy.whitelist(inventory, devices, config, lease.withheld).rules]

@@ -88,6 +88,18 @@ def test_torque_counts_one_family_and_whole_cards(root_bench):
     assert devices[first].pci == "0000:18:00.0"
 
 
+def test_torque_counts_no_gpu_that_a_site_would_not_mean(root_bench):
+    root_bench.configure('[family.x]\npci = ["10ee:5001"]\nnodes = ["drm/*"]\nkind = "gpu"')
+    machine = root_bench.empty_machine()
+    families.drm(machine, machine.pci("0000:34:00.1", "10ee:5001", 0x1200), 9, 140)
+    machine.pci("0000:18:00.0", "10de:2330", 0x0302, driver="nouveau")
+    for position, (address, ids) in enumerate([("05", "1002:164e"), ("43", "1002:740f")]):
+        families.amd_card(machine, f"0000:{address}:00.0", position, ids)
+        families.kfd_agent(machine, f"0000:{address}:00.0", 128 + position)
+    (name,) = names_of(root_bench, [0], "vendor_index")
+    assert root_bench.devices()[name].pci == "0000:43:00.0"
+
+
 def test_a_lost_card_gives_way_to_the_one_that_took_its_number(root_bench):
     root_bench.devices()
     shutil.rmtree(root_bench.machine.root)

@@ -313,3 +313,19 @@ def test_shared_adapters_need_no_lease_and_a_job_can_still_switch_rdma_on(new_mo
     assert job.task(line, CGDEV_RDMA="1", UCX_NET_DEVICES="own") == "ib/own"
     assert Job(mom, "1.server", user=BOB).task(line, CGDEV_RDMA="1") == "/"
     assert Job(mom, "2.server", gres="rdma").start().task(line) == "ib/mlx5_0:1"
+
+
+def test_a_gpu_whose_number_has_shifted_under_a_job_is_not_shared(new_mom):
+    def three_cards(machine):
+        for position in range(3):
+            families.intel_gpu(machine, f"0000:2{position}:00.0", position)
+
+    mom = new_mom(build=three_cards)
+    mom.configure(torque='gpu_numbering = "vendor_index"')
+    Job(mom.serve(), "1.server", [2]).start()
+    families.unplug(mom.bench.machine, "0000:20:00.0")
+    mom.bench.node.check(repair=True)
+    Job(mom, "2.server", [1], user=BOB).start(status=2)
+    assert "job 1.server got it as GPU 2" in mom.logged()[-1]
+    Job(mom, "3.server", [0], user=BOB).start()
+    assert mom.leases() == {"1.server": ["gpu2"], "3.server": ["gpu1"]}

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
     from cgdev.config import Config
     from cgdev.inventory import Inventory
+    from cgdev.ledger import Lease
 
 COUNTED = {"npu": "npus", "npus": "npus", "nic": "nics", "nics": "nics", "rdma": "nics"}
 
@@ -135,7 +136,35 @@ def gpu_ids(numbers: list[int], inventory: Inventory, config: Config) -> tuple[s
 
 def _numbered_gpus(inventory: Inventory) -> list[Device]:
     """Torque has one row of numbers, and each family counts from 0. So it counts one family."""
+    from cgdev.providers import BUILT_IN
+
+    def rank(gpu: Device) -> tuple[bool, bool, bool, int]:
+        is_left_out = not (gpu.working or gpu.has_worked)
+        is_sites = not isinstance(inventory.providers[gpu.family], BUILT_IN)
+        return gpu.integrated, is_left_out, is_sites, [*inventory.providers].index(gpu.family)
+
     gpus = [device for device in inventory.devices if device.kind == "gpu"]
-    gpus = [gpu for gpu in gpus if not gpu.integrated] or gpus
-    family = min({gpu.family for gpu in gpus}, key=[*inventory.providers].index, default=None)
-    return [gpu for gpu in gpus if gpu.family == family]
+    if not gpus:
+        return []
+    first = min(gpus, key=rank)
+    gpus = [gpu for gpu in gpus if gpu.family == first.family]
+    if first.integrated:
+        return gpus
+    # Torque's row has no gap where the vendor's tool counts a GPU inside the CPU.
+    gaps = [gpu.vendor_index for gpu in gpus if gpu.integrated and gpu.vendor_index is not None]
+    return [
+        gpu if index is None else gpu.replace(vendor_index=index - sum(g < index for g in gaps))
+        for gpu, index in ((gpu, gpu.vendor_index) for gpu in gpus if not gpu.integrated)
+    ]
+
+
+def insist_on_same_indexes(ids: tuple[str, ...], inventory: Inventory, others: list[Lease]) -> None:
+    """Indexes shift when a card is lost or split. Two numbers for one GPU are not a share."""
+    now = {device.id: device.vendor_index for device in inventory.devices if device.id in ids}
+    for lease in others:
+        for held in lease.devices:
+            if now.get(held.id, held.vendor_index) != held.vendor_index:
+                raise NodeFaultError(
+                    f"{held.name} is now GPU {now[held.id]}, but job {lease.job} got it as GPU "
+                    f"{held.vendor_index}; the node's GPUs have changed, so let that job end"
+                )

@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import time
 
-from cgdev import journal, node, processes
+from cgdev import journal, node, processes, reaping
 from cgdev.cgroups import mounts
 from cgdev.devices import Request
 from cgdev.errors import (
@@ -145,6 +145,10 @@ def _start(site: Site, call: Call, request: Request, inventory: Inventory) -> Le
         terms = terms.replace(keeper=call.parent, pid=None if theirs else call.parent)
 
     _clear_away(site, call)
+    if site.config.torque_gpu_numbering == "vendor_index":
+        leases = site.ledger().leases.values()
+        others = [x for x in leases if x.scheduler == SCHEDULER and not reaping.is_finished(x)]
+        assignment.insist_on_same_indexes(request.devices, inventory, others)
     lease = node.grant(site, call.job, request, terms, inventory)
     try:
         return node.confine(site, call.job, theirs) if theirs else lease
