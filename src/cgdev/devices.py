@@ -75,9 +75,10 @@ class Device(Record):
 
     # False for what is never leased: a shared adapter, or a function that is no accelerator.
     exclusive: bool = True
-    # For a partition, the id of its card and its place there.
+    # For a partition, the id of its card, its place there, and the card's own UUID.
     card: str | None = None
     partition: tuple[int, ...] = ()
+    card_uuid: str | None = None
     # Where the nodes of a card that has stopped working were, so that it is still known by them.
     former_paths: tuple[str, ...] = ()
     # For a card that does not work: it once did here, so it is not left out on purpose.

@@ -41,6 +41,7 @@ class Inventory:
         # The families of which a thorough scan would find more.
         self.skipped: set[str] = set()
         self._found: list[Device] = []
+        self._rdma_exclusive = config.rdma_exclusive
         try:
             self._sort_out(functions)
             for family, provider in self.providers.items():
@@ -90,17 +91,21 @@ class Inventory:
         """Set `devices`, in the order of their names, and `record`, which is what to keep."""
         prefixes = {family: provider.prefix for family, provider in self.providers.items()}
         named, self.record = names.assign(self._found, recorded, prefixes)
-        self._named = [self._unless_present(d) if d.state == "missing" else d for d in named]
+        self._named = [self._lost(d) if d.state == "missing" else d for d in named]
         self.devices = sorted(self._named, key=names.order)
 
-    def _unless_present(self, lost: Device) -> Device:
-        """Some cards are known only by what their driver offers, which a network bond can end."""
+    def _lost(self, card: Device) -> Device:
+        """A card that no provider found. Some are known only by what their driver offers."""
+        if card.kind == "rdma":
+            card = card.replace(exclusive=self._rdma_exclusive)
+        describe = self.providers[card.family].describe
         for function in self.unclaimed:
-            if function.address == lost.pci:
-                card = self.providers[lost.family].describe(function).replace(name=lost.name)
-                if (card.id, card.model) == (lost.id, lost.model):
-                    return card.unusable(f"its driver no longer offers it as {card.kind}")
-        return lost
+            if self.root and function.address == card.id and describe(function).model == card.model:
+                if card.kind == "rdma" and self.root.driver(function.directory):
+                    # A bond does that on purpose, to all of its ports but one.
+                    return card.unusable("it has no RDMA device now").replace(has_worked=False)
+                return card.unusable("it is on the bus, but no driver offers it")
+        return card
 
     def working(self, family: str) -> list[Device]:
         """A family's working devices in the vendor's order, which a name need not follow."""

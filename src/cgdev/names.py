@@ -76,16 +76,15 @@ def assign(
         if device.card:
             devices.append(named.replace(name=".".join([named.name, *map(str, device.partition)])))
             # Partitions come and go, so only their card is recorded.
-            cards[key] = known or _as_recorded(
-                named.replace(id=key, card=None, uuid=None, nodes=())
-            )
+            if not (known and _has_worked(known)):
+                cards[key] = _as_recorded(named.replace(id=key, card=None, uuid=None, nodes=()))
         else:
             devices.append(named if device.working or not known else _as_it_was(named, known))
             if device.working or (not known and device.family in settled):
                 # A UUID that only the vendor's library knows is not forgotten at a job's start.
                 uuid = device.uuid or (known.uuid if known else None)
-                nodes = device.nodes if device.working else ()
-                cards[key] = _as_recorded(named.replace(uuid=uuid, nodes=nodes))
+                kept = named if device.working else named.replace(nodes=(), vendor_index=None)
+                cards[key] = _as_recorded(kept.replace(uuid=uuid))
     # A card that was recorded before its driver had told its identity is not lost once it has.
     slots = {device.pci for device in found if device.pci}
     cards = {i: c for i, c in cards.items() if i in names or c.nodes or c.pci not in slots}
@@ -97,12 +96,15 @@ def assign(
     return devices + lost, list(cards.values())
 
 
+def _has_worked(known: Device) -> bool:
+    """Only a working card's numbers are recorded. One that was always split has no nodes."""
+    return bool(known.nodes) or known.vendor_index is not None
+
+
 def _as_it_was(device: Device, known: Device) -> Device:
     """A request for a broken card is the node's fault, so the card must still answer to it."""
     paths = tuple(node.path for node in known.nodes)
-    # The record has no nodes of a card that never worked, nor of one that was always split.
-    worked = bool(paths) or known.vendor_index is not None
-    uuid = device.uuid or known.uuid
+    uuid, worked = device.uuid or known.uuid, _has_worked(known)
     return device.replace(model=known.model, uuid=uuid, former_paths=paths, has_worked=worked)
 
 

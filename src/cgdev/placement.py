@@ -53,7 +53,7 @@ def named(devices: Sequence[Device], selectors: Sequence[str]) -> list[Device]:
     index: dict[str, list[Device]] = {}
     for device in devices:
         keys = {device.id, device.name, device.name.partition(".")[0], device.pci, device.uuid}
-        keys |= {exactly(device.id), device.details.get("interface")}
+        keys |= {exactly(device.id), device.card_uuid, device.details.get("interface")}
         keys |= {node.path for node in device.nodes}
         for key in {key.lower() for key in keys if key}:
             index.setdefault(key, []).append(device)

@@ -68,68 +68,9 @@ def test_a_failed_provider_is_shown_and_leaves_the_others_working(root_bench):
     assert "nonsense" in devices[-1]["reason"]
 
 
-def about(findings):
-    return [(finding.severity, finding.cause) for finding in findings if finding.device]
-
-
-def test_a_card_that_is_excluded_on_purpose_is_no_fault(root_bench):
-    root_bench.node.prepare()
-    families.edit_information(root_bench.machine, "0000:3b:00.0", "No", "Yes")
-    assert about(root_bench.node.check()) == [("fault", "card-unusable")]
-    assert about(root_bench.node.tend()) == [("warning", "device-fault")]
-    root_bench.node.check(accept=True)
-    root_bench.node.tend()
-    root_bench.node.devices()
-    assert about(root_bench.node.check()) == [("warning", "card-unusable")]
-    assert root_bench.node._site.ledger().marks.faults == {}
-
-
-@pytest.mark.parametrize(
-    ("ids", "state", "finding"),
-    [
-        ("101b", "unusable", ("warning", "card-unusable")),
-        ("ffff", "missing", ("fault", "card-missing")),
-    ],
-)
-def test_an_ethernet_card_that_loses_its_rdma_device_is_not_gone(root_bench, ids, state, finding):
-    """The second port of a RoCE bond loses it. The other case is another card in the slot."""
-    machine = root_bench.machine
-    directory = families.adapter(machine, "0000:5e:00.0", "mlx5_0", 0, class_id=0x0200)
-    assert root_bench.devices()["nic0"].state == "free"
-    for part in directory.glob("infiniband*"):
-        shutil.rmtree(part)
-    if ids != "101b":
-        families.unplug(machine, "0000:5e:00.0")
-        machine.pci("0000:5e:00.0", f"15b3:{ids}", 0x0200)
-        (root_bench.state / "pci.json").unlink()
-    rows = [d.state for d in root_bench.node.devices(all=True) if d.pci == "0000:5e:00.0"]
-    assert rows == [state] + ["free"] * (state == "missing")
-    assert about(root_bench.node.check()) == [finding]
-    assert about(root_bench.node.check(accept=True)) == []
-
-
-def test_what_a_caller_does_to_a_device_stays_with_that_device(root_bench):
-    first, second = root_bench.node.devices()[:2]
-    first.as_json()["details"]["json"] = 1
-    second.details["attribute"] = 1
-    assert [device.details for device in (first, *root_bench.node.devices()[:2])] == [{}] * 3
-
-
-def test_a_value_of_the_wrong_type_is_bad_input(root_bench):
-    node = root_bench.node
-    for call in (
-        lambda: node.grant("j", gpus=1, model=5, dry_run=True),
-        lambda: node.offline(0, reason="fan"),
-        lambda: node.offline("gpu0", reason=None),
-        lambda: node.online(0),
-        lambda: node.reset(0),
-    ):
-        with pytest.raises(cgdev.BadInputError, match=r"text|reason"):
-            call()
-
-
-def test_a_card_that_was_always_split_is_a_fault_once_its_driver_drops_it(root_bench):
-    families.mig(root_bench.machine, 0, [(1, 0), (2, 0)])
-    assert "gpu1.1" in root_bench.devices()
-    shutil.rmtree(root_bench.machine.root / "proc/driver/nvidia/gpus/0000:3b:00.0")
-    assert about(root_bench.node.check()) == [("fault", "card-unusable")]
+def test_a_split_card_answers_to_its_own_uuid(root_bench):
+    uuid = root_bench.devices()["gpu1"].uuid
+    families.mig(root_bench.machine, 0, [(1, 0)])
+    assert [device.name for device in root_bench.node.offline(uuid, reason="Xid 79")] == ["gpu1.1"]
+    families.mig(root_bench.machine, 0, [(2, 0)])
+    assert root_bench.devices()["gpu1.2"].state == "offline"

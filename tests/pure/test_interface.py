@@ -86,3 +86,23 @@ def test_a_job_has_a_member_for_each_key_of_its_json(bench):
     assert [*job.as_json()] == ["job", "user", "state", "devices", "cgroup", "env", "refusals"]
     assert [key for key in job.as_json() if not hasattr(job, key)] == ["job"]
     assert (job.id, job.state) == ("j", "active")
+
+
+def test_what_a_caller_does_to_a_device_stays_with_that_device(root_bench):
+    first, second = root_bench.node.devices()[:2]
+    first.as_json()["details"]["json"] = 1
+    second.details["attribute"] = 1
+    assert [device.details for device in (first, *root_bench.node.devices()[:2])] == [{}] * 3
+
+
+def test_a_value_of_the_wrong_type_is_bad_input(root_bench):
+    node = root_bench.node
+    for call in (
+        lambda: node.grant("j", gpus=1, model=5, dry_run=True),
+        lambda: node.offline(0, reason="fan"),
+        lambda: node.offline("gpu0", reason=None),
+        lambda: node.online(0),
+        lambda: node.reset(0),
+    ):
+        with pytest.raises(cgdev.BadInputError, match=r"text|reason"):
+            call()

@@ -27,7 +27,8 @@ def _marked_as(inventory: Inventory, selector: str) -> tuple[list[Device], list[
     """The devices, and the ids to mark. A card's mark covers the partitions that it gets later."""
     devices = select(inventory.devices, selector)
     card, pci = devices[0].name.partition(".")[0], devices[0].pci
-    is_one_part = len(devices) == 1 and card != selector.strip().lower()
+    of_card = card, (devices[0].card_uuid or "").lower()
+    is_one_part = len(devices) == 1 and selector.strip().lower() not in of_card
     is_one_part = is_one_part and (pci is None or pci != pci_address(selector.strip()))
     return devices, list(dict.fromkeys(d.id if is_one_part else d.card or d.id for d in devices))
 

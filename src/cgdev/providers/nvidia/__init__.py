@@ -246,6 +246,7 @@ def _instances(root: Sysroot, card: Device) -> list[Device]:
                 partition=(gi, ci) if ci else (gi,),
                 model=f"{card.model} MIG",
                 uuid=None,
+                card_uuid=card.uuid,
                 nodes=(parent, *capabilities),
                 details={"gpu_instance": gi, "compute_instance": ci},
             )
