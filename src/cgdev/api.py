@@ -229,7 +229,7 @@ class Node:
         inventory = self._site.scan(remember=False)
         found = readings.read(inventory, list(readings.cards(inventory).values()))
         devices = self._site.ledger().annotate(inventory.devices)
-        return [(device, found[device.card or device.id]) for device in devices]
+        return [(device, found[device.card_id]) for device in devices]
 
     def offline(self, device: str, *, reason: str) -> list[Device]:
         """Keep a device from new jobs, across reboots. Returns it, or all of its parts."""

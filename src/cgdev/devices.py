@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 
+PCI_BUS = "/sys/bus/pci/devices"
 KINDS = ("gpu", "npu", "other", "rdma")
 NOUNS = {"gpu": "GPU", "npu": "NPU", "rdma": "RDMA adapter", "other": "other device"}
 STATES = ("missing", "unusable", "resetting", "offline", "leased", "busy", "free")
@@ -42,7 +43,7 @@ class PciFunction(Record):
 
     @property
     def directory(self) -> str:
-        return f"/sys/bus/pci/devices/{self.address}"
+        return f"{PCI_BUS}/{self.address}"
 
 
 class Device(Record):
@@ -93,6 +94,20 @@ class Device(Record):
         return hash(self.id)
 
     @property
+    def card_id(self) -> str:
+        """Its own id, or for a partition its card's."""
+        return self.card or self.id
+
+    @property
+    def card_name(self) -> str:
+        return self.name.partition(".")[0]
+
+    @property
+    def directory(self) -> str:
+        """In sysfs, for a device that has a PCI address."""
+        return f"{PCI_BUS}/{self.pci}"
+
+    @property
     def working(self) -> bool:
         return self.state not in ("missing", "unusable")
 
@@ -123,6 +138,10 @@ class Device(Record):
         }
 
 
+def counted(count: int, kind: str) -> str:
+    return f"{count} {NOUNS[kind]}{'s' * (count != 1)}"
+
+
 def whole_cards(devices: list[Device]) -> list[Device]:
     """The devices, with one card in place of its partitions, which has all of their nodes."""
     cards: dict[str, Device] = {}
@@ -130,7 +149,7 @@ def whole_cards(devices: list[Device]) -> list[Device]:
         if device.card is None:
             cards[device.id] = device
             continue
-        name = device.name.partition(".")[0]
+        name = device.card_name
         card = cards.get(device.card) or device.replace(id=device.card, name=name, uuid=None)
         nodes = tuple(dict.fromkeys([*card.nodes, *device.nodes]))
         cards[device.card] = card.replace(nodes=nodes, card=None, partition=())
@@ -173,7 +192,7 @@ def dump_device(device: Device) -> dict[str, Any]:
 def load_device(kept: dict[str, Any]) -> Device:
     nodes = tuple(DeviceNode(**node) for node in kept["nodes"])
     device = Device(**{**kept, "numa": tuple(kept["numa"]), "nodes": nodes})
-    number = device.name.partition(".")[0][-1:]
+    number = device.card_name[-1:]
     if device.kind not in KINDS or not (number.isascii() and number.isdecimal()):
         raise ValueError(f"no device has the name {device.name!r} and the kind {device.kind!r}")
     return device

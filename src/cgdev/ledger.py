@@ -212,7 +212,7 @@ class Ledger:
         for device in devices if given else ():
             for node in device.nodes:
                 job, old = given.get((node.major, node.minor), ("", device))
-                if (old.card or old.id) != (device.card or device.id):
+                if old.card_id != device.card_id:
                     reasons[device.id] = f"job {job} was given {node.path} when it was {old.name}"
         return reasons
 

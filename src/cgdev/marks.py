@@ -50,7 +50,7 @@ class Marks(Record):
     waived: dict[str, list[str]] = {}
 
     def applied_to(self, device: Device) -> Device:
-        card = device.card or device.id
+        card = device.card_id
         if card in self.resets and device.working:
             return device.replace(state="resetting", reason="its reset has not finished")
         reasons = [self.offline[i] for i in dict.fromkeys((card, device.id)) if i in self.offline]

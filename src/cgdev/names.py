@@ -62,7 +62,7 @@ def assign(
     counters = dict.fromkeys(prefixes.values(), 0)
     devices = []
     for device in sorted(found, key=lambda device: device.family not in settled):
-        key = device.card or device.id
+        key = device.card_id
         known = cards.get(key)
         if known and known.family != device.family:
             known = None  # Another kind of card is in the slot now.
@@ -116,7 +116,7 @@ def _as_recorded(device: Device) -> Device:
 
 def order(device: Device) -> tuple[int, str, int, tuple[int, ...]]:
     """A sort key: GPUs, NPUs, the site's own families, then adapters, each by number."""
-    card = device.name.partition(".")[0]
+    card = device.card_name
     prefix = card.rstrip("0123456789")
     rank = KINDS.index(device.kind)
     return rank, prefix, int(card[len(prefix) :]), device.partition

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from cgdev import links
-from cgdev.devices import NOUNS, Device, PlacementRule, Pool, Request, pci_address
+from cgdev.devices import Device, PlacementRule, Pool, Request, counted, pci_address
 from cgdev.errors import BadInputError, BusyError, CgdevError, NodeFaultError
 from cgdev.findings import some
 
@@ -52,7 +52,7 @@ def named(devices: Sequence[Device], selectors: Sequence[str]) -> list[Device]:
         return []
     index: dict[str, list[Device]] = {}
     for device in devices:
-        keys = {device.id, device.name, device.name.partition(".")[0], device.pci, device.uuid}
+        keys = {device.id, device.name, device.card_name, device.pci, device.uuid}
         keys |= {exactly(device.id), device.card_uuid, device.details.get("interface")}
         keys |= {node.path for node in device.nodes}
         for key in {key.lower() for key in keys if key}:
@@ -190,7 +190,7 @@ def _accelerators(
     if options:
         return list(min(options, key=lambda option: option[0])[1])
 
-    wish = f"cannot give {count} {NOUNS[kind]}{'s' * (count != 1)}"
+    wish = f"cannot give {counted(count, kind)}"
     for group, rule, possible in hopes:
         if possible:
             unfree = [device for device in group if device.state != "free"]
@@ -210,7 +210,7 @@ def _accelerators(
 
 def _adapters(candidates: list[Device], count: int, accelerators: list[Device]) -> list[Device]:
     """Give each accelerator in turn its nearest adapter, until there are enough."""
-    wish = f"cannot give {count} RDMA adapter{'s' * (count != 1)}"
+    wish = f"cannot give {counted(count, 'rdma')}"
     if len(candidates) < count:
         raise BadInputError(f"{wish}: this node has {len(candidates) or 'none'}")
     if not any(device.exclusive and device.working for device in candidates):

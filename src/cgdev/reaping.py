@@ -120,7 +120,7 @@ def _close(site: Site, due: list[Lease], seen: holders.Sighting) -> tuple[list[L
             lease.refusals = filters.refusals(lease)
             if _remove(lease):
                 filters.unpin(lease)
-                ledger.released.update({d.card or d.id: time.time() for d in lease.devices})
+                ledger.released.update({d.card_id: time.time() for d in lease.devices})
                 closed.append(ledger.leases.pop(lease.job))
             else:
                 lease.survivors = members(lease.cgroups) if lease.ending else []

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 
 from cgdev import cache
-from cgdev.devices import PciFunction, format_pci, pci_address, pci_order
+from cgdev.devices import PCI_BUS, PciFunction, format_pci, pci_address, pci_order
 from cgdev.errors import BadInputError, NodeFaultError, cause, cause_with_path
 from cgdev.files import BOOT_ID, boot_id
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
     from cgdev.sysroot import Sysroot
 
-PCI_BUS = "/sys/bus/pci/devices"
+ID_FILES = ("class", "vendor", "device", "subsystem_vendor", "subsystem_device")
 PCI_TO_PCI_BRIDGE = 0x0604
 CACHE_FORMAT = 1
 HWLOC_SECONDS = 60
@@ -63,8 +63,7 @@ def _from_machine(root: Sysroot, kept: str | None, refill: bool) -> Any:
 
 def _from_sysfs(root: Sysroot, address: str) -> list[object] | None:
     directory = f"{PCI_BUS}/{address}"
-    names = ("class", "vendor", "device", "subsystem_vendor", "subsystem_device")
-    class_code, *ids = (int(root.text(f"{directory}/{name}") or "0", 16) for name in names)
+    class_code, *ids = (int(root.text(f"{directory}/{name}") or "0", 16) for name in ID_FILES)
     if class_code >> 8 == PCI_TO_PCI_BRIDGE or not root.exists(directory):
         return None
     node = int(root.text(f"{directory}/numa_node") or "-1")

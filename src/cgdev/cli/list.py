@@ -95,7 +95,7 @@ def _with_cards(devices: list[Device]) -> Iterator[Device]:
             yield device
             continue
         if device.card != before:
-            name = device.name.partition(".")[0]
+            name = device.card_name
             card = Device(device.card, device.family, device.kind, device.vendor, "", device.pci)
             yield card.replace(name=name, numa=device.numa, state="")
         twig = ("├─" if after == device.card else "└─") if fancy else "  "

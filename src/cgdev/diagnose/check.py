@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 
 from cgdev import filters, guard, holders, node, reaping
+from cgdev.devices import counted
 from cgdev.diagnose import drift, hardware, strays
 from cgdev.diagnose.drift import REPAIR
 from cgdev.errors import BadInputError, CgdevError, NodeFaultError, cause_with_path
@@ -62,7 +63,7 @@ def examine(site: Site, review: Review) -> tuple[list[Finding], Inventory, Ledge
 
 def summary(inventory: Inventory) -> Finding:
     """The same on like nodes whatever their jobs, so that `clush -b` folds it."""
-    counts = [hardware.counted(count, kind) for kind, count in hardware.cards(inventory).items()]
+    counts = [counted(count, kind) for kind, count in hardware.cards(inventory).items()]
     return ok("healthy", ", ".join(counts) or "no accelerators")
 
 
@@ -179,7 +180,7 @@ def accept(site: Site) -> list[Finding]:
                     )
             lease.devices = [d.replace(name=after[d.id].name) for d in lease.devices]
         record.save(inventory.record)
-        marks, cards = ledger.marks, {device.card or device.id for device in after.values()}
+        marks, cards = ledger.marks, {device.card_id for device in after.values()}
         if marks.resets.keys() - cards:
             site.save_marks(
                 marks.replace(resets={i: r for i, r in marks.resets.items() if i in cards})

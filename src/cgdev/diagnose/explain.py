@@ -160,7 +160,7 @@ class _Walk:
             else:
                 yield found.replace(device=device.name)
         if not problems:
-            driver = device.pci and self._root.driver(f"/sys/bus/pci/devices/{device.pci}")
+            driver = device.pci and self._root.driver(device.directory)
             place = f"is at {device.pci}" if device.pci else "is present"
             paths = " and ".join(node.path for node in main)
             message = f"{device.name} {place}{f' with the driver {driver}' * bool(driver)}"

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from cgdev import processes, reaping
 from cgdev.config import Config
-from cgdev.devices import NOUNS, Device, DeviceNode, whole_cards
+from cgdev.devices import NOUNS, Device, DeviceNode, counted, whole_cards
 from cgdev.diagnose import whereabouts
 from cgdev.diagnose.probe import Account
 from cgdev.files import read_text
@@ -25,13 +25,9 @@ CAP_SYS_RESOURCE = 1 << 24
 
 def cards(inventory: Inventory) -> dict[str, int]:
     """How many work, of each kind that the node has. A card that is split counts once."""
-    working = {(d.kind, d.card or d.id) for d in inventory.devices if d.working}
+    working = {(d.kind, d.card_id) for d in inventory.devices if d.working}
     counts = {kind: sum(kind == each for each, _ in working) for kind in NOUNS}
     return {kind: count for kind, count in counts.items() if count}
-
-
-def counted(count: int, kind: str) -> str:
-    return f"{count} {NOUNS[kind]}{'s' * (count != 1)}"
 
 
 def of_cards(inventory: Inventory, config: Config, marks: Marks) -> Iterator[Finding]:

@@ -13,7 +13,7 @@ from typing import Any
 
 from cgdev import policy, snapshots, topology
 from cgdev.config import Config
-from cgdev.devices import DeviceNode, dump_device
+from cgdev.devices import PCI_BUS, DeviceNode, dump_device
 from cgdev.errors import BadInputError, NodeFaultError, cause, warn
 from cgdev.files import write_output
 from cgdev.inventory import Inventory
@@ -24,8 +24,7 @@ from cgdev.sysroot import MANIFEST, Sysroot
 SYSTEM = "/sys/devices/system"
 CPU_MASKS = ("core_siblings", "thread_siblings", "package_cpus", "core_cpus")
 CPU_FILES = (*CPU_MASKS, "physical_package_id", "core_id")
-PCI_IDS = ("class", "vendor", "device", "subsystem_vendor", "subsystem_device")
-PCI_FILES = (*PCI_IDS, "numa_node", "local_cpus")
+PCI_FILES = (*topology.ID_FILES, "numa_node", "local_cpus")
 # The header has a bridge's bus numbers. A card's serial number is further on.
 PCI_HEADER_BYTES = 64
 PRIVATE = r"(serial|guid|host[ _-]?name)"
@@ -153,8 +152,8 @@ def _keep_for_hwloc(root: _Recorder) -> None:
     for node in plain.numbered(f"{SYSTEM}/node", "node"):
         paths.append(f"{SYSTEM}/node/node{node}/cpumap")
     try:
-        for address in root.names(topology.PCI_BUS):
-            directory = f"{topology.PCI_BUS}/{address}"
+        for address in root.names(PCI_BUS):
+            directory = f"{PCI_BUS}/{address}"
             paths += [f"{directory}/{name}" for name in PCI_FILES]
             if plain.exists(f"{directory}/config"):
                 with open(plain.path(f"{directory}/config"), "rb", buffering=0) as file:

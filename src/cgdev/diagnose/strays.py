@@ -30,7 +30,7 @@ class Search:
         for device in (device for device in inventory.devices if device.exclusive):
             for number in holders.numbers_of([device]):
                 shared = number in self._devices
-                self._devices[number] = device.name.partition(".")[0] if shared else device.name
+                self._devices[number] = device.card_name if shared else device.name
 
         exempt = processes.service_uids(config.service_users)
         owners = ((pid, processes.owner(pid) or 0) for pid in processes.every_pid())

@@ -22,7 +22,7 @@ def of(
     assert root is not None
 
     def insist_on_physical(each: Device) -> None:
-        is_function = each.pci and root.exists(f"/sys/bus/pci/devices/{each.pci}/physfn")
+        is_function = each.pci and root.exists(f"{each.directory}/physfn")
         if is_function or provider.is_virtual(each):
             raise BadInputError(f"{each.name} is virtual, or is split so, and is never reset")
 

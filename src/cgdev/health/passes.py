@@ -25,7 +25,7 @@ def by_hand(site: Site, selector: str, dry_run: bool, progress: reset.Progress) 
     inventory = site.scan(thorough=True, remember=not dry_run)
     cards = readings.cards(inventory)
     device = service.select(inventory.devices, selector)[0]
-    group = groups.of(inventory, site.config, cards, cards[device.card or device.id])
+    group = groups.of(inventory, site.config, cards, cards[device.card_id])
     planned = reset.GroupReset(site, inventory, group, reset.BY_HAND, progress)
     ledger = site.ledger() if dry_run else node.current_ledger(site)
     obstacle = groups.why_taken(ledger, group)

@@ -39,7 +39,7 @@ def _of_bus(root: Sysroot, card: Device) -> list[Health]:
     found = []
     for kind, level in PCI_ERRORS.items() if card.pci else ():
         try:
-            counts = root.fields(f"/sys/bus/pci/devices/{card.pci}/aer_dev_{kind}", None)
+            counts = root.fields(f"{card.directory}/aer_dev_{kind}", None)
         except OSError:
             continue  # Not every kernel and port keeps these.
         count = counts.get(f"TOTAL_ERR_{kind.upper()}", "0")

@@ -189,7 +189,7 @@ class GroupReset:
         if trouble:
             message = f"the reset of {self.names} failed: {trouble}"
             return fault("reset-failed", message, "cgdev online puts back what is healthy")
-        parts = (d for d in inventory.devices if (d.card or d.id) in ids)
+        parts = (d for d in inventory.devices if d.card_id in ids)
         if offline := [d for d in parts if marks.applied_to(d).state == "offline"]:
             rest = f"{groups.names(offline)} stays offline until cgdev online"
             return ok("reset", f"{self.names} reset; {rest}")

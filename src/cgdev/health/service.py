@@ -26,11 +26,11 @@ def select(devices: list[Device], selector: str) -> list[Device]:
 def _marked_as(inventory: Inventory, selector: str) -> tuple[list[Device], list[str]]:
     """The devices, and the ids to mark. A card's mark covers the partitions that it gets later."""
     devices = select(inventory.devices, selector)
-    card, pci = devices[0].name.partition(".")[0], devices[0].pci
+    card, pci = devices[0].card_name, devices[0].pci
     of_card = card, (devices[0].card_uuid or "").lower()
     is_one_part = len(devices) == 1 and selector.strip().lower() not in of_card
     is_one_part = is_one_part and (pci is None or pci != pci_address(selector.strip()))
-    return devices, list(dict.fromkeys(d.id if is_one_part else d.card or d.id for d in devices))
+    return devices, list(dict.fromkeys(d.id if is_one_part else d.card_id for d in devices))
 
 
 def offline(site: Site, selector: str, reason: str) -> list[Device]:
@@ -57,7 +57,7 @@ def online(site: Site, selector: str, force: bool) -> list[Device]:
     inventory = _inventory_for(site, selector)
     devices, ids = _marked_as(inventory, selector)
     every = readings.cards(inventory)
-    cards = [every[i] for i in dict.fromkeys(device.card or device.id for device in devices)]
+    cards = [every[i] for i in dict.fromkeys(device.card_id for device in devices)]
     known = site.ledger().marks
     health = readings.read(inventory, [c for c in cards if c.id in {*known.faults, *known.resets}])
     well = {i for i, h in health.items() if h.in_service and has_booted(inventory, every[i])}
@@ -76,7 +76,7 @@ def online(site: Site, selector: str, force: bool) -> list[Device]:
     devices = site.ledger().annotate(devices)
     for device in devices:
         if device.state in ("offline", "resetting"):
-            hint = "; --force overrides a fault" * ((device.card or device.id) in marks.faults)
+            hint = "; --force overrides a fault" * (device.card_id in marks.faults)
             warn(f"{device.name} stays {device.state}: {device.reason}{hint}")
     return devices
 

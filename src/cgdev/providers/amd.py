@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from cgdev.devices import Device, DeviceNode, Health, PciFunction, format_pci
+from cgdev.devices import PCI_BUS, Device, DeviceNode, Health, PciFunction, format_pci
 from cgdev.providers.base import (
     DRM_MAJOR,
     Provider,
@@ -170,7 +170,7 @@ class Amd(Provider):
 
 def _ras_errors(root: Sysroot, card: Device) -> Health:
     """The driver resets a card itself where that helps, and the counts stay when it has."""
-    directory, parts = f"/sys/bus/pci/devices/{card.pci}/ras", []
+    directory, parts = f"{card.directory}/ras", []
     for name in (name for name in root.names(directory) if name.endswith("_err_count")):
         counts, block = root.fields(f"{directory}/{name}"), name.removesuffix("_err_count")
         for kind, level, word in (("ue", "pre-isolated", "un"), ("ce", "not-handled", "")):
@@ -202,7 +202,7 @@ def _card_address(agent: dict[str, int]) -> str:
 
 def _mode(root: Sysroot, address: str) -> str | None:
     try:
-        return root.text(f"/sys/bus/pci/devices/{address}/current_compute_partition")
+        return root.text(f"{PCI_BUS}/{address}/current_compute_partition")
     except OSError:
         return None  # The driver refuses while it resets a card.
 

@@ -103,7 +103,7 @@ class Gaudi(Provider):
 
         def write() -> None:
             # sysfs refuses even root an open for reading of a file that is only written.
-            trigger = os.open(root.path(f"/sys/bus/pci/devices/{card.pci}/hard_reset"), os.O_WRONLY)
+            trigger = os.open(root.path(f"{card.directory}/hard_reset"), os.O_WRONLY)
             os.write(trigger, b"1")
 
         isolation.call("habanalabs", write, RESET_SECONDS)
@@ -113,7 +113,7 @@ class Gaudi(Provider):
 
 
 def _health(root: Sysroot, card: Device) -> Health:
-    status = (root.text(f"/sys/bus/pci/devices/{card.pci}/status") or "").lower()
+    status = (root.text(f"{card.directory}/status") or "").lower()
     level = LEVELS.get(status, "pre-isolated") if status else "unknown"
     if level == "healthy":
         return Health(level)
