@@ -48,9 +48,7 @@ def turn_on(site: Site) -> None:
         ledger = site.ledger()
         was_on = site.guard_is_on()
         try:
-            ledger.guard = _terms(site, inventory, ledger)
-            ledger.save()
-            follow(ledger)
+            _renew(site, inventory, ledger)
             state.save(site.guard_file, {}, sync=True)
         except NodeFaultError:
             if not was_on:
@@ -80,12 +78,16 @@ def turn_off(site: Site) -> None:
 def update(site: Site, inventory: Inventory, ledger: Ledger) -> None:
     """Save the ledger, and bring the guard into line with it, the hardware and the config."""
     if site.guard_is_on():
-        ledger.guard = _terms(site, inventory, ledger)
-        # Saved first, the guard is never wider than the leases on disk.
-        ledger.save()
-        follow(ledger)
+        _renew(site, inventory, ledger)
     else:
         _lift(ledger)  # A command that turned it on or off was cut short.
+
+
+def _renew(site: Site, inventory: Inventory, ledger: Ledger) -> None:
+    ledger.guard = _terms(site, inventory, ledger)
+    # Saved first, the guard is never wider than the leases on disk.
+    ledger.save()
+    follow(ledger)
 
 
 def follow(ledger: Ledger) -> None:
@@ -181,14 +183,8 @@ def _subuids(owners: dict[int, str | None]) -> dict[str, list[list[int]]]:
 
 def _names(uid: int, user: str | None) -> set[str]:
     """The directory service is asked only for a user who was given by number."""
-    if user and not user.isdecimal():
-        return {str(uid), user}
-    import pwd
-
-    try:
-        return {str(uid), pwd.getpwuid(uid).pw_name}
-    except KeyError:
-        return {str(uid)}
+    name = user if user and not user.isdecimal() else processes.user_of(uid)
+    return {str(uid), name or str(uid)}
 
 
 def _everyone(ledger: Ledger) -> Whitelist:

@@ -41,7 +41,7 @@ class Inventory:
         # The families of which a thorough scan would find more.
         self.skipped: set[str] = set()
         self._found: list[Device] = []
-        self._rdma_exclusive = config.rdma_exclusive
+        self._config = config
         try:
             self._sort_out(functions)
             for family, provider in self.providers.items():
@@ -97,7 +97,7 @@ class Inventory:
     def _lost(self, card: Device) -> Device:
         """A card that no provider found. Some are known only by what their driver offers."""
         if card.kind == "rdma":
-            card = card.replace(exclusive=self._rdma_exclusive)
+            card = card.replace(exclusive=self._config.rdma_exclusive)
         describe = self.providers[card.family].describe
         for function in self.unclaimed:
             if self.root and function.address == card.id and describe(function).model == card.model:
@@ -110,6 +110,11 @@ class Inventory:
     def working(self, family: str) -> list[Device]:
         """A family's working devices in the vendor's order, which a name need not follow."""
         return [device for device in self._named if device.family == family and device.working]
+
+    def is_bare(self) -> bool:
+        """Does a job that asks for nothing get nothing here, and lose nothing?"""
+        exclusive = any(device.exclusive for device in self.devices)
+        return not (exclusive or self._config.policy == "strict" or self._config.rdma_enable)
 
     def complaints(self, family: str, held: list[Device]) -> list[str]:
         mine = [device for device in held if device.family == family]

@@ -107,6 +107,23 @@ def uid_of(user: str) -> int | None:
         return None
 
 
+def user_of(uid: int) -> str | None:
+    import pwd
+
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return None
+
+
+def name_of(pid: int) -> str | None:
+    """Its owner chooses it. None if the process has exited."""
+    try:
+        return os.fsdecode(read_bytes(f"/proc/{pid}/comm")[:-1])
+    except GONE:
+        return None
+
+
 def every_pid() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdecimal()]
 

@@ -44,20 +44,12 @@ class Whereabouts:
 
 
 def label(pid: int) -> str:
-    try:
-        name = os.fsdecode(read_bytes(f"/proc/{pid}/comm")[:-1])
-    except processes.GONE:
-        return f"pid {pid}"
-    return f"pid {pid} ({name})"
+    name = processes.name_of(pid)
+    return f"pid {pid}" if name is None else f"pid {pid} ({name})"
 
 
 def user_name(uid: int) -> str:
-    import pwd
-
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return f"uid {uid}"
+    return processes.user_of(uid) or f"uid {uid}"
 
 
 def account(pid: int) -> Account | None:

@@ -37,13 +37,8 @@ def findings(site: Site, ledger: Ledger) -> list[Finding]:
 
 def _daemons(names: set[str]) -> Iterator[tuple[str, int]]:
     """Root's processes of these names, less their own children, which may be jobs in the making."""
-    found = {}
-    for pid in processes.every_pid():
-        try:
-            if processes.owner(pid) == 0:
-                found[pid] = os.fsdecode(read_bytes(f"/proc/{pid}/comm")[:-1])
-        except processes.GONE:
-            continue
+    roots = (pid for pid in processes.every_pid() if processes.owner(pid) == 0)
+    found = {pid: name for pid in roots if (name := processes.name_of(pid))}
     for pid, name in found.items():
         fields = processes.status(pid) if name in names else None
         if fields and found.get(int(fields[1])) != name and _is_roots_own(pid):

@@ -106,9 +106,7 @@ def _lease(site: Site, call: Call) -> Lease | None:
 def _grant(site: Site, call: Call) -> Lease | None:
     wish = protocol.request(call)
     inventory = site.scan()
-    config = site.config
-    wants = wish.gpus or wish.npus or call.rdma or config.rdma_enable
-    if not (wants or config.policy == "strict" or any(d.exclusive for d in inventory.devices)):
+    if inventory.is_bare() and not (wish.gpus or wish.npus or call.rdma):
         stages.write(site, call.job, stages.EXEMPT)
         return None
     terms = node.Terms(call.user, processes.uid_of(call.user), scheduler=SCHEDULER)

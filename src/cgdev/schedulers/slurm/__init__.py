@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import os
 
-from cgdev import journal
+from cgdev import journal, processes
 from cgdev.errors import BadInputError, CgdevError, cause_with_path, warn
 from cgdev.records import Record
 
@@ -34,12 +34,7 @@ class Job(Record):
 
     @property
     def user(self) -> str:
-        import pwd
-
-        try:
-            return self.user_name or pwd.getpwuid(self.uid).pw_name
-        except KeyError:
-            return str(self.uid)
+        return self.user_name or processes.user_of(self.uid) or str(self.uid)
 
 
 def hook(site: Site, words: list[str]) -> int:

@@ -88,7 +88,7 @@ class Conf:
             text = read_text(path).lstrip("\ufeff")
         except OSError as error:
             raise ConfigError(f"cannot read {path}: {cause(error)}") from None
-        if "\r" in text.strip() and "\n" not in text.strip():
+        if "\r" in (body := text.strip()) and "\n" not in body:
             raise ConfigError(f"cannot read {path}: its lines end in CR alone; save it with LF")
         pair = re.compile(PAIR)
         for number, line in _logical_lines(text):

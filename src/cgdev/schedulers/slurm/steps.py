@@ -91,9 +91,8 @@ def _variables(
     setting = leasing.Setting(site, job, program, thorough=narrowed and partitions > 1)
     inventory = setting.inventory
     leased = {device.id for device in lease.devices}
-    ordered = [device for family in inventory.providers for device in inventory.working(family)]
-    held = [device for device in ordered if device.id in leased]
-    shared = [device for device in ordered if rdma and not device.exclusive]
+    adapters = {device.id for device in inventory.devices if rdma and not device.exclusive}
+    held, shared = (environment.Sight.of(inventory, ids).devices for ids in (leased, adapters))
     if not (narrowed or setting.gres.lists_any(shared)):
         variables = environment.for_job(inventory, held, site.config, rdma)
         # With adapters of several kinds, UCX_TLS depends on those that the task itself chooses.

@@ -30,9 +30,7 @@ def hook(site: Site, words: list[str]) -> int:
 
         return service.serve(site, words[1] if words[1:] else MOM_PRIV)
     if words == ["exempt"]:
-        from cgdev.schedulers.torque import assignment
-
-        exempt = site.config.audit or assignment.is_bare(site.scan(remember=False), site.config)
+        exempt = site.config.audit or site.scan(remember=False).is_bare()
         return 0 if exempt else 1
     raise BadInputError(
         "hook torque takes `serve [MOM_PRIV]`; its other words come from the scripts that "

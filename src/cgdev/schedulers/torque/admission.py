@@ -11,7 +11,7 @@ from cgdev import environment, journal, node, processes
 from cgdev.cgroups import mounts
 from cgdev.errors import BadInputError, NodeFaultError, cause_with_path, printable
 from cgdev.records import Record
-from cgdev.schedulers.torque import assignment, mom, refusals, scripts
+from cgdev.schedulers.torque import mom, refusals, scripts
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -105,7 +105,7 @@ def _admit_without_lease(
         journal.log(journal.WARNING, complaint)
         return NO_CHANGES
     inventory = site.scan(remember=False)
-    if not assignment.is_bare(inventory, site.config):
+    if not inventory.is_bare():
         raise NodeFaultError(f"job {job} has no lease on this node; its prologue did not finish")
     if rdma and record and not site.config.audit:
         _insist_on_owner(caller)

@@ -19,12 +19,6 @@ if TYPE_CHECKING:
 COUNTED = {"npu": "npus", "npus": "npus", "nic": "nics", "nics": "nics", "rdma": "nics"}
 
 
-def is_bare(inventory: Inventory, config: Config) -> bool:
-    """Does a job that asks for nothing get nothing here, and lose nothing?"""
-    exclusive = any(device.exclusive for device in inventory.devices)
-    return not (exclusive or config.policy == "strict" or config.rdma_enable)
-
-
 def wishes(gres: str, config: Config) -> Request:
     """Read a value like "npu:2+rdma". Torque checks none of it, and other names are the site's."""
     counts = {"npus": 0, "nics": 0}
@@ -152,10 +146,11 @@ def _numbered_gpus(inventory: Inventory) -> list[Device]:
         return gpus
     # Torque's row has no gap where the vendor's tool counts a GPU inside the CPU.
     gaps = [gpu.vendor_index for gpu in gpus if gpu.integrated and gpu.vendor_index is not None]
-    return [
-        gpu if index is None else gpu.replace(vendor_index=index - sum(g < index for g in gaps))
-        for gpu, index in ((gpu, gpu.vendor_index) for gpu in gpus if not gpu.integrated)
-    ]
+
+    def closed_up(index: int | None) -> int | None:
+        return None if index is None else index - sum(gap < index for gap in gaps)
+
+    return [g.replace(vendor_index=closed_up(g.vendor_index)) for g in gpus if not g.integrated]
 
 
 def insist_on_same_indexes(ids: tuple[str, ...], inventory: Inventory, others: list[Lease]) -> None:

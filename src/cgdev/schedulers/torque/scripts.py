@@ -103,7 +103,7 @@ def _prologue(site: Site, call: Call, asked: list[str]) -> None:
         request = assignment.wishes(gres, site.config).replace(
             devices=assignment.gpu_ids(numbers, inventory, site.config)
         )
-        if request == Request() and assignment.is_bare(inventory, site.config):
+        if request == Request() and inventory.is_bare():
             return
         lease = _start(site, call, request, inventory)
         journal.granted(lease)
