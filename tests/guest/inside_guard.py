@@ -11,8 +11,9 @@ from virtio_node import ALICE, BOB, GPUS, MONITOR, SERVICE, machine, node  # noq
 
 import cgdev
 from cgdev import guard
+from cgdev.cgroups import v2
 from cgdev.cli import main
-from support import guest, scratch, systemd
+from support import guest, released, scratch, systemd
 
 # ruff: noqa: F811
 SSHD = """
@@ -179,3 +180,14 @@ def test_a_grant_that_fails_opens_nothing_and_audit_mode_refuses_nothing(node, b
     assert problems(node) == [("fault", "guard")]
     node.check(repair=True)
     assert (answers(alice), problems(node)) == (["EPERM"] * 3, [])
+
+
+def test_the_guard_of_the_last_release_is_current_and_follows_the_leases(node, bench):
+    released.copy_state(bench, "guard")
+    code = bytes.fromhex(released.text(bench, "guard-program.txt"))
+    guard._at_root(lambda root: v2.apply(root, code, "cgdev_guard"))
+    alice = user(bench, ALICE)
+    assert alice.opens(bench.machine) & {"nvidia0", "nvidia1"} == {"nvidia0"}
+    assert main([*bench.options, "guard", "status"]) == 0
+    bench.node.release("by-hand")
+    assert "nvidia0" not in alice.opens(bench.machine)

@@ -62,6 +62,10 @@ class Mom:
     def install(self):
         self.bench.cgdev("setup", "torque", "--install", self.priv)
         (self.priv / "config").write_text(f"$job_starter {self.starter}\n")
+        self.rig_hooks()
+
+    def rig_hooks(self):
+        """Send the installed hooks' log to the test, and spare it their pause."""
         redirect = f'import cgdev.journal as j; j.SOCKET = "{self.home}/log"'
         self.patch(redirect, names=(*SCRIPTS, "cgdev-service"))
         self.edit("pause=3", "pause=0")

@@ -1,0 +1,126 @@
+"""The package is replaced under running jobs. The state and the installed hooks are e781d16's."""
+
+import json
+from types import SimpleNamespace
+
+import pbs_host
+import pytest
+from slurm_node import SlurmNode, variables
+from torque_rig import SCRIPTS, Job, Mom
+
+from support import families, released, scratch
+from support.bench import run
+
+PBS_JOB = pbs_host.job("4.server", "(n1:nnpus=1)")
+
+
+@pytest.fixture
+def old(kernel):
+    families.adapter(kernel.machine, "0000:10:00.0", "mlx5_0", 0)
+    mom, host = Mom(kernel, "nodea", kernel.parent), pbs_host.Host(kernel, "n1")
+    try:
+        for name in SCRIPTS:
+            released.install(kernel, "prologue", mom.priv / name)
+        for name in ("cgdev-starter", "cgdev-service"):
+            released.install(kernel, name, mom.priv / name)
+        released.install(kernel, "cgdev_hook.py", host.hook)
+        mom.rig_hooks()
+
+        first = Job(mom, "1.server", [2]).prepare()
+        starter, mom.starter = mom.starter, "/usr/bin/env"
+        first.launch(script={"argv": ["/bin/true"], "env": {}})
+        assert (mom.hear(), first.shell.ask("echo up")) == (0, "up")
+        mom.starter = starter
+        sister = Job(mom, "2.server", {"nodeb": [0], "nodea": [3]})
+        rejected = Job(mom, "3.server", {"nodeb": [], "nodea": []}, gres="npu:5")
+        sister.save(), rejected.save()
+        stepd, pbs_shell = kernel.prober(), kernel.prober()
+        pids = {"7": stepd.pid, "1.server": first.shell.pid, "4.server": pbs_shell.pid}
+        released.restore_jobs(kernel, pids)
+        mom.serve()
+        yield SimpleNamespace(
+            **{"slurm": SlurmNode(kernel), "stepd": stepd, "host": host, "pbs_shell": pbs_shell},
+            **{"mom": mom, "first": first, "sister": sister, "rejected": rejected},
+        )
+    finally:
+        host.close()
+        mom.close()
+
+
+def faults(kernel):
+    return [str(finding) for finding in kernel.node.check() if finding.severity == "fault"]
+
+
+def test_every_owner_and_state_is_as_it_was_and_check_finds_no_fault(kernel, old):
+    assert {name: (d.state, d.jobs) for name, d in kernel.devices().items()} == {
+        "gpu0": ("leased", ("1.server",)),
+        "gpu1": ("leased", ("7",)),
+        "gpu2": ("leased", ("2.server",)),
+        "gpu3": ("leased", ("7",)),
+        "npu0": ("leased", ("4.server",)),
+        **{f"npu{number}": ("offline", ()) for number in (1, 2, 3)},
+        "nic0": ("free", ()),
+    }
+    assert "a custom hook failed a reset that had worked" in kernel.devices()["npu1"].reason
+    assert faults(kernel) == []
+    assert [f for f in kernel.node.check(repair=True) if f.cause == "repaired"] == []
+
+
+def test_cards_that_wait_for_an_operator_go_on_waiting(kernel, old):
+    before = {name: kernel.devices()[name].reason for name in ("npu1", "npu2", "npu3")}
+    kernel.node.tend()
+    assert {name: kernel.devices()[name].reason for name in before} == before
+
+
+def test_a_slurm_job_starts_steps_and_tasks_and_ends(kernel, old):
+    slurm = old.slurm
+    batch, srun = slurm.stepd("job_7/step_batch"), slurm.stepd("job_7/step_1")
+    assert variables(slurm.step(7, batch))["CUDA_VISIBLE_DEVICES"] == "0,1"
+    task = slurm.task(slurm.step(7, srun, "srun", rdma=True), srun, "1")
+    assert (task["CUDA_VISIBLE_DEVICES"], task["UCX_NET_DEVICES"]) == ("1", "mlx5_0:1")
+    for process in (old.stepd, batch, srun):
+        assert slurm.opens(process) == {"nvidia0", "nvidia1"}
+    assert faults(kernel) == []
+
+    for process in (old.stepd, batch, srun):
+        process.end()
+    run([released.install(kernel, "cgdev-epilog", slurm.etc / "epilog")], env=slurm.env())
+    assert "7" not in slurm.leases()
+    prolog = released.install(kernel, "cgdev-prolog", slurm.etc / "prolog")
+    run([prolog], env=slurm.env(8, SLURM_JOB_GPUS="0"))
+    assert slurm.leases()["8"] == ["gpu1"]
+
+
+def test_a_task_starts_whose_step_began_before_the_upgrade(kernel, old):
+    records = json.loads(released.text(kernel, "slurm-step.json"))
+    step = SimpleNamespace(stdout="\0".join(["", *records, ""]))
+    task = old.slurm.task(step, old.stepd, "1")
+    assert (task["CUDA_VISIBLE_DEVICES"], task["UCX_NET_DEVICES"]) == ("1", "mlx5_0:1")
+
+
+def test_torque_jobs_start_tasks_and_end(kernel, old):
+    assert old.first.opens(shell=True) == old.first.opens() == {"nvidia2"}
+    assert old.sister.opens() == {"nvidia3"}
+    line = "echo $CUDA_VISIBLE_DEVICES $UCX_NET_DEVICES"
+    assert old.first.task(line, CGDEV_RDMA="1") == "0 mlx5_0:1"
+    assert old.first.task(line, CGDEV_RDMA="1", UCX_NET_DEVICES="own") == "0 own"
+    assert "cannot give 5 NPUs" in old.rejected.task("echo ran", status=65)
+    assert faults(kernel) == []
+
+    for job in (old.first, old.sister, old.rejected):
+        job.end()
+    assert [*old.mom.leases()] == ["7", "4.server"]
+    assert not [path for path in scratch.children(kernel.parent) if "-1.server-" in path.name]
+    assert Job(old.mom, "6.server", [3]).start().opens(shell=True) == {"nvidia3"}
+
+
+def test_an_openpbs_job_starts_tasks_and_ends(kernel, old):
+    task = old.host.launch(PBS_JOB, "task", env={"CGDEV_RDMA": "1"})
+    assert (task.opens, task.env["UCX_NET_DEVICES"]) == ({"davinci0"}, "mlx5_0:1")
+    old.host.send_launch(pbs_host.job("5.server", "(n1:ncpus=1)"))
+    assert "has no lease" in old.host.receive().rejected
+    assert faults(kernel) == []
+
+    old.host.event("end", PBS_JOB)
+    assert (old.pbs_shell.process.wait(), "4.server" in old.host.leases()) == (-9, False)
+    assert old.host.start(pbs_host.job("6.server", "(n1:nnpus=1)")).opens == {"davinci0"}

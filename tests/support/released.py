@@ -1,0 +1,70 @@
+"""Puts a node back as a release left it: its files, and its jobs' cgroups with their filters."""
+
+import json
+import os
+import struct
+import sys
+import time
+from pathlib import Path
+
+from cgdev import processes
+from cgdev.cgroups import counts, mounts, v1, v2
+from cgdev.files import boot_id
+from cgdev.whitelist import Rule, Whitelist
+
+DATA = Path(__file__).parents[1] / "released/e781d16"
+
+
+def text(bench, name):
+    content = (DATA / name).read_text()
+    values = {"HOME": bench.directory, "PARENT": bench.parent, "PYTHON": sys.executable}
+    for mark, value in {**values, "BOOT": boot_id()}.items():
+        content = content.replace(f"@{mark}@", str(value))
+    return content
+
+
+def install(bench, name, path):
+    path.write_text(text(bench, f"hooks/{name}"))
+    path.chmod(0o755)
+    return path
+
+
+def copy_state(bench, folder):
+    for path in (path for path in (DATA / folder).rglob("*") if path.is_file()):
+        copy = bench.state / path.relative_to(DATA / folder)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.write_text(text(bench, path.relative_to(DATA)))
+
+
+def restore_jobs(bench, pids):
+    """`pids` has a process for each job that had one. It is moved into the job's last cgroup."""
+    copy_state(bench, "jobs")
+    ledger = json.loads((bench.state / "leases.json").read_text())
+    mount = mounts.containing(str(bench.parent)).identity()
+    for lease in ledger["leases"]:
+        for cgroup in lease["cgroups"]:
+            os.makedirs(cgroup["path"])
+            inode = cgroup["inode"] and os.stat(cgroup["path"]).st_ino
+            cgroup.update(version=bench.version, mount=mount, inode=inode)
+        _confine(lease)
+        lease["granted"] = time.time()
+        if pid := pids.get(lease["job"]):
+            Path(lease["cgroups"][-1]["path"], "cgroup.procs").write_text(str(pid))
+            process = vars(processes.find(pid))
+            lease["keeper"] = lease["keeper"] and process
+            lease["joined"] = lease["joined"] and [process]
+    for name in ("leases.json", "leases-twin.json"):
+        (bench.state / name).write_text(json.dumps(ledger))
+
+
+def _confine(lease):
+    if lease["cgroups"][0]["version"] == 1:
+        for cgroup in lease["cgroups"]:
+            v1.apply(cgroup["path"], Whitelist(map(Rule.parse, lease["rules"])))
+        return
+    code = bytes.fromhex(json.loads((DATA / "programs.json").read_text())[lease["job"]])
+    descriptor = counts.create()
+    code = code.replace(struct.pack("<I", 0x7777), struct.pack("<I", descriptor))
+    for cgroup in lease["cgroups"]:
+        v2.apply(cgroup["path"], code, "cgdev")
+    os.close(descriptor)
