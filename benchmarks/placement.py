@@ -9,9 +9,10 @@ import random
 import statistics
 import time
 
-from cgdev import placement, providers
 from cgdev.config import Config
-from cgdev.devices import Device, Request
+from cgdev.hardware import providers
+from cgdev.model.devices import Device, Request
+from cgdev.plan import placement
 
 ROUNDS = 41
 PROVIDERS = {provider.family: provider for provider in providers.for_config(Config())}

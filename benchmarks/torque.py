@@ -22,7 +22,7 @@ from pathlib import Path
 
 from rig import busy_gpu_node, clean_python, options, print_ratios, scratch_cgroups, timed
 
-from cgdev import processes
+from cgdev.system import processes
 
 ROUNDS = 41
 

@@ -1,3 +1,4 @@
+import compileall
 import os
 import select
 import shutil
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from cgdev import journal
+import cgdev.system.syslog
 
 pytest.register_assert_rewrite("support")
 
@@ -19,7 +20,9 @@ SAMPLES = Path(os.environ.get("CGDEV_SAMPLES", Path(__file__).parents[2] / "shar
 
 
 def pytest_configure():
-    """A run in the background, or under nohup, ignores these, and so would each job it starts."""
+    # Under PYTHONDONTWRITEBYTECODE, each command that a test runs would compile the package again.
+    compileall.compile_dir(Path(cgdev.__file__).parent, quiet=2)
+    # A run in the background, or under nohup, ignores these, and so would each job it starts.
     for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, signal.SIG_DFL)
@@ -58,7 +61,7 @@ def syslog(open_path, monkeypatch):
     lines = []
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as server:
         server.bind(str(open_path / "syslog"))
-        monkeypatch.setattr(journal, "SOCKET", str(open_path / "syslog"))
+        monkeypatch.setattr(cgdev.system.syslog, "SOCKET", str(open_path / "syslog"))
 
         def logged():
             while select.select([server], [], [], 0)[0]:

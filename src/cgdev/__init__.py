@@ -1,7 +1,6 @@
 """Give each batch job its own GPUs, NPUs and RDMA adapters, and have the kernel enforce it."""
 
 from cgdev.api import Job, Node
-from cgdev.devices import Device, DeviceNode, Health
 from cgdev.errors import (
     BadInputError,
     BusyError,
@@ -11,7 +10,8 @@ from cgdev.errors import (
     NeedsRootError,
     NodeFaultError,
 )
-from cgdev.findings import Finding
+from cgdev.model.devices import Device, DeviceNode, Health
+from cgdev.model.findings import Finding
 
 __version__ = "0.1.0"
 

@@ -4,26 +4,29 @@ from __future__ import annotations
 
 import os
 
-from cgdev import node, processes
-from cgdev.devices import Device, Health, Request
+from cgdev.context import Context
+from cgdev.diagnose import check
 from cgdev.errors import BadInputError
-from cgdev.findings import Finding, ok
-from cgdev.ledger import Lease, with_state
-from cgdev.site import Site
+from cgdev.jobs import boot, grant, release
+from cgdev.model.devices import Device, Health, Request
+from cgdev.model.findings import Finding, ok
+from cgdev.state import leases
+from cgdev.state.leases import Lease, with_state
+from cgdev.system import processes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable, Sequence
     from typing import Any
 
-    from cgdev.site import PathArgument
+    from cgdev.context import PathArgument
 
 
 class Job:
     """A job's lease. As a context manager, it is released on leaving."""
 
-    def __init__(self, site: Site, lease: Lease) -> None:
-        self._site = site
+    def __init__(self, context: Context, lease: Lease) -> None:
+        self._context = context
         self._lease = lease
 
     @property
@@ -58,25 +61,25 @@ class Job:
 
     def refusals(self) -> list[dict[str, Any]] | None:
         """The opens that the job has been refused so far. Only root, on cgroup v2, is told."""
-        from cgdev import filters, refusals
+        from cgdev.jobs import denials, filters
 
         counts = filters.refusals(self._lease)
-        return None if counts is None else [vars(r) for r in refusals.named(self._site, counts)]
+        return None if counts is None else [vars(r) for r in denials.named(self._context, counts)]
 
     def join(self, pid: int) -> None:
         """Confine a process, and the children that it starts from now on."""
-        self._lease = node.join(self._site, self.id, pid, self._lease.token)
+        self._lease = grant.join(self._context, self.id, pid, self._lease.token)
 
     def oci(self, bundle: str | os.PathLike[str], *, runtime: str = "runc") -> None:
         """Edit a bundle's config.json, so that its container has this job's devices."""
         from cgdev.containers import oci
 
-        oci.edit(self._site, self.id, os.fspath(bundle), runtime, self._lease.token)
+        oci.edit(self._context, self.id, os.fspath(bundle), runtime, self._lease.token)
 
     def release(self) -> None:
         """Kill what is left of the job and free its devices. A later job of this id is safe."""
         if self._lease.token:
-            node.release(self._site, self.id, lambda lease: lease.token == self._lease.token)
+            release.release(self._context, self.id, lambda lease: lease.token == self._lease.token)
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -115,19 +118,19 @@ class Node:
         state_dir: PathArgument = None,
         cgroup_parent: PathArgument = None,
     ) -> None:
-        self._site = Site(
+        self._context = Context(
             sysroot=sysroot,
             topology=topology,
             config=config,
             state_dir=state_dir,
             cgroup_parent=cgroup_parent,
         )
-        _ = self._site.config
+        _ = self._context.config
 
     def devices(self, *, all: bool = False) -> list[Device]:
         """Accelerators and RDMA adapters; with `all`, every other PCI function too."""
-        inventory = self._site.scan(thorough=True)
-        devices = node.current_ledger(self._site).annotate(inventory.devices)
+        inventory = self._context.scan(thorough=True)
+        devices = release.current_ledger(self._context).annotate(inventory.devices)
         return devices + inventory.others() if all else devices
 
     def grant(
@@ -146,11 +149,13 @@ class Node:
     ) -> Job:
         """Lease devices. `pid` joins the job at once, and its exit lets the lease be reaped."""
         request = Request(gpus, npus, nics, model, bool(rdma), _selectors(devices))
-        terms = node.Terms(user=user, uid=_uid(user), pid=pid, keeper=pid)
+        terms = grant.Terms(user=user, uid=_uid(user), pid=pid, keeper=pid)
         if dry_run:
             # With no token, a plan can neither join nor release the live job of its id.
-            return Job(self._site, node.plan(self._site, job, request, terms).replace(token=""))
-        return Job(self._site, node.grant(self._site, job, request, terms))
+            return Job(
+                self._context, grant.plan(self._context, job, request, terms).replace(token="")
+            )
+        return Job(self._context, grant.grant(self._context, job, request, terms))
 
     def run(
         self,
@@ -166,38 +171,40 @@ class Node:
         user: str | None = None,
     ) -> int:
         """Grant, run the command confined, release. Returns the status as a shell gives it."""
-        from cgdev import launch
+        from cgdev.jobs import run
 
         if isinstance(command, str):
             raise BadInputError("give the command as a list of words")
         request = Request(gpus, npus, nics, model, bool(rdma), _selectors(devices))
         job = f"run-{os.getpid()}-{os.urandom(2).hex()}" if job is None else job
-        return launch.run(self._site, job, request, user, [os.fspath(word) for word in command])
+        return run.run(self._context, job, request, user, [os.fspath(word) for word in command])
 
     def jobs(self) -> list[Job]:
         """Every job that has a lease, oldest first."""
-        return [Job(self._site, lease) for lease in node.current_ledger(self._site).leases.values()]
+        return [
+            Job(self._context, lease)
+            for lease in release.current_ledger(self._context).leases.values()
+        ]
 
     def job(self, job: str) -> Job:
-        return Job(self._site, node.live_lease(self._site.ledger(), job))
+        return Job(self._context, leases.live_lease(self._context.ledger(), job))
 
     def release(self, job: str) -> None:
         """Kill what is left of a job and free its devices. An unknown job is no error."""
-        node.release(self._site, job)
+        release.release(self._context, job)
 
     def prepare(self) -> None:
         """At boot: have lazily made driver nodes created, and record the inventory."""
-        node.prepare(self._site)
+        boot.prepare(self._context)
 
     def check(self, *, repair: bool = False, accept: bool = False) -> list[Finding]:
         """What was done, if anything, then the faults and warnings, or else one "ok"."""
-        from cgdev.diagnose import check
-        from cgdev.schedulers import review
+        from cgdev.schedulers import checks
 
-        done = [ok("repaired", line) for line in node.recover(self._site)] if repair else []
-        done += check.accept(self._site) if accept else []
-        done += check.repair(self._site, review.findings) if repair else []
-        findings, inventory, _ = check.examine(self._site, review.findings)
+        done = [ok("repaired", line) for line in check.recover(self._context)] if repair else []
+        done += check.accept(self._context) if accept else []
+        done += check.repair(self._context, checks.findings) if repair else []
+        findings, inventory, _ = check.examine(self._context, checks.findings)
         return done + (findings or [check.summary(inventory)])
 
     def explain(
@@ -206,61 +213,61 @@ class Node:
         """Each step from the bus to the variables, for a job, a process, or else the caller."""
         from cgdev.diagnose import explain
 
-        return explain.explain(self._site, job, pid, device)
+        return explain.explain(self._context, job, pid, device)
 
     def metrics(self) -> str:
         """In Prometheus's text format."""
         from cgdev.diagnose import metrics
-        from cgdev.schedulers import review
+        from cgdev.schedulers import checks
 
-        return metrics.render(self._site, review.findings)
+        return metrics.render(self._context, checks.findings)
 
     def snapshot(self, path: str | os.PathLike[str]) -> None:
         """Write an archive that `sysroot` replays."""
-        from cgdev.diagnose import snapshot
+        from cgdev.diagnose import capture
 
-        snapshot.take(self._site, os.fspath(path))
+        capture.take(self._context, os.fspath(path))
 
     def health(self) -> list[tuple[Device, Health]]:
         """Each device with its health. A partition has its card's."""
         from cgdev.health import readings
 
-        self._site.insist_on_this_machine("read the devices' health")
-        inventory = self._site.scan(remember=False)
+        self._context.insist_on_this_machine("read the devices' health")
+        inventory = self._context.scan(remember=False)
         found = readings.read(inventory, list(readings.cards(inventory).values()))
-        devices = self._site.ledger().annotate(inventory.devices)
+        devices = self._context.ledger().annotate(inventory.devices)
         return [(device, found[device.card_id]) for device in devices]
 
     def offline(self, device: str, *, reason: str) -> list[Device]:
         """Keep a device from new jobs, across reboots. Returns it, or all of its parts."""
-        from cgdev.health import service
+        from cgdev.health import offline
 
-        return service.offline(self._site, device, reason)
+        return offline.offline(self._context, device, reason)
 
     def online(self, device: str, *, force: bool = False) -> list[Device]:
         """Undo `offline`, and clear a fault's mark if it has passed, or with `force` anyway."""
-        from cgdev.health import service
+        from cgdev.health import offline
 
-        return service.online(self._site, device, force)
+        return offline.online(self._context, device, force)
 
     def reset(self, device: str, *, dry_run: bool = False) -> list[Finding]:
         """Reset a device and its group."""
-        from cgdev.health import passes
+        from cgdev.health import monitor
 
-        return passes.by_hand(self._site, device, dry_run, _quiet)
+        return monitor.by_hand(self._context, device, dry_run, _quiet)
 
     def tend(self, *, dry_run: bool = False) -> list[Finding]:
         """One pass of `cgdev reset --auto`."""
-        from cgdev.health import passes
+        from cgdev.health import monitor
         from cgdev.schedulers import drain
 
-        return passes.automatic(self._site, dry_run, drain.tell, _quiet)
+        return monitor.automatic(self._context, dry_run, drain.tell, _quiet)
 
     def cdi(self, output: PathArgument = None) -> list[dict[str, Any]]:
         """A CDI spec for each family. They are also written to the directory `output`, if given."""
         from cgdev.containers import cdi
 
-        specs = cdi.specs(self._site)
+        specs = cdi.specs(self._context)
         if output == "":
             raise BadInputError("the output directory is '', which is no path")
         if output is not None:
@@ -269,11 +276,11 @@ class Node:
 
     def guard(self, on: bool | None = None) -> bool:
         """Turn the guard on or off, if told which. Returns whether it is on."""
-        from cgdev import guard
+        from cgdev.jobs import guard
 
         if on is not None:
-            (guard.turn_on if on else guard.turn_off)(self._site)
-        return self._site.guard_is_on()
+            (guard.turn_on if on else guard.turn_off)(self._context)
+        return self._context.guard_is_on()
 
 
 def _quiet(step: str) -> None:

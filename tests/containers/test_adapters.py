@@ -7,9 +7,9 @@ import pytest
 from bundles import Bundle
 
 import cgdev
-from cgdev import state
 from cgdev.demo.machine import DAVINCI, DAVINCI_MANAGER
-from cgdev.providers.adapter import protocol
+from cgdev.hardware.providers.external import protocol
+from cgdev.state import store
 from support import scratch
 from support.bench import run
 
@@ -135,7 +135,7 @@ def test_an_adapter_lists_devices_that_are_leased_confined_and_put_in_a_bundle(
     before = len(adapter.calls())
     assert "davinci1" not in kernel.start("gpu-job", devices="gpu0").opens(kernel.machine)
     assert len(adapter.calls()) == before
-    with state.Lock(kernel.state):
+    with store.Lock(kernel.state):
         assert kernel.cgdev("health").stdout.count("npu") == 3
 
 
@@ -326,7 +326,7 @@ def test_a_chip_whose_identity_changed_under_a_lease_is_not_handed_on(kernel):
     adapter.save()
     states = {device.uuid: device.state for device in kernel.node.devices()}
     assert (states["DIE-1"], states["DIE-9"]) == ("missing", "busy")
-    quick = kernel.node._site.scan().devices
+    quick = kernel.node._context.scan().devices
     assert {d.uuid: d.working for d in quick if d.name in ("npu1", "npu3")} == {
         "DIE-1": False,
         "DIE-9": True,

@@ -11,12 +11,13 @@ from pathlib import Path
 import pytest
 
 import cgdev
-from cgdev import node as steps
 from cgdev.cgroups import program, v2
-from cgdev.devices import Request
+from cgdev.context import Context
 from cgdev.diagnose import strays
-from cgdev.site import Site
-from cgdev.whitelist import Rule, Whitelist
+from cgdev.jobs import confine
+from cgdev.jobs import grant as steps
+from cgdev.model.devices import Request
+from cgdev.model.whitelist import Rule, Whitelist
 from support import families, openable, scratch
 from support.bench import run
 
@@ -116,11 +117,11 @@ def test_adapters_that_become_exclusive_under_a_job_are_not_put_down_to_a_driver
 
 def test_a_schedulers_own_cgroup_is_checked_and_repaired(kernel):
     task, step = kernel.prober(), kernel.parent / "step"
-    site = Site(**{**kernel.keywords, "cgroup_parent": None})
+    context = Context(**{**kernel.keywords, "cgroup_parent": None})
     step.mkdir()
     (step / "cgroup.procs").write_text(str(task.pid))
-    steps.grant(site, "j", Request(devices=("gpu0",)), steps.Terms(scheduler="slurm"))
-    steps.confine(site, "j", str(step))
+    steps.grant(context, "j", Request(devices=("gpu0",)), steps.Terms(scheduler="slurm"))
+    confine.confine(context, "j", str(step))
     assert causes(kernel) == [("ok", "healthy")]
     if kernel.version == 1:
         (step / "devices.allow").write_text("c 195:0 rwm")
@@ -133,7 +134,7 @@ def test_a_schedulers_own_cgroup_is_checked_and_repaired(kernel):
 
 def test_a_task_that_only_says_that_it_is_of_a_job_is_a_warning(kernel):
     terms = steps.Terms("4242", 4242, kernel.prober().pid, scheduler="torque")
-    steps.grant(Site(**kernel.keywords), "7.server", Request(), terms)
+    steps.grant(Context(**kernel.keywords), "7.server", Request(), terms)
     kernel.prober(PBS_JOBID="7.server").ask("become", 4243)
     assert causes(kernel) == [("ok", "healthy")]
     kernel.prober(PBS_JOBID="7.server").ask("become", 4242)

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from cgdev import processes
 from cgdev.cgroups import mounts
-from cgdev.diagnose import whereabouts
-from cgdev.marks import Marks, Reset
-from cgdev.site import Site
+from cgdev.context import Context
+from cgdev.jobs import membership
+from cgdev.state.marks import Marks, Reset
+from cgdev.system import processes
 from support import families, filters, openable, scratch
 
 only_v1 = pytest.mark.parametrize("version", [1], ids=["v1"])
@@ -76,7 +76,7 @@ def test_where_the_cgroups_are_not_mounted_no_process_is_said_to_be_outside(kern
     task = kernel.start("7", devices="card0")
     task.ask("become", ALICE)
     openable.hold(task, card)
-    ledger = Site(**kernel.keywords).ledger()
+    ledger = Context(**kernel.keywords).ledger()
     ledger.leases["7"].cgroups[0].mount[0] = str(kernel.directory / "absent")
     ledger.save()
     assert set(problems(kernel.node.check())) == {("warning", "incomplete")}
@@ -86,13 +86,15 @@ def test_where_the_cgroups_are_not_mounted_no_process_is_said_to_be_outside(kern
 @only_v2
 @pytest.mark.parametrize("change", ["ends", "begins"])
 def test_a_card_is_not_missing_while_its_reset(kernel, monkeypatch, change):
-    site, card = Site(**kernel.keywords), kernel.devices()["gpu1"]
+    context, card = Context(**kernel.keywords), kernel.devices()["gpu1"]
     resetting = Marks(resets={card.id: Reset(processes.find(os.getpid()), "")})
     before, after = (resetting, Marks()) if change == "ends" else (Marks(), resetting)
-    site.save_marks(before)
+    context.save_marks(before)
     families.unplug(kernel.machine, card.pci)
-    scan = Site.scan
-    monkeypatch.setattr(Site, "scan", lambda *a, **k: (scan(*a, **k), site.save_marks(after))[0])
+    scan = Context.scan
+    monkeypatch.setattr(
+        Context, "scan", lambda *a, **k: (scan(*a, **k), context.save_marks(after))[0]
+    )
     assert problems(kernel.node.check()) == [("warning", "device-offline")]
 
 
@@ -101,7 +103,7 @@ def test_explain_turns_to_another_process_when_the_youngest_exits(kernel, monkey
     first, last = kernel.start("7", devices="gpu0"), kernel.prober()
     first.job.join(last.pid)
     last.ask("become", ALICE)
-    read = getattr(whereabouts, step)
-    monkeypatch.setattr(whereabouts, step, lambda *given: (last.end(), read(*given))[1])
+    read = getattr(membership, step)
+    monkeypatch.setattr(membership, step, lambda *given: (last.end(), read(*given))[1])
     findings = kernel.node.explain("7")
     assert (problems(findings), f"pid {first.pid} " in findings[1].message) == ([], True)

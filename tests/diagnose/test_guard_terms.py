@@ -5,8 +5,8 @@ import pwd
 import pytest
 
 import cgdev
-from cgdev import guard
-from cgdev.site import Site
+from cgdev.context import Context
+from cgdev.jobs import guard
 from support import families
 
 
@@ -51,7 +51,7 @@ def test_a_user_who_is_given_by_number_has_the_ranges_of_their_name(root_bench, 
     monkeypatch.setattr(guard, "SUBUID", str(ranges))
     root_bench.node.guard(True)
     root_bench.node.grant("7", devices="gpu0", user=str(user.pw_uid))
-    ledger = Site(**root_bench.keywords).ledger()
+    ledger = Context(**root_bench.keywords).ledger()
     uids = (user.pw_uid, 100009, 100010, 200000)
     assert [guard.allows(ledger, uid, "c", 195, 2) for uid in uids] == [True, True, False, False]
 

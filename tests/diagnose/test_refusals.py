@@ -7,10 +7,11 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from cgdev import node as steps
 from cgdev.cgroups import bpf, counts, v2
-from cgdev.devices import Request
-from cgdev.site import Site
+from cgdev.context import Context
+from cgdev.jobs import confine, release
+from cgdev.jobs import grant as steps
+from cgdev.model.devices import Request
 from support import filters, openable
 
 only_v2 = pytest.mark.parametrize("version", [2], ids=["v2"])
@@ -78,19 +79,19 @@ def test_the_totals_outlive_the_cgroups_of_a_scheduler_and_then_leave_nothing(ke
     if subprocess.call(["mount", "-t", "bpf", "bpf", pins]):
         pytest.skip("cannot mount a BPF file system")
     try:
-        site = Site(**{**kernel.keywords, "cgroup_parent": None})
-        steps.grant(site, "7", Request(), steps.Terms(scheduler="slurm"))
+        context = Context(**{**kernel.keywords, "cgroup_parent": None})
+        steps.grant(context, "7", Request(), steps.Terms(scheduler="slurm"))
         for name in ("step_0", "step_1"):
             task, step = kernel.prober(), kernel.parent / name
             step.mkdir()
             (step / "cgroup.procs").write_text(str(task.pid))
-            steps.confine(site, "7", str(step))
+            confine.confine(context, "7", str(step))
             map_id = v2.programs(str(step))[0].map_id
             assert task.access(kernel.machine.root / "dev/nvidia1") == "EPERM"
             task.end()
             step.rmdir()
         os.close(bpf.open_map(map_id))
-        steps.release(site, "7")
+        release.release(context, "7")
         assert syslog()[1:] == ["refused-opens job=7 user=- /dev/nvidia1=2"]
         assert not list(pins.glob("cgdev*"))
     finally:

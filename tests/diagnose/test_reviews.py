@@ -7,11 +7,11 @@ import subprocess
 
 import pytest
 
-from cgdev import node as steps
-from cgdev.devices import Request
+from cgdev.context import Context
+from cgdev.jobs import grant as steps
+from cgdev.model.devices import Request
 from cgdev.schedulers.openpbs.setup import EVENTS
-from cgdev.schedulers.slurm import review
-from cgdev.site import Site
+from cgdev.schedulers.slurm import checks
 
 
 @contextlib.contextmanager
@@ -54,10 +54,10 @@ def test_torque(kernel):
         (kernel.state / "torque.sock").touch()
         assert warnings(kernel) == ""
 
-        site = Site(**kernel.keywords)
-        steps.grant(site, "7.server", Request(gpus=1), steps.Terms(scheduler="torque"))
+        context = Context(**kernel.keywords)
+        steps.grant(context, "7.server", Request(gpus=1), steps.Terms(scheduler="torque"))
         assert warnings(kernel) == ""
-        ledger = site.ledger()
+        ledger = context.ledger()
         ledger.leases["7.server"].granted -= 3600
         ledger.save()
         assert "pbs_mom has no job 7.server any more" in warnings(kernel)
@@ -102,7 +102,7 @@ def test_openpbs(kernel):
 def test_slurm(kernel, monkeypatch):
     etc = kernel.directory / "slurm"
     etc.mkdir()
-    monkeypatch.setattr(review, "SSHD", str(etc / "sshd"))
+    monkeypatch.setattr(checks, "SSHD", str(etc / "sshd"))
     mark = f"Installed by cgdev setup --state-dir={kernel.state}"
     files = {
         "cgdev.so": mark,

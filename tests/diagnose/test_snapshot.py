@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 import cgdev
-from cgdev.providers.adapter import protocol
-from cgdev.snapshots import Snapshot
+from cgdev.hardware.providers.external import protocol
+from cgdev.hardware.replay import Snapshot
 from support import families, openable, scratch
 from support.bench import CGDEV, run
 

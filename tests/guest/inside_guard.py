@@ -10,9 +10,9 @@ import pytest
 from virtio_node import ALICE, BOB, GPUS, MONITOR, SERVICE, machine, node  # noqa: F401
 
 import cgdev
-from cgdev import guard
 from cgdev.cgroups import v2
 from cgdev.cli import main
+from cgdev.jobs import guard
 from support import guest, released, scratch, systemd
 
 # ruff: noqa: F811

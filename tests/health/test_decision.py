@@ -5,11 +5,11 @@ import json
 import pytest
 
 import cgdev
-from cgdev.devices import LEVELS, Device, Health
+from cgdev.hardware.providers.ascend import faults
+from cgdev.hardware.providers.ascend.health import reset_group
 from cgdev.health.decision import NO_TOKEN, Seen, decide, spend
-from cgdev.marks import Fault, Marks, Reset
-from cgdev.providers.ascend import faults
-from cgdev.providers.ascend.care import reset_group
+from cgdev.model.devices import LEVELS, Device, Health
+from cgdev.state.marks import Fault, Marks, Reset
 
 HOUR = 3600
 RING = ("a", "b")

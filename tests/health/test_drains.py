@@ -6,8 +6,8 @@ import pytest
 from npu_host import said
 
 import cgdev
-from cgdev import marks
-from cgdev.processes import find
+from cgdev.state import marks
+from cgdev.system.processes import find
 
 ISOLATED = "3 0x80E3A201"
 # Each keeps the node in the file "node", as its state and its reason, and logs what it is told.
@@ -130,6 +130,6 @@ def test_a_fault_that_cannot_be_recorded_still_drains_the_node(host, after):
 @pytest.mark.parametrize("scheduler", ["slurm"])
 def test_a_reset_by_hand_that_a_pass_comes_upon_drains_the_node(host, after):
     after("0", "IDLE|")
-    under_way = marks.Reset(find(os.getpid()), cgdev.files.boot_id())
+    under_way = marks.Reset(find(os.getpid()), cgdev.system.files.boot_id())
     marks.save(str(host.bench.state), marks.Marks(resets={"0000:12:00.0": under_way}))
     assert after("0") == "IDLE+DRAIN|cgdev: npu2 resetting"

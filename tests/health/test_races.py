@@ -10,8 +10,8 @@ import time
 from npu_host import RESTART
 
 import cgdev
-from cgdev import isolation
 from cgdev.health import decision
+from cgdev.system import forked
 
 ROUNDS = 1000
 GRANTER = """
@@ -35,7 +35,7 @@ def test_no_reset_under_a_lease_no_grant_inside_a_reset_and_never_card_0xff(host
     monkeypatch.setattr(decision, "IDLE_SECONDS", 0)
     monkeypatch.setattr(decision, "TOKENS", ROUNDS)
     # A child for each DCMI call is most of a round's time, and none of them hangs here.
-    monkeypatch.setattr(isolation, "call", lambda what, function, seconds: function())
+    monkeypatch.setattr(forked, "call", lambda what, function, seconds: function())
     bench, rng = host.build(cards=[0, 1, 2, 3, 4, 255]).bench, random.Random(7)
     node, leases, refused = bench.node, [], 0
     node.tend()  # The first call loads the library.

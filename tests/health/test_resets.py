@@ -10,10 +10,10 @@ import pytest
 from npu_host import RESTART, said
 
 import cgdev
-from cgdev import processes
 from cgdev.demo.machine import DAVINCI
+from cgdev.hardware.providers.ascend import dcmi, health
 from cgdev.health import reset
-from cgdev.providers.ascend import care, dcmi
+from cgdev.system import processes
 from support import scratch
 
 
@@ -172,7 +172,7 @@ def test_tokens_run_out_and_an_operator_gives_new_ones(host):
 @pytest.mark.parametrize("hanging", ["health.2", "health", "processes", "reset"])
 def test_a_call_that_hangs_is_cut_off_and_no_jobs_start_waits_for_it(host, monkeypatch, hanging):
     monkeypatch.setattr(dcmi, "SECONDS", 1)
-    monkeypatch.setattr(care, "RESET_SECONDS", 0.3)
+    monkeypatch.setattr(health, "RESET_SECONDS", 0.3)
     host.build()
     if "health" not in hanging:
         host.script("health.2", RESTART)

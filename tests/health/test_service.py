@@ -8,9 +8,9 @@ import pytest
 from npu_host import said
 
 import cgdev
-from cgdev import programs
-from cgdev.providers.nvidia import care
-from cgdev.sysroot import Sysroot
+from cgdev.hardware.providers.nvidia import health as nvidia_health
+from cgdev.hardware.sysroot import Sysroot
+from cgdev.system import programs
 from support import families, openable
 
 only_v2 = pytest.mark.parametrize("version", [2], ids=["v2"])
@@ -213,7 +213,7 @@ def test_nvidia_smi_is_given_the_cards_address(root_bench, monkeypatch):
     tool.write_text(f'#!/bin/sh\necho "$@" >{log}\n')
     tool.chmod(0o755)
     monkeypatch.setattr(programs, "PATH", str(root_bench.directory))
-    care.reset(Sysroot(), root_bench.devices()["gpu1"])
+    nvidia_health.reset(Sysroot(), root_bench.devices()["gpu1"])
     assert log.read_text() == "--gpu-reset -i 0000:3b:00.0\n"
 
 

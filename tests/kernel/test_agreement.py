@@ -7,7 +7,7 @@ import stat
 import pytest
 
 from cgdev import cgroups
-from cgdev.whitelist import ALL, LAST_MAJOR, MKNOD, READ, WRITE, Rule, Whitelist
+from cgdev.model.whitelist import ALL, LAST_MAJOR, MKNOD, READ, WRITE, Rule, Whitelist
 
 MAJORS = (119, 120, 121, 122, 123, 511)
 MINORS = (0, 1, 255, 1048575)

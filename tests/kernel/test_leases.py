@@ -10,7 +10,9 @@ from pathlib import Path
 import pytest
 
 import cgdev
-from cgdev import holders, ledger, processes, reaping, state
+from cgdev.jobs import holders, release
+from cgdev.state import leases, store
+from cgdev.system import processes
 from support import openable, scratch
 from support.bench import run
 
@@ -171,7 +173,7 @@ def unkillable(pid):
 
 
 def test_while_a_process_survives_its_devices_stay_out_of_use(kernel, monkeypatch):
-    monkeypatch.setattr(reaping, "EXIT_SECONDS", 0.1)
+    monkeypatch.setattr(release, "EXIT_SECONDS", 0.1)
     job = kernel.start("j", devices="gpu0")
     with unkillable(job.pid):
         with pytest.raises(cgdev.BusyError, match=f"pid {job.pid} has not exited"):
@@ -226,10 +228,10 @@ def test_the_search_for_holders_has_a_time_limit_and_holds_no_lock(kernel, monke
     real = processes.open_devices
 
     def with_the_lock_free(*arguments):
-        with state.Lock(kernel.state):
+        with store.Lock(kernel.state):
             return real(*arguments)
 
-    monkeypatch.setattr(state, "LOCK_SECONDS", 0)
+    monkeypatch.setattr(store, "LOCK_SECONDS", 0)
     monkeypatch.setattr(processes, "open_devices", with_the_lock_free)
     monkeypatch.setattr(holders, "SEARCH_SECONDS", 0)
     with pytest.warns(cgdev.CgdevWarning, match="was cut off"):
@@ -290,7 +292,7 @@ def test_a_ledger_whose_boot_id_is_damaged_is_not_read_as_free(kernel):
 
 def test_leases_end_with_the_boot(kernel, monkeypatch):
     kernel.node.grant("a", gpus=4)
-    monkeypatch.setattr(ledger, "boot_id", lambda: "the next boot")
+    monkeypatch.setattr(leases, "boot_id", lambda: "the next boot")
     assert jobs(kernel) == []
 
 
@@ -306,7 +308,7 @@ def test_all_can_read_the_state_and_only_root_can_lock_it(kernel):
 
 def test_a_held_lock_times_out(kernel, monkeypatch):
     kernel.node.grant("a")
-    monkeypatch.setattr(state, "LOCK_SECONDS", 0.05)
+    monkeypatch.setattr(store, "LOCK_SECONDS", 0.05)
     with open(kernel.state / "lock") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         with pytest.raises(cgdev.BusyError, match="another command has held"):

@@ -8,11 +8,12 @@ import sys
 
 import pytest
 
-from cgdev import journal, node
 from cgdev.cgroups import bpf
-from cgdev.devices import Request
+from cgdev.context import Context
+from cgdev.jobs import events, grant, release
+from cgdev.model.devices import Request
 from cgdev.schedulers.installation import cgdev_command
-from cgdev.site import Site
+from cgdev.system import syslog
 from support import scratch
 from support.bench import run
 
@@ -91,19 +92,19 @@ def test_a_job_starts_with_var_and_tmp_full_and_syslog_blocked(kernel, monkeypat
     try:
         (full / "filler").write_bytes(bytes(4096))
         monkeypatch.setenv("TMPDIR", str(full))
-        site = Site(**kernel.keywords)
-        site.lib_directory = str(full)
-        monkeypatch.setattr(journal, "SOCKET", str(kernel.directory / "log"))
-        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as syslog:
-            syslog.bind(journal.SOCKET)
+        context = Context(**kernel.keywords)
+        context.lib_directory = str(full)
+        monkeypatch.setattr(syslog, "SOCKET", str(kernel.directory / "log"))
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as daemon:
+            daemon.bind(syslog.SOCKET)
             for _ in range(5000):
-                journal.log(journal.INFO, "nobody reads this")
+                syslog.log(syslog.INFO, "nobody reads this")
             task = kernel.prober()
-            terms = node.Terms(pid=task.pid, scheduler="torque")
-            journal.granted(node.grant(site, "j", Request(gpus=1), terms))
+            terms = grant.Terms(pid=task.pid, scheduler="torque")
+            events.granted(grant.grant(context, "j", Request(gpus=1), terms))
             assert task.opens(kernel.machine) == {"nvidia2", "nvidiactl", "nvidia-uvm"}
-            assert [card.name for card in site.recorded()][:2] == ["gpu0", "gpu1"]
-            node.release(site, "j")
+            assert [card.name for card in context.recorded()][:2] == ["gpu0", "gpu1"]
+            release.release(context, "j")
         assert os.listdir(full) == ["filler"]
     finally:
         subprocess.run(["umount", full], check=True)

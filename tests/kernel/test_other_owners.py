@@ -9,10 +9,10 @@ import sys
 import pytest
 
 import cgdev
-from cgdev import node
 from cgdev.cgroups import bpf, program, v1
-from cgdev.site import Site
-from cgdev.whitelist import Rule, Whitelist
+from cgdev.context import Context
+from cgdev.jobs import confine
+from cgdev.model.whitelist import Rule, Whitelist
 from support import filters, scratch
 
 ONLY_V1 = pytest.mark.parametrize("version", [1], ids=["v1"])
@@ -119,7 +119,7 @@ def test_a_schedulers_cgroup_is_narrowed_and_never_emptied(kernel):
     (theirs / "step/cgroup.procs").write_text(str(task.pid))
     kernel.parent = None
     kernel.node.grant("j", devices="gpu0,gpu1")
-    node.confine(Site(**kernel.keywords), "j", str(theirs))
+    confine.confine(Context(**kernel.keywords), "j", str(theirs))
     assert task.opens(kernel.machine) == {"nvidia2", "nvidiactl", "nvidia-uvm"}
     with pytest.raises(cgdev.BusyError, match=f"pid {task.pid} has not exited"):
         kernel.node.release("j")

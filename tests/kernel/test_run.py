@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from cgdev import processes
+from cgdev.system import processes
 from support import scratch
 from support.bench import CGDEV, run
 

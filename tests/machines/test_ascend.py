@@ -2,7 +2,7 @@ import pytest
 
 import cgdev
 from cgdev.demo.machine import DAVINCI
-from cgdev.providers.ascend import dcmi
+from cgdev.hardware.providers.ascend import dcmi
 from support import scratch
 from support.families import build_dcmi
 

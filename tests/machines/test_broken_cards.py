@@ -21,7 +21,7 @@ def test_a_card_that_is_excluded_on_purpose_is_no_fault(root_bench):
     root_bench.node.tend()
     root_bench.node.devices()
     assert about(root_bench.node.check()) == [("warning", "card-unusable")]
-    assert root_bench.node._site.ledger().marks.faults == {}
+    assert root_bench.node._context.ledger().marks.faults == {}
 
 
 @pytest.mark.parametrize(

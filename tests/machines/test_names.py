@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import cgdev
-from cgdev import state
+from cgdev.state import store
 from support import families
 
 
@@ -44,8 +44,8 @@ def test_names_wait_for_the_driver_to_give_the_vendors_order(root_bench):
 
 
 def test_a_sysroot_never_enters_this_machines_record(root_bench, monkeypatch):
-    monkeypatch.setattr(state, "RUN_DIRECTORY", str(root_bench.state))
-    monkeypatch.setattr(state, "LIB_DIRECTORY", str(root_bench.state))
+    monkeypatch.setattr(store, "RUN_DIRECTORY", str(root_bench.state))
+    monkeypatch.setattr(store, "LIB_DIRECTORY", str(root_bench.state))
     assert len(cgdev.Node(sysroot=root_bench.machine.root, config=root_bench.config).devices()) == 8
     assert not root_bench.state.exists()
 

@@ -12,9 +12,9 @@ from xml.etree import ElementTree
 import pytest
 
 import cgdev
-from cgdev import placement
-from cgdev.devices import Request
-from cgdev.site import Site
+from cgdev.context import Context
+from cgdev.model.devices import Request
+from cgdev.plan import placement
 from support import families
 from support.bench import CGDEV, run
 
@@ -161,7 +161,7 @@ def occupied(devices, rng):
 def exclusive_inventory(samples, tmp_path, name):
     (tmp_path / "cgdev.toml").write_text("[rdma]\nexclusive = true")
     path = samples / "topologies" / name
-    return Site(topology=path, config=tmp_path / "cgdev.toml").scan(), distances(path)
+    return Context(topology=path, config=tmp_path / "cgdev.toml").scan(), distances(path)
 
 
 @pytest.mark.parametrize("name", LARGE)

@@ -5,8 +5,8 @@ import subprocess
 import pytest
 
 import cgdev
-from cgdev import topology
-from cgdev.sysroot import Sysroot
+from cgdev.hardware import topology
+from cgdev.hardware.sysroot import Sysroot
 from support import families
 from support.bench import CGDEV, run
 

@@ -7,7 +7,7 @@ import struct
 import pytest
 
 import cgdev
-from cgdev.providers import neuron
+from cgdev.hardware.providers import neuron
 from support import families
 
 SELECTORS = ["ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"]

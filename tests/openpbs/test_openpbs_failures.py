@@ -10,15 +10,15 @@ import socket
 import pytest
 from pbs_host import job
 
+from cgdev.context import Context
 from cgdev.schedulers.installation import START
-from cgdev.site import Site
 from support.scratch import members, wait_until
 
 JOB = job("1.server", "(n1:ngpus=1)")
 
 
 def lock(host):
-    return Site(**host.bench.keywords).lock()
+    return Context(**host.bench.keywords).lock()
 
 
 def kill(host, victim, number):
@@ -57,8 +57,8 @@ def test_a_launch_that_is_killed_runs_nothing(host, victim):
 
 
 def test_a_begin_that_dies_after_its_grant_is_undone(any_host):
-    die = "journal.granted = lambda lease: os.kill(os.getpid(), 9)"
-    use_command(any_host, f"import os; from cgdev import journal; {die}")
+    die = "events.granted = lambda lease: os.kill(os.getpid(), 9)"
+    use_command(any_host, f"import os; from cgdev.jobs import events; {die}")
     assert any_host.refusal("begin", JOB) == "cgdev: begin failed: killed by signal 9"
     assert (any_host.bench.state / "leases.json").exists()
     assert any_host.leases() == {}
@@ -128,7 +128,7 @@ def test_a_damaged_ledger_does_not_pass_for_an_old_job(any_host):
 
 def test_each_grant_release_and_refusal_is_one_syslog_line(any_host):
     path = any_host.bench.directory / "log"
-    use_command(any_host, f"from cgdev import journal; journal.SOCKET = '{path}'")
+    use_command(any_host, f"from cgdev.system import syslog; syslog.SOCKET = '{path}'")
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as syslog:
         syslog.bind(str(path))
         any_host.start(JOB)

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cgdev import codec
+from cgdev.system import codec
 
 TEXT = st.text(st.characters(exclude_categories=()))
 VALUES = st.recursive(

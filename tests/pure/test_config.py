@@ -5,9 +5,10 @@ from pathlib import Path
 import pytest
 
 import cgdev
-from cgdev import ConfigError, cache, codec, config
+from cgdev import ConfigError, config
 from cgdev.config import schema
-from cgdev.site import Site
+from cgdev.context import Context
+from cgdev.system import cache, codec
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -88,7 +89,7 @@ def test_the_file_may_be_saved_by_any_editor(encoding, newline):
 
 def test_only_the_default_file_may_be_absent(tmp_path, monkeypatch):
     monkeypatch.setattr(config, "DEFAULT_PATH", str(tmp_path / "cgdev.toml"))
-    assert Site().config == config.Config()
+    assert Context().config == config.Config()
     with pytest.raises(ConfigError, match="No such file"):
         cgdev.Node(config=config.DEFAULT_PATH)
     os.symlink("unmounted/cgdev.toml", config.DEFAULT_PATH)
@@ -106,9 +107,9 @@ def test_the_cached_config_is_never_stale_and_never_spares_the_check_of_its_owne
     for policy in ("strict", "accelerators", "strict"):
         root_bench.configure(f'policy = "{policy}"')
         for _ in range(2):
-            site = Site(**root_bench.keywords)
-            site.scan()
-            assert site.config.policy == policy
+            context = Context(**root_bench.keywords)
+            context.scan()
+            assert context.config.policy == policy
     assert (root_bench.state / "config.json").stat().st_mode & 0o777 == 0o600
     root_bench.config.chmod(0o666)
     assert "others can write" in root_bench.cgdev("list", status=78).stderr
@@ -118,19 +119,19 @@ def test_emptying_a_file_that_others_can_write_does_not_turn_its_policy_off(root
     root_bench.config.chmod(0o666)
     with pytest.raises(ConfigError, match="others can write"):
         cgdev.Node(config=root_bench.config)
-    assert Site(config=os.devnull).config == config.Config()
+    assert Context(config=os.devnull).config == config.Config()
 
 
 @pytest.fixture
 def cached(root_bench):
     """The cache's file, altered to say that the mode is audit, and a way to read the mode."""
     root_bench.configure('mode = "enforce"')
-    Site(**root_bench.keywords).scan()
+    Context(**root_bench.keywords).scan()
     path = root_bench.state / "config.json"
     path.write_text(path.read_text().replace('"enforce"', '"audit"'))
 
     def mode():
-        return Site(**root_bench.keywords).config.mode
+        return Context(**root_bench.keywords).config.mode
 
     assert mode() == "audit"
     return path, mode
@@ -149,10 +150,3 @@ def test_a_cache_with_other_fields_is_passed_over(cached):
     path, mode = cached
     path.write_text(path.read_text().replace('"policy"', '"policies"'))
     assert mode() == "enforce"
-
-
-def test_a_process_that_outlives_an_upgrade_shares_no_cache_with_the_new_release(
-    cached, monkeypatch
-):
-    monkeypatch.setattr(cgdev, "__version__", "0.0.1")
-    assert cached[1]() == "enforce"

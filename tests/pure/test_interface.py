@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 import cgdev
-from cgdev import devices
 from cgdev.cli import parser
 from cgdev.cli.list import COLUMNS
 from cgdev.config import schema
-from cgdev.refusals import Refusal
+from cgdev.jobs.denials import Refusal
+from cgdev.model import devices
 
 PROMISED = Path(__file__).with_name("interface.txt").read_text().splitlines()
 NODE = cgdev.DeviceNode("/dev/nvidia0", 195, 0)

@@ -5,8 +5,8 @@ from itertools import combinations
 
 import pytest
 
-from cgdev import links
-from cgdev.devices import Device
+from cgdev.model.devices import Device
+from cgdev.plan import distance
 
 
 def random_devices(rng):
@@ -21,7 +21,7 @@ def random_devices(rng):
 
 
 def shared_pairs(devices):
-    places = [links.place(device) for device in devices]
+    places = [distance.place(device) for device in devices]
     pairs = list(combinations(places, 2))
     hives = sum(a[0] == b[0] and a[0] is not None for a, b in pairs)
     return [hives, *(sum(a[:n] == b[:n] for a, b in pairs) for n in range(2, 8))]
@@ -35,7 +35,7 @@ def test_the_set_is_the_closest_and_then_leaves_the_closest_rest(seed):
         return shared_pairs(chosen), shared_pairs([d for d in devices if d not in chosen])
 
     for count in range(1, len(devices) + 1):
-        _, chosen = links.Chooser(devices, lambda _: 0).closest(devices, count)
+        _, chosen = distance.Chooser(devices, lambda _: 0).closest(devices, count)
         assert len(set(chosen)) == count
         assert merit(chosen) == max(map(merit, combinations(devices, count)))
 
@@ -44,7 +44,7 @@ def closest_pair(*places):
     devices = [
         Device(str(n), "f", "gpu", "v", "m", str(n), **place) for n, place in enumerate(places)
     ]
-    return sorted(int(d.id) for d in links.Chooser(devices, lambda _: 0).closest(devices, 2)[1])
+    return sorted(int(d.id) for d in distance.Chooser(devices, lambda _: 0).closest(devices, 2)[1])
 
 
 def test_a_hive_across_numa_nodes_beats_unlinked_neighbours():

@@ -13,16 +13,19 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cgdev import CgdevError, ledger, marks, names
+from cgdev import CgdevError
 from cgdev.config import schema
-from cgdev.devices import format_pci, pci_address
-from cgdev.files import boot_id
-from cgdev.providers.ascend import faults
+from cgdev.context import Context
+from cgdev.hardware import naming
+from cgdev.hardware.providers.ascend import faults
+from cgdev.model.devices import format_pci, pci_address
+from cgdev.model.whitelist import Rule
 from cgdev.schedulers.openpbs import protocol
 from cgdev.schedulers.slurm import conf, hostlist
-from cgdev.schedulers.torque import assignment, mom, refusals
-from cgdev.site import Site
-from cgdev.whitelist import Rule
+from cgdev.schedulers.torque import assignment, mom, rejections
+from cgdev.state import leases, marks
+from cgdev.state.cards import CardRecord
+from cgdev.system.files import boot_id
 
 EXAMPLES = os.environ.get("CGDEV_EXAMPLES")
 seeded = settings(
@@ -70,10 +73,10 @@ def in_file(name, read):
 
 def listed(directory):
     """What is read must also be fit to use."""
-    kept, cards = ledger.Ledger(directory, directory), names.CardRecord(directory, directory).load()
-    devices, _ = names.assign([], cards, {card.family: "gpu" for card in cards})
+    kept, cards = leases.Ledger(directory, directory), CardRecord(directory, directory).load()
+    devices, _ = naming.assign([], cards, {card.family: "gpu" for card in cards})
     devices += [device for lease in kept.leases.values() for device in lease.devices]
-    return [device.as_json() for device in kept.annotate(sorted(devices, key=names.order))]
+    return [device.as_json() for device in kept.annotate(sorted(devices, key=naming.order))]
 
 
 def sample(name):
@@ -101,7 +104,7 @@ PARSERS = {
         (),
     ),
     "torque-refusals.json": (
-        in_file("torque-refusals.json", lambda d: refusals.load(Site(state_dir=d))),
+        in_file("torque-refusals.json", lambda d: rejections.load(Context(state_dir=d))),
         sample("torque-refusals.json"),
         (),
     ),
@@ -154,9 +157,9 @@ def test_the_state_of_every_format_opens_whole(root_bench):
             (root_bench.state / file.name).write_text(
                 file.read_text().replace("THE-BOOT", boot_id())
             )
-        site = Site(**root_bench.keywords)
-        kept = site.ledger()
-        assert [(d.name, d.state, d.users) for d in kept.annotate(site.scan().devices)][:4] == [
+        context = Context(**root_bench.keywords)
+        kept = context.ledger()
+        assert [(d.name, d.state, d.users) for d in kept.annotate(context.scan().devices)][:4] == [
             ("gpu0", "leased", ("alice",)),
             ("gpu1", "offline", ()),
             ("gpu2", "resetting", ()),
@@ -165,10 +168,10 @@ def test_the_state_of_every_format_opens_whole(root_bench):
         # Written again, each file has all that it had.
         kept.save()
         marks.save(str(root_bench.state), kept.marks)
-        site.record().save(site.recorded())
-        refused = refusals.load(site)
+        context.record().save(context.recorded())
+        refused = rejections.load(context)
         assert [each.token for each in refused.values()] == ["0a1b2c3d", None]
-        refusals.note(site, "7.server", refused["7.server"])
+        rejections.note(context, "7.server", refused["7.server"])
         for file in directory.iterdir():
             old = json.loads(file.read_text().replace("THE-BOOT", boot_id()))
             assert has_all(

@@ -2,9 +2,11 @@ import re
 
 import pytest
 
-from cgdev import BadInputError, BusyError, NodeFaultError, placement, providers
+from cgdev import BadInputError, BusyError, NodeFaultError
 from cgdev.config import Config
-from cgdev.devices import Device, Request
+from cgdev.hardware import providers
+from cgdev.model.devices import Device, Request
+from cgdev.plan import placement
 
 PROVIDERS = {provider.family: provider for provider in providers.for_config(Config())}
 BOARDS = {

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cgdev.whitelist import ALL, READ, WRITE, Rule, Whitelist, everything_but
+from cgdev.model.whitelist import ALL, READ, WRITE, Rule, Whitelist, everything_but
 
 majors = st.integers(1, 6)
 accesses = st.integers(1, ALL)

@@ -3,10 +3,10 @@
 import os
 import shlex
 
-from cgdev.ledger import Ledger
+from cgdev.context import Context
 from cgdev.schedulers.slurm.conf import Conf
 from cgdev.schedulers.slurm.gres import NodeGres
-from cgdev.site import Site
+from cgdev.state.leases import Ledger
 from support.bench import run
 
 GPUS = "Name=gpu File=/dev/nvidia[0-3]\n"
@@ -41,12 +41,12 @@ class SlurmNode:
         self.controller(f"printf '%s\\0' {shlex.join([nodes, *details])}")
 
     @property
-    def site(self):
-        return Site(**self.bench.keywords)
+    def context(self):
+        return Context(**self.bench.keywords)
 
     def gres(self, node="n1", release=26.05):
         conf = Conf(str(self.etc / "slurm.conf"), node)
-        return NodeGres(conf, self.site.scan(), lambda: release)
+        return NodeGres(conf, self.context.scan(), lambda: release)
 
     def order(self, name="gpu", **settings):
         gres = self.gres(**settings)

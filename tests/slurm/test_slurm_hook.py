@@ -35,7 +35,7 @@ def in_process(slurm, monkeypatch):
     def call(*words, **env):
         for name, value in slurm.env(**env).items():
             monkeypatch.setenv(name, value)
-        assert hook.hook(slurm.site, list(map(str, words))) == 0
+        assert hook.hook(slurm.context, list(map(str, words))) == 0
 
     return call
 
@@ -181,13 +181,13 @@ def test_the_loss_of_another_jobs_gpu_fails_no_step(slurm):
 @one_version
 def test_an_epilog_that_is_overtaken_spares_the_jobs_next_run(slurm, in_process, monkeypatch):
     slurm.prolog(7, "0")
-    release = leasing.node.release
+    release = leasing.release.release
 
     def overtaken(*arguments):
         slurm.prolog(7, "1")
         return release(*arguments)
 
-    monkeypatch.setattr(leasing.node, "release", overtaken)
+    monkeypatch.setattr(leasing.release, "release", overtaken)
     in_process("epilog")
     assert slurm.leases() == {"7": ["gpu3"]}
 
@@ -271,7 +271,7 @@ def test_shards_share_a_gpu_but_a_lease_from_outside_slurm_is_not_shared(slurm, 
     monkeypatch.setattr(leasing, "EXIT_SECONDS", 0)
     job = hook.Job("9", 0, "n1", str(slurm.etc / "slurm.conf"))
     with pytest.raises(leasing.BusyError, match="gpu3 is leased to job by-hand"):
-        leasing.begin(slurm.site, job, "1")
+        leasing.begin(slurm.context, job, "1")
 
 
 @one_version
@@ -381,7 +381,7 @@ def test_a_gpu_jobs_start_imports_nothing_heavy(slurm):
 
     for words in (["prolog", "x"], ["step", "x", "7", "0", "srun", str(stepd.pid), "0"]):
         modules = imported(start, *slurm.bench.options, "hook", "slurm", *words)
-        assert "cgdev.node" in modules and not (modules - imported("pass")) & heavy
+        assert "cgdev.jobs.grant" in modules and not (modules - imported("pass")) & heavy
 
 
 @one_version

@@ -3,7 +3,7 @@
 import os
 
 from cgdev.cgroups import bpf, program, v2
-from cgdev.whitelist import Rule, Whitelist
+from cgdev.model.whitelist import Rule, Whitelist
 
 
 def refuse(cgroup, version, major, minor, flags=bpf.ALLOW_MULTI, name="foreign"):

@@ -7,10 +7,10 @@ import sys
 import time
 from pathlib import Path
 
-from cgdev import processes
 from cgdev.cgroups import counts, mounts, v1, v2
-from cgdev.files import boot_id
-from cgdev.whitelist import Rule, Whitelist
+from cgdev.model.whitelist import Rule, Whitelist
+from cgdev.system import processes
+from cgdev.system.files import boot_id
 
 DATA = Path(__file__).parents[1] / "released/e781d16"
 

@@ -10,9 +10,9 @@ from torque_rig import Job
 
 from cgdev import BadInputError, NodeFaultError
 from cgdev.config import Config
-from cgdev.devices import Request
+from cgdev.context import Context
+from cgdev.model.devices import Request
 from cgdev.schedulers.torque import assignment, mom, qstat
-from cgdev.site import Site
 from support import families
 
 
@@ -72,7 +72,7 @@ def test_bad_wishes(gres, reason):
 
 
 def names_of(bench, numbers, numbering="minor"):
-    inventory = Site(**bench.keywords).scan()
+    inventory = Context(**bench.keywords).scan()
     ids = assignment.gpu_ids(numbers, inventory, Config(torque_gpu_numbering=numbering))
     return [device.name for device in inventory.devices if device.id in ids]
 

@@ -69,7 +69,7 @@ def test_a_killed_hook_requeues_and_a_killed_wrapper_ends_the_job(one_mom, numbe
 def test_a_prologue_that_dies_between_lease_and_rules_leaves_no_job_unconfined(mom):
     # The hook kills its wrapper and itself at its first attempt to write rules.
     die = "lambda *_: [os.kill(p, 9) for p in (os.getsid(0), os.getpid())]"
-    patch = f"import os, cgdev.filters as f; f.install = {die}"
+    patch = f"import os, cgdev.jobs.filters as f; f.install = {die}"
     mom.patch(patch)
     job = Job(mom, "1.server", [0]).start()
     assert job.opens(shell=True) == {"nvidia0"}
@@ -186,7 +186,7 @@ def test_a_sister_that_cannot_ask_the_server_requeues_only_gpu_jobs(one_mom):
 
 @pytest.mark.parametrize("mom", [True], indirect=True)
 def test_a_sister_undoes_a_lease_that_it_cannot_enforce(mom):
-    mom.patch("import cgdev.filters as f; f.install = None")
+    mom.patch("import cgdev.jobs.filters as f; f.install = None")
     Job(mom, gpus=SISTER, gres="npu:1").start(status=2)
     assert mom.leases() == {}
 

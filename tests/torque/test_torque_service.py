@@ -11,8 +11,8 @@ from pathlib import Path
 
 from torque_rig import ALICE, BOB, Job
 
-from cgdev.schedulers.torque import admission, service
-from cgdev.site import Site
+from cgdev.context import Context
+from cgdev.schedulers.torque import service, tasks
 from support.bench import run
 from support.scratch import members, wait_until
 
@@ -59,9 +59,9 @@ def test_a_pid_that_is_no_longer_the_callers_is_not_moved(one_mom):
     stranger = Job(one_mom, "2.server", user=BOB).start()
     assert stranger.shell.ask("echo up") == "up"
     before = stranger.shell.cgroup()
-    caller = admission.Caller(stranger.shell.pid, pwd.getpwnam(ALICE).pw_uid)
-    site = Site(**one_mom.bench.keywords)
-    reply = admission.answer(site, str(one_mom.priv), caller, f"{job.id}\0task\0000\0".encode())
+    caller = tasks.Caller(stranger.shell.pid, pwd.getpwnam(ALICE).pw_uid)
+    context = Context(**one_mom.bench.keywords)
+    reply = tasks.answer(context, str(one_mom.priv), caller, f"{job.id}\0task\0000\0".encode())
     assert reply.startswith(b"stop\0")
     assert b"is not a process of uid" in reply
     assert stranger.shell.cgroup() == before
@@ -136,7 +136,7 @@ def test_half_an_answer_is_no_consent_and_the_starter_asks_again(new_mom):
     mark = mom.home / "answered"
     half = f'open("{mark}", "w") and b"run" + bytes(1) + b"=A=b" + bytes(1)'
     answer = f'lambda *x, real=a.answer: real(*x) if os.path.exists("{mark}") else {half}'
-    patch = f"import cgdev.schedulers.torque.admission as a; a.answer = {answer}"
+    patch = f"import cgdev.schedulers.torque.tasks as a; a.answer = {answer}"
     mom.patch(patch, names=["cgdev-service"])
     assert Job(mom.serve(), gpus={"nodeb": [0], "nodea": [3]}).start().opens() == {"nvidia3"}
     assert mark.exists()

@@ -66,7 +66,7 @@ class Mom:
 
     def rig_hooks(self):
         """Send the installed hooks' log to the test, and spare it their pause."""
-        redirect = f'import cgdev.journal as j; j.SOCKET = "{self.home}/log"'
+        redirect = f'import cgdev.system.syslog as j; j.SOCKET = "{self.home}/log"'
         self.patch(redirect, names=(*SCRIPTS, "cgdev-service"))
         self.edit("pause=3", "pause=0")
         self.edit("timeout 2 logger", f"timeout 2 logger -u {self.home}/log")

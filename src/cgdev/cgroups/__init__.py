@@ -6,7 +6,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
-    from cgdev.whitelist import Whitelist
+    from cgdev.model.whitelist import Whitelist
 
 
 def apply(path: str, version: int, whitelist: Whitelist) -> None:

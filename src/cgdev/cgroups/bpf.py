@@ -10,7 +10,7 @@ import os
 import struct
 
 from cgdev._linux import ffi, lib
-from cgdev.records import Record
+from cgdev.system.records import Record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import errno
 import os
 
-from cgdev import processes
 from cgdev.errors import NodeFaultError, cause
-from cgdev.files import read_text
-from cgdev.records import Record
+from cgdev.system import processes
+from cgdev.system.files import read_text
+from cgdev.system.records import Record
 
 
 class Hierarchy(Record):

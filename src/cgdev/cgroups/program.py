@@ -12,7 +12,7 @@ from __future__ import annotations
 import struct
 import sys
 
-from cgdev.whitelist import ALL, LAST_MAJOR, READ, WRITE, Rule, Whitelist
+from cgdev.model.whitelist import ALL, LAST_MAJOR, READ, WRITE, Rule, Whitelist
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

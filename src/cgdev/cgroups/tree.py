@@ -7,7 +7,7 @@ import os
 import time
 
 from cgdev.errors import NodeFaultError, cause
-from cgdev.files import read_bytes
+from cgdev.system.files import read_bytes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -11,8 +11,7 @@ import os
 
 from cgdev.cgroups import tree
 from cgdev.errors import NodeFaultError, cause, warn
-from cgdev.files import read_text
-from cgdev.whitelist import (
+from cgdev.model.whitelist import (
     ALL,
     LAST_DRIVER_MAJOR,
     LAST_MAJOR,
@@ -22,6 +21,7 @@ from cgdev.whitelist import (
     access_bits,
     access_letters,
 )
+from cgdev.system.files import read_text
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

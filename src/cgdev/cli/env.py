@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from cgdev.cli import output, parser
-from cgdev.diagnose import logins
+from cgdev.jobs import shell_env
 
 
 def add_arguments(command: argparse.ArgumentParser) -> None:
@@ -13,5 +13,7 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    print(*output.shell_lines(logins.variables(parser.site(arguments), arguments.job)), sep="\n")
+    print(
+        *output.shell_lines(shell_env.variables(parser.context(arguments), arguments.job)), sep="\n"
+    )
     return 0

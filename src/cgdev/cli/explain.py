@@ -6,7 +6,7 @@ import argparse
 
 from cgdev.cli import output, parser
 from cgdev.errors import BadInputError
-from cgdev.placement import UnknownNameError
+from cgdev.plan.placement import UnknownNameError
 
 
 def add_arguments(command: argparse.ArgumentParser) -> None:

@@ -22,7 +22,7 @@ def main(arguments: argparse.Namespace) -> int:
         if arguments.output is None:
             print(*map(cdi.text, specs), sep="", end="")
     elif arguments.output is None:
-        print(gres_conf(parser.site(arguments).scan(thorough=True)), end="")
+        print(gres_conf(parser.context(arguments).scan(thorough=True)), end="")
     else:
         raise BadInputError("--output is for cdi; the gres lines are printed")
     return 0

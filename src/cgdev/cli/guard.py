@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import argparse
 
-from cgdev import guard
 from cgdev.cli import parser
+from cgdev.jobs import guard
 
 
 def add_arguments(command: argparse.ArgumentParser) -> None:
@@ -14,11 +14,11 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    site = parser.site(arguments)
+    context = parser.context(arguments)
     if arguments.action == "on":
-        guard.turn_on(site)
+        guard.turn_on(context)
     elif arguments.action == "off":
-        guard.turn_off(site)
-    status = guard.status(site)
+        guard.turn_off(context)
+    status = guard.status(context)
     print(status)
     return int(status not in (guard.ON, guard.OFF))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from cgdev.cli import output, parser
-from cgdev.devices import Device, Health
+from cgdev.model.devices import Device, Health
 
 
 def add_arguments(command: argparse.ArgumentParser) -> None:

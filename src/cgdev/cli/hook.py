@@ -7,7 +7,7 @@ the import would take a sixth of a job's start.
 from __future__ import annotations
 
 from cgdev import schedulers
-from cgdev.site import OPTIONS, Site
+from cgdev.context import OPTIONS, Context
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ def recognise(argv: Sequence[str]) -> Callable[[], int] | None:
     if len(names) != 2 or names[1] not in schedulers.NAMES:
         return None
     name = f"cgdev.schedulers.{names[1]}"
-    return lambda: int(__import__(name, fromlist=["hook"]).hook(Site(**options), list(words)))
+    return lambda: int(__import__(name, fromlist=["hook"]).hook(Context(**options), list(words)))
 
 
 def add_arguments(command: argparse.ArgumentParser) -> None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import argparse
 
-from cgdev import node
 from cgdev.cli import parser
+from cgdev.jobs import grant
 
 
 def add_arguments(command: argparse.ArgumentParser) -> None:
@@ -14,5 +14,5 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    node.join(parser.site(arguments), arguments.job, arguments.pid)
+    grant.join(parser.context(arguments), arguments.job, arguments.pid)
     return 0

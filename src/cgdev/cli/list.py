@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 
 from cgdev.cli import output, parser
-from cgdev.devices import Device
+from cgdev.model.devices import Device
 
 
 def _joined(values: Iterable[object]) -> str:

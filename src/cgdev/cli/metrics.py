@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from cgdev.cli import parser
-from cgdev.files import write_output
+from cgdev.system.files import write_output
 
 
 def add_arguments(command: argparse.ArgumentParser) -> None:

@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
 
     from cgdev.api import Job
-    from cgdev.devices import Device
-    from cgdev.findings import Finding
+    from cgdev.model.devices import Device
+    from cgdev.model.findings import Finding
 
 SCHEMA = 1
 COLOURED = ("STATE", "LEVEL")

@@ -6,8 +6,8 @@ import argparse
 import os
 
 import cgdev
+from cgdev.context import OPTIONS, Context
 from cgdev.errors import printable
-from cgdev.site import OPTIONS, Site
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -87,7 +87,7 @@ def build(names: Iterable[str] = COMMANDS) -> Parser:
 
 
 def options(arguments: argparse.Namespace) -> dict[str, str]:
-    """The common options that were given, as keywords for a Node or a Site."""
+    """The common options that were given, as keywords for a Node or a Context."""
     return {name: value for name, value in vars(arguments).items() if name in OPTIONS}
 
 
@@ -95,9 +95,9 @@ def node(arguments: argparse.Namespace) -> cgdev.Node:
     return cgdev.Node(**options(arguments))
 
 
-def site(arguments: argparse.Namespace) -> Site:
+def context(arguments: argparse.Namespace) -> Context:
     """For the commands that must work while the config file is broken."""
-    return Site(**options(arguments))
+    return Context(**options(arguments))
 
 
 def add_request(parser: argparse.ArgumentParser) -> None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import argparse
 
-from cgdev import node
 from cgdev.cli import parser
+from cgdev.jobs import release
 
 
 def add_arguments(command: argparse.ArgumentParser) -> None:
@@ -13,5 +13,5 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    node.release(parser.site(arguments), arguments.job)
+    release.release(parser.context(arguments), arguments.job)
     return 0

@@ -7,7 +7,7 @@ import os
 
 from cgdev.cli import output, parser
 from cgdev.errors import NodeFaultError, printable
-from cgdev.health import passes
+from cgdev.health import monitor
 from cgdev.schedulers import drain
 
 CLEAR_LINE = "\r\x1b[K"
@@ -27,11 +27,11 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    site = parser.site(arguments)
+    context = parser.context(arguments)
     if arguments.auto:
-        findings = passes.automatic(site, arguments.dry_run, drain.tell, _show)
+        findings = monitor.automatic(context, arguments.dry_run, drain.tell, _show)
     else:
-        findings = passes.by_hand(site, arguments.device, arguments.dry_run, _show)
+        findings = monitor.by_hand(context, arguments.device, arguments.dry_run, _show)
     _show("")
     return NodeFaultError.status * output.report(findings, arguments.json)
 

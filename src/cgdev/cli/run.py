@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 import os
 
-from cgdev import launch
 from cgdev.cli import output, parser
-from cgdev.files import read_bytes
+from cgdev.jobs import run
+from cgdev.system.files import read_bytes
 
 
 def add_arguments(command: argparse.ArgumentParser) -> None:
@@ -26,7 +26,7 @@ def main(arguments: argparse.Namespace) -> int:
     node, request = parser.node(arguments), parser.request(arguments)
     if arguments.dry_run:
         if arguments.user is not None:
-            launch.account(arguments.user)
+            run.account(arguments.user)
         job = "run" if arguments.job is None else arguments.job
         output.print_grant(node.grant(job, dry_run=True, **request), planned=True)
         return 0

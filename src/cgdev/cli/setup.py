@@ -25,7 +25,7 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     if arguments.remove is None:
         parser.node(arguments)  # A wrong option or config file would fail every job.
-    elif parser.site(arguments).guard_is_on():
+    elif parser.context(arguments).guard_is_on():
         raise BadInputError(
             "with no hooks no job gets a lease, and the guard would refuse them all; "
             "run cgdev guard off first"

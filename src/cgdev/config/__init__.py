@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 
 from cgdev.errors import ConfigError, cause
-from cgdev.files import why_untrusted
-from cgdev.records import Record
+from cgdev.system.files import why_untrusted
+from cgdev.system.records import Record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from cgdev.containers import needs
-from cgdev.devices import Device, DeviceNode
+from cgdev.context import Context
 from cgdev.errors import BadInputError, CgdevError, NodeFaultError, cause_with_path, warn
-from cgdev.files import make_directory, write_output
-from cgdev.inventory import Inventory
-from cgdev.site import Site
+from cgdev.hardware.inventory import Inventory
+from cgdev.model.devices import Device, DeviceNode
+from cgdev.system.files import make_directory, write_output
 
 # Under a vendor's own name the specs would clash with those of the vendor's tools.
 VENDOR = "cgdev.local"
@@ -20,10 +20,10 @@ VENDOR = "cgdev.local"
 PLAIN, WITH_HOST_PATHS = "0.3.0", "0.5.0"
 
 
-def specs(site: Site) -> dict[str, dict[str, Any] | None]:
+def specs(context: Context) -> dict[str, dict[str, Any] | None]:
     """By file name. A family that fails costs only its own, which is None."""
-    site.insist_on_this_machine("export CDI specs")
-    inventory = site.scan(thorough=True)
+    context.insist_on_this_machine("export CDI specs")
+    inventory = context.scan(thorough=True)
     found: dict[str, dict[str, Any] | None] = {}
     for family, devices in needs.by_family([d for d in inventory.devices if d.working]).items():
         try:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from cgdev.devices import Device, DeviceNode
 from cgdev.errors import NodeFaultError
-from cgdev.inventory import Inventory
-from cgdev.providers.base import DriverFiles
+from cgdev.hardware.inventory import Inventory
+from cgdev.hardware.providers.base import DriverFiles
+from cgdev.model.devices import Device, DeviceNode
 
 MOUNT_OPTIONS = ["ro", "bind", "nosuid", "nodev"]
 PREPARE = "run cgdev prepare"

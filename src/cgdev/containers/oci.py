@@ -4,33 +4,36 @@ from __future__ import annotations
 
 import os
 
-from cgdev import environment, node, policy
 from cgdev.containers import bundle, needs, spec
-from cgdev.devices import Device
+from cgdev.context import Context
 from cgdev.errors import BadInputError, NodeFaultError
-from cgdev.inventory import Inventory
-from cgdev.ledger import Lease
-from cgdev.site import Site
+from cgdev.hardware.inventory import Inventory
+from cgdev.model.devices import Device
+from cgdev.plan import environment, policy
+from cgdev.state import leases
+from cgdev.state.leases import Lease
 
 RUNTIMES = ("runc", "crun", "runsc")
 
 
-def edit(site: Site, job: str, directory: str, runtime: str, token: str | None = None) -> None:
+def edit(
+    context: Context, job: str, directory: str, runtime: str, token: str | None = None
+) -> None:
     """It takes no lock and changes no lease, so the job's own user can run it."""
-    site.insist_on_this_machine("edit a bundle")
+    context.insist_on_this_machine("edit a bundle")
     if runtime not in RUNTIMES:
         raise BadInputError(f"unknown runtime {runtime!r}; cgdev knows {', '.join(RUNTIMES)}")
-    lease = node.live_lease(site.ledger(), job, token)
-    inventory = site.scan(remember=False)
+    lease = leases.live_lease(context.ledger(), job, token)
+    inventory = context.scan(remember=False)
     if families := inventory.skipped & {device.family for device in lease.devices}:
-        inventory = site.scan(thorough=families, remember=False)
-    edits = _edits(site, inventory, lease, runtime, directory)
+        inventory = context.scan(thorough=families, remember=False)
+    edits = _edits(context, inventory, lease, runtime, directory)
     bundle.edit(directory, lambda document: spec.apply(document, edits))
 
 
-def _held(site: Site, inventory: Inventory, lease: Lease) -> list[Device]:
+def _held(context: Context, inventory: Inventory, lease: Lease) -> list[Device]:
     """The job's devices as they are now, if they are still those that it was given."""
-    now = {device.id: device for device in site.ledger().annotate(inventory.devices)}
+    now = {device.id: device for device in context.ledger().annotate(inventory.devices)}
     for leased in lease.devices:
         device = now.get(leased.id)
         if device is None or not device.working:
@@ -42,9 +45,9 @@ def _held(site: Site, inventory: Inventory, lease: Lease) -> list[Device]:
 
 
 def _edits(
-    site: Site, inventory: Inventory, lease: Lease, runtime: str, directory: str
+    context: Context, inventory: Inventory, lease: Lease, runtime: str, directory: str
 ) -> spec.Edits:
-    root, held = inventory.root, _held(site, inventory, lease)
+    root, held = inventory.root, _held(context, inventory, lease)
     assert root is not None
     shared = [d for d in inventory.devices if lease.rdma and d.working and not d.exclusive]
     families = needs.by_family(held + shared)
@@ -65,7 +68,7 @@ def _edits(
         libraries += files.libraries
         variables.update(files.variables)
     # The container's own rules confine it, in audit mode too, and so number its devices.
-    config = site.config.replace(mode="enforce", policy="accelerators")
+    config = context.config.replace(mode="enforce", policy="accelerators")
     env = environment.for_job(inventory, held, config, lease.rdma)
     allowed = policy.whitelist(inventory, held, config)
     names: dict[tuple[int, int | None], str]

@@ -7,11 +7,11 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from cgdev.containers import grants
+from cgdev.containers import device_rules
 from cgdev.containers.needs import MOUNT_OPTIONS
-from cgdev.devices import DeviceNode
-from cgdev.environment import Environment
-from cgdev.records import Record
+from cgdev.model.devices import DeviceNode
+from cgdev.model.variables import Environment
+from cgdev.system.records import Record
 
 ANNOTATION = "cgdev.lease"
 LIBRARY_PATH = "LD_LIBRARY_PATH"
@@ -63,13 +63,13 @@ def apply(spec: dict[str, Any], edits: Edits) -> None:
         _take_out(lists, env, annotations[ANNOTATION])
 
     devices, rules, mounts = lists.values()
-    found = [edits.foreign(*numbers) for numbers in grants.reached(rules, devices)]
+    found = [edits.foreign(*numbers) for numbers in device_rules.reached(rules, devices)]
     found += [edits.foreign_at(str(mount.get("source"))) for mount in mounts]
     for name in filter(None, found):
         raise ValueError(f"it already grants {name}, which job {edits.lease['job']} does not have")
 
     # Without this, some runtimes allow every device.
-    if not any(map(grants.denies_all, rules)):
+    if not any(map(device_rules.denies_all, rules)):
         rules.insert(0, dict(DENY_ALL))
     added = {
         "devices": _devices(devices, edits),
@@ -142,7 +142,7 @@ def _devices(present: list[dict[str, Any]], edits: Edits) -> list[dict[str, Any]
 
 
 def _rules(present: list[dict[str, Any]], edits: Edits) -> list[dict[str, Any]]:
-    in_force = grants.after_last(present, lambda rule: not rule.get("allow"))
+    in_force = device_rules.after_last(present, lambda rule: not rule.get("allow"))
     rules = [
         {"allow": True, "type": "c", "major": major, "minor": minor, "access": "rwm"}
         for major, minor in dict.fromkeys((node.major, node.minor) for node in edits.nodes.values())

@@ -6,56 +6,61 @@ import shlex
 import time
 from collections.abc import Callable, Iterable, Iterator
 
-from cgdev import filters, guard, holders, node, reaping
-from cgdev.devices import counted
+from cgdev.context import Context
 from cgdev.diagnose import drift, hardware, strays
 from cgdev.diagnose.drift import REPAIR
 from cgdev.errors import BadInputError, CgdevError, NodeFaultError, cause_with_path
-from cgdev.findings import Finding, fault, ok, some, warning
-from cgdev.inventory import Inventory
-from cgdev.ledger import Lease, Ledger, name_pids
-from cgdev.site import Site
+from cgdev.hardware.inventory import Inventory
+from cgdev.jobs import filters, grant, guard, holders, release
+from cgdev.model.devices import counted
+from cgdev.model.findings import Finding, fault, ok, some, warning
+from cgdev.state.leases import (
+    Lease,
+    Ledger,
+    name_pids,
+)
+from cgdev.state.leases import recover as recover_ledger
 
 # How long a lease that nothing keeps may wait for its first process.
 IDLE_SECONDS = 600
 
 # What the schedulers, which stand below this module, have to add.
-Review = Callable[[Site, Ledger], Iterable[Finding]]
+Review = Callable[[Context, Ledger], Iterable[Finding]]
 
 
-def examine(site: Site, review: Review) -> tuple[list[Finding], Inventory, Ledger]:
+def examine(context: Context, review: Review) -> tuple[list[Finding], Inventory, Ledger]:
     """It changes nothing, and asks no vendor's library."""
-    site.insist_on_control("check the node")
-    resets = site.ledger().marks.resets
-    inventory = site.scan(remember=False)
-    ledger = site.ledger()
+    context.insist_on_control("check the node")
+    resets = context.ledger().marks.resets
+    inventory = context.scan(remember=False)
+    ledger = context.ledger()
     # A reset that ends during the scan may have hidden its card from it.
     marks = ledger.marks.replace(resets={**resets, **ledger.marks.resets})
-    search = strays.Search(site.config, inventory, ledger)
+    search = strays.Search(context.config, inventory, ledger)
 
     def of_jobs(ledger: Ledger) -> list[Finding]:
         return [
             *drift.of_filters(inventory, _live(ledger)),
-            *_of_guard(site, inventory, ledger),
+            *_of_guard(context, inventory, ledger),
             *search.judge(ledger),
         ]
 
-    ledger = site.ledger()
+    ledger = context.ledger()
     findings = of_jobs(ledger)
     if any(finding.severity == "fault" for finding in findings):
         # A grant that is half done looks like a fault, and a false one would drain the node.
-        with site.lock():
-            ledger = site.ledger()
+        with context.lock():
+            ledger = context.ledger()
             findings = of_jobs(ledger)
     findings += [
         *drift.of_rules(inventory, _live(ledger)),
-        *hardware.of_cards(inventory, site.config, marks),
+        *hardware.of_cards(inventory, context.config, marks),
         *hardware.of_nodes(inventory, _live(ledger)),
-        *hardware.of_rdma(inventory, site.config, _live(ledger)),
+        *hardware.of_rdma(inventory, context.config, _live(ledger)),
         *filter(None, map(_of_lease, ledger.leases.values())),
-        *review(site, ledger),
+        *review(context, ledger),
     ]
-    if site.config.audit:
+    if context.config.audit:
         message = "the mode is audit, so no job is confined"
         findings.append(warning("audit", message, 'set mode = "enforce" when the trial is over'))
     return sorted(findings, key=lambda finding: finding.severity), inventory, ledger
@@ -73,7 +78,7 @@ def _live(ledger: Ledger) -> list[Lease]:
 
 def _of_lease(lease: Lease) -> Finding | None:
     devices = some([device.name for device in lease.devices]) or "no device"
-    if reaping.is_finished(lease):
+    if release.is_finished(lease):
         message, remedy = f"job {lease.job} is over, but still has its lease on {devices}", REPAIR
     elif lease.ending and lease.survivors:
         message = f"job {lease.job} has ended, but {name_pids(lease.survivors)} has not exited"
@@ -91,40 +96,40 @@ def _is_idle(lease: Lease) -> bool:
         return False
     try:
         was_used = lease.joined or time.time() - lease.granted > IDLE_SECONDS
-        return bool(was_used) and not reaping.members(lease.cgroups)
-    except reaping.UNKNOWN:
+        return bool(was_used) and not release.members(lease.cgroups)
+    except release.UNKNOWN:
         return False
 
 
-def _of_guard(site: Site, inventory: Inventory, ledger: Ledger) -> Iterator[Finding]:
-    wanted = site.guard_is_on()
-    if site.state_dir and not (wanted or ledger.guard):
+def _of_guard(context: Context, inventory: Inventory, ledger: Ledger) -> Iterator[Finding]:
+    wanted = context.guard_is_on()
+    if context.state_dir and not (wanted or ledger.guard):
         return  # A guard would be that of the node's real state directory.
     words = guard.WORDS[wanted, guard.condition(ledger)]
     if words not in (guard.ON, guard.OFF):
         yield fault("guard", words, REPAIR if wanted else "run cgdev guard off")
-    elif wanted and not site.config.audit and (paths := guard.open_to_all(inventory, ledger)):
+    elif wanted and not context.config.audit and (paths := guard.open_to_all(inventory, ledger)):
         message = f"a driver or the config has changed, so the guard lets anyone open {some(paths)}"
         yield fault("guard", message, REPAIR)
 
 
-def repair(site: Site, review: Review) -> list[Finding]:
+def repair(context: Context, review: Review) -> list[Finding]:
     """Reap, mark what strays hold, and restore the filters. It moves no process.
 
     It kills only as any sweep does, to finish a release that was cut short.
     """
-    site.insist_on_control("repair the node")
-    ledger = site.ledger()
-    forgotten = {f.job for f in review(site, ledger) if f.cause == "lease-without-job"}
+    context.insist_on_control("repair the node")
+    ledger = context.ledger()
+    forgotten = {f.job for f in review(context, ledger) if f.cause == "lease-without-job"}
     tokens = {lease.token for lease in ledger.leases.values() if lease.job in forgotten}
     done = [
         ok("repaired", f"ended the lease of job {lease.job}", job=lease.job)
-        for lease in reaping.sweep(site, lambda lease: lease.token in tokens)
+        for lease in release.sweep(context, lambda lease: lease.token in tokens)
     ]
-    inventory = site.scan()
-    seen = holders.look(site, site.ledger(), everywhere=True, scanned=inventory.devices)
-    with site.lock():
-        ledger = site.ledger()
+    inventory = context.scan()
+    seen = holders.look(context, context.ledger(), everywhere=True, scanned=inventory.devices)
+    with context.lock():
+        ledger = context.ledger()
         marked = set(ledger.busy)
         holders.mark(ledger, seen)
         for device in inventory.devices:
@@ -134,20 +139,20 @@ def repair(site: Site, review: Review) -> list[Finding]:
         drifted = {finding.job for finding in drift.of_filters(inventory, _live(ledger))}
         for lease in _live(ledger):
             if lease.job in outdated | drifted:
-                done += _restore(site, inventory, ledger, lease, lease.job in outdated)
-        unguarded = site.guard_is_on() and any(_of_guard(site, inventory, ledger))
-        if not node.update_guard(site, inventory, ledger):
+                done += _restore(context, inventory, ledger, lease, lease.job in outdated)
+        unguarded = context.guard_is_on() and any(_of_guard(context, inventory, ledger))
+        if not grant.update_guard(context, inventory, ledger):
             ledger.save()
     return done + [ok("repaired", "restored the guard")] * unguarded
 
 
 def _restore(
-    site: Site, inventory: Inventory, ledger: Ledger, lease: Lease, is_outdated: bool
+    context: Context, inventory: Inventory, ledger: Ledger, lease: Lease, is_outdated: bool
 ) -> Iterator[Finding]:
     try:
         if is_outdated:
-            config = site.config.replace(policy=lease.policy)
-            lease = ledger.leases[lease.job] = node.refreshed(config, inventory, ledger, lease)
+            config = context.config.replace(policy=lease.policy)
+            lease = ledger.leases[lease.job] = grant.refreshed(config, inventory, ledger, lease)
             # If the command is killed from here on, the next check sees a changed filter.
             ledger.save()
         for cgroup in lease.cgroups:
@@ -160,18 +165,18 @@ def _restore(
         yield ok("repaired", f"applied the filter of job {lease.job} again", job=lease.job)
 
 
-def accept(site: Site) -> list[Finding]:
+def accept(context: Context) -> list[Finding]:
     """Record the hardware as it is now, and name it afresh in the vendors' order."""
-    site.insist_on_control("record the hardware")
-    record = site.record()
+    context.insist_on_control("record the hardware")
+    record = context.record()
     if record is None:
         raise BadInputError("a sysroot's cards are recorded only with --state-dir")
-    inventory = site.scan(thorough=True, remember=False)
+    inventory = context.scan(thorough=True, remember=False)
     before = {device.id: device for device in inventory.devices}
     inventory.name([])
     after = {device.id: device for device in inventory.devices}
-    with site.lock():
-        ledger = site.ledger()
+    with context.lock():
+        ledger = context.ledger()
         for lease in ledger.leases.values():
             for device in lease.devices:
                 if device.id not in after:
@@ -182,7 +187,7 @@ def accept(site: Site) -> list[Finding]:
         record.save(inventory.record)
         marks, cards = ledger.marks, {device.card_id for device in after.values()}
         if marks.resets.keys() - cards:
-            site.save_marks(
+            context.save_marks(
                 marks.replace(resets={i: r for i, r in marks.resets.items() if i in cards})
             )
         ledger.save()
@@ -193,3 +198,11 @@ def accept(site: Site) -> list[Finding]:
         elif after[identity].name != old.name:
             done.append(ok("accepted", f"{old.name} is now {after[identity].name}"))
     return done
+
+
+def recover(context: Context) -> list[str]:
+    """Restore a damaged ledger, with the leases of the jobs that are running. Says what it did."""
+    context.insist_on_control("repair the node")
+    with context.lock():
+        kept = recover_ledger(context.run_directory)
+    return [f"restored the ledger from its twin; the damaged one is {kept}"] if kept else []

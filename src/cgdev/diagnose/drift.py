@@ -5,13 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator
 
-from cgdev import filters
-from cgdev.cgroups import bpf, counts, tree, v1, v2
-from cgdev.diagnose import probe
+from cgdev.cgroups import bpf, counts, probe, tree, v1, v2
 from cgdev.errors import NodeFaultError, cause_with_path
-from cgdev.findings import Finding, fault, some, warning
-from cgdev.inventory import Inventory
-from cgdev.ledger import JobCgroup, Lease
+from cgdev.hardware.inventory import Inventory
+from cgdev.jobs import filters
+from cgdev.model.findings import Finding, fault, some, warning
+from cgdev.state.leases import JobCgroup, Lease
 
 REPAIR = "run cgdev check --repair"
 # Every machine has it, and the strict policy refuses it.

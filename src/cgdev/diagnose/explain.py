@@ -7,33 +7,39 @@ import shlex
 import stat
 from collections.abc import Iterator
 
-from cgdev import filters, placement, refusals
-from cgdev.devices import Device, DeviceNode
-from cgdev.diagnose import blame, drift, hardware, probe, subject, variables, whereabouts
+from cgdev.cgroups import probe
+from cgdev.context import Context
+from cgdev.diagnose import drift, filter_chain, hardware, target, variables
 from cgdev.errors import BadInputError
-from cgdev.findings import Finding, fault, ok, some, warning
-from cgdev.site import Site
+from cgdev.jobs import denials, filters, membership
+from cgdev.model.devices import Device, DeviceNode
+from cgdev.model.findings import Finding, fault, ok, some, warning
+from cgdev.plan import placement
 
 READ_WRITE = os.R_OK | os.W_OK
 
 
-def explain(site: Site, job: str | None, pid: int | None, device: str | None) -> list[Finding]:
-    site.insist_on_this_machine("explain a job")
+def explain(
+    context: Context, job: str | None, pid: int | None, device: str | None
+) -> list[Finding]:
+    context.insist_on_this_machine("explain a job")
     if job is not None and pid is not None:
         raise BadInputError("give a job or a pid, not both")
-    return list(_Walk(site, job, pid, device).findings())
+    return list(_Walk(context, job, pid, device).findings())
 
 
 class _Walk:
-    def __init__(self, site: Site, job: str | None, pid: int | None, selector: str | None) -> None:
-        self._site = site
-        self._ledger = ledger = site.ledger()
+    def __init__(
+        self, context: Context, job: str | None, pid: int | None, selector: str | None
+    ) -> None:
+        self._context = context
+        self._ledger = ledger = context.ledger()
         if job is None:
-            self._subject = subject.of_process(ledger, os.getpid() if pid is None else pid)
+            self._subject = target.of_process(ledger, os.getpid() if pid is None else pid)
         else:
-            self._subject = subject.of_job(ledger, job)
+            self._subject = target.of_job(ledger, job)
         self._lease = self._subject.lease
-        self._inventory = inventory = site.scan(remember=False)
+        self._inventory = inventory = context.scan(remember=False)
         assert inventory.root is not None
         self._root = inventory.root
         self._devices = {device.id: device for device in ledger.annotate(inventory.devices)}
@@ -41,7 +47,7 @@ class _Walk:
         leased = self._lease.devices if self._lease else []
         self._held = [self._devices.get(d.id) or d.replace(**gone) for d in leased]
         self._asked, self._path = self._choose(selector)
-        self._filters = blame.Filters(self._subject, ledger)
+        self._filters = filter_chain.Filters(self._subject, ledger)
         self._refusals = self._lease and filters.refusals(self._lease)
         self._answers = self._probe()
 
@@ -99,15 +105,15 @@ class _Walk:
             visible = {device.id for device in self._devices.values() if self._opens(device)}
             held = [device for device in self._held if device.working]
             yield from variables.judge(self._inventory, held, visible, self._subject.variables)
-        for each in refusals.named(self._site, self._refusals or {}):
+        for each in denials.named(self._context, self._refusals or {}):
             verb = "was" if self._subject.is_confined else "would have been"
             times = "once" if each.count == 1 else f"{each.count} times"
             yield ok("refusal-count", f"the job {verb} refused {each.label} {times}")
 
     def _of_subject(self) -> Iterator[Finding]:
         who, lease = self._subject, self._lease
-        user = whereabouts.user_name(who.account.uid)
-        process = f"{whereabouts.label(who.pid)} of {user}" if who.pid else ""
+        user = membership.user_name(who.account.uid)
+        process = f"{membership.label(who.pid)} of {user}" if who.pid else ""
         places = " and ".join(path for _, path in who.cgroups)
         if lease is None:
             jobs = [
@@ -191,7 +197,7 @@ class _Walk:
             cause_name = "refused" if cause == "lease" else cause
             return fault(cause_name, f"{path} is refused (EPERM) by {who}", remedies[cause])
         if answer != probe.OPENS:
-            user = whereabouts.user_name(self._subject.account.uid)
+            user = membership.user_name(self._subject.account.uid)
             mode = hardware.Mode.of(self._root, path) or "and its ACL"
             message = f"the file mode of {path} ({mode}) keeps {user} out ({answer})"
             return fault("node-mode", message, "add the user to its group, or change the mode")

@@ -6,17 +6,17 @@ import os
 import stat
 from collections.abc import Iterator
 
-from cgdev import processes, reaping
+from cgdev.cgroups.probe import Account
 from cgdev.config import Config
-from cgdev.devices import NOUNS, Device, DeviceNode, counted, whole_cards
-from cgdev.diagnose import whereabouts
-from cgdev.diagnose.probe import Account
-from cgdev.files import read_text
-from cgdev.findings import Finding, fault, some, warning
-from cgdev.inventory import Inventory
-from cgdev.ledger import Lease
-from cgdev.marks import Marks
-from cgdev.sysroot import Sysroot
+from cgdev.hardware.inventory import Inventory
+from cgdev.hardware.sysroot import Sysroot
+from cgdev.jobs import membership, release
+from cgdev.model.devices import NOUNS, Device, DeviceNode, counted, whole_cards
+from cgdev.model.findings import Finding, fault, some, warning
+from cgdev.state.leases import Lease
+from cgdev.state.marks import Marks
+from cgdev.system import processes
+from cgdev.system.files import read_text
 
 ACCEPT = "repair it, or run cgdev check --accept if the change is planned"
 PREPARE = "run cgdev prepare, and enable cgdev-prepare.service"
@@ -96,7 +96,7 @@ def _of_modes(root: Sysroot, devices: list[Device], leases: list[Lease]) -> Iter
     for lease in leases:
         held = [modes[d.id] for d in lease.devices if d.id in modes and not is_open]
         pid = held and _users_process(lease)
-        account = whereabouts.account(pid) if pid else None
+        account = membership.account(pid) if pid else None
         hidden = [(device, mode) for device, mode in held if account and not mode.lets(account)]
         if hidden:
             device, mode = hidden[0]
@@ -133,13 +133,13 @@ class Mode:
             group = grp.getgrgid(self.gid).gr_name
         except KeyError:
             group = f"gid {self.gid}"
-        return f"{self.bits:04o} {whereabouts.user_name(self.uid)}:{group}"
+        return f"{self.bits:04o} {membership.user_name(self.uid)}:{group}"
 
 
 def _users_process(lease: Lease) -> int | None:
     try:
-        pids = reaping.members(lease.cgroups)
-    except reaping.UNKNOWN:
+        pids = release.members(lease.cgroups)
+    except release.UNKNOWN:
         return None
     return next((pid for pid in pids if processes.owner(pid) and processes.find(pid)), None)
 

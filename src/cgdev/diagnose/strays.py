@@ -6,14 +6,14 @@ import shlex
 import time
 from collections.abc import Iterator
 
-from cgdev import holders, processes, reaping
 from cgdev.config import Config
-from cgdev.diagnose import whereabouts
-from cgdev.diagnose.whereabouts import JOB_VARIABLES, Whereabouts, label, user_name
 from cgdev.errors import NodeFaultError
-from cgdev.findings import Finding, fault, some, warning
-from cgdev.inventory import Inventory
-from cgdev.ledger import Lease, Ledger
+from cgdev.hardware.inventory import Inventory
+from cgdev.jobs import holders, membership, release
+from cgdev.jobs.membership import JOB_VARIABLES, Whereabouts, label, user_name
+from cgdev.model.findings import Finding, fault, some, warning
+from cgdev.state.leases import Lease, Ledger
+from cgdev.system import processes
 
 # Node Health Check gives all of its checks five seconds.
 SEARCH_SECONDS = 2.5
@@ -52,7 +52,7 @@ class Search:
 
     def _look_outside(self, ledger: Ledger) -> None:
         confined = [lease for lease in ledger.leases.values() if lease.cgroups]
-        inside = {pid: lease.job for lease in confined for pid in reaping.members(lease.cgroups)}
+        inside = {pid: lease.job for lease in confined for pid in release.members(lease.cgroups)}
         outside = [pid for pid in self._uids if pid not in inside] if confined else []
         for pid in outside:
             fields = processes.status(pid)
@@ -60,7 +60,7 @@ class Search:
                 self._children[pid] = inside[int(fields[1])]
         users = {lease.uid for lease in confined if lease.scheduler}
         suspects = [pid for pid in outside if self._uids[pid] in users]
-        self._claims = whereabouts.environments(suspects, JOB_VARIABLES) if suspects else {}
+        self._claims = membership.environments(suspects, JOB_VARIABLES) if suspects else {}
 
     def judge(self, ledger: Ledger) -> list[Finding]:
         places = Whereabouts(ledger)
@@ -72,7 +72,7 @@ class Search:
 
     def _outsiders(self, ledger: Ledger, places: Whereabouts) -> Iterator[Finding]:
         # What the kernel vouches for is a fault. What a user could have set up is a warning.
-        named = whereabouts.by_name(ledger)
+        named = membership.by_name(ledger)
         suspects = {
             pid: (named[self._uids[pid], job].job, False)
             for pid, variables in self._claims.items()

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from cgdev import links
-from cgdev.devices import Device, whole_cards
+from cgdev.model.devices import Device, whole_cards
+from cgdev.plan import distance
 
 # By the number of levels that two devices share. The words are those of nvidia-smi topo.
 KINDS = ("SYS", "NODE", "PHB", "PXB", "PXB", "PIX", "CARD")
@@ -30,7 +30,7 @@ def link(one: Device, other: Device) -> str:
         return "X"
     if one.hive is not None and one.hive == other.hive:
         return "HIVE"
-    return KINDS[links.closeness(one, other)]
+    return KINDS[distance.closeness(one, other)]
 
 
 def tree(devices: list[Device]) -> dict[str, Any]:

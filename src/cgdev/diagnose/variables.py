@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from cgdev import environment
-from cgdev.devices import Device
-from cgdev.findings import Finding, fault, ok, warning
-from cgdev.inventory import Inventory
+from cgdev.hardware.inventory import Inventory
+from cgdev.model.devices import Device
+from cgdev.model.findings import Finding, fault, ok, warning
+from cgdev.plan import environment
 
 
 def judge(

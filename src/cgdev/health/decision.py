@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from cgdev.devices import RESTART_LEVELS, Health
-from cgdev.marks import Budget, Fault, Marks
-from cgdev.records import Record
+from cgdev.model.devices import RESTART_LEVELS, Health
+from cgdev.state.marks import Budget, Fault, Marks
+from cgdev.system.records import Record
 
 IDLE_SECONDS = 60
 TOKENS, REFILL_SECONDS = 3, 6 * 3600

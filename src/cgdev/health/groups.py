@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import time
 
-from cgdev import holders, processes
 from cgdev.config import Config
-from cgdev.devices import Device
 from cgdev.errors import BadInputError, cause_with_path
-from cgdev.files import boot_id
-from cgdev.inventory import Inventory
-from cgdev.ledger import Ledger, name_pids
-from cgdev.marks import Reset
+from cgdev.hardware.inventory import Inventory
+from cgdev.jobs import holders
+from cgdev.model.devices import Device
+from cgdev.state.leases import Ledger, name_pids
+from cgdev.state.marks import Reset
+from cgdev.system import processes
+from cgdev.system.files import boot_id
 
 
 def of(

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from cgdev.devices import Device, Health, whole_cards
 from cgdev.errors import ConfigError, cause_with_path
-from cgdev.inventory import Inventory
-from cgdev.sysroot import Sysroot
+from cgdev.hardware.inventory import Inventory
+from cgdev.hardware.sysroot import Sysroot
+from cgdev.model.devices import Device, Health, whole_cards
 
 # A fatal error has reset the link, and the count stays until the next boot.
 PCI_ERRORS = {"fatal": "pre-isolated", "nonfatal": "sub-healthy"}

@@ -11,15 +11,16 @@ import os
 import time
 from collections.abc import Callable
 
-from cgdev import isolation, journal, node, processes, programs
-from cgdev.devices import RESTART_LEVELS, Device, Health
+from cgdev.context import Context
 from cgdev.errors import BusyError, CgdevError, cause_with_path
-from cgdev.files import boot_id
-from cgdev.findings import Finding, fault, ok, warning
+from cgdev.hardware.inventory import Inventory
 from cgdev.health import decision, groups, readings
-from cgdev.inventory import Inventory
-from cgdev.marks import Fault, Marks, Reset
-from cgdev.site import Site
+from cgdev.jobs import grant
+from cgdev.model.devices import RESTART_LEVELS, Device, Health
+from cgdev.model.findings import Finding, fault, ok, warning
+from cgdev.state.marks import Fault, Marks, Reset
+from cgdev.system import forked, processes, programs, syslog
+from cgdev.system.files import boot_id
 
 HOOK_SECONDS = {"pre": 10.0, "custom": 300.0, "after": 10.0}
 BOOT_SECONDS, POLL_SECONDS = 480.0, 1.0
@@ -33,7 +34,7 @@ def side_by_side(resets: list[GroupReset]) -> list[Finding]:
     def work(reset: GroupReset) -> Callable[[], object]:
         return lambda: [finding.as_json() for finding in reset.carry_out()]
 
-    calls = [isolation.Call(f"the reset of {r.names}", work(r), detached=True) for r in resets]
+    calls = [forked.Call(f"the reset of {r.names}", work(r), detached=True) for r in resets]
     findings = []
     for call in calls:
         try:
@@ -46,14 +47,19 @@ def side_by_side(resets: list[GroupReset]) -> list[Finding]:
 
 class GroupReset:
     def __init__(
-        self, site: Site, inventory: Inventory, group: list[Device], why: str, progress: Progress
+        self,
+        context: Context,
+        inventory: Inventory,
+        group: list[Device],
+        why: str,
+        progress: Progress,
     ) -> None:
         """Raises ConfigError for a hook that cannot be trusted, before anything is changed."""
         assert inventory.root is not None
-        self._site, self._inventory, self._root = site, inventory, inventory.root
+        self._context, self._inventory, self._root = context, inventory, inventory.root
         self._group, self._why, self._progress = group, why, progress
         self._provider = inventory.providers[group[0].family]
-        config = site.config
+        config = context.config
         hooks = config.reset_pre_hooks, config.reset_custom_hooks, config.reset_after_hooks
         self._hooks = {s: [*map(programs.trusted, paths)] for s, paths in zip(HOOK_SECONDS, hooks)}
         self._findings: list[Finding] = []
@@ -66,7 +72,7 @@ class GroupReset:
             self._mark()
         except BusyError as refusal:
             return [ok("reset-put-off", f"{self.names} not reset: {refusal}")]
-        journal.log(journal.WARNING, f"reset devices={self.names.replace(' ', '')}: {self._why}")
+        syslog.log(syslog.WARNING, f"reset devices={self.names.replace(' ', '')}: {self._why}")
         if self._why == SETTLE:
             failure = self._wait_for_boot()
         else:
@@ -74,20 +80,20 @@ class GroupReset:
             failure = self._run_hooks("custom", self._reset() or self._wait_for_boot())
         self._run_hooks("after", failure)
         outcome = self._finish(failure)
-        journal.log(journal.ERROR if outcome.severity == "fault" else journal.INFO, outcome.message)
+        syslog.log(syslog.ERROR if outcome.severity == "fault" else syslog.INFO, outcome.message)
         return [*self._findings, outcome]
 
     def _mark(self) -> None:
-        site, ids = self._site, [member.id for member in self._group]
+        context, ids = self._context, [member.id for member in self._group]
         if self._why != SETTLE:
             self._health = readings.read(self._inventory, self._group)
             # No lock keeps out a process that has no lease, so this look comes last.
-            if reason := groups.why_in_use(self._inventory, site.config, self._group):
+            if reason := groups.why_in_use(self._inventory, context.config, self._group):
                 raise BusyError(reason)
         worker = processes.find(os.getpid())
         assert worker is not None
-        with site.lock():
-            ledger, now = site.ledger(), time.time()
+        with context.lock():
+            ledger, now = context.ledger(), time.time()
             marks = ledger.marks
             if reason := groups.why_taken(ledger, self._group):
                 raise BusyError(reason)
@@ -96,7 +102,7 @@ class GroupReset:
             if self._why == AUTOMATIC:
                 marks = self._take_tokens(marks, ledger.released, now)
             mine = dict.fromkeys(ids, Reset(worker, boot_id()))
-            site.save_marks(marks.replace(resets={**marks.resets, **mine}))
+            context.save_marks(marks.replace(resets={**marks.resets, **mine}))
 
     def _take_tokens(self, marks: Marks, released: dict[str, float], now: float) -> Marks:
         """The pass decided a moment ago, and has not held the lock since. So it decides again."""
@@ -160,12 +166,12 @@ class GroupReset:
         return failure
 
     def _finish(self, failure: str | None) -> Finding:
-        site, ids = self._site, [member.id for member in self._group]
+        context, ids = self._context, [member.id for member in self._group]
         # A reset removes the nodes and makes them again, perhaps with other numbers.
-        inventory = site.scan(thorough=True)
+        inventory = context.scan(thorough=True)
         now = readings.cards(inventory)
         health = readings.read(inventory, [now[i] for i in ids if i in now])
-        known = site.ledger().marks
+        known = context.ledger().marks
         unwell = [
             f"{now[i].name} is {h.level} ({h.summary})"
             for i, h in health.items()
@@ -173,8 +179,8 @@ class GroupReset:
         ]
         operator = decision.OVERTURNED if self._is_overturned else None
         trouble = failure or self._why_not_booted() or "; ".join(unwell)
-        with site.lock():
-            ledger = site.ledger()
+        with context.lock():
+            ledger = context.ledger()
             marks = ledger.marks
             faults = {i: each for i, each in marks.faults.items() if i not in ids}
             for i in health if trouble else ():
@@ -184,8 +190,8 @@ class GroupReset:
                 )
             resets = {i: each for i, each in marks.resets.items() if i not in ids}
             marks = marks.replace(faults=faults, resets=resets)
-            site.save_marks(marks)
-            node.update_guard(site, inventory, ledger)
+            context.save_marks(marks)
+            grant.update_guard(context, inventory, ledger)
         if trouble:
             message = f"the reset of {self.names} failed: {trouble}"
             return fault("reset-failed", message, "cgdev online puts back what is healthy")

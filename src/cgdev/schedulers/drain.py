@@ -11,9 +11,9 @@ import re
 import shutil
 from pathlib import Path
 
-from cgdev import programs
+from cgdev.context import Context
 from cgdev.errors import NodeFaultError
-from cgdev.site import Site
+from cgdev.system import programs
 
 OURS = "cgdev: "
 # What stood in a PBS node's note before is kept behind this.
@@ -24,16 +24,16 @@ SECONDS = 30
 PATH = f"{programs.PATH}:/opt/slurm/bin:/opt/torque/bin:/opt/pbs/bin"
 
 
-def tell(site: Site, reason: str | None) -> str | None:
+def tell(context: Context, reason: str | None) -> str | None:
     """Drain for a reason, or for None resume. Returns what was done, if anything."""
     # This file spares the scheduler a question from every node at every pass. It records the
     # absence of a drain, so that no kill, full disk or lost state leaves one forgotten.
-    undrained = Path(site.run_directory, "undrained")
+    undrained = Path(context.run_directory, "undrained")
     if reason is None and undrained.exists():
         return None
     undrained.unlink(missing_ok=True)
-    name = site.config.reset_node_name or os.uname().nodename.partition(".")[0]
-    scheduler = site.config.reset_drain
+    name = context.config.reset_node_name or os.uname().nodename.partition(".")[0]
+    scheduler = context.config.reset_drain
     wanted = None if reason is None else OURS + reason
     changed = _slurm(name, wanted) if scheduler == "slurm" else _pbs(name, wanted, scheduler)
     if reason is not None:

@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from cgdev.errors import BadInputError, NeedsRootError, NodeFaultError, cause_with_path
-from cgdev.files import write_atomically
-from cgdev.records import Record
+from cgdev.system.files import write_atomically
+from cgdev.system.records import Record
 
 # Every file that cgdev installs holds these words, which is how it is known again.
 MARK = "Installed by cgdev setup"

@@ -16,13 +16,14 @@ from __future__ import annotations
 
 import sys
 
-from cgdev import journal
 from cgdev.errors import BadInputError, CgdevError, cause_with_path, printable
+from cgdev.jobs import events
 from cgdev.schedulers.openpbs import host, jobs, protocol
+from cgdev.system import syslog
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from cgdev.site import Site
+    from cgdev.context import Context
 
 EVENTS = {
     "begin": (jobs.begin, "job user node chunks"),
@@ -35,23 +36,23 @@ EVENTS = {
 }
 
 
-def hook(site: Site, words: list[str]) -> int:
+def hook(context: Context, words: list[str]) -> int:
     if len(words) != 1 or words[0] not in EVENTS:
         raise BadInputError(
             f"hook openpbs takes one of {', '.join(EVENTS)}, not {' '.join(words)!r}; "
             "it is for the hook that `cgdev setup openpbs` writes"
         )
-    site.insist_on_control("run an OpenPBS hook")
+    context.insist_on_control("run an OpenPBS hook")
     handle, needed = EVENTS[words[0]]
     call = protocol.parse(sys.stdin.buffer.read(), needed.split())
     try:
-        handle(site, call)
+        handle(context, call)
     except Exception as error:
         reason = printable(cause_with_path(error))
         if call.chunks:
-            journal.refused(call.job, call.user, protocol.asked(call), reason)
+            events.refused(call.job, call.user, protocol.asked(call), reason)
         else:
-            journal.log(journal.ERROR, f"{words[0]} failed: {reason}")
+            syslog.log(syslog.ERROR, f"{words[0]} failed: {reason}")
         protocol.answer(refusal=reason)
         return error.status if isinstance(error, CgdevError) else CgdevError.status
     protocol.answer(done=True)

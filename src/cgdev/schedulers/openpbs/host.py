@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-from cgdev import reaping
+from cgdev.jobs import release
 from cgdev.schedulers.openpbs import protocol, stages
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from cgdev.devices import Device
-    from cgdev.site import Site
+    from cgdev.context import Context
+    from cgdev.model.devices import Device
 
 RESOURCES = {"ngpus": "gpu", "nnpus": "npu"}
 
 
-def startup(site: Site, call: protocol.Call) -> None:
+def startup(context: Context, call: protocol.Call) -> None:
     """PBS subtracts its own jobs' devices from these counts, and knows of no other holder."""
-    ledger = site.ledger()
-    devices = ledger.annotate(site.scan().devices)
+    ledger = context.ledger()
+    devices = ledger.annotate(context.scan().devices)
 
     def usable(device: Device) -> bool:
-        if site.config.audit:
+        if context.config.audit:
             return device.working  # Unconfined jobs make devices look busy.
         if device.state == "leased":
             return all(ledger.leases[job].scheduler == protocol.SCHEDULER for job in device.jobs)
@@ -32,9 +32,9 @@ def startup(site: Site, call: protocol.Call) -> None:
     protocol.answer(counts=counts)
 
 
-def periodic(site: Site, call: protocol.Call) -> None:
+def periodic(context: Context, call: protocol.Call) -> None:
     known, listed = protocol.known_to_hook(call), set(call.jobs)
-    reaping.sweep(site, lambda lease: known(lease) and lease.job not in listed)
-    with site.lock():
-        stages.forget_all_but(site, listed)
-    startup(site, call)
+    release.sweep(context, lambda lease: known(lease) and lease.job not in listed)
+    with context.lock():
+        stages.forget_all_but(context, listed)
+    startup(context, call)

@@ -6,17 +6,17 @@ import os
 import sys
 import time
 
-from cgdev import codec, processes
-from cgdev.devices import Request
 from cgdev.errors import BadInputError
-from cgdev.records import Record
+from cgdev.model.devices import Request
+from cgdev.system import codec, processes
+from cgdev.system.records import Record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    from cgdev.ledger import Lease
+    from cgdev.state.leases import Lease
 
 SCHEDULER = "openpbs"
 

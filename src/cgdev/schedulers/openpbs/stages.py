@@ -9,14 +9,15 @@ from __future__ import annotations
 import os
 import time
 
-from cgdev import files, node
 from cgdev.errors import NodeFaultError, cause_with_path
+from cgdev.state import leases
+from cgdev.system import files
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
-    from cgdev.site import Site
+    from cgdev.context import Context
 
 # The job has had a lease; it needs none; or it was refused or has ended.
 LEASED, EXEMPT, CLOSED = "leased", "exempt", "closed"
@@ -24,40 +25,40 @@ LEASED, EXEMPT, CLOSED = "leased", "exempt", "closed"
 KEPT_SECONDS = 600
 
 
-def read(site: Site, job: str) -> str | None:
+def read(context: Context, job: str) -> str | None:
     try:
-        return files.read_text(_path(site, job))
+        return files.read_text(_path(context, job))
     except FileNotFoundError:
         return None
 
 
-def write(site: Site, job: str, stage: str) -> None:
-    path = _path(site, job)
+def write(context: Context, job: str, stage: str) -> None:
+    path = _path(context, job)
     try:
-        with site.lock():
-            files.make_directory(_directory(site))
+        with context.lock():
+            files.make_directory(_directory(context))
             files.write_atomically(path, stage.encode())
     except OSError as error:
         raise NodeFaultError(f"cannot record job {job}: {cause_with_path(error)}") from None
 
 
-def forget_all_but(site: Site, jobs: Iterable[str]) -> None:
+def forget_all_but(context: Context, jobs: Iterable[str]) -> None:
     """The caller holds the lock."""
     kept = set(map(_name, jobs))
-    directory = _directory(site)
+    directory = _directory(context)
     for name in os.listdir(directory) if os.path.isdir(directory) else ():
         path = f"{directory}/{name}"
         if name not in kept and os.stat(path).st_mtime < time.time() - KEPT_SECONDS:
             os.unlink(path)
 
 
-def _directory(site: Site) -> str:
-    return f"{site.run_directory}/openpbs"
+def _directory(context: Context) -> str:
+    return f"{context.run_directory}/openpbs"
 
 
-def _path(site: Site, job: str) -> str:
-    node.check_job_id(job)
-    return f"{_directory(site)}/{_name(job)}"
+def _path(context: Context, job: str) -> str:
+    leases.check_job_id(job)
+    return f"{_directory(context)}/{_name(job)}"
 
 
 def _name(job: str) -> str:

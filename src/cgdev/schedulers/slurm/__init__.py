@@ -12,13 +12,14 @@ from __future__ import annotations
 
 import os
 
-from cgdev import journal, processes
 from cgdev.errors import BadInputError, CgdevError, cause_with_path, warn
-from cgdev.records import Record
+from cgdev.jobs import events
+from cgdev.system import processes
+from cgdev.system.records import Record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from cgdev.site import Site
+    from cgdev.context import Context
 
 STEP_KINDS = ("batch", "srun", "extern")
 
@@ -37,7 +38,7 @@ class Job(Record):
         return self.user_name or processes.user_of(self.uid) or str(self.uid)
 
 
-def hook(site: Site, words: list[str]) -> int:
+def hook(context: Context, words: list[str]) -> int:
     event, *rest = words or [""]
     if event == "task" and len(rest) == 1:
         from cgdev.schedulers.slurm import tasks
@@ -52,41 +53,41 @@ def hook(site: Site, words: list[str]) -> int:
     else:
         raise BadInputError(f"the Slurm hook takes prolog or epilog, not {' '.join(words)!r}")
     try:
-        _carry_out(site, event, job, rest)
+        _carry_out(context, event, job, rest)
     except Exception as error:
         reason = cause_with_path(error)
         gpus = os.environ.get("SLURM_JOB_GPUS") if event == "prolog" else None
-        journal.refused(job.id, job.user, f"gpu:{gpus}" if gpus else "", f"{event}: {reason}")
-        if not _is_audited(site, job):
+        events.refused(job.id, job.user, f"gpu:{gpus}" if gpus else "", f"{event}: {reason}")
+        if not _is_audited(context, job):
             raise
         warn(f"job {job.id} goes on, as this is audit mode: {reason}")
     return 0
 
 
-def _carry_out(site: Site, event: str, job: Job, words: list[str]) -> None:
+def _carry_out(context: Context, event: str, job: Job, words: list[str]) -> None:
     from cgdev.schedulers.slurm import leasing
 
     if event == "prolog":
-        leasing.begin(site, job, os.environ.get("SLURM_JOB_GPUS", ""), *words)
+        leasing.begin(context, job, os.environ.get("SLURM_JOB_GPUS", ""), *words)
     elif event == "epilog":
-        leasing.end(site, job)
+        leasing.end(context, job)
     else:
         from cgdev.schedulers.slurm import steps
 
         program, _, _, kind, pid, rdma = words
-        steps.begin(site, job, program, kind, int(_number(pid, "pid")), rdma == "1")
+        steps.begin(context, job, program, kind, int(_number(pid, "pid")), rdma == "1")
 
 
-def _is_audited(site: Site, job: Job) -> bool:
+def _is_audited(context: Context, job: Job) -> bool:
     """A job keeps the mode that it started in."""
     from cgdev.schedulers.slurm import leasing
 
     try:
-        lease = leasing.find(site.ledger(), job)
+        lease = leasing.find(context.ledger(), job)
     except CgdevError:
         lease = None
     try:
-        return lease.rules is None if lease else site.config.audit
+        return lease.rules is None if lease else context.config.audit
     except CgdevError:
         return False
 

@@ -16,8 +16,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable
 
-    from cgdev.devices import Device
-    from cgdev.inventory import Inventory
+    from cgdev.hardware.inventory import Inventory
+    from cgdev.model.devices import Device
 
     Files = tuple[str, ...]
 

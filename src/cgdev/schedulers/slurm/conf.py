@@ -6,9 +6,9 @@ import os
 import re
 
 from cgdev.errors import ConfigError, cause
-from cgdev.files import read_text
-from cgdev.records import Record
 from cgdev.schedulers.slurm import hostlist
+from cgdev.system.files import read_text
+from cgdev.system.records import Record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 
-from cgdev.devices import Device
 from cgdev.errors import BadInputError, printable, warn
-from cgdev.inventory import Inventory
+from cgdev.hardware.inventory import Inventory
+from cgdev.hardware.sysroot import Sysroot
+from cgdev.model.devices import Device
 from cgdev.schedulers.slurm.gres import GPU
-from cgdev.sysroot import Sysroot
 
 CPUS = "/sys/devices/system/cpu"
 NODES = "/sys/devices/system/node"

@@ -12,14 +12,14 @@ import re
 import stat
 
 from cgdev.errors import ConfigError, NodeFaultError
-from cgdev.records import Record
+from cgdev.system.records import Record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable
 
-    from cgdev.devices import Device
-    from cgdev.inventory import Inventory
+    from cgdev.hardware.inventory import Inventory
+    from cgdev.model.devices import Device
     from cgdev.schedulers.slurm.conf import Conf, Line
 
 GPU = "gpu"

@@ -4,24 +4,25 @@ from __future__ import annotations
 
 import time
 
-from cgdev import journal, node, reaping
 from cgdev.cgroups import mounts
-from cgdev.devices import Request
 from cgdev.errors import BadInputError, BusyError, ConfigError, warn
+from cgdev.jobs import events, grant, release
+from cgdev.model.devices import Request
+from cgdev.system import syslog
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import TypeVar
 
-    from cgdev.devices import Device
-    from cgdev.inventory import Inventory
-    from cgdev.ledger import Lease, Ledger
+    from cgdev.context import Context
+    from cgdev.hardware.inventory import Inventory
+    from cgdev.model.devices import Device
     from cgdev.schedulers.slurm import Job
     from cgdev.schedulers.slurm.conf import Conf
     from cgdev.schedulers.slurm.controller import Allocation, Controller
     from cgdev.schedulers.slurm.gres import NodeGres
-    from cgdev.site import Site
+    from cgdev.state.leases import Lease, Ledger
 
     T = TypeVar("T")
 
@@ -36,12 +37,14 @@ EXIT_SECONDS = 10.0
 class Setting:
     """What a grant goes by: Slurm's files, this node's devices and the way to the controller."""
 
-    def __init__(self, site: Site, job: Job, program: str | None, thorough: bool = False) -> None:
+    def __init__(
+        self, context: Context, job: Job, program: str | None, thorough: bool = False
+    ) -> None:
         from cgdev.schedulers.slurm import conf, controller, gres
 
         self.conf: Conf = conf.Conf(job.conf, job.node)
         self.controller: Controller = controller.Controller(program)
-        self.inventory: Inventory = site.scan(thorough=thorough)
+        self.inventory: Inventory = context.scan(thorough=thorough)
         self.gres: NodeGres = gres.NodeGres(self.conf, self.inventory, self.controller.release)
 
 
@@ -50,7 +53,7 @@ def find(ledger: Ledger, job: Job) -> Lease | None:
     return next((lease for lease in leases if lease and lease.scheduler == SCHEDULER), None)
 
 
-def begin(site: Site, job: Job, gpus: str, program: str | None = None) -> None:
+def begin(context: Context, job: Job, gpus: str, program: str | None = None) -> None:
     """The prolog. `gpus` is its SLURM_JOB_GPUS, and `program` is given only by the plugin."""
     from cgdev.schedulers.slurm import hostlist
     from cgdev.schedulers.slurm.controller import NoAnswerError
@@ -60,14 +63,14 @@ def begin(site: Site, job: Job, gpus: str, program: str | None = None) -> None:
         allocation = {GPU: hostlist.numbers(gpus)}
     except ValueError as error:
         raise BadInputError(f"SLURM_JOB_GPUS: {error}") from None
-    site.insist_on_control("lease devices")
-    setting = Setting(site, job, program)
+    context.insist_on_control("lease devices")
+    setting = Setting(context, job, program)
     if program:
-        insist_on_step_cgroups(setting.conf, mounts.for_jobs(site.cgroup_parent).version)
-    earlier = find(site.ledger(), job)
+        insist_on_step_cgroups(setting.conf, mounts.for_jobs(context.cgroup_parent).version)
+    earlier = find(context.ledger(), job)
     if earlier:
         # The job was requeued, and the epilog of its last run never came.
-        reaping.sweep(site, lambda lease: lease.job == earlier.job)
+        release.sweep(context, lambda lease: lease.job == earlier.job)
 
     others = setting.gres.others()
     # Of a job that asks for GPUs of several types, the variable tells only one type's.
@@ -78,42 +81,44 @@ def begin(site: Site, job: Job, gpus: str, program: str | None = None) -> None:
             told = setting.controller.allocation(job.id, job.node, seconds)
             allocation = {**told, GPU: allocation[GPU] + told.get(GPU, [])}
         except NoAnswerError as error:
-            if program and others and not find(site.ledger(), job):
+            if program and others and not find(context.ledger(), job):
                 _complain(f"job {job.id} has no lease yet, and runs only if it gets one: {error}")
                 return
             _complain(f"the lease of job {job.id} may lack some of its devices: {error}")
-    _grant(site, job, setting, allocation)
+    _grant(context, job, setting, allocation)
 
 
-def for_step(site: Site, job: Job, program: str, extern: bool) -> Lease:
+def for_step(context: Context, job: Job, program: str, extern: bool) -> Lease:
     """There is none yet if the job is older than the plugin, or its prolog got no answer."""
-    lease = find(site.ledger(), job)
+    lease = find(context.ledger(), job)
     if lease and extern and has_lost_its_cgroups(lease):
         # It is of an earlier run. Under PrologFlags=RunInJob a plugin has no prolog or epilog.
-        reaping.sweep(site, lambda now: now == lease)
-        lease = find(site.ledger(), job)
+        release.sweep(context, lambda now: now == lease)
+        lease = find(context.ledger(), job)
     if lease:
         return lease
-    setting = Setting(site, job, program)
+    setting = Setting(context, job, program)
     allocation = setting.controller.allocation(job.id, job.node, STEP_SECONDS)
-    return _grant(site, job, setting, allocation)
+    return _grant(context, job, setting, allocation)
 
 
-def end(site: Site, job: Job) -> None:
+def end(context: Context, job: Job) -> None:
     """The epilog. It also comes on a node where the job's prolog never ran."""
-    site.insist_on_control("release a job")
-    lease = find(site.ledger(), job)
+    context.insist_on_control("release a job")
+    lease = find(context.ledger(), job)
     if lease is None:
         return
     try:
         # By its token, so as to spare a later run of a job that was requeued.
-        _patiently(lambda: node.release(site, lease.job, lambda now: now.token == lease.token))
+        _patiently(
+            lambda: release.release(context, lease.job, lambda now: now.token == lease.token)
+        )
     except BusyError as error:
         _complain(str(error))  # The node can still run jobs that do not need these devices.
 
 
-def _grant(site: Site, job: Job, setting: Setting, allocation: Allocation) -> Lease:
-    from cgdev import placement
+def _grant(context: Context, job: Job, setting: Setting, allocation: Allocation) -> Lease:
+    from cgdev.plan import placement
     from cgdev.schedulers.slurm.gres import GPU
 
     devices: list[Device] = []
@@ -122,18 +127,18 @@ def _grant(site: Site, job: Job, setting: Setting, allocation: Allocation) -> Le
             setting.gres.slots(name)  # This refuses a GRES that is only counted.
         devices += setting.gres.devices(name, allocation.get(name, []))
     ids = tuple(dict.fromkeys(device.id for device in devices))
-    _reap_forgotten(site, job, setting, set(ids))
+    _reap_forgotten(context, job, setting, set(ids))
 
     # Where a host runs several slurmd, one job can have a lease from each.
     name = f"{job.id}@{job.node}" if setting.conf.shares_host else job.id
-    terms = node.Terms(job.user, job.uid, scheduler=SCHEDULER)
+    terms = grant.Terms(job.user, job.uid, scheduler=SCHEDULER)
     request = Request(devices=tuple(map(placement.exactly, ids)))
-    lease = _patiently(lambda: node.grant(site, name, request, terms, setting.inventory))
-    journal.granted(lease)
+    lease = _patiently(lambda: grant.grant(context, name, request, terms, setting.inventory))
+    events.granted(lease)
     return lease
 
 
-def _reap_forgotten(site: Site, job: Job, setting: Setting, given: set[str]) -> None:
+def _reap_forgotten(context: Context, job: Job, setting: Setting, given: set[str]) -> None:
     """Slurm runs no epilog for a job that it ended while it thought the node down.
 
     To be wrong here does no harm: a lease that has processes stays, and a step with none gets one.
@@ -141,7 +146,7 @@ def _reap_forgotten(site: Site, job: Job, setting: Setting, given: set[str]) -> 
     # With any of these a job has its extern step's cgroup from start to end.
     contained = any(setting.conf.has("prologflags", f) for f in ("contain", "runinjob", "x11"))
     exclusive = not setting.gres.slices_gpus()
-    ledger = site.ledger()
+    ledger = context.ledger()
     own = find(ledger, job)
 
     def is_over(lease: Lease) -> bool:
@@ -152,7 +157,7 @@ def _reap_forgotten(site: Site, job: Job, setting: Setting, given: set[str]) -> 
         return contained and has_lost_its_cgroups(lease)
 
     if any(map(is_over, ledger.leases.values())):
-        reaping.sweep(site, is_over)
+        release.sweep(context, is_over)
 
 
 def has_lost_its_cgroups(lease: Lease) -> bool:
@@ -191,5 +196,5 @@ def _patiently(action: Callable[[], T]) -> T:
 
 def _complain(message: str) -> None:
     """Slurm throws away what a Prolog script prints."""
-    journal.log(journal.WARNING, message)
+    syslog.log(syslog.WARNING, message)
     warn(message)

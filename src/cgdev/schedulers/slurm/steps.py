@@ -9,35 +9,36 @@ from __future__ import annotations
 
 import os
 
-from cgdev import node, processes
 from cgdev.cgroups import mounts
 from cgdev.errors import CgdevError, NodeFaultError, cause_with_path, warn
+from cgdev.jobs import confine
 from cgdev.schedulers.slurm import leasing, tasks
+from cgdev.system import processes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from cgdev.ledger import Lease
+    from cgdev.context import Context
     from cgdev.schedulers.slurm import Job
-    from cgdev.site import Site
+    from cgdev.state.leases import Lease
 
 
-def begin(site: Site, job: Job, program: str, kind: str, stepd: int, rdma: bool) -> None:
-    path = _cgroup_of(site, stepd)
+def begin(context: Context, job: Job, program: str, kind: str, stepd: int, rdma: bool) -> None:
+    path = _cgroup_of(context, stepd)
     try:
-        lease = leasing.for_step(site, job, program, kind == "extern")
-        lease = node.confine(site, lease.job, path)
+        lease = leasing.for_step(context, job, program, kind == "extern")
+        lease = confine.confine(context, lease.job, path)
     except CgdevError:
         if kind == "extern":
-            _shut(site, path)
+            _shut(context, path)
         raise
     # It is older than the plugin, or failed and Slurm went on.
     extern = f"{os.path.dirname(path)}/step_extern"
     if os.path.isdir(extern) and all(cgroup.path != extern for cgroup in lease.cgroups):
-        node.confine(site, lease.job, extern)
+        confine.confine(context, lease.job, extern)
     if kind == "extern" or lease.rules is None:
         return
 
-    records = _variables(site, job, program, lease, kind == "srun", rdma)
+    records = _variables(context, job, program, lease, kind == "srun", rdma)
     if rdma or lease.rdma:
         # The tasks inherit the limit, unless Slurm then sets that of the shell that submitted them.
         processes.unlimit_locked_memory(stepd)
@@ -45,10 +46,10 @@ def begin(site: Site, job: Job, program: str, kind: str, stepd: int, rdma: bool)
     tasks.reply(records)
 
 
-def _cgroup_of(site: Site, stepd: int) -> str:
+def _cgroup_of(context: Context, stepd: int) -> str:
     """slurmstepd is in its step's cgroup on v1, and in a child of that on v2."""
     try:
-        own = mounts.for_jobs(site.cgroup_parent).cgroup_of(stepd)
+        own = mounts.for_jobs(context.cgroup_parent).cgroup_of(stepd)
     except processes.GONE:
         raise NodeFaultError(f"slurmstepd, pid {stepd}, has exited") from None
     for path in (own, os.path.dirname(own)):
@@ -60,14 +61,15 @@ def _cgroup_of(site: Site, stepd: int) -> str:
     )
 
 
-def _shut(site: Site, path: str) -> None:
+def _shut(context: Context, path: str) -> None:
     """Slurm 22.05 lets a failed extern step adopt ssh sessions. Give those no accelerator."""
-    from cgdev import cgroups, policy
+    from cgdev import cgroups
+    from cgdev.plan import policy
 
     try:
-        if not site.config.audit:
-            inventory = site.scan(remember=False)
-            nothing = policy.whitelist(inventory, [], site.config)
+        if not context.config.audit:
+            inventory = context.scan(remember=False)
+            nothing = policy.whitelist(inventory, [], context.config)
             version = mounts.containing(path).version
             cgroups.narrow(path, version, nothing, inventory.exclusive_nodes())
     except (CgdevError, OSError) as error:
@@ -75,7 +77,7 @@ def _shut(site: Site, path: str) -> None:
 
 
 def _variables(
-    site: Site, job: Job, program: str, lease: Lease, narrowed: bool, rdma: bool
+    context: Context, job: Job, program: str, lease: Lease, narrowed: bool, rdma: bool
 ) -> list[str]:
     """The step's variables, or the question that each task must put if they may differ."""
     narrowed = narrowed and bool(lease.devices)
@@ -83,18 +85,18 @@ def _variables(
     if not (narrowed or rdma):
         return tasks.records(lease.env)
 
-    from cgdev import environment
+    from cgdev.plan import environment
     from cgdev.schedulers.slurm.gres import GPU
 
     # Only its UUID picks one partition out of several, and only the vendor's library knows that.
     partitions = sum(device.card is not None for device in lease.devices)
-    setting = leasing.Setting(site, job, program, thorough=narrowed and partitions > 1)
+    setting = leasing.Setting(context, job, program, thorough=narrowed and partitions > 1)
     inventory = setting.inventory
     leased = {device.id for device in lease.devices}
     adapters = {device.id for device in inventory.devices if rdma and not device.exclusive}
     held, shared = (environment.Sight.of(inventory, ids).devices for ids in (leased, adapters))
     if not (narrowed or setting.gres.lists_any(shared)):
-        variables = environment.for_job(inventory, held, site.config, rdma)
+        variables = environment.for_job(inventory, held, context.config, rdma)
         # With adapters of several kinds, UCX_TLS depends on those that the task itself chooses.
         if not variables.other_adapters:
             return tasks.records(variables)
@@ -108,4 +110,4 @@ def _variables(
         warn(f"GPU binding is followed only as far as the cgroups enforce it: {error}")
         indexes = {}
     assert inventory.root is not None
-    return tasks.question(held + shared, indexes, site.config, rdma, inventory.root.prefix)
+    return tasks.question(held + shared, indexes, context.config, rdma, inventory.root.prefix)

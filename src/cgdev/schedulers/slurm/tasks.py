@@ -9,14 +9,17 @@ from __future__ import annotations
 import os
 import sys
 
-from cgdev import codec, environment, providers
 from cgdev.config import Config, restore
-from cgdev.devices import Device, DeviceNode
 from cgdev.errors import BadInputError, cause
+from cgdev.hardware import providers
+from cgdev.model.devices import Device, DeviceNode
+from cgdev.model.variables import ADAPTERS
+from cgdev.plan import environment
+from cgdev.system import codec
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from cgdev.environment import Environment
+    from cgdev.model.variables import Environment
 
 # The verdicts and the two variables fit many times over.
 LONGEST_REPORT = 1 << 16
@@ -55,7 +58,7 @@ def answer(asked: str) -> None:
     held = _bound([device for device in sight.devices if device.exclusive], indexes, bound)
     variables = environment.for_job(sight, held, config, rdma)
     selection = environment.device_selection(sight, held, confined=False)
-    wanted = variables.changes({environment.ADAPTERS: adapters} if adapters else {})
+    wanted = variables.changes({ADAPTERS: adapters} if adapters else {})
     defaults = {name: value for name, value in variables.defaults.items() if name in wanted}
     reply(records(variables.replace(forced={**variables.forced, **selection}, defaults=defaults)))
 

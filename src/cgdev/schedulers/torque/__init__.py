@@ -13,24 +13,24 @@ from cgdev.errors import BadInputError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from cgdev.site import Site
+    from cgdev.context import Context
 
 MOM_PRIV = "/var/spool/torque/mom_priv"
 SOCKET = "torque.sock"
 STARTER = "cgdev-starter"
 
 
-def hook(site: Site, words: list[str]) -> int:
+def hook(context: Context, words: list[str]) -> int:
     if words[:1] == ["script"] and len(words) > 2 and words[2].isdecimal():
         from cgdev.schedulers.torque import scripts
 
-        return scripts.run(site, words[1], int(words[2]), words[3:])
+        return scripts.run(context, words[1], int(words[2]), words[3:])
     if words[:1] == ["serve"] and len(words) <= 2:
         from cgdev.schedulers.torque import service
 
-        return service.serve(site, words[1] if words[1:] else MOM_PRIV)
+        return service.serve(context, words[1] if words[1:] else MOM_PRIV)
     if words == ["exempt"]:
-        exempt = site.config.audit or site.scan(remember=False).is_bare()
+        exempt = context.config.audit or context.scan(remember=False).is_bare()
         return 0 if exempt else 1
     raise BadInputError(
         "hook torque takes `serve [MOM_PRIV]`; its other words come from the scripts that "

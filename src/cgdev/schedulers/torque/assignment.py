@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import os
 
-from cgdev.devices import Device, Request
 from cgdev.errors import BadInputError, NodeFaultError, cause_with_path
-from cgdev.files import read_text
+from cgdev.model.devices import Device, Request
+from cgdev.system.files import read_text
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
     from cgdev.config import Config
-    from cgdev.inventory import Inventory
-    from cgdev.ledger import Lease
+    from cgdev.hardware.inventory import Inventory
+    from cgdev.state.leases import Lease
 
 COUNTED = {"npu": "npus", "npus": "npus", "nic": "nics", "nics": "nics", "rdma": "nics"}
 
@@ -130,7 +130,7 @@ def gpu_ids(numbers: list[int], inventory: Inventory, config: Config) -> tuple[s
 
 def _numbered_gpus(inventory: Inventory) -> list[Device]:
     """Torque has one row of numbers, and each family counts from 0. So it counts one family."""
-    from cgdev.providers import BUILT_IN
+    from cgdev.hardware.providers import BUILT_IN
 
     def rank(gpu: Device) -> tuple[bool, bool, bool, int]:
         is_left_out = not (gpu.working or gpu.has_worked)

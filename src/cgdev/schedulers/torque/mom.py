@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 
-from cgdev import processes
 from cgdev.cgroups import mounts
 from cgdev.errors import NodeFaultError
-from cgdev.files import read_bytes, read_text
-from cgdev.records import Record
 from cgdev.schedulers.torque import STARTER
+from cgdev.system import processes
+from cgdev.system.files import read_bytes, read_text
+from cgdev.system.records import Record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

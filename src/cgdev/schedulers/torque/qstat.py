@@ -7,8 +7,8 @@ import shutil
 import subprocess
 
 from cgdev.errors import NodeFaultError, cause
-from cgdev.records import Record
 from cgdev.schedulers.torque import mom
+from cgdev.system.records import Record
 
 # pbs_mom waits for prologue.parallel, and does nothing else meanwhile.
 SECONDS = 20

@@ -9,9 +9,7 @@ from __future__ import annotations
 import os
 import time
 
-from cgdev import journal, node, processes, reaping
 from cgdev.cgroups import mounts
-from cgdev.devices import Request
 from cgdev.errors import (
     BadInputError,
     CgdevError,
@@ -21,14 +19,18 @@ from cgdev.errors import (
     cause_with_path,
     warn,
 )
-from cgdev.records import Record
+from cgdev.jobs import confine, events, grant, release
+from cgdev.model.devices import Request
 from cgdev.schedulers.torque import assignment, mom
+from cgdev.state import leases
+from cgdev.system import processes, syslog
+from cgdev.system.records import Record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from cgdev.inventory import Inventory
-    from cgdev.ledger import Lease
-    from cgdev.site import Site
+    from cgdev.context import Context
+    from cgdev.hardware.inventory import Inventory
+    from cgdev.state.leases import Lease
 
 SCHEDULER = "torque"
 PROLOGUE_ARGUMENTS, EPILOGUE_ARGUMENTS = 7, 10
@@ -50,7 +52,7 @@ class Call(Record):
     parent: int
 
 
-def run(site: Site, mom_priv: str, parent: int, arguments: list[str]) -> int:
+def run(context: Context, mom_priv: str, parent: int, arguments: list[str]) -> int:
     job, user = [*arguments, "", ""][:2]
     ending = len(arguments) >= EPILOGUE_ARGUMENTS
     asked: list[str] = []
@@ -58,33 +60,33 @@ def run(site: Site, mom_priv: str, parent: int, arguments: list[str]) -> int:
         number = os.environ.get("PBS_NODENUM", "")
         if len(arguments) < PROLOGUE_ARGUMENTS or not number.isdecimal():
             raise NodeFaultError("this is not how pbs_mom calls a prologue or an epilogue")
-        node.check_job_id(job)
+        leases.check_job_id(job)
         call = Call(mom_priv, job, user, int(number), parent)
         if ending:
-            _epilogue(site, call, session=arguments[4])
+            _epilogue(context, call, session=arguments[4])
         else:
-            _prologue(site, call, asked)
+            _prologue(context, call, asked)
     except Exception as error:
         reason = cause_with_path(error)
         if ending:
             # A sister's failed epilogue takes the node down. A lease holds only its own devices.
-            journal.log(journal.ERROR, f"cannot release job={job} user={user}: {reason}")
-        elif audits(site) and not isinstance(error, RootStarterError):
-            journal.log(journal.WARNING, f"mode=audit lets job={job} user={user} go on: {reason}")
+            syslog.log(syslog.ERROR, f"cannot release job={job} user={user}: {reason}")
+        elif audits(context) and not isinstance(error, RootStarterError):
+            syslog.log(syslog.WARNING, f"mode=audit lets job={job} user={user} go on: {reason}")
         else:
-            journal.refused(job, user, ",".join(asked), reason)
+            events.refused(job, user, ",".join(asked), reason)
             raise
     return 0
 
 
-def audits(site: Site) -> bool:
+def audits(context: Context) -> bool:
     try:
-        return site.config.audit
+        return context.config.audit
     except CgdevError:
         return False
 
 
-def _prologue(site: Site, call: Call, asked: list[str]) -> None:
+def _prologue(context: Context, call: Call, asked: list[str]) -> None:
     """`asked` collects the request as it becomes known, for the log line of a refusal."""
     settings = mom.settings(call.mom_priv)
     if settings.has_our_starter and settings.starter_is_root:
@@ -92,86 +94,86 @@ def _prologue(site: Site, call: Call, asked: list[str]) -> None:
             f"the job would run as root; remove $job_starter_run_privileged from "
             f"{call.mom_priv}/config, and restart pbs_mom"
         )
-    inventory = site.scan()
+    inventory = context.scan()
     if call.node_number:
-        numbers = assignment.on_sister(call.job, call.node_number, inventory, site.config)
+        numbers = assignment.on_sister(call.job, call.node_number, inventory, context.config)
     else:
         numbers = assignment.on_first_node(call.mom_priv, call.job)
     gres = os.environ.get("PBS_RESOURCE_GRES", "")
     asked += [f"gpu/{number}" for number in numbers] + [gres[:80]] * bool(gres)
     try:
-        request = assignment.wishes(gres, site.config).replace(
-            devices=assignment.gpu_ids(numbers, inventory, site.config)
+        request = assignment.wishes(gres, context.config).replace(
+            devices=assignment.gpu_ids(numbers, inventory, context.config)
         )
         if request == Request() and inventory.is_bare():
             return
-        lease = _start(site, call, request, inventory)
-        journal.granted(lease)
+        lease = _start(context, call, request, inventory)
+        events.granted(lease)
         if not settings.has_starter and all(cgroup.made for cgroup in lease.cgroups):
-            journal.log(
-                journal.WARNING,
+            syslog.log(
+                syslog.WARNING,
                 f"TM tasks of job={call.job} are not confined: "
                 f"{call.mom_priv}/config has no $job_starter",
             )
     except BadInputError as error:
-        from cgdev.schedulers.torque import refusals
+        from cgdev.schedulers.torque import rejections
 
         if not gres:
             # Torque chose all of this request, so the job must not end for it.
             raise NodeFaultError(str(error)) from None
-        refusal = refusals.Refusal(cause(error))
-        if site.config.audit or not (call.node_number or settings.has_our_starter):
+        refusal = rejections.Refusal(cause(error))
+        if context.config.audit or not (call.node_number or settings.has_our_starter):
             raise
-        if call.node_number and call.job not in refusals.load(site):
-            refusals.note(site, call.job, refusal)
+        if call.node_number and call.job not in rejections.load(context):
+            rejections.note(context, call.job, refusal)
             raise
-        lease = _start(site, call, Request(), inventory)
-        refusals.note(site, call.job, refusal.replace(token=lease.token))
-        journal.refused(call.job, call.user, ",".join(asked), refusal.reason)
+        lease = _start(context, call, Request(), inventory)
+        rejections.note(context, call.job, refusal.replace(token=lease.token))
+        events.refused(call.job, call.user, ",".join(asked), refusal.reason)
         warn(f"job {call.job} gets no device: {refusal.reason}")
 
 
-def _start(site: Site, call: Call, request: Request, inventory: Inventory) -> Lease:
-    terms = node.Terms(user=call.user, uid=processes.uid_of(call.user), scheduler=SCHEDULER)
+def _start(context: Context, call: Call, request: Request, inventory: Inventory) -> Lease:
+    terms = grant.Terms(user=call.user, uid=processes.uid_of(call.user), scheduler=SCHEDULER)
     if terms.uid is None:
         raise NodeFaultError(f"this node cannot look up the user {call.user!r}")
     if call.node_number:
-        theirs = mom.cgroup_on_sister(site.cgroup_parent, call.job)
+        theirs = mom.cgroup_on_sister(context.cgroup_parent, call.job)
     else:
         mom.insist_on_starter(call.mom_priv, call.parent)
-        here = mounts.for_jobs(site.cgroup_parent).cgroup_of(call.parent)
+        here = mounts.for_jobs(context.cgroup_parent).cgroup_of(call.parent)
         theirs = mom.cgroup_around(here, call.job)
         # A move out of Torque's cgroup would shed Torque's rules, and leave its tasks behind.
         terms = terms.replace(keeper=call.parent, pid=None if theirs else call.parent)
 
-    _clear_away(site, call)
-    if site.config.torque_gpu_numbering == "vendor_index":
-        leases = site.ledger().leases.values()
-        others = [x for x in leases if x.scheduler == SCHEDULER and not reaping.is_finished(x)]
+    _clear_away(context, call)
+    if context.config.torque_gpu_numbering == "vendor_index":
+        leases = context.ledger().leases.values()
+        others = [x for x in leases if x.scheduler == SCHEDULER and not release.is_finished(x)]
         assignment.insist_on_same_indexes(request.devices, inventory, others)
-    lease = node.grant(site, call.job, request, terms, inventory)
+    lease = grant.grant(context, call.job, request, terms, inventory)
     try:
-        return node.confine(site, call.job, theirs) if theirs else lease
+        return confine.confine(context, call.job, theirs) if theirs else lease
     except BaseException:
         # After a failed prologue a sister runs no epilogue.
         try:
-            node.release(site, call.job, lambda current: current.token == lease.token)
+            release.release(context, call.job, lambda current: current.token == lease.token)
         except CgdevError:
             pass  # The first failure is the one to report, and the next grant reaps the lease.
         raise
 
 
-def _clear_away(site: Site, call: Call) -> None:
+def _clear_away(context: Context, call: Call) -> None:
     """Release what no epilogue did: an earlier run of this job, and other jobs that are over."""
-    for lease in site.ledger().leases.values():
+    for lease in context.ledger().leases.values():
         if lease.scheduler != SCHEDULER:
             continue
         if lease.job == call.job and not lease.ending:
             if not (lease.keeper and lease.keeper == processes.find(call.parent)):
-                _release(site, lease)
+                _release(context, lease)
         elif is_forgotten(call.mom_priv, lease):
             try:
-                _release(site, lease)
+                _release(context, lease)
             except CgdevError as error:
                 warn(str(error))  # It matters to this job only if it needs those devices.
 
@@ -185,7 +187,7 @@ def is_forgotten(mom_priv: str, lease: Lease) -> bool:
     return may_be_over and not lease.ending and not mom.has_job(mom_priv, lease.job)
 
 
-def _epilogue(site: Site, call: Call, session: str) -> None:
+def _epilogue(context: Context, call: Call, session: str) -> None:
     def is_this_run(lease: Lease) -> bool:
         if lease.scheduler != SCHEDULER:
             return False
@@ -195,10 +197,10 @@ def _epilogue(site: Site, call: Call, session: str) -> None:
         return session == str(lease.keeper.pid) or processes.is_gone(lease.keeper)
 
     # Where there is no lease, as on a node with no accelerators, leave no lock file either.
-    lease = site.ledger().leases.get(call.job)
+    lease = context.ledger().leases.get(call.job)
     if lease and is_this_run(lease):
-        _release(site, lease)
+        _release(context, lease)
 
 
-def _release(site: Site, lease: Lease) -> None:
-    node.release(site, lease.job, lambda current: current.token == lease.token)
+def _release(context: Context, lease: Lease) -> None:
+    release.release(context, lease.job, lambda current: current.token == lease.token)

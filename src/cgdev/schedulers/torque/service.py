@@ -18,15 +18,15 @@ import struct
 import time
 from collections import Counter
 
-from cgdev import node
 from cgdev.cgroups import mounts
+from cgdev.context import Context
 from cgdev.errors import BusyError, NodeFaultError, cause
-from cgdev.files import make_directory
-from cgdev.records import Record
-from cgdev.schedulers.torque import SOCKET, admission
-from cgdev.site import Site
+from cgdev.schedulers.torque import SOCKET, tasks
+from cgdev.state import leases
+from cgdev.system.files import make_directory
+from cgdev.system.records import Record
 
-LONGEST_REQUEST = 4 * node.LONGEST_JOB_ID + 64
+LONGEST_REQUEST = 4 * leases.LONGEST_JOB_ID + 64
 MOST_CALLERS = 512
 MOST_WORKERS = 8
 SILENT_SECONDS = 10.0
@@ -38,24 +38,24 @@ SPARE_DESCRIPTORS = 32
 
 class Connection(Record):
     channel: socket.socket
-    caller: admission.Caller
+    caller: tasks.Caller
     deadline: float
     message: bytes = b""
     whole: bool = False
 
 
-def serve(site: Site, mom_priv: str) -> int:
-    site.insist_on_control("run the join service")
+def serve(context: Context, mom_priv: str) -> int:
+    context.insist_on_control("run the join service")
     gc.enable()  # Hooks start without it, but this one lives long.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     try:
         # Import once what the workers need.
-        importlib.import_module(f"cgdev.cgroups.v{mounts.for_jobs(site.cgroup_parent).version}")
-        site.scan(remember=False)
+        importlib.import_module(f"cgdev.cgroups.v{mounts.for_jobs(context.cgroup_parent).version}")
+        context.scan(remember=False)
     except Exception:
         pass  # They report it, to those whom it concerns.
-    with _listen(site.run_directory) as listener:
-        Service(site, os.path.abspath(mom_priv), listener).run()
+    with _listen(context.run_directory) as listener:
+        Service(context, os.path.abspath(mom_priv), listener).run()
     return 0
 
 
@@ -84,8 +84,8 @@ def _listen(directory: str) -> socket.socket:
 
 
 class Service:
-    def __init__(self, site: Site, mom_priv: str, listener: socket.socket) -> None:
-        self._site = site
+    def __init__(self, context: Context, mom_priv: str, listener: socket.socket) -> None:
+        self._context = context
         self._mom_priv = mom_priv
         self._listener = listener
         self._selector = selectors.PollSelector()
@@ -117,7 +117,7 @@ class Service:
             return
         channel.setblocking(False)
         credentials = channel.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        caller = admission.Caller(*struct.unpack("iII", credentials)[:2])
+        caller = tasks.Caller(*struct.unpack("iII", credentials)[:2])
         connection = Connection(channel, caller, time.monotonic() + SILENT_SECONDS)
         self._connections[channel] = connection
         self._selector.register(channel, selectors.EVENT_READ, lambda: self._read(connection))
@@ -178,14 +178,14 @@ class Service:
             signal.alarm(WORKER_SECONDS)
             for channel in {self._listener, *self._connections} - {connection.channel}:
                 channel.close()
-            # A new Site reads the config file again.
-            site = Site(
-                sysroot=self._site.sysroot,
-                config=self._site.config_file,
-                state_dir=self._site.state_dir,
-                cgroup_parent=self._site.cgroup_parent,
+            # A new Context reads the config file again.
+            context = Context(
+                sysroot=self._context.sysroot,
+                config=self._context.config_file,
+                state_dir=self._context.state_dir,
+                cgroup_parent=self._context.cgroup_parent,
             )
-            reply = admission.answer(site, self._mom_priv, connection.caller, connection.message)
+            reply = tasks.answer(context, self._mom_priv, connection.caller, connection.message)
             connection.channel.settimeout(1.0)
             connection.channel.sendall(reply)
         finally:

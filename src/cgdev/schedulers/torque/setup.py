@@ -7,10 +7,10 @@ import re
 import shlex
 from pathlib import Path
 
-from cgdev import state
 from cgdev.errors import BadInputError, NodeFaultError
 from cgdev.schedulers.installation import File, Installation, template
 from cgdev.schedulers.torque import MOM_PRIV, SOCKET, STARTER
+from cgdev.state import store
 
 # The prologue goes in last: jobs that are older than it may run with no lease.
 SCRIPTS = ("epilogue", "epilogue.parallel", "prologue.parallel", "prologue")
@@ -46,7 +46,7 @@ cgdev's script. Remove each, or rename it to site-NAME and link NAME to cgdev's:
 def plan(command: list[str], directory: str | None) -> Installation:
     directory = directory or MOM_PRIV
     options = dict(word.split("=", 1) for word in command if word.startswith("--"))
-    socket = f"{options.get('--state-dir', state.RUN_DIRECTORY)}/{SOCKET}"
+    socket = f"{options.get('--state-dir', store.RUN_DIRECTORY)}/{SOCKET}"
     for path in (directory, socket):
         if not path.isprintable():
             raise BadInputError(f"the path {path!r} has a control character")

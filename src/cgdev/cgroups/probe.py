@@ -1,0 +1,80 @@
+"""Asks the kernel what a process may open. access(2) meets every filter, and reaches no driver."""
+
+from __future__ import annotations
+
+import errno
+import os
+
+from cgdev._linux import ffi, lib
+from cgdev.cgroups import tree
+from cgdev.errors import NodeFaultError
+from cgdev.system import forked
+from cgdev.system.records import Record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable
+    from typing import TypeVar
+
+    T = TypeVar("T")
+
+# The job's cgroup may be frozen, and the probe with it.
+SECONDS = 3
+OPENS, REFUSED = "ok", "EPERM"
+
+
+class Account(Record):
+    """The real ids, which are the ones that access(2) and the guard go by."""
+
+    uid: int
+    gid: int
+    groups: list[int]
+
+
+def answer(path: str, mode: int) -> str:
+    """OPENS, REFUSED by a filter, or another errno's name, such as EACCES for the file's mode.
+
+    F_OK goes first: no file mode hides its answer, and cgdev's filter does not count it.
+    """
+    first = _access(path, os.F_OK)
+    return _access(path, mode) if mode and first == OPENS else first
+
+
+def _access(path: str, mode: int) -> str:
+    return OPENS if lib.access(os.fsencode(path), mode) == 0 else errno.errorcode[ffi.errno]
+
+
+def inside(cgroups: Iterable[str], account: Account | None, question: Callable[[], T]) -> T:
+    """Put the question from a child that has joined these cgroups and taken on these ids."""
+
+    def ask() -> T:
+        for cgroup in cgroups:
+            tree.enter(cgroup, os.getpid())
+        if account:
+            os.setgroups(account.groups)
+            # With root's effective ids, the user cannot trace this child.
+            os.setresgid(account.gid, 0, 0)
+            os.setresuid(account.uid, 0, 0)
+        return question()
+
+    result: T = forked.call("the probe", ask, SECONDS)
+    return result
+
+
+def open_in(questions: dict[str, list[str]]) -> dict[str, list[str]]:
+    """For each cgroup, those of its nodes that root may read or write there."""
+
+    def visit() -> dict[str, list[str]]:
+        found = {}
+        for cgroup, paths in questions.items():
+            try:
+                tree.enter(cgroup, os.getpid())
+            except NodeFaultError:
+                if os.path.exists(cgroup):
+                    raise
+                continue  # Its job has just ended.
+            modes = (os.R_OK, os.W_OK)
+            found[cgroup] = [p for p in paths if any(_access(p, m) == OPENS for m in modes)]
+        return found
+
+    return inside([], None, visit) if questions else {}

@@ -1,0 +1,194 @@
+"""`cgdev snapshot`: runs discovery, and keeps the files that it read. `snapshots` replays them."""
+
+from __future__ import annotations
+
+import gzip
+import io
+import json
+import os
+import re
+import tarfile
+from collections.abc import Callable
+from typing import Any
+
+from cgdev.config import Config
+from cgdev.context import Context
+from cgdev.errors import BadInputError, NodeFaultError, cause, warn
+from cgdev.hardware import replay, topology
+from cgdev.hardware.inventory import Inventory
+from cgdev.hardware.sysroot import MANIFEST, Sysroot
+from cgdev.model.devices import PCI_BUS, DeviceNode, dump_device
+from cgdev.plan import policy
+from cgdev.system.files import write_output
+
+# hwloc reads for itself, so its files are named here.
+SYSTEM = "/sys/devices/system"
+CPU_MASKS = ("core_siblings", "thread_siblings", "package_cpus", "core_cpus")
+CPU_FILES = (*CPU_MASKS, "physical_package_id", "core_id")
+PCI_FILES = (*topology.ID_FILES, "numa_node", "local_cpus")
+# The header has a bridge's bus numbers. A card's serial number is further on.
+PCI_HEADER_BYTES = 64
+PRIVATE = r"(serial|guid|host[ _-]?name)"
+PRIVATE_LINE = rf"(?im)^[^:=\n]*{PRIVATE}[^\n]*\n?"
+MOST_LINKS = 40
+
+
+class _Recorder(Sysroot):
+    def __init__(self, directory: str | None) -> None:
+        super().__init__(directory)
+        self.files: dict[str, bytes] = {}
+        self.links: dict[str, str] = {}
+        self.directories: set[str] = {"sys"}
+        self.numbers: dict[str, list[int]] = {}
+        self.answers: dict[str, list[Any]] = {}
+
+    def keep(self, path: str, content: bytes | None = None) -> None:
+        """Keep a path with each link on the way to it. A file that was not read is kept empty."""
+        pending, here, followed = path.split("/")[::-1], "", 0
+        while pending:
+            step = os.path.normpath(f"/{here}/{pending.pop()}").lstrip("/")
+            real = self.path(f"/{step}")
+            if step and os.path.islink(real) and followed < MOST_LINKS:
+                followed += 1
+                target = os.path.normpath(os.path.join(f"/{here}", os.readlink(real)))
+                self.links[step] = os.path.relpath(target, f"/{here}")
+                pending += target.split("/")[::-1]
+                here = ""
+            elif os.path.exists(real):
+                here = step
+            else:
+                return
+        if os.path.isdir(self.path(f"/{here}")):
+            self.directories.add(here)
+        elif content is not None or here not in self.files:
+            self.files[here] = content or b""
+
+    def exists(self, path: str) -> bool:
+        self.keep(path)
+        return super().exists(path)
+
+    def text(self, path: str) -> str | None:
+        text = super().text(path)
+        if text is not None:
+            self.keep(path, os.fsencode(re.sub(PRIVATE_LINE, "", text) + "\n"))
+        return text
+
+    def names(self, directory: str) -> list[str]:
+        names = super().names(directory)
+        # /dev is listed whole, but only the entries that are then asked about are kept.
+        for name in ["", *names] if directory != "/dev" else []:
+            self.keep(f"{directory}/{name}")
+        return names
+
+    def glob(self, pattern: str) -> list[str]:
+        paths = super().glob(pattern)
+        for path in paths:
+            self.keep(path)
+        return paths
+
+    def link(self, path: str) -> str | None:
+        self.keep(path)
+        return super().link(path)
+
+    def node(self, path: str) -> DeviceNode | None:
+        node = super().node(path)
+        if node:
+            self.keep(path)
+            self.numbers[path] = [node.major, node.minor]
+        return node
+
+    def ask(self, library: str, question: Callable[[], Any], seconds: float | None) -> Any:
+        try:
+            self.answers[library] = [True, _public(super().ask(library, question, seconds))]
+        except NodeFaultError as error:
+            self.answers[library] = [False, str(error)]
+            raise
+        return self.answers[library][1]
+
+
+def _public(answer: Any) -> Any:
+    """A vendor's adapter may say more than it was asked."""
+    if isinstance(answer, dict):
+        return {k: _public(v) for k, v in answer.items() if not re.search(PRIVATE, k, re.I)}
+    return [*map(_public, answer)] if isinstance(answer, list) else answer
+
+
+def take(context: Context, path: str) -> None:
+    context.insist_on_this_machine("take a snapshot")
+    _insist_on_nothing_to_lose(path)
+    root, recorded = _Recorder(context.sysroot), context.recorded()
+    functions = topology.read(Sysroot(context.sysroot))
+    inventory = Inventory(root, functions, context.config, recorded, thorough=True)
+    policy.whitelist(inventory, [], Config())  # So that a grant can be planned on it too.
+    _keep_for_hwloc(root)
+    manifest = {
+        "format": replay.FORMAT,
+        "config": _for_discovery(context.config),
+        "cards": [dump_device(card) for card in recorded],
+        "nodes": root.numbers,
+        "answers": root.answers,
+        "devices": [device.as_json() for device in inventory.devices],
+    }
+    root.files[MANIFEST] = json.dumps(manifest, indent=1).encode()
+    write_output(path, _archive(root))
+
+    again = replay.Snapshot(path)
+    if [d.as_json() for d in again.scan(again.config, thorough=True).devices] != again.devices:
+        warn(f"{path} does not replay to this node's list; was a driver's file unreadable?")
+
+
+def _insist_on_nothing_to_lose(path: str) -> None:
+    if os.path.isfile(path) and os.path.getsize(path):
+        try:
+            replay.Snapshot(path)
+        except BadInputError:
+            raise BadInputError(f"{path} exists, and is no snapshot; name another file") from None
+
+
+def _keep_for_hwloc(root: _Recorder) -> None:
+    plain = Sysroot(root.prefix or None)
+    paths = [f"{SYSTEM}/cpu/online", f"{SYSTEM}/node/online"]
+    for cpu in plain.numbered(f"{SYSTEM}/cpu", "cpu"):
+        paths += [f"{SYSTEM}/cpu/cpu{cpu}/topology/{name}" for name in CPU_FILES]
+    for node in plain.numbered(f"{SYSTEM}/node", "node"):
+        paths.append(f"{SYSTEM}/node/node{node}/cpumap")
+    try:
+        for address in root.names(PCI_BUS):
+            directory = f"{PCI_BUS}/{address}"
+            paths += [f"{directory}/{name}" for name in PCI_FILES]
+            if plain.exists(f"{directory}/config"):
+                with open(plain.path(f"{directory}/config"), "rb", buffering=0) as file:
+                    root.keep(f"{directory}/config", file.read(PCI_HEADER_BYTES))
+        for path in paths:
+            root.text(path)
+    except OSError as error:
+        raise NodeFaultError(f"cannot read {error.filename}: {cause(error)}") from None
+
+
+def _for_discovery(config: Config) -> dict[str, Any]:
+    """The settings that change the list. The others may name people."""
+    families = {}
+    for family in config.family:
+        table = {k: v for k, v in vars(family).items() if v is not None and k != "name"}
+        families[family.name] = {**table, "pci": [f"{v:04x}:{d:04x}" for v, d in family.pci]}
+    adapters = {
+        adapter.name: {k: v for k, v in vars(adapter).items() if v is not None and k != "name"}
+        for adapter in config.adapter
+    }
+    return {"family": families, "adapter": adapters, "rdma": {"exclusive": config.rdma_exclusive}}
+
+
+def _archive(root: _Recorder) -> bytes:
+    """With no owner, time or file name in it, a like machine gives the same bytes."""
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w") as archive:
+        for name in sorted({*root.directories, *root.files, *root.links} - {""}):
+            member, content = tarfile.TarInfo(name), root.files.get(name, b"")
+            if name in root.links:
+                member.type, member.linkname = tarfile.SYMTYPE, root.links[name]
+            elif name in root.directories:
+                member.type, member.mode = tarfile.DIRTYPE, 0o755
+            else:
+                member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return gzip.compress(packed.getvalue(), mtime=0)

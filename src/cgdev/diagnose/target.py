@@ -1,0 +1,112 @@
+"""Whom `cgdev explain` speaks about: a process, the job that it is in, or both."""
+
+from __future__ import annotations
+
+import os
+import pwd
+
+from cgdev.cgroups import mounts, probe
+from cgdev.cgroups.probe import Account
+from cgdev.errors import BadInputError, NeedsRootError, NodeFaultError
+from cgdev.jobs import membership, release
+from cgdev.state import leases
+from cgdev.state.leases import Lease, Ledger
+from cgdev.system import processes
+from cgdev.system.records import Record
+
+
+class Subject(Record):
+    # None for a job that has no process.
+    pid: int | None
+    account: Account
+    lease: Lease | None
+    # False for a process that belongs to the lease, but is in none of its cgroups.
+    is_inside: bool
+    # Its cgroup in each hierarchy that can refuse a device.
+    cgroups: list[tuple[mounts.Hierarchy, str]]
+    variables: dict[str, str] | None
+
+    @property
+    def is_confined(self) -> bool:
+        return self.is_inside and self.lease is not None and self.lease.rules is not None
+
+    def answers(self, modes: dict[str, int]) -> dict[str, str]:
+        """What the kernel says to this process about each path, for that access(2) mode."""
+
+        def question() -> dict[str, str]:
+            return {path: probe.answer(path, mode) for path, mode in modes.items()}
+
+        if self.pid == os.getpid():
+            return question()
+        others = [path for each, path in self.cgroups if path != each.cgroup_of(os.getpid())]
+        return probe.inside(others, self.account, question)
+
+
+def of_process(ledger: Ledger, pid: int) -> Subject:
+    if pid != os.getpid() and os.geteuid() != 0:
+        raise NeedsRootError("only root can explain another process; run cgdev explain in the job")
+    process = processes.find(pid) if type(pid) is int and pid > 0 else None
+    thread = process and processes.live_thread(pid)
+    gone = BadInputError(f"no running process has pid {pid!r}")
+    if not thread:
+        raise gone
+    account, around = membership.account(thread), membership.Whereabouts(ledger).jobs(thread)
+    variables = dict(os.environ) if pid == os.getpid() else _environment(thread)
+    cgroups = _cgroups(thread)
+    # Had it exited meanwhile, the probe would answer for some other cgroup.
+    if account is None or not processes.is_live(thread):
+        raise gone
+    if around is None:
+        raise NodeFaultError(f"the cgroup of pid {pid}, or of a job, is not mounted here")
+    named = membership.by_name(ledger)
+    keys = [(account.uid, (variables or {}).get(v, "")) for v in membership.JOB_VARIABLES]
+    belongs = [lease for lease in ledger.leases.values() if process in lease.joined]
+    belongs += [named[key] for key in keys if key in named]
+    lease = next(iter(around or belongs), None)
+    return Subject(pid, account, lease, bool(around), cgroups, variables)
+
+
+def of_job(ledger: Ledger, job: str) -> Subject:
+    """The job's youngest process stands for it, or else its cgroup and its user do."""
+    lease = leases.live_lease(ledger, job)
+    pids = release.members(lease.cgroups)
+    if os.getpid() in pids:
+        return of_process(ledger, os.getpid())
+    if os.geteuid() != 0:
+        raise NeedsRootError(f"only root can explain job {job} from outside; run this in the job")
+    alive = [process for process in map(processes.find, pids) if process]
+    alive.sort(key=lambda process: (bool(processes.owner(process.pid)), process.start))
+    for process in reversed(alive):
+        try:
+            return of_process(ledger, process.pid).replace(lease=lease)
+        except BadInputError:
+            continue  # The youngest is also the likeliest to exit.
+    made = [cgroup.path for cgroup in lease.cgroups if cgroup.made and cgroup.exists()][:1]
+    cgroups = [(mounts.containing(path), path) for path in made]
+    return Subject(None, _account_of(lease.uid or 0), lease, bool(made), cgroups, None)
+
+
+def _cgroups(pid: int) -> list[tuple[mounts.Hierarchy, str]]:
+    """A hybrid host applies the filters of both hierarchies."""
+    found = {}
+    for hierarchy in sorted(mounts.mounted(), key=lambda each: -len(each.root)):
+        try:
+            found[hierarchy.version] = hierarchy, hierarchy.cgroup_of(pid)
+        except (*processes.GONE, NodeFaultError):
+            continue
+    return [found[version] for version in sorted(found)]
+
+
+def _environment(pid: int) -> dict[str, str] | None:
+    try:
+        return membership.environments([pid]).get(pid)
+    except NodeFaultError:
+        return None
+
+
+def _account_of(uid: int) -> Account:
+    try:
+        entry = pwd.getpwuid(uid)
+    except KeyError:
+        return Account(uid, uid, [])
+    return Account(uid, entry.pw_gid, os.getgrouplist(entry.pw_name, entry.pw_gid))

@@ -1,0 +1,1 @@
+"""What the node has: its PCI topology, each family's devices, and their names."""

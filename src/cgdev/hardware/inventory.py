@@ -1,0 +1,190 @@
+"""What a node has: the topology, each provider's answers and the recorded names, put together."""
+
+from __future__ import annotations
+
+from cgdev.errors import NodeFaultError, cause_with_path, warn
+from cgdev.hardware import naming, providers
+from cgdev.hardware.providers import non_accelerators
+from cgdev.hardware.providers.base import Provider, Survey
+from cgdev.model.devices import Device, DeviceNode, PciFunction
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from cgdev.config import Config
+    from cgdev.hardware.sysroot import Sysroot
+
+    # Whether to ask the vendors' libraries, or those of which families.
+    Thorough = bool | set[str]
+
+
+class Inventory:
+    """One scan. With no `root` the functions come from an XML file and have no nodes."""
+
+    def __init__(
+        self,
+        root: Sysroot | None,
+        functions: list[PciFunction],
+        config: Config,
+        recorded: list[Device],
+        *,
+        thorough: Thorough = False,
+    ) -> None:
+        self.root = root
+        self.providers = {p.family: p for p in providers.for_config(config)}
+        self.claimed: dict[str, list[PciFunction]] = {family: [] for family in self.providers}
+        self.unclaimed: list[PciFunction] = []
+        self.control_nodes: dict[str, list[DeviceNode]] = {}
+        # Majors on which a job may open only what it was given.
+        self.withheld: set[int] = set()
+        # Of those, the ones with nodes that could not be traced to their devices.
+        self.untraced: set[int] = set()
+        # The families of which a thorough scan would find more.
+        self.skipped: set[str] = set()
+        self._found: list[Device] = []
+        self._config = config
+        try:
+            self._sort_out(functions)
+            for family, provider in self.providers.items():
+                cards = [card for card in recorded if card.family == family]
+                asked = thorough if isinstance(thorough, bool) else family in thorough
+                self._survey(provider, cards, asked)
+        except OSError as error:
+            raise NodeFaultError(
+                f"cannot tell the devices apart: {cause_with_path(error)}"
+            ) from None
+        self.name(recorded)
+
+    def _sort_out(self, functions: list[PciFunction]) -> None:
+        for function in functions:
+            for family, provider in self.providers.items():
+                if provider.claims(function, self.root):
+                    self.claimed[family].append(function)
+                    break
+            else:
+                self.unclaimed.append(function)
+
+    def _survey(self, provider: Provider, recorded: list[Device], thorough: bool) -> None:
+        functions = self.claimed[provider.family]
+        if self.root is None:
+            self._found += map(provider.describe, functions)
+            return
+        majors = provider.withheld_majors(self.root, present=bool(functions or recorded))
+        try:
+            survey = Survey(self.root, functions, recorded, thorough)
+            devices = provider.discover(survey)
+            self.skipped.update([provider.family] * survey.skipped)
+            self.control_nodes[provider.family] = (
+                provider.control_nodes(self.root) if devices else []
+            )
+        # Whatever a driver's files do to one provider, the other families go on working.
+        except Exception as error:
+            reason = f"cannot read the {provider.family} devices: {cause_with_path(error)}"
+            warn(reason)
+            devices = _as_unusable(provider, functions, recorded, reason)
+        majors.update(node.major for device in devices if device.exclusive for node in device.nodes)
+        self.withheld |= majors
+        if any(device.exclusive and not (device.working or device.nodes) for device in devices):
+            self.untraced |= majors
+        self._found += devices
+
+    def name(self, recorded: list[Device]) -> None:
+        """Set `devices`, in the order of their names, and `record`, which is what to keep."""
+        prefixes = {family: provider.prefix for family, provider in self.providers.items()}
+        named, self.record = naming.assign(self._found, recorded, prefixes)
+        self._named = [self._lost(d) if d.state == "missing" else d for d in named]
+        self.devices = sorted(self._named, key=naming.order)
+
+    def _lost(self, card: Device) -> Device:
+        """A card that no provider found. Some are known only by what their driver offers."""
+        if card.kind == "rdma":
+            card = card.replace(exclusive=self._config.rdma_exclusive)
+        describe = self.providers[card.family].describe
+        for function in self.unclaimed:
+            if self.root and function.address == card.id and describe(function).model == card.model:
+                if card.kind == "rdma" and self.root.driver(function.directory):
+                    # A bond does that on purpose, to all of its ports but one.
+                    return card.unusable("it has no RDMA device now").replace(has_worked=False)
+                return card.unusable("it is on the bus, but no driver offers it")
+        return card
+
+    def working(self, family: str) -> list[Device]:
+        """A family's working devices in the vendor's order, which a name need not follow."""
+        return [device for device in self._named if device.family == family and device.working]
+
+    def is_bare(self) -> bool:
+        """Does a job that asks for nothing get nothing here, and lose nothing?"""
+        exclusive = any(device.exclusive for device in self.devices)
+        return not (exclusive or self._config.policy == "strict" or self._config.rdma_enable)
+
+    def complaints(self, family: str, held: list[Device]) -> list[str]:
+        mine = [device for device in held if device.family == family]
+        return self.providers[family].complaints(self.root, mine) if self.root else []
+
+    def needed_controls(self, family: str) -> dict[str, DeviceNode | None]:
+        """The shared nodes that a family cannot do without. None is for one with no driver."""
+        nodes = {node.path: node for node in self.control_nodes.get(family, [])}
+        return {path: nodes.get(path) for path in self.providers[family].needed_paths}
+
+    def exclusive_nodes(self) -> set[tuple[int, int]]:
+        """The numbers of every node that only a lease may open."""
+        return {(n.major, n.minor) for d in self.devices if d.exclusive for n in d.nodes}
+
+    def reserved_nodes(self) -> set[tuple[int, int]]:
+        """As `exclusive_nodes`, with those that reach an accelerator but have no owner."""
+        nodes: list[DeviceNode] = []
+        for family, functions in self.claimed.items():
+            if self.root and family in self.control_nodes:  # Or else its provider failed.
+                nodes += self.providers[family].reserved_nodes(self.root, functions)
+        return self.exclusive_nodes() | {(node.major, node.minor) for node in nodes}
+
+    def bystanders(self) -> list[DeviceNode]:
+        """Nodes on the withheld majors that are no accelerator's."""
+        if self.root is None:
+            return []
+        shared = [f for family, fs in self.claimed.items() if self._shares(family) for f in fs]
+        try:
+            nodes = non_accelerators.find(self.root, self.unclaimed + shared, self.withheld)
+        except (OSError, ValueError) as error:
+            warn(f"some ordinary devices will be refused: {cause_with_path(error)}")
+            return []
+        owned = self.exclusive_nodes()
+        return [node for node in nodes if (node.major, node.minor) not in owned]
+
+    def _shares(self, family: str) -> bool:
+        return not any(device.exclusive for device in self._found if device.family == family)
+
+    def others(self) -> list[Device]:
+        """Every PCI function that belongs to no family."""
+        from cgdev.hardware import pci_ids
+
+        labels = pci_ids.look_up({(f.vendor, f.device) for f in self.unclaimed})
+        listed = {device.pci for device in self.devices if device.state != "missing"}
+        devices = []
+        for function in (f for f in self.unclaimed if f.address not in listed):
+            vendor, model = labels[function.vendor, function.device]
+            device = Device(
+                id=function.address,
+                name=function.address,
+                family="",
+                kind="other",
+                vendor=vendor or f"{function.vendor:04x}",
+                model=model or function.label or f"{function.vendor:04x}:{function.device:04x}",
+                pci=function.address,
+                numa=function.numa,
+                details={"class": f"{function.class_id:04x}"},
+                exclusive=False,
+            )
+            devices.append(device)
+        return devices
+
+
+def _as_unusable(
+    provider: Provider, functions: list[PciFunction], recorded: list[Device], reason: str
+) -> list[Device]:
+    """Rows for a family whose provider failed. The record knows its second chips and its nodes."""
+    on_bus = {None, *(function.address for function in functions)}
+    described = [provider.describe(function) for function in functions]
+    exclusive = all(device.exclusive for device in described)
+    known = [card.replace(exclusive=exclusive) for card in recorded if card.pci in on_bus]
+    new = [device for device in described if device.pci not in {card.pci for card in known}]
+    return [device.unusable(reason) for device in known + new]

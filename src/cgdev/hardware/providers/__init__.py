@@ -1,0 +1,31 @@
+"""The families of devices. Outside this package no code knows one vendor from another."""
+
+from __future__ import annotations
+
+from cgdev.hardware.providers.accel import Accel
+from cgdev.hardware.providers.amd import Amd
+from cgdev.hardware.providers.ascend import Ascend
+from cgdev.hardware.providers.base import Provider
+from cgdev.hardware.providers.custom import Described
+from cgdev.hardware.providers.gaudi import Gaudi
+from cgdev.hardware.providers.intel import Intel
+from cgdev.hardware.providers.neuron import Neuron
+from cgdev.hardware.providers.nvidia import Nvidia
+from cgdev.hardware.providers.rdma import Rdma
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from cgdev.config import Config
+
+# A PCI function goes to the first provider that claims it, and the site's come first.
+BUILT_IN = (Nvidia, Amd, Intel, Ascend, Gaudi, Neuron, Accel, Rdma)
+
+
+def for_config(config: Config) -> list[Provider]:
+    own: list[Provider] = [Described(config, description) for description in config.family]
+    if config.adapter:
+        from cgdev.hardware.providers import external
+
+        own += [external.provider(config, settings) for settings in config.adapter]
+    # An adapter for a built-in family takes its place.
+    return [*own, *(kind(config) for kind in BUILT_IN if not any(isinstance(p, kind) for p in own))]

@@ -1,0 +1,59 @@
+"""The rest of the kernel's accel class: Intel NPU, AMD XDNA, Qualcomm and those to come."""
+
+from __future__ import annotations
+
+from cgdev.hardware.providers.base import ACCEL_MAJOR, Provider
+from cgdev.model.devices import Device, DeviceNode, PciFunction
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from cgdev.hardware.sysroot import Sysroot
+
+VENDORS = {0x8086: "intel", 0x1022: "amd", 0x17CB: "qualcomm"}
+KNOWN = {
+    **{(0x8086, device): "Intel NPU" for device in (0x7D1D, 0xAD1D, 0x643E, 0xB03E)},
+    **{(0x1022, device): "AMD XDNA" for device in (0x1502, 0x17F0)},
+    (0x17CB, 0xA080): "Qualcomm Cloud AI 80",
+    (0x17CB, 0xA100): "Qualcomm Cloud AI 100",
+}
+# Multimedia, co-processor, signal processing, accelerator and unassigned.
+LIKELY_CLASSES = (0x04, 0x0B, 0x11, 0x12, 0xFF)
+
+
+class Accel(Provider):
+    family = vendor = "accel"
+    kind = "npu"
+    drivers = ("accel",)
+    fixed_majors = (ACCEL_MAJOR,)
+    pci_drivers = ("intel_vpu", "amdxdna", "qaic")
+
+    def claims(self, function: PciFunction, root: Sysroot | None) -> bool:
+        return (function.vendor, function.device) in KNOWN or (
+            root is not None
+            and function.class_id >> 8 in LIKELY_CLASSES
+            and root.exists(f"{function.directory}/accel")
+        )
+
+    def describe(self, function: PciFunction) -> Device:
+        device = super().describe(function)
+        return device.replace(
+            vendor=VENDORS.get(function.vendor, f"{function.vendor:04x}"),
+            model=KNOWN.get((function.vendor, function.device), device.model),
+            integrated=function.vendor in (0x8086, 0x1022),
+        )
+
+    def nodes(self, root: Sysroot, function: PciFunction) -> list[DeviceNode]:
+        nodes = root.class_nodes(f"{function.directory}/accel", None, "accel")
+        # The class's nodes are in /dev/accel/. Old TPUs use its name, and have /dev/accel0.
+        return [
+            node.replace(path=f"/dev/accel/{node.path.rpartition('/')[2]}")
+            if node.major == ACCEL_MAJOR
+            else node
+            for node in nodes
+        ]
+
+    def variables(self, held: Sequence[Device], visible: Sequence[Device]) -> dict[str, str | None]:
+        # How Qualcomm's ids count inside a cgroup is not documented, so none are made up.
+        return {"QAIC_VISIBLE_DEVICES": None}

@@ -1,0 +1,218 @@
+"""AMD GPUs and MI300 partitions. The render node is the gate: /dev/kfd asks the cgroup about it."""
+
+from __future__ import annotations
+
+from cgdev.hardware.providers.base import (
+    DRM_MAJOR,
+    Provider,
+    Survey,
+    drm_nodes,
+    numbered,
+    positions,
+    read_each,
+)
+from cgdev.model.devices import PCI_BUS, Device, DeviceNode, Health, PciFunction, format_pci
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping, Sequence
+
+    from cgdev.hardware.sysroot import Sysroot
+
+KFD_NODES = "/sys/class/kfd/kfd/topology/nodes"
+PLATFORM = "/sys/devices/platform"
+CONSOLE_CHIPS = (0x515E, 0x4752)  # ATI's ES1000 and Rage XL.
+ROCR, HIP = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
+# HIP filters what ROCr lets through, and reads CUDA's variable when its own is unset. So its own
+# is the one that is right beside NVIDIA GPUs too. Ray also refuses to start with ROCr's.
+USUAL_VARIABLES = (HIP,)
+RESET_SECONDS = 120
+SELECTORS = (ROCR, HIP, "GPU_DEVICE_ORDINAL")
+
+
+class Amd(Provider):
+    family = vendor = "amd"
+    kind = "gpu"
+    drivers = ("kfd",)
+    fixed_majors = (DRM_MAJOR,)
+    pci_drivers = ("amdgpu",)
+    needed_paths = ("/dev/kfd",)
+    can_reset = True
+    gres_flags = "amd_gpu_env"
+    gres_autodetect = {"rsmi": "vendor"}
+    models = {
+        0x66A1: "AMD Instinct MI50",
+        0x738C: "AMD Instinct MI100",
+        0x7408: "AMD Instinct MI250X",
+        0x740C: "AMD Instinct MI250",
+        0x740F: "AMD Instinct MI210",
+        0x74A0: "AMD Instinct MI300A",
+        0x74A1: "AMD Instinct MI300X",
+        0x74B5: "AMD Instinct MI300X VF",
+        0x74A2: "AMD Instinct MI308X",
+        0x74A5: "AMD Instinct MI325X",
+        0x75A0: "AMD Instinct MI350X",
+        0x75A3: "AMD Instinct MI355X",
+    }
+
+    def claims(self, function: PciFunction, root: Sysroot | None) -> bool:
+        return (
+            function.vendor == 0x1002
+            and function.class_id in (0x0300, 0x0380, 0x1200)
+            and function.device not in CONSOLE_CHIPS
+        )
+
+    def describe(self, function: PciFunction) -> Device:
+        # The GPUs inside Ryzen processors have the low ids. MI300A's is among the cards'.
+        return super().describe(function).replace(integrated=function.device < 0x2000)
+
+    def nodes(self, root: Sysroot, function: PciFunction) -> list[DeviceNode]:
+        return drm_nodes(root, function.directory)
+
+    def discover(self, survey: Survey) -> list[Device]:
+        if not survey.functions:
+            return []
+        root = survey.root
+        cards = {f.address: self.card(root, f) for f in survey.functions}
+        agents, some_hidden = _kfd_agents(root)
+        by_render_minor = {c.nodes[0].minor: c.id for c in cards.values() if c.nodes}
+        # A partition's number is ORed into the function bits of its card's address.
+        homes = [
+            by_render_minor.get(agent["drm_render_minor"]) or _card_address(agent)
+            for agent in agents
+        ]
+        split = {a for a in cards if homes.count(a) > 1 or _mode(root, a) not in (None, "SPX")}
+        platform = _platform_nodes(root) if split else {}
+
+        # ROCr counts in KFD's order, which need not be PCI's.
+        devices = []
+        for agent, home in zip(agents, homes):
+            if home not in cards:
+                continue
+            card, minor = cards[home], agent["drm_render_minor"]
+            own = card.nodes if minor in by_render_minor else platform.get(minor)
+            device = card.replace(
+                state="free",
+                reason=None,
+                nodes=own or (DeviceNode(f"/dev/dri/renderD{minor}", DRM_MAJOR, minor),),
+                hive=f"{agent['hive_id']:x}" if agent.get("hive_id") else None,
+            )
+            if home in split:
+                # Partitions share their card's unique id, so it names none of them.
+                part = agent["location_id"] & 7
+                model = f"{card.model} {_mode(root, home) or 'partition'}"
+                device = device.replace(
+                    id=f"{home}/p{part}", card=home, partition=(part,), model=model
+                )
+            elif agent.get("unique_id"):
+                device = device.replace(uuid=f"GPU-{agent['unique_id']:016x}")
+            devices.append(device)
+        rest = [card for card in cards.values() if card.id not in homes]
+        if not some_hidden:
+            unlisted = "KFD does not list it, so it cannot compute"
+            lost = [card.unusable(unlisted) if agents and card.working else card for card in rest]
+            return numbered(devices) + lost
+        # Inside a job KFD tells only of the job's own GPUs. The record knows the others.
+        known = {card.id: card for card in survey.recorded}
+        return [
+            d.replace(uuid=known[d.id].uuid, vendor_index=known[d.id].vendor_index)
+            if d.id in known
+            else d
+            for d in devices + rest
+        ]
+
+    def control_nodes(self, root: Sysroot) -> list[DeviceNode]:
+        node = root.class_node("/sys/class/kfd/kfd", "/dev") or root.node("/dev/kfd")
+        return [node] if node else []
+
+    def reserved_nodes(self, root: Sysroot, functions: list[PciFunction]) -> list[DeviceNode]:
+        return [node for nodes in _platform_nodes(root).values() for node in nodes]
+
+    def variables(self, held: Sequence[Device], visible: Sequence[Device]) -> dict[str, str | None]:
+        variables: dict[str, str | None] = dict.fromkeys(SELECTORS)
+        if not held:
+            # ROCr's is the only one for which empty means none.
+            return {**variables, ROCR: "" if visible else None}
+        names = self.config.amd_variables
+        names = USUAL_VARIABLES if names is None else names
+        past_rocr = held if ROCR in names else visible
+        variables["CUDA_VISIBLE_DEVICES"] = None
+        for name in names:
+            variables[name] = positions(held, visible if name == ROCR else past_rocr)
+        return variables
+
+    def beside(self, variables: Mapping[str, str | None], held: Sequence[Device]) -> dict[str, str]:
+        # Without its own variable, HIP would read the one that is meant for the NVIDIA GPUs.
+        if variables[ROCR] and variables["CUDA_VISIBLE_DEVICES"] and not variables[HIP]:
+            return {HIP: positions(held, held)}
+        return {}
+
+    def ucx_transports(self, device: Device) -> tuple[str, ...]:
+        return "rocm_copy", "rocm_ipc"
+
+    def health(self, root: Sysroot, cards: list[Device]) -> dict[str, Health]:
+        return read_each("amdgpu", cards, lambda card: _ras_errors(root, card))
+
+    def reset(self, root: Sysroot, card: Device) -> None:
+        from cgdev.errors import NodeFaultError
+        from cgdev.system import forked
+        from cgdev.system.files import read_text
+
+        minor = next((node.minor for node in card.nodes if "/card" in node.path), None)
+        if minor is None:
+            raise NodeFaultError(f"{card.name} has no card node, by which debugfs would know it")
+        trigger = root.path(f"/sys/kernel/debug/dri/{minor}/amdgpu_gpu_recover")
+        # It is the read that resets. It gives 0 or a negative errno, or on old kernels a phrase.
+        result = forked.call("amdgpu", lambda: read_text(trigger), RESET_SECONDS).strip()
+        if result.startswith("-"):
+            raise NodeFaultError(f"amdgpu_gpu_recover gave {result}")
+
+
+def _ras_errors(root: Sysroot, card: Device) -> Health:
+    """The driver resets a card itself where that helps, and the counts stay when it has."""
+    directory, parts = f"{card.directory}/ras", []
+    for name in (name for name in root.names(directory) if name.endswith("_err_count")):
+        counts, block = root.fields(f"{directory}/{name}"), name.removesuffix("_err_count")
+        for kind, level, word in (("ue", "pre-isolated", "un"), ("ce", "not-handled", "")):
+            if counts.get(kind, "0") != "0":
+                code = f"{block}-{kind}={counts[kind]}"
+                parts.append(Health(level, (code,), f"{word}corrected errors in {block}"))
+    return Health.worst(parts)
+
+
+def _kfd_agents(root: Sysroot) -> tuple[list[dict[str, int]], bool]:
+    """The properties of each GPU that KFD shows, and whether the caller's cgroup hides any."""
+    agents, some_hidden = [], False
+    for node in root.numbered(KFD_NODES):
+        try:
+            fields = root.fields(f"{KFD_NODES}/{node}/properties", None)
+        except PermissionError:
+            some_hidden = True
+            continue
+        agent = {key: int(value) for key, value in fields.items() if value.isdecimal()}
+        if agent.get("simd_count") and agent.get("drm_render_minor"):
+            agents.append(agent)
+    return agents, some_hidden
+
+
+def _card_address(agent: dict[str, int]) -> str:
+    location = agent["location_id"]
+    return format_pci(agent.get("domain", 0), location >> 8, location >> 3 & 31, 0)
+
+
+def _mode(root: Sysroot, address: str) -> str | None:
+    try:
+        return root.text(f"{PCI_BUS}/{address}/current_compute_partition")
+    except OSError:
+        return None  # The driver refuses while it resets a card.
+
+
+def _platform_nodes(root: Sysroot) -> dict[int, tuple[DeviceNode, ...]]:
+    """The DRM nodes of all partitions but a card's first, by render minor.
+
+    Seven are made for each card whatever its mode. Those that KFD does not list have no owner,
+    and stay refused with the rest of their major.
+    """
+    names = [name for name in root.names(PLATFORM) if name.startswith("amdgpu_xcp")]
+    found = (tuple(drm_nodes(root, f"{PLATFORM}/{name}")) for name in names)
+    return {nodes[0].minor: nodes for nodes in found if nodes}

@@ -1,0 +1,86 @@
+"""An Ascend chip's health and its reset, through DCMI."""
+
+from __future__ import annotations
+
+import math
+
+from cgdev.config import Config
+from cgdev.errors import NodeFaultError
+from cgdev.hardware.providers.ascend import dcmi, faults
+from cgdev.hardware.providers.base import from_replies
+from cgdev.hardware.sysroot import Sysroot
+from cgdev.model.devices import Device, Health
+
+# 910B boards with no HCCS links: two of the Atlas 300I A2, and two of the Atlas 800I A2.
+UNLINKED_BOARDS = (0x28, 0x29, 0x33, 0x3C)
+RESET_SECONDS = 120
+
+
+class Care:
+    def __init__(self, config: Config, root: Sysroot) -> None:
+        if root.prefix and not config.ascend_dcmi_library:
+            raise NodeFaultError("this machine's DCMI knows nothing of the chips in a sysroot")
+        self._library, self._table = config.ascend_dcmi_library, config.ascend_fault_table
+
+    def health(self, chips: list[Device]) -> dict[str, Health]:
+        levels = faults.table(self._table)
+
+        def judge(reply: list[int]) -> Health:
+            if reply != [dcmi.NOT_READY]:
+                return faults.judge(reply[0], reply[1:], levels)
+            dropped = faults.judge(0, [faults.DROPPED], levels)
+            return dropped.replace(message="DCMI says that it is not ready")
+
+        replies = dcmi.ask_each(self._library, dcmi.Dcmi.health, [*map(_physical, chips)])
+        return from_replies("DCMI", chips, replies, judge)
+
+    def group(self, chip: Device, chips: list[Device]) -> list[Device]:
+        _physical(chip)
+        board, mates = None, []
+        if chip.model == "Ascend 910B":
+            (board,) = dcmi.ask(self._library, dcmi.Dcmi.board, [_physical(chip)])
+        elif chip.model == "Ascend 910 A3":
+            (mates,) = dcmi.ask(self._library, dcmi.Dcmi.with_brother, [_physical(chip)])
+        return reset_group(chip, chips, board, mates)
+
+    def processes(self, chips: list[Device]) -> list[int]:
+        lists = dcmi.ask(self._library, dcmi.Dcmi.processes, [*map(_physical, chips)])
+        return [pid for pids in lists for pid in pids]
+
+    def reset(self, chip: Device) -> None:
+        dcmi.ask(self._library, dcmi.Dcmi.reset, [_physical(chip)], RESET_SECONDS)
+
+    def has_booted(self, chips: list[Device]) -> bool:
+        known = [_physical(chip) for chip in chips if "physical_id" in chip.details]
+        return all(dcmi.ask(self._library, dcmi.Dcmi.has_booted, known))
+
+
+def reset_group(
+    chip: Device, chips: list[Device], board: int | None, mates: list[int]
+) -> list[Device]:
+    """`board` is a 910B's board id. `mates` are the chips of an A3's card and its brother."""
+    if chip.model == "Ascend 310P Duo":
+        # The driver resets a Duo only through its first chip.
+        pair = [other for other in chips if other.pci == chip.pci]
+        return sorted(pair, key=lambda other: other.details.get("physical_id", math.inf))
+    # Logic ids shift when a chip is lost, so rings and counts go by physical ids.
+    places = {other.id: other.details.get("physical_id") for other in chips}
+    count = max(len(chips), *(1 + (place or 0) for place in places.values()))
+    size = 1
+    if chip.model == "Ascend 910A":
+        size = 4
+    elif chip.model == "Ascend 910B" and board not in UNLINKED_BOARDS:
+        size = 16 if count > 8 else 8
+    first = _physical(chip) // size * size
+    members = {*range(first, first + size), *mates}
+    if chip.model == "Ascend 910 A3":
+        members |= {place ^ 1 for place in members}  # A die that DCMI has lost is still there.
+    # A chip whose place is unknown may be in any ring.
+    wanted = members | {None} if len(members) > 1 else members
+    return [chip, *(other for other in chips if other.id != chip.id and places[other.id] in wanted)]
+
+
+def _physical(chip: Device) -> int:
+    if "physical_id" not in chip.details:
+        raise NodeFaultError(f"the driver does not say which chip {chip.name} is")
+    return int(chip.details["physical_id"])

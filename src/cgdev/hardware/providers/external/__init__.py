@@ -1,0 +1,163 @@
+"""Devices that a vendor's own executable lists. The config names it in an [adapter.NAME] table.
+
+An adapter can take ten seconds, so only a thorough scan runs it. A grant makes one if it asks for
+such a device, and any other job's start goes by the record.
+"""
+
+from __future__ import annotations
+
+import os
+
+from cgdev.errors import CgdevError, warn
+from cgdev.hardware.providers.ascend import SHARED, Ascend
+from cgdev.hardware.providers.base import DriverFiles, Provider, Survey
+from cgdev.model.devices import Device, DeviceNode, PciFunction
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from cgdev.config import Config, SiteAdapter
+    from cgdev.hardware.sysroot import Sysroot
+
+
+def provider(config: Config, settings: SiteAdapter) -> Adapted:
+    """With no `node`, it is an adapter for Ascend, as the protocol's first one is."""
+    return (Adapted if settings.node else AdaptedAscend)(config, settings)
+
+
+def _would_see_all(survey: Survey) -> bool:
+    """An adapter may need root, and a vendor's library counts only what its caller can open."""
+    root = survey.root
+    paths = [node.path for card in survey.recorded for node in card.nodes if root.node(node.path)]
+    return not paths or (os.geteuid() == 0 and all(os.access(root.path(p), os.F_OK) for p in paths))
+
+
+class Adapted(Provider):
+    # The shared nodes that go by another path in a container.
+    renamed: dict[str, str] = {}
+
+    def __init__(self, config: Config, settings: SiteAdapter) -> None:
+        super().__init__(config)
+        self.settings = settings
+        self.family = f"adapter.{settings.name}"
+        self.vendor = settings.name
+        self.kind = settings.kind
+
+    def claims(self, function: PciFunction, root: Sysroot | None) -> bool:
+        return False  # The protocol has no PCI addresses.
+
+    def discover(self, survey: Survey) -> list[Device]:
+        survey.skipped = not (
+            survey.thorough and survey.root.can_ask(self.family, _would_see_all(survey))
+        )
+        if survey.skipped:
+            return self._as_recorded(survey)
+        from cgdev.hardware.providers.external import protocol
+
+        try:
+            listed = protocol.discover(survey.root, self.settings, self.family)
+            cards = [self._with_node(survey.root, self._card(entry)) for entry in listed]
+            protocol.insist_on_distinct_nodes(cards)
+        except CgdevError as error:
+            reason = f"the adapter {self.settings.name} is disabled: {error}"
+            warn(reason)
+            return [card.unusable(reason) for card in survey.recorded]
+        return cards
+
+    def _as_recorded(self, survey: Survey) -> list[Device]:
+        cards = [self._with_node(survey.root, card) for card in survey.recorded]
+        # The record keeps a card that was replaced, and its node is the newer one's.
+        owners = {card.nodes: card for card in cards if card.nodes}
+        return [
+            card
+            if owners.get(card.nodes, card) is card
+            else card.unusable(f"its node is now that of {owners[card.nodes].name}")
+            for card in cards
+        ]
+
+    def _card(self, entry: dict[str, Any]) -> Device:
+        kept = ("physical_id", "device_node_id", "runtime_family", "provider_version")
+        card = Device(
+            id=f"{self.family}/{entry['stable_id']}",
+            family=self.family,
+            kind=self.kind,
+            vendor=self.vendor,
+            model=entry["product_model"],
+            pci=None,
+            uuid=entry["stable_id"],
+            vendor_index=entry["logic_id"],
+            details={key: entry[key] for key in kept if key in entry},
+        )
+        return card if entry["healthy"] else card.unusable("its adapter says that it is unhealthy")
+
+    def _with_node(self, root: Sysroot, card: Device) -> Device:
+        node = self._node(root, card)
+        if node is None or os.path.islink(root.path(node.path)):
+            return card.replace(nodes=()).unusable("it has no device node of its own")
+        return card.replace(nodes=(node,))
+
+    def _node(self, root: Sysroot, card: Device) -> DeviceNode | None:
+        # The logic id changes with what the adapter can see, so it names no node.
+        number = card.details.get("device_node_id", card.details["physical_id"])
+        return root.node(str(self.settings.node).replace("{id}", str(number)))
+
+    def withheld_majors(self, root: Sysroot, present: bool) -> set[int]:
+        return {node.major for node in self.reserved_nodes(root, [])}
+
+    def reserved_nodes(self, root: Sysroot, functions: list[PciFunction]) -> list[DeviceNode]:
+        return root.nodes(str(self.settings.node).replace("{id}", "[0-9]*"))
+
+    def control_nodes(self, root: Sysroot) -> list[DeviceNode]:
+        # A wide pattern must not open every device to a job that has one.
+        before, _, after = (self.settings.node or "/dev/davinci{id}").partition("{id}")
+        return [
+            node
+            for node in root.nodes(*self.settings.shared)
+            if not node.path.removeprefix(before).removesuffix(after).isdecimal()
+        ]
+
+    def driver_files(
+        self, root: Sysroot, held: list[Device], controls: list[DeviceNode]
+    ) -> DriverFiles:
+        from cgdev.hardware.providers.external import edits
+
+        return edits.ask(root, self.settings, held, controls, self.renamed)
+
+
+class AdaptedAscend(Adapted, Ascend):
+    """It takes the built-in provider's place, and keeps what that knows of the hardware."""
+
+    renamed = {"/dev/davinci_manager_docker": "/dev/davinci_manager"}
+    allowed_variables = (
+        *("ASCEND_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES", "ASCEND_DOCKER_RUNTIME"),
+        *("ASCEND_RUNTIME_OPTIONS", "ASCEND_RUNTIME_MOUNTS", "ASCEND_VNPU_SPECS"),
+        *("ASCEND_ALLOW_LINK", "DISABLE_UB_MOUNT"),
+    )
+    claims = Ascend.claims
+    withheld_majors = Ascend.withheld_majors
+    reserved_nodes = Ascend.reserved_nodes
+
+    def __init__(self, config: Config, settings: SiteAdapter) -> None:
+        shared = (*(f"/dev/{name}" for name in SHARED), *self.renamed, *settings.shared)
+        variables = (*self.allowed_variables, *settings.variables)
+        super().__init__(config, settings.replace(shared=shared, variables=variables))
+        self.vendor = Ascend.vendor
+
+    def discover(self, survey: Survey) -> list[Device]:
+        # Placement and resets go by the chips' PCI ids and places, which the protocol lacks.
+        built_in = Ascend(self.config).discover(survey.replace(thorough=False))
+        chips = {chip.nodes: chip for chip in built_in if chip.working}
+        places = ("model", "pci", "numa", "bridges")
+        return [
+            card.replace(**{key: getattr(chips[card.nodes], key) for key in places})
+            if card.nodes in chips
+            else card
+            for card in super().discover(survey)
+        ]
+
+    def _node(self, root: Sysroot, card: Device) -> DeviceNode | None:
+        """The node's minor is the chip's physical id, whatever an adapter calls the node."""
+        number, physical = card.details.get("device_node_id"), card.details["physical_id"]
+        nodes = root.nodes(f"/dev/davinci{'[0-9]*' if number is None else number}")
+        return next((node for node in nodes if node.minor == physical), None)

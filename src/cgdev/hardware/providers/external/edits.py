@@ -1,0 +1,164 @@
+"""Asks an adapter what a container needs, and holds that against the lease and the profile."""
+
+from __future__ import annotations
+
+import json
+import os
+from fnmatch import fnmatchcase
+from typing import Any
+
+from cgdev.config import SiteAdapter, decoded, read_trusted
+from cgdev.errors import ConfigError, NodeFaultError
+from cgdev.hardware.providers.base import DriverFiles
+from cgdev.hardware.providers.external.protocol import LONGEST_TEXT, call, entries, field
+from cgdev.hardware.sysroot import Sysroot
+from cgdev.model.devices import Device, DeviceNode
+
+LIBRARY_PATH = "LD_LIBRARY_PATH"
+# Whichever of them it asks for, the mount is made with cgdev's own.
+HARMLESS_OPTIONS = ("ro", "bind", "rbind", "nosuid", "nodev", "noexec", "private", "rprivate")
+
+
+def ask(
+    root: Sysroot,
+    settings: SiteAdapter,
+    held: list[Device],
+    controls: list[DeviceNode],
+    renamed: dict[str, str],
+) -> DriverFiles:
+    details = held[0].details
+    profile = _profile(settings.profile, details["runtime_family"])
+    request = {
+        "logic_ids": [device.vendor_index for device in held],
+        "runtime_family": details["runtime_family"],
+        "physical_only": True,
+        "mount_profile": settings.profile,
+    }
+    if all("device_node_id" in device.details for device in held):
+        request["device_node_ids"] = [device.details["device_node_id"] for device in held]
+    try:
+        reply = call(settings, "edits", request, details["provider_version"])
+        own = [node for device in held for node in device.nodes]
+        given = _nodes(root, entries(reply, "devices"), own, {}, "one of the job's")
+        for node in (node for node in own if node.path not in given):
+            raise NodeFaultError(f"it leaves out {node.path}")
+        shared = _nodes(root, entries(reply, "shared_devices"), controls, renamed, "a shared node")
+        mounts = _mounts(root, entries(reply, "mounts"), profile)
+        variables = _variables(reply.get("env"), settings.variables)
+        libraries = [*filter(None, variables.pop(LIBRARY_PATH, "").split(":"))]
+        for directory in libraries:
+            if not (_is_plain(directory) and _is_in(profile, directory, or_below=True)):
+                raise NodeFaultError(f"the library directory {directory} is not in the profile")
+    except NodeFaultError as error:
+        raise NodeFaultError(
+            f"refusing the edits of the adapter {settings.name}: {error}"
+        ) from None
+    return DriverFiles(shared, mounts, libraries, variables)
+
+
+def _nodes(
+    root: Sysroot, listed: list[Any], allowed: list[DeviceNode], renamed: dict[str, str], what: str
+) -> dict[str, DeviceNode]:
+    nodes: dict[str, DeviceNode] = {}
+    for entry in listed:
+        path, inside = field(entry, "host_path", str), field(entry, "container_path", str)
+        node = DeviceNode(path, field(entry, "major", int), field(entry, "minor", int))
+        if path not in [each.path for each in allowed]:
+            raise NodeFaultError(f"{path} is not {what}")
+        if os.path.islink(root.path(path)):
+            raise NodeFaultError(f"{path} is a symbolic link")
+        if node != root.node(path) or node not in allowed:
+            raise NodeFaultError(f"{path} is not the device {node.major}:{node.minor}")
+        if (field(entry, "type", str), field(entry, "permissions", str)) != ("c", "rwm"):
+            raise NodeFaultError(f"{path} does not have the type c and the permissions rwm")
+        if inside not in (path, renamed.get(path)):
+            raise NodeFaultError(f"{path} cannot be {inside} in a container")
+        if inside in nodes:
+            raise NodeFaultError(f"it lists {inside} twice")
+        nodes[inside] = node
+    return nodes
+
+
+def _mounts(root: Sysroot, listed: list[Any], profile: list[str]) -> dict[str, str]:
+    mounts: dict[str, str] = {}
+    for entry in listed:
+        # The public adapter keeps the profile's spelling, and repeats what two patterns match.
+        source = field(entry, "source", str)
+        path = source.rstrip("/")
+        if not _is_plain(path):
+            raise NodeFaultError(f"the mount {source} is not a plain absolute path")
+        if (field(entry, "destination", str), field(entry, "type", str)) != (source, "bind"):
+            raise NodeFaultError(f"the mount of {path} is not a bind to the same path")
+        options = entries(entry, "options")
+        if "ro" not in options or "rw" in options:
+            raise NodeFaultError(f"the mount of {path} is not read-only")
+        for option in (option for option in options if option not in HARMLESS_OPTIONS):
+            raise NodeFaultError(f"the mount of {path} has the option {repr(option)[:60]}")
+        if not _is_in(profile, path):
+            raise NodeFaultError(f"the mount {path} is not in the profile")
+        if not root.exists(path):
+            raise NodeFaultError(f"the mount {path} does not exist")
+        # The site vouches for a link that it names, but not for each that a pattern matches.
+        target = os.path.realpath(root.path(path)).removeprefix(
+            os.path.realpath(root.path("/")).rstrip("/")
+        )
+        if (
+            path not in profile
+            and os.path.islink(root.path(path))
+            and not _is_in(profile, target, or_below=True)
+        ):
+            raise NodeFaultError(f"the mount {path} is a symbolic link out of the profile")
+        mounts[path] = path
+    return mounts
+
+
+def _variables(env: Any, allowed: tuple[str, ...]) -> dict[str, str]:
+    if not isinstance(env, (dict, type(None))):
+        raise NodeFaultError("its env is not an object")
+    for name, value in (env or {}).items():
+        if name not in (*allowed, LIBRARY_PATH):
+            raise NodeFaultError(f"it may not set {name[:60]!r}")
+        if not (isinstance(value, str) and value.isprintable() and len(value) <= LONGEST_TEXT):
+            raise NodeFaultError(f"its {name} is not a line of text")
+    return dict(env or {})
+
+
+def _is_plain(path: str) -> bool:
+    """The loader would expand a dollar sign, and split at a semicolon."""
+    is_normal = os.path.normpath(path) == path and not path.startswith("//")
+    return path.startswith("/") and is_normal and path != "/" and not set(path) & set("$;")
+
+
+def _is_in(profile: list[str], path: str, or_below: bool = False) -> bool:
+    """Part by part, so that no star matches a slash."""
+    parts = path.split("/")
+    for pattern in (pattern.split("/") for pattern in profile):
+        fits = len(parts) == len(pattern) or (or_below and len(parts) > len(pattern))
+        if fits and all(map(fnmatchcase, parts, pattern)):
+            return True
+    return False
+
+
+def _profile(path: str, runtime_family: str) -> list[str]:
+    """The patterns of the files that may be mounted. Those for UnifiedBus are left out."""
+    content = read_trusted(path, "mount profile")
+    try:
+        document = json.loads(decoded(content))
+        keys = [key for key in (runtime_family, "default") if document.get(key) is not None]
+        if not keys:
+            raise ValueError(f'it has neither "{runtime_family}" nor "default"')
+        groups = [group for group in document[keys[0]] if group.get("type") != "UB"]
+        lists = [group["path"] or [] for group in groups]
+        if not all(isinstance(each, list) for each in lists):
+            raise TypeError
+        patterns = [os.path.normpath(pattern) for each in lists for pattern in each]
+        for pattern in (pattern for pattern in patterns if not _is_plain(pattern)):
+            raise ValueError(f"{pattern!r} is not a plain absolute path")
+    except json.JSONDecodeError as error:
+        raise ConfigError(f"the mount profile {path} is not JSON: {error}") from None
+    except (ValueError, RecursionError, ConfigError) as error:
+        raise ConfigError(f"cannot use the mount profile {path}: {error}") from None
+    except (LookupError, TypeError, AttributeError):
+        form = '{"default": [{"path": ["/pattern"]}]}'
+        raise ConfigError(f"the mount profile {path} is not of the form {form}") from None
+    return patterns

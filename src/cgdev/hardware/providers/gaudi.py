@@ -1,0 +1,127 @@
+"""Intel Gaudi. A card is its compute node, its control node and its own RDMA device."""
+
+from __future__ import annotations
+
+from cgdev.hardware.providers.base import ACCEL_MAJOR, Provider, Survey, read_each, verbs_nodes
+from cgdev.model.devices import Device, DeviceNode, Health, PciFunction, PlacementRule, Pool
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from cgdev.hardware.sysroot import Sysroot
+
+# By the driver's status. Any other is a card that is starting, or that the driver is resetting.
+LEVELS = {
+    "operational": "healthy",
+    # The driver does this whenever a job lets go of the card.
+    "in reset after device release": "not-handled",
+    "needs reset": "restart-device",
+    "disabled": "isolated",
+}
+RESET_SECONDS = 120
+
+
+class Gaudi(Provider):
+    family = "gaudi"
+    vendor = "habana"
+    kind = "npu"
+    drivers = ("habanalabs",)
+    fixed_majors = (ACCEL_MAJOR,)
+    pci_drivers = ("habanalabs",)
+    can_reset = True
+    models = {
+        0x0001: "Habana Goya",
+        **dict.fromkeys((0x1000, 0x1010), "Intel Gaudi"),
+        **dict.fromkeys((0x1020, 0x1021), "Intel Gaudi 2"),
+        **dict.fromkeys((0x1060, 0x1063), "Intel Gaudi 3"),
+    }
+
+    def claims(self, function: PciFunction, root: Sysroot | None) -> bool:
+        return function.vendor == 0x1DA3 and function.class_id == 0x1200
+
+    def nodes(self, root: Sysroot, function: PciFunction) -> list[DeviceNode]:
+        nodes = []
+        for number in root.numbered(f"{function.directory}/accel", "accel"):
+            # Linux's driver gives the control node no PCI parent.
+            for name in (f"accel{number}", f"accel_controlD{number}"):
+                places = (f"{function.directory}/accel/{name}", f"/sys/class/accel/{name}")
+                nodes += [*filter(None, (root.class_node(p, "/dev/accel") for p in places))][:1]
+        return nodes and nodes + verbs_nodes(root, function.directory)
+
+    def discover(self, survey: Survey) -> list[Device]:
+        cards = []
+        for function in survey.functions:
+            card = self.card(survey.root, function)
+            if card.working:
+                module = survey.root.text(f"{function.directory}/module_id") or ""
+                card = card.replace(
+                    vendor_index=int(card.nodes[0].path.removeprefix("/dev/accel/accel")),
+                    details={"module_id": int(module)} if module.isdecimal() else {},
+                )
+            cards.append(card)
+        return sorted(cards, key=lambda card: (not card.working, card.vendor_index or 0))
+
+    def variables(self, held: Sequence[Device], visible: Sequence[Device]) -> dict[str, str | None]:
+        # Module ids are places on the board, and the same wherever they are seen from.
+        modules = sorted(_modules(held))
+        return {
+            "HABANA_VISIBLE_MODULES": ",".join(map(str, modules)) if modules else None,
+            "HABANA_VISIBLE_DEVICES": None,
+        }
+
+    def placement_rule(
+        self, devices: Sequence[Device], free: frozenset[str], count: int
+    ) -> PlacementRule | None:
+        modules = _modules(devices)
+        if max(modules, default=0) < 4:
+            return None  # These are PCIe cards, not a board of eight.
+
+        def aligned(size: int) -> list[frozenset[str]]:
+            starts = range(0, max(modules) + 1, size)
+            return [frozenset(i for m, i in modules.items() if 0 <= m - s < size) for s in starts]
+
+        pools = []
+        if count in (1, 2, 4, 8):
+            # Take from the pair, and then the half, that has least left to lose.
+            for ids in aligned(count):
+                pair, half = (
+                    next((len(wider & free) for wider in aligned(size) if ids <= wider), 0)
+                    for size in (2, 4)
+                )
+                pools.append(Pool(ids, 8 * pair + half))
+        text = "a Gaudi job takes 1 module, a pair (0-1, 2-3, 4-5, 6-7), a half (0-3, 4-7) or all 8"
+        return PlacementRule(text, pools)
+
+    def health(self, root: Sysroot, cards: list[Device]) -> dict[str, Health]:
+        return read_each("habanalabs", cards, lambda card: _health(root, card))
+
+    def reset(self, root: Sysroot, card: Device) -> None:
+        import os
+
+        from cgdev.system import forked
+
+        def write() -> None:
+            # sysfs refuses even root an open for reading of a file that is only written.
+            trigger = os.open(root.path(f"{card.directory}/hard_reset"), os.O_WRONLY)
+            os.write(trigger, b"1")
+
+        forked.call("habanalabs", write, RESET_SECONDS)
+
+    def has_booted(self, root: Sysroot, cards: list[Device]) -> bool:
+        return all(health.in_service for health in self.health(root, cards).values())
+
+
+def _health(root: Sysroot, card: Device) -> Health:
+    status = (root.text(f"{card.directory}/status") or "").lower()
+    level = LEVELS.get(status, "pre-isolated") if status else "unknown"
+    if level == "healthy":
+        return Health(level)
+    codes = (status.replace(" ", "-"),) if status else ()
+    return Health(level, codes, f"the driver's status is {status or 'not shown'}")
+
+
+def _modules(devices: Sequence[Device]) -> dict[int, str]:
+    """Each device's id by its module id; empty unless every one has its own."""
+    modules = {d.details["module_id"]: d.id for d in devices if "module_id" in d.details}
+    return modules if len(modules) == len(devices) else {}

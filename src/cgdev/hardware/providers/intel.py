@@ -1,0 +1,67 @@
+"""Intel GPUs. A card's tiles share one render node, so a cgroup cannot part them."""
+
+from __future__ import annotations
+
+from cgdev.hardware.providers.base import (
+    DRM_MAJOR,
+    Provider,
+    Survey,
+    drm_nodes,
+    numbered,
+    positions,
+)
+from cgdev.model.devices import Device, DeviceNode, PciFunction
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from cgdev.hardware.sysroot import Sysroot
+
+INTEGRATED_ADDRESS = "0000:00:02.0"
+
+
+class Intel(Provider):
+    family = vendor = "intel"
+    kind = "gpu"
+    fixed_majors = (DRM_MAJOR,)
+    pci_drivers = ("i915", "xe")
+    gres_flags = "intel_gpu_env"
+    gres_autodetect = {"oneapi": "vendor"}
+    models = {
+        **dict.fromkeys((0x0BD0, *range(0x0BD4, 0x0BDC), 0x0B69, 0x0B6E), "Intel GPU Max"),
+        **dict.fromkeys((0x0BD5, 0x0BD6), "Intel GPU Max 1550"),
+        **dict.fromkeys((0x0BD9, 0x0BDA, 0x0BDB), "Intel GPU Max 1100"),
+        0x56C0: "Intel GPU Flex 170",
+        0x56C1: "Intel GPU Flex 140",
+        0x56C2: "Intel GPU Flex",
+    }
+
+    def claims(self, function: PciFunction, root: Sysroot | None) -> bool:
+        return function.vendor == 0x8086 and function.class_id in (0x0300, 0x0380)
+
+    def describe(self, function: PciFunction) -> Device:
+        # A virtual machine can have a passed-through card at that address.
+        inside_cpu = function.address == INTEGRATED_ADDRESS and function.device not in self.models
+        return super().describe(function).replace(integrated=inside_cpu)
+
+    def nodes(self, root: Sysroot, function: PciFunction) -> list[DeviceNode]:
+        return drm_nodes(root, function.directory)
+
+    def discover(self, survey: Survey) -> list[Device]:
+        # Level Zero's order: discrete cards first, each group by address.
+        cards = [self.card(survey.root, function) for function in survey.functions]
+        return numbered(sorted(cards, key=lambda card: card.integrated))
+
+    def variables(self, held: Sequence[Device], visible: Sequence[Device]) -> dict[str, str | None]:
+        # No mask means "none": an empty one means all. And by default an index is a tile, so "0"
+        # would give half of a card.
+        if not held or len(held) == len(visible):
+            return {"ZE_AFFINITY_MASK": None}
+        return {
+            "ZE_AFFINITY_MASK": positions(held, visible),
+            "ZE_FLAT_DEVICE_HIERARCHY": "COMPOSITE",
+        }
+
+    def ucx_transports(self, device: Device) -> tuple[str, ...]:
+        return ("ze_copy",)

@@ -1,0 +1,264 @@
+"""NVIDIA GPUs and their MIG instances, read from the driver's procfs files."""
+
+from __future__ import annotations
+
+from cgdev.errors import cause_with_path
+from cgdev.hardware.providers.base import (
+    DRM_MAJOR,
+    DriverFiles,
+    Provider,
+    Survey,
+    drm_nodes,
+    numbered,
+    positions,
+)
+from cgdev.model.devices import Device, DeviceNode, Health, PciFunction, PlacementRule, Pool
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from cgdev.hardware.sysroot import Sysroot
+
+PROC = "/proc/driver/nvidia"
+MAJOR = 195
+CARD_MINORS = 248  # The rest belong to nvidiactl and its kin.
+MONITOR_MINOR = 2  # The capabilities after it are those of instances.
+CORE_DRIVERS = ("nvidia", "nvidia-frontend")  # The second is its name up to release 535.
+
+LIBRARY_DIRECTORIES = ("/usr/lib64", "/usr/lib/*-linux-gnu")
+LIBRARIES = (
+    *("cuda", "cudadebugger", "nvcuvid", "nvidia-allocator", "nvidia-cfg", "nvidia-encode"),
+    *("nvidia-gpucomp", "nvidia-ml", "nvidia-nvvm", "nvidia-opencl", "nvidia-ptxjitcompiler"),
+)
+# CUDA's images look here. The host's own directory would put all of its kin in front as well.
+IN_CONTAINERS = "/usr/local/nvidia/lib64"
+
+
+class Nvidia(Provider):
+    family = vendor = "nvidia"
+    kind = "gpu"
+    # No job is given an IMEX channel or an NVSwitch: they reach other jobs' memory and links.
+    drivers = (
+        *CORE_DRIVERS,
+        "nvidiactl",
+        "nvidia-modeset",
+        "nvidia-uvm",
+        "nvidia-caps",
+        "nvidia-caps-imex-channels",
+        "nvidia-nvswitch",
+        "nvidia-nvlink",
+    )
+    fixed_majors = (MAJOR, DRM_MAJOR)
+    pci_drivers = ("nvidia",)
+    needed_paths = ("/dev/nvidiactl", "/dev/nvidia-uvm")
+    can_reset = True
+    runtimes = ("runc", "crun", "runsc")
+    mounts = ("/usr/bin/nvidia-smi", "/usr/bin/nvidia-debugdump", "/usr/bin/nvidia-cuda-mps-*")
+    gres_flags = "nvidia_gpu_env"
+    gres_autodetect = {"nvml": "vendor", "nvidia": "file"}
+    models = {
+        **dict.fromkeys((0x1DB1, 0x1DB4, 0x1DB5, 0x1DB6, 0x1DB8), "NVIDIA V100"),
+        **dict.fromkeys((0x20B0, 0x20B2, 0x20B5, 0x20F1), "NVIDIA A100"),
+        **dict.fromkeys((0x2330, 0x2331), "NVIDIA H100"),
+        **dict.fromkeys((0x2335, 0x233B), "NVIDIA H200"),
+        0x1EB8: "NVIDIA T4",
+        0x2237: "NVIDIA A10G",
+        0x27B8: "NVIDIA L4",
+        0x26B9: "NVIDIA L40S",
+        0x2342: "NVIDIA GH200",
+        0x2901: "NVIDIA B200",
+        0x2941: "NVIDIA GB200",
+        0x3182: "NVIDIA B300",
+    }
+
+    def claims(self, function: PciFunction, root: Sysroot | None) -> bool:
+        return function.vendor == 0x10DE and function.class_id in (0x0300, 0x0302)
+
+    def discover(self, survey: Survey) -> list[Device]:
+        # NVML, and so nvidia-smi, counts in PCI order. Minors follow the order of probing.
+        cards = numbered([self._card(survey.root, function) for function in survey.functions])
+        devices = [device for card in cards for device in _instances(survey.root, card) or [card]]
+        if any(self._needs_nvml(device, survey.thorough) for device in devices):
+            from cgdev.hardware.providers.nvidia import nvml
+
+            return nvml.with_names(survey.root, devices)
+        return devices
+
+    def _needs_nvml(self, device: Device, thorough: bool) -> bool:
+        if device.uuid or not device.working:
+            return False
+        # An index cannot pick one instance from several that are all visible.
+        by_uuid = self.config.nvidia_visible_devices == "uuid"
+        return thorough or by_uuid or (self.config.audit and device.card is not None)
+
+    def _card(self, root: Sysroot, function: PciFunction) -> Device:
+        card = self.describe(function)
+        path = f"{PROC}/gpus/{function.address}/information"
+        try:
+            facts = root.fields(path)
+        except OSError as error:
+            return card.unusable(cause_with_path(error))
+        if not facts:
+            return card.unusable(self.why_unbound(root, function))
+        minor = facts.get("Device Minor", "")
+        if not (minor.isdecimal() and int(minor) < CARD_MINORS):
+            return card.unusable(f"{path} gives no valid Device Minor")
+        uuid = facts.get("GPU UUID", "")
+        model = facts.get("Model", "Unknown")
+        node = DeviceNode(f"/dev/nvidia{int(minor)}", core_major(root), int(minor))
+        card = card.replace(
+            model=card.model if model == "Unknown" else model,
+            # Drivers that do not know the UUID yet print question marks.
+            uuid=uuid if uuid.startswith("GPU-") and "?" not in uuid else None,
+            nodes=(node, *drm_nodes(root, function.directory)),
+        )
+        if "Yes" in (facts.get("GPU Excluded"), facts.get("Blacklisted")):
+            return card.unusable("excluded by the driver's NVreg_ExcludedGpus option")
+        return card
+
+    def control_nodes(self, root: Sysroot) -> list[DeviceNode]:
+        # Numbers come from the driver, not from /dev: the nodes may not be made yet, or be
+        # left over from an earlier load.
+        nodes = [
+            DeviceNode("/dev/nvidiactl", core_major(root), 255),
+            DeviceNode("/dev/nvidia-modeset", core_major(root), 254),
+        ]
+        for major in root.majors("nvidia-uvm"):
+            nodes.append(DeviceNode("/dev/nvidia-uvm", major, 0))
+            nodes.append(DeviceNode("/dev/nvidia-uvm-tools", major, 1))
+        nodes += [DeviceNode("/dev/gdrdrv", major, 0) for major in root.majors("gdrdrv")]
+        for major in root.majors("nvidia-fs"):
+            nodes += [DeviceNode(f"/dev/nvidia-fs{minor}", major, minor) for minor in range(16)]
+        return nodes
+
+    def reserved_nodes(self, root: Sysroot, functions: list[PciFunction]) -> list[DeviceNode]:
+        # Nodes outlive their cards and instances, whose numbers the next ones get.
+        nodes = [DeviceNode("", core_major(root), minor) for minor in range(CARD_MINORS)]
+        nodes += [node for node in root.nodes("/dev/nvidia-caps/*") if node.minor > MONITOR_MINOR]
+        return nodes + [node for f in functions for node in drm_nodes(root, f.directory)]
+
+    def complaints(self, root: Sysroot, held: Sequence[Device]) -> list[str]:
+        found = []
+        # The default policy leaves a major that appears later open; the strict one cannot.
+        if self.config.policy == "strict" and not root.majors("nvidia-uvm"):
+            found.append(
+                "nvidia-uvm is not loaded, so CUDA will fail in this job; run cgdev prepare"
+            )
+        if self.config.nvidia_visible_devices == "uuid" and not all(d.uuid for d in held):
+            found.append("the driver gives no UUID, so CUDA_VISIBLE_DEVICES has none; NVML would")
+        return found
+
+    def variables(self, held: Sequence[Device], visible: Sequence[Device]) -> dict[str, str | None]:
+        variables: dict[str, str | None] = {"NVIDIA_VISIBLE_DEVICES": None}
+        if not held:
+            return {**variables, "CUDA_VISIBLE_DEVICES": ""}
+        uuids = [device.uuid for device in held if device.uuid]
+        has_instances = any(device.card for device in visible)
+        selection: str | None
+        if len(uuids) == len(held) and (
+            self.config.nvidia_visible_devices == "uuid"
+            or (has_instances and len(visible) > len(held))
+        ):
+            selection = ",".join(uuids)
+        elif has_instances:
+            # NVIDIA documents no indexes for instances. Unset, CUDA takes what it can open.
+            selection = None
+        else:
+            selection = positions(held, visible)
+        return {**variables, "CUDA_VISIBLE_DEVICES": selection, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+
+    def main_nodes(self, device: Device) -> tuple[DeviceNode, ...]:
+        return device.nodes if device.card else device.nodes[:1]
+
+    def ucx_transports(self, device: Device) -> tuple[str, ...]:
+        return "cuda_copy", "cuda_ipc"
+
+    def placement_rule(
+        self, devices: Sequence[Device], free: frozenset[str], count: int
+    ) -> PlacementRule | None:
+        if count == 1 or devices[0].card is None:
+            return None
+        one_of_each: dict[tuple[str | None, int], str] = {}
+        for device in sorted(devices, key=lambda device: device.id not in free):
+            one_of_each.setdefault((device.card, device.partition[0]), device.id)
+        text = "CUDA can use only one compute instance of each MIG GPU instance"
+        return PlacementRule(text, [Pool(frozenset(one_of_each.values()))])
+
+    def prepare(self, root: Sysroot, functions: list[PciFunction]) -> None:
+        from cgdev.hardware.providers.nvidia import boot
+
+        boot.prepare(self, root, functions)
+
+    def driver_files(
+        self, root: Sysroot, held: list[Device], controls: list[DeviceNode]
+    ) -> DriverFiles:
+        files = super().driver_files(root, held, controls)
+        libraries = {
+            f"{IN_CONTAINERS}/{path.rpartition('/')[2]}": path
+            for directory in LIBRARY_DIRECTORIES
+            for name in LIBRARIES
+            for path in root.glob(f"{directory}/lib{name}.so*")
+            # A host can have the 32-bit libraries too.
+            if root.exists(path) and "/i386-" not in path
+        }
+        mounts = {**files.mounts, **libraries}
+        return files.replace(mounts=mounts, libraries=[IN_CONTAINERS] * bool(libraries))
+
+    def health(self, root: Sysroot, cards: list[Device]) -> dict[str, Health]:
+        from cgdev.hardware.providers.nvidia import health
+
+        return health.health(cards)
+
+    def processes(self, root: Sysroot, cards: list[Device]) -> list[int] | None:
+        from cgdev.hardware.providers.nvidia import health
+
+        return health.processes(cards)
+
+    def reset(self, root: Sysroot, card: Device) -> None:
+        from cgdev.hardware.providers.nvidia import health
+
+        health.reset(root, card)
+
+
+def core_major(root: Sysroot) -> int:
+    return next(iter(root.majors(*CORE_DRIVERS)), MAJOR)
+
+
+def _instances(root: Sysroot, card: Device) -> list[Device]:
+    """The card's MIG compute instances. Each shares the card's node and has two of its own."""
+    if not card.working:
+        return []
+    parent = card.nodes[0]
+    directory = f"{PROC}/capabilities/gpu{parent.minor}/mig"
+    gpu_instances = root.numbered(directory, "gi")
+    found: list[Device] = []
+    for gi in gpu_instances:
+        for ci in root.numbered(f"{directory}/gi{gi}", "ci"):
+            paths = (f"{directory}/gi{gi}", f"{directory}/gi{gi}/ci{ci}")
+            capabilities = [node for node in (_capability(root, path) for path in paths) if node]
+            if len(capabilities) < len(paths):
+                continue  # It is being made or destroyed just now.
+            instance = card.replace(
+                id=f"{card.id}/gi{gi}/ci{ci}",
+                card=card.id,
+                # Named by the driver's own ids, so that no name shifts when a sibling goes.
+                partition=(gi, ci) if ci else (gi,),
+                model=f"{card.model} MIG",
+                uuid=None,
+                card_uuid=card.uuid,
+                nodes=(parent, *capabilities),
+                details={"gpu_instance": gi, "compute_instance": ci},
+            )
+            found.append(instance)
+    if gpu_instances and not found:
+        return [card.unusable("it is in MIG mode, but has no compute instance")]
+    return found
+
+
+def _capability(root: Sysroot, directory: str) -> DeviceNode | None:
+    minor = root.fields(f"{directory}/access").get("DeviceFileMinor", "")
+    majors = root.majors("nvidia-caps")
+    if not (minor.isdecimal() and majors):
+        return None
+    return DeviceNode(f"/dev/nvidia-caps/nvidia-cap{int(minor)}", majors[0], int(minor))

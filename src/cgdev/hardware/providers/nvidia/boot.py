@@ -1,0 +1,79 @@
+"""Loads NVIDIA's modules and makes their nodes, which the driver leaves to its first user."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import stat
+import subprocess
+
+from cgdev.errors import NodeFaultError
+from cgdev.hardware.providers.base import Provider, Survey
+from cgdev.hardware.sysroot import Sysroot
+from cgdev.model.devices import DeviceNode, PciFunction
+from cgdev.system.files import make_directory
+
+LOAD_SECONDS = 120
+
+
+def prepare(provider: Provider, root: Sysroot, functions: list[PciFunction]) -> None:
+    # Cards that are all passed through to guests, or driven by nouveau, need nothing.
+    if all(root.driver(function.directory) not in (None, "nvidia") for function in functions):
+        return
+    if not root.majors("nvidia-uvm"):
+        said = _load_modules(real_machine=not root.prefix)
+        root = Sysroot(root.prefix or None)
+        if not root.majors("nvidia-uvm"):
+            raise NodeFaultError(f"cannot load nvidia-uvm: {said}")
+
+    options = root.fields("/proc/driver/nvidia/params")
+    if options.get("ModifyDeviceFiles") == "0":
+        return  # The site makes the nodes itself.
+    mode = int(options.get("DeviceFileMode", 0o666))
+    owner = int(options.get("DeviceFileUID", 0)), int(options.get("DeviceFileGID", 0))
+    devices = provider.discover(Survey(root, functions, [], thorough=False))
+    nodes = [node for device in devices if device.working for node in device.nodes]
+    for node in dict.fromkeys(nodes + provider.control_nodes(root)):
+        name = node.path.removeprefix("/dev/")
+        # Modes are those that nvidia-modprobe gives. DRM's and GPUDirect's nodes are not its own.
+        if name.startswith("nvidia-caps/"):
+            _make(root, node, 0o444, (0, 0))
+        elif name.startswith("nvidia-uvm"):
+            _make(root, node, 0o666, (0, 0))
+        elif name.startswith("nvidia") and not name.startswith("nvidia-fs"):
+            _make(root, node, mode, owner)
+
+
+def _load_modules(real_machine: bool) -> str:
+    """Try to load nvidia-uvm, which pulls in the core driver, and return what the tool said."""
+    if shutil.which("nvidia-modprobe"):
+        command = ["nvidia-modprobe", "-u", "-c", "0"]
+    elif real_machine and shutil.which("modprobe"):
+        command = ["modprobe", "nvidia-uvm"]
+    else:
+        return "nvidia-modprobe is not installed"
+    try:
+        done = subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=LOAD_SECONDS,
+            check=False,
+        )
+    except subprocess.TimeoutExpired:
+        return f"{command[0]} did not finish in {LOAD_SECONDS} s"
+    return " ".join(done.stderr.split()) or f"{command[0]} exited with status {done.returncode}"
+
+
+def _make(root: Sysroot, node: DeviceNode, mode: int, owner: tuple[int, int]) -> None:
+    if root.node(node.path) == node:
+        return
+    path = root.path(node.path)
+    make_directory(os.path.dirname(path))
+    draft = f"{path}.{os.getpid()}"
+    os.mknod(draft, stat.S_IFCHR, os.makedev(node.major, node.minor))
+    os.chown(draft, *owner)
+    os.chmod(draft, mode)
+    os.rename(draft, path)

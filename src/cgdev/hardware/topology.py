@@ -1,0 +1,178 @@
+"""Every PCI function, with its NUMA nodes and its place in the PCI tree.
+
+`read` is the one way in for every source, and `_ask_hwloc` the one place where hwloc starts.
+"""
+
+from __future__ import annotations
+
+import os
+
+from cgdev.errors import BadInputError, NodeFaultError, cause, cause_with_path
+from cgdev.model.devices import PCI_BUS, PciFunction, format_pci, pci_address, pci_order
+from cgdev.system import cache
+from cgdev.system.files import BOOT_ID, boot_id
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from cgdev.hardware.sysroot import Sysroot
+
+ID_FILES = ("class", "vendor", "device", "subsystem_vendor", "subsystem_device")
+PCI_TO_PCI_BRIDGE = 0x0604
+CACHE_FORMAT = 1
+HWLOC_SECONDS = 60
+MAX_XML_BYTES = 64 << 20
+PREAMBLE = rb"(?s)\A(?:\xef\xbb\xbf)?(?:\s*<!--.*?-->)*\s*"
+
+
+def read(source: Sysroot | str, kept: str | None = None, refill: bool = False) -> list[PciFunction]:
+    """List the functions of a machine or of an XML file, in address order, without bridges.
+
+    Reading PCI config space is the slow part, so `kept` names a file that caches hwloc's answer
+    for as long as the boot and the listing of the bus stay the same. `refill` allows writing it.
+    """
+    rows = _from_xml(source) if isinstance(source, str) else _from_machine(source, kept, refill)
+    functions = [
+        PciFunction(*(tuple(field) if type(field) is list else field for field in row))  # type: ignore[arg-type]
+        for row in rows
+    ]
+    return sorted(functions, key=lambda function: pci_order(function.address))
+
+
+def _from_machine(root: Sysroot, kept: str | None, refill: bool) -> Any:
+    try:
+        addresses = root.names(PCI_BUS)
+        key = [CACHE_FORMAT, root.prefix, root.text(BOOT_ID), boot_id(), addresses]
+        rows = cache.load(kept, key) if kept else None
+        if rows is not None:
+            return rows
+        rows = _load(root.prefix, None) if addresses else []
+        # hwloc 2 drops the functions in domains above ffff, which Intel VMD uses.
+        seen = {row[0] for row in rows}
+        added = (_from_sysfs(root, address) for address in addresses if address not in seen)
+        rows += [row for row in added if row]
+    except (OSError, ValueError, NodeFaultError) as error:
+        failure = BadInputError if root.prefix else NodeFaultError
+        where = root.prefix or "this machine"
+        raise failure(f"cannot read the PCI devices of {where}: {cause_with_path(error)}") from None
+    if kept and refill:
+        cache.save(kept, key, rows)
+    return rows
+
+
+def _from_sysfs(root: Sysroot, address: str) -> list[object] | None:
+    directory = f"{PCI_BUS}/{address}"
+    class_code, *ids = (int(root.text(f"{directory}/{name}") or "0", 16) for name in ID_FILES)
+    if class_code >> 8 == PCI_TO_PCI_BRIDGE or not root.exists(directory):
+        return None
+    node = int(root.text(f"{directory}/numa_node") or "-1")
+    numa = [node] if node >= 0 else root.numbered("/sys/devices/system/node", "node") or [0]
+    above = os.path.realpath(root.path(directory))[len(root.prefix) :].split("/")[:-1]
+    bridges = [part for part in above if pci_address(part) or (part[:3] == "pci" and ":" in part)]
+    return [address, class_code >> 8, *ids, numa, bridges]
+
+
+def _from_xml(path: str) -> Any:
+    import re
+    from xml.etree import ElementTree
+
+    refusal = f"cannot read the topology {path}"
+    try:
+        with open(path, "rb") as file:
+            content = file.read(MAX_XML_BYTES + 1)
+        if len(content) > MAX_XML_BYTES:
+            raise BadInputError(f"{refusal}: it is larger than the limit of 64 MiB")
+        # hwloc's built-in parser reads only its own output: no comments, no byte-order mark,
+        # no single quotes. So a real parser reads the file, and hwloc gets a plain copy.
+        # Not even that parser takes a licence comment that was pasted above the declaration.
+        document = ElementTree.fromstring(re.sub(PREAMBLE, b"", content))
+        plain = ElementTree.tostring(document, encoding="unicode").replace(" />", "/>")
+    except OSError as error:
+        raise BadInputError(f"{refusal}: {cause(error)}") from None
+    except (ElementTree.ParseError, ValueError, LookupError, RecursionError) as error:
+        raise BadInputError(f"{refusal}: it is not well-formed XML ({error})") from None
+    if document.tag != "topology":
+        raise BadInputError(f"{refusal}: it is not hwloc's XML; write one with lstopo --whole-io")
+    try:
+        return _load("", plain.replace("&#09;", "&#9;").encode())
+    except NodeFaultError as error:
+        version = document.get("version", "1")
+        if not version.startswith(("1", "2")):
+            from cgdev._hwloc import ffi, lib
+
+            raise BadInputError(
+                f"{refusal}: its format, version {version}, is too new for hwloc "
+                f"{ffi.string(lib.cgdev_hwloc_version()).decode()}; upgrade hwloc, or export "
+                "it again with lstopo --export-xml-flags v2"
+            ) from None
+        raise BadInputError(f"{refusal}: {error}") from None
+
+
+def _load(sysroot: str, xml: bytes | None) -> Any:
+    from cgdev.system import forked
+
+    return forked.call("hwloc", lambda: _ask_hwloc(sysroot, xml), HWLOC_SECONDS)
+
+
+def _ask_hwloc(sysroot: str, xml: bytes | None) -> list[list[object]]:
+    """Runs in a child of its own, whose environment can be emptied of HWLOC_* variables."""
+    from cgdev._hwloc import ffi, lib
+
+    for name in [name for name in os.environ if name.startswith("HWLOC_")]:
+        del os.environ[name]
+    # Plugins would load vendor libraries and connect to X displays.
+    os.environ["HWLOC_PLUGINS_PATH"] = ""
+    # Builds with libxml2 then read a file as those without it do.
+    os.environ["HWLOC_LIBXML"] = "0"
+    if xml is None:
+        os.environ["HWLOC_COMPONENTS"] = "linux,no_os,stop"
+    if sysroot:
+        os.environ["HWLOC_FSROOT"] = sysroot
+
+    handle = ffi.new("hwloc_topology_t *")
+    if lib.hwloc_topology_init(handle) != 0:
+        raise NodeFaultError("hwloc could not start")
+    topology = handle[0]
+    try:
+        if (
+            lib.cgdev_keep_everything(topology) != 0
+            or (xml and lib.hwloc_topology_set_xmlbuffer(topology, xml, len(xml) + 1) != 0)
+            or lib.hwloc_topology_load(topology) != 0
+        ):
+            raise NodeFaultError(f"hwloc refused it ({os.strerror(ffi.errno)})")
+        rows = []
+        function = ffi.NULL
+        while function := lib.hwloc_get_next_pcidev(topology, function):
+            rows.append(_describe(topology, function, with_names=xml is not None))
+        return [row for row in rows if row[1] != PCI_TO_PCI_BRIDGE]
+    finally:
+        lib.hwloc_topology_destroy(topology)
+
+
+def _describe(topology: Any, function: Any, with_names: bool) -> list[object]:
+    """The fields of a PciFunction, in order."""
+    from cgdev._hwloc import ffi, lib
+
+    pci = ffi.new("struct cgdev_pci *")
+    bridges: list[str] = []
+    bridge = function
+    while bridge := lib.cgdev_bridge_above(bridge):
+        lib.cgdev_describe(bridge, pci)
+        address = format_pci(pci.domain, pci.bus, pci.slot, pci.function)
+        bridges.insert(0, address if pci.class_id else f"pci{address[:-5]}")
+    numa = []
+    node = -1
+    while (node := lib.cgdev_next_numa_node(topology, function, node)) != -1:
+        numa.append(node)
+    lib.cgdev_describe(function, pci)
+    row: list[object] = [format_pci(pci.domain, pci.bus, pci.slot, pci.function), pci.class_id]
+    row += [pci.vendor, pci.device, pci.subvendor, pci.subdevice, numa, bridges]
+    if with_names:
+        label = lib.hwloc_obj_get_info_by_name(function, b"PCIDevice")
+        verbs = []
+        child = ffi.NULL
+        while child := lib.cgdev_next_verbs_device(function, child):
+            verbs.append(ffi.string(lib.cgdev_name(child)).decode(errors="replace"))
+        row += [ffi.string(label).decode(errors="replace") if label else None, verbs]
+    return row

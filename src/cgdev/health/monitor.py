@@ -1,0 +1,190 @@
+"""`cgdev reset`: one pass over the node's cards, or one group's reset by hand."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from cgdev.context import Context
+from cgdev.errors import BadInputError, BusyError, CgdevError, NodeFaultError
+from cgdev.hardware.inventory import Inventory
+from cgdev.health import decision, groups, offline, readings, reset
+from cgdev.jobs import release
+from cgdev.model.devices import RESTART_LEVELS, Device, Health
+from cgdev.model.findings import Finding, fault, ok, some, warning
+from cgdev.state.leases import Ledger
+from cgdev.state.marks import Marks, Reset
+from cgdev.system import syslog
+
+# Drains the node for a reason, or for None resumes it. Returns what it did, if anything.
+Drain = Callable[[Context, "str | None"], "str | None"]
+
+
+def by_hand(
+    context: Context, selector: str, dry_run: bool, progress: reset.Progress
+) -> list[Finding]:
+    """It needs no token and no idle time, and works at any level. It ends no job."""
+    context.insist_on_control("reset a device")
+    inventory = context.scan(thorough=True, remember=not dry_run)
+    cards = readings.cards(inventory)
+    device = offline.select(inventory.devices, selector)[0]
+    group = groups.of(inventory, context.config, cards, cards[device.card_id])
+    planned = reset.GroupReset(context, inventory, group, reset.BY_HAND, progress)
+    ledger = context.ledger() if dry_run else release.current_ledger(context)
+    obstacle = groups.why_taken(ledger, group)
+    if dry_run:  # A real reset looks for processes itself.
+        obstacle = obstacle or groups.why_in_use(inventory, context.config, group)
+    if obstacle:
+        raise BusyError(f"cannot reset {planned.names}: {obstacle}")
+    if dry_run:
+        return [ok("reset", f"would reset {planned.names}, through {group[0].name}")]
+    findings = reset.side_by_side([planned])
+    if findings[-1].cause == "reset-put-off":
+        raise BusyError(findings[-1].message)
+    return findings
+
+
+def automatic(
+    context: Context, dry_run: bool, drain: Drain, progress: reset.Progress
+) -> list[Finding]:
+    context.insist_on_control("make a pass over the devices")
+    inventory = context.scan(remember=not dry_run)
+    # A card that has never worked here, or that every job shares, is not cgdev's to take out.
+    every = readings.cards(inventory)
+    cards = {
+        i: c for i, c in every.items() if c.exclusive and (c.state != "unusable" or c.has_worked)
+    }
+    ledger = context.ledger() if dry_run else release.current_ledger(context)
+    seen, obstacles = _look(context, inventory, ledger, cards)
+    planned, _ = decision.decide(ledger.marks, seen, time.time(), context.config.reset_auto)
+    # A job that is refused a marked device can take the node down, so the drain comes first.
+    findings = _tell(context, drain, planned, cards) if _out(planned) and not dry_run else []
+
+    with context.lock():
+        ledger = context.ledger()
+        taken = {i for i, card in cards.items() if groups.why_taken(ledger, [card])}
+        seen = seen.replace(busy=seen.busy | taken, released=ledger.released)
+        before = ledger.marks
+        marks, due = decision.decide(before, seen, time.time(), context.config.reset_auto)
+        if marks != before and not dry_run:
+            context.save_marks(marks)
+    findings += _unread(seen, cards)
+    findings += _changes(before, marks, cards, logged=not dry_run)
+
+    work = [([every[i] for i in group], reset.AUTOMATIC) for group in due]
+    for each, group in _unfinished(marks, every).items():
+        if groups.is_under_way(each):
+            message = f"{groups.names(group)}: the session of pid {each.worker.pid} is resetting it"
+            findings.append(ok("reset", message))
+        else:
+            work.append((group, reset.SETTLE))
+    resets = [reset.GroupReset(context, inventory, group, why, progress) for group, why in work]
+    if dry_run:
+        findings += [ok("reset", f"would reset {each.names}") for each in resets]
+    else:
+        findings += reset.side_by_side(resets)
+        marks = context.ledger().marks
+        if not _out(marks):
+            findings += _tell(context, drain, marks, cards)
+    faulty = [cards[i] for i in marks.faults if i in cards]
+    return findings + [offline.describe(marks, card, obstacles.get(card.id)) for card in faulty]
+
+
+def _look(
+    context: Context, inventory: Inventory, ledger: Ledger, cards: dict[str, Device]
+) -> tuple[decision.Seen, dict[str, str | None]]:
+    """What is seen, and what each card's reset waits for. It is slow, and so needs no lock."""
+    marks, every = ledger.marks, readings.cards(inventory)
+    health = dict.fromkeys(cards, Health("unknown"))
+    health.update(readings.read(inventory, [c for i, c in cards.items() if i not in marks.resets]))
+    found: dict[str, decision.Group | str] = {}
+    busy: dict[frozenset[str], str | None] = {}
+    obstacles: dict[str, str | None] = {}
+    for identity in (i for i in cards if health[i].level in RESTART_LEVELS):
+        try:
+            group = groups.of(inventory, context.config, every, cards[identity])
+        except BadInputError as error:
+            found[identity] = str(error)
+            continue
+        except NodeFaultError as error:
+            obstacles[identity] = str(error)  # The next pass asks again.
+            continue
+        if strangers := [member for member in group if member.id not in cards]:
+            found[identity] = f"{groups.names(strangers)}, in its reset group, does not work"
+            continue
+        found[identity] = tuple(member.id for member in group)
+        key = frozenset(member.id for member in group)
+        if key not in busy and context.config.reset_auto:
+            reason = groups.why_taken(ledger, group)
+            busy[key] = reason or groups.why_in_use(inventory, context.config, group)
+        obstacles[identity] = busy.get(key)
+    waiting = [i for i, each in marks.faults.items() if each.awaits_boot and i in cards]
+    seen = decision.Seen(
+        health,
+        found,
+        busy=frozenset(i for key, reason in busy.items() if reason for i in key),
+        released=ledger.released,
+        booted=frozenset(i for i in waiting if offline.has_booted(inventory, cards[i])),
+    )
+    return seen, obstacles
+
+
+def _unread(seen: decision.Seen, cards: dict[str, Device]) -> list[Finding]:
+    names: dict[str, list[str]] = {}
+    for identity, health in seen.health.items():
+        if health.level == "unknown" and health.message:
+            names.setdefault(health.message, []).append(cards[identity].name)
+    return [
+        warning(
+            "incomplete", f"cannot read the health of {some(each)}: {reason}", "nothing changes"
+        )
+        for reason, each in names.items()
+    ]
+
+
+def _unfinished(marks: Marks, cards: dict[str, Device]) -> dict[Reset, list[Device]]:
+    found: dict[Reset, list[Device]] = {}
+    for identity, each in marks.resets.items():
+        if identity in cards:
+            found.setdefault(each, []).append(cards[identity])
+    return found
+
+
+def _changes(before: Marks, after: Marks, cards: dict[str, Device], logged: bool) -> list[Finding]:
+    """Each change is one line in syslog."""
+    findings = []
+    for identity, card in cards.items():
+        old, new = before.faults.get(identity), after.faults.get(identity)
+        if old and not new:
+            findings.append(ok("recovered", f"{card.name} is healthy again", device=card.name))
+            line = findings[-1].message
+        elif new and (not old or (old.level, old.operator) != (new.level, new.operator)):
+            line = offline.describe(after, card).message
+        else:
+            continue
+        if logged:
+            syslog.log(syslog.WARNING, line)
+    return findings
+
+
+def _out(marks: Marks) -> dict[str, str]:
+    """The cards that call for a drain, each with a word for why."""
+    levels = {identity: each.level for identity, each in marks.faults.items()}
+    return {**dict.fromkeys(marks.resets, "resetting"), **levels}
+
+
+def _tell(context: Context, drain: Drain, marks: Marks, cards: dict[str, Device]) -> list[Finding]:
+    """Have the scheduler drain the node if any card is out, and else resume it."""
+    # With no record, the cards are another machine's and say nothing of this node.
+    if context.config.reset_drain is None or context.record() is None:
+        return []
+    out = _out(marks)
+    names = [f"{card.name} {out[i]}" for i, card in cards.items() if i in out]
+    try:
+        done = drain(context, some(names) if names else None)
+    except CgdevError as error:
+        message = f"cannot {'drain' if names else 'resume'} the node: {error}"
+        return [(fault if names else warning)("drain", message, "the next pass tries again")]
+    if done:
+        syslog.log(syslog.WARNING, done)
+    return [ok("drain", done)] if done else []

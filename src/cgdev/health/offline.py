@@ -1,0 +1,143 @@
+"""`cgdev offline` and `cgdev online`: an administrator's own marks."""
+
+from __future__ import annotations
+
+from typing import TypeVar
+
+from cgdev.context import Context
+from cgdev.errors import BadInputError, BusyError, warn
+from cgdev.hardware.inventory import Inventory
+from cgdev.health import groups, readings
+from cgdev.model.devices import RESTART_LEVELS, Device, Health, pci_address
+from cgdev.model.findings import Finding, warning
+from cgdev.plan import placement
+from cgdev.state.marks import Marks
+from cgdev.system import syslog
+
+LONGEST_REASON = 500
+T = TypeVar("T")
+
+
+def select(devices: list[Device], selector: str) -> list[Device]:
+    if not isinstance(selector, str):
+        raise BadInputError(f"name the device in text, such as 'gpu0', not as {selector!r}")
+    return placement.named(devices, [selector.strip()])
+
+
+def _marked_as(inventory: Inventory, selector: str) -> tuple[list[Device], list[str]]:
+    """The devices, and the ids to mark. A card's mark covers the partitions that it gets later."""
+    devices = select(inventory.devices, selector)
+    card, pci = devices[0].card_name, devices[0].pci
+    of_card = card, (devices[0].card_uuid or "").lower()
+    is_one_part = len(devices) == 1 and selector.strip().lower() not in of_card
+    is_one_part = is_one_part and (pci is None or pci != pci_address(selector.strip()))
+    return devices, list(dict.fromkeys(d.id if is_one_part else d.card_id for d in devices))
+
+
+def offline(context: Context, selector: str, reason: str) -> list[Device]:
+    context.insist_on_control("take a device out of service")
+    is_line = isinstance(reason, str) and reason.strip() and reason.isprintable()
+    if not (is_line and len(reason) <= LONGEST_REASON):
+        raise BadInputError(f"give a reason of one line, with up to {LONGEST_REASON} characters")
+    # No vendor's library is asked unless it must be: it may hang on this very device.
+    inventory = _inventory_for(context, selector)
+    devices, ids = _marked_as(inventory, selector)
+    for device in devices:
+        if not device.exclusive:
+            raise BadInputError(f"every job shares {device.name}, so it cannot be taken out")
+    with context.lock():
+        marks = context.ledger().marks
+        context.save_marks(marks.replace(offline={**marks.offline, **dict.fromkeys(ids, reason)}))
+    syslog.log(syslog.WARNING, f"offline devices={_names(devices)}: {reason}")
+    return context.ledger().annotate(devices)
+
+
+def online(context: Context, selector: str, force: bool) -> list[Device]:
+    """It also gives a card that waits for an operator a full budget of resets."""
+    context.insist_on_control("put a device back into service")
+    inventory = _inventory_for(context, selector)
+    devices, ids = _marked_as(inventory, selector)
+    every = readings.cards(inventory)
+    cards = [every[i] for i in dict.fromkeys(device.card_id for device in devices)]
+    known = context.ledger().marks
+    health = readings.read(inventory, [c for c in cards if c.id in {*known.faults, *known.resets}])
+    well = {i for i, h in health.items() if h.in_service and has_booted(inventory, every[i])}
+    with context.lock():
+        marks = context.ledger().marks
+        kept = {
+            marked: reason
+            for marked, reason in marks.offline.items()
+            if marked not in ids and not any(_is_part(marked, i, every) for i in ids)
+        }
+        marks = marks.replace(offline=kept)
+        for card in cards:
+            marks = _cleared(marks, card, health.get(card.id), card.id in well, force)
+        context.save_marks(marks)
+    syslog.log(syslog.INFO, f"online devices={_names(devices)}")
+    devices = context.ledger().annotate(devices)
+    for device in devices:
+        if device.state in ("offline", "resetting"):
+            hint = "; --force overrides a fault" * (device.card_id in marks.faults)
+            warn(f"{device.name} stays {device.state}: {device.reason}{hint}")
+    return devices
+
+
+def _is_part(marked: str, card: str, cards: dict[str, Device]) -> bool:
+    """A partition's id extends its card's, but so does that of a card's second chip."""
+    return marked.startswith(f"{card}/") and not any(
+        f"{marked}/".startswith(f"{other}/") for other in cards if len(other) > len(card)
+    )
+
+
+def _cleared(
+    marks: Marks, card: Device, health: Health | None, is_well: bool, force: bool
+) -> Marks:
+    if groups.is_under_way(marks.resets.get(card.id)):
+        raise BusyError(f"{card.name} is being reset")
+
+    def others(table: dict[str, T]) -> dict[str, T]:
+        return {identity: value for identity, value in table.items() if identity != card.id}
+
+    marks = marks.replace(budgets=others(marks.budgets))
+    if force and health and not health.in_service and health.level != "unknown":
+        marks = marks.replace(waived={**marks.waived, card.id: list(health.codes)})
+    if force or is_well:
+        return marks.replace(faults=others(marks.faults), resets=others(marks.resets))
+    if fault := marks.faults.get(card.id):
+        return marks.replace(faults={**marks.faults, card.id: fault.replace(operator=None)})
+    return marks
+
+
+def _inventory_for(context: Context, selector: str) -> Inventory:
+    inventory = context.scan()
+    try:
+        select(inventory.devices, selector)
+    except placement.UnknownNameError:
+        return context.scan(thorough=True)
+    return inventory
+
+
+def has_booted(inventory: Inventory, card: Device) -> bool:
+    assert inventory.root is not None
+    try:
+        return inventory.providers[card.family].has_booted(inventory.root, [card])
+    except Exception:
+        return False  # A card that is starting, or is stuck, answers with any error.
+
+
+def describe(marks: Marks, card: Device, obstacle: str | None = None) -> Finding:
+    """What stands against a card that a pass has taken out of service."""
+    fault = marks.faults[card.id]
+    message = f"{card.name} is out of service, as {fault.level}: {fault.reason}"
+    if fault.operator:
+        remedy = f"it needs an operator: {fault.operator}"
+    elif fault.level in RESTART_LEVELS:
+        remedy = "it is reset once its group has been idle for a minute"
+        remedy += f", but {obstacle}" if obstacle else ""
+    else:
+        remedy = "it gets no new job and no reset"
+    return warning("device-fault", message, remedy, device=card.name)
+
+
+def _names(devices: list[Device]) -> str:
+    return ",".join(device.name for device in devices)

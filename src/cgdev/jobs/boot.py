@@ -1,0 +1,33 @@
+"""`cgdev prepare`: what a node needs once after each boot."""
+
+from __future__ import annotations
+
+from cgdev.context import Context
+from cgdev.errors import CgdevError, NodeFaultError, cause_with_path, warn
+from cgdev.jobs.grant import update_guard
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    pass
+
+
+def prepare(context: Context) -> None:
+    """Have the lazily made nodes created, record the inventory, and put the guard back."""
+    context.insist_on_control("prepare the node")
+    inventory = context.scan(remember=False)
+    assert inventory.root is not None
+    faults = []
+    for family, functions in inventory.claimed.items():
+        try:
+            if functions:
+                inventory.providers[family].prepare(inventory.root, functions)
+        except (CgdevError, OSError, ValueError) as error:
+            faults.append(f"cannot prepare the {family} devices: {cause_with_path(error)}")
+    inventory = context.scan(thorough=True)
+    with context.lock():
+        update_guard(context, inventory, context.ledger())
+    for device in inventory.devices:
+        if not device.working:
+            warn(f"{device.name} is {device.state}: {device.reason}")
+    if faults:
+        raise NodeFaultError("; ".join(faults))

@@ -1,0 +1,34 @@
+"""One syslog line for each grant, release and refusal of a scheduler's job, and for each fault."""
+
+from __future__ import annotations
+
+# The socket module would add a tenth to a hook's time, for nothing that is needed here.
+from cgdev.system.syslog import ERROR, INFO, log
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from cgdev.jobs.denials import Refusal
+    from cgdev.state.leases import Lease
+
+
+def granted(lease: Lease) -> None:
+    log(INFO, f"grant {_about(lease)}{' mode=audit' * (lease.rules is None)}")
+
+
+def released(lease: Lease) -> None:
+    log(INFO, f"release {_about(lease)}")
+
+
+def refused(job: str, user: str | None, asked: str, reason: str) -> None:
+    log(ERROR, f"refusal job={job} user={user or '-'} devices={asked or '-'}: {reason}")
+
+
+def refusals(lease: Lease, totals: list[Refusal]) -> None:
+    counts = ",".join(f"{each.label}={each.count}" for each in totals)
+    mode = " mode=audit" * (lease.rules is None)
+    log(INFO, f"refused-opens job={lease.job} user={lease.user or '-'}{mode} {counts}")
+
+
+def _about(lease: Lease) -> str:
+    devices = ",".join(device.name for device in lease.devices)
+    return f"job={lease.job} user={lease.user or '-'} devices={devices or '-'}"

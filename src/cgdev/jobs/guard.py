@@ -1,0 +1,232 @@
+"""One filter on the root cgroup, which opens an accelerator only to users who have a lease on it.
+
+The program follows from the ledger alone, so a release can rebuild it with no scan and no config
+file, and `check` can tell whether it is the right one. Whoever changes it holds the lock.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+
+from cgdev.cgroups import mounts, program, v2
+from cgdev.errors import NodeFaultError, cause, cause_with_path
+from cgdev.model.whitelist import Rule, Whitelist, everything_but
+from cgdev.state import store
+from cgdev.state.leases import GuardTerms, Ledger
+from cgdev.system import processes
+from cgdev.system.files import read_bytes
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import TypeVar
+
+    from cgdev.context import Context
+    from cgdev.hardware.inventory import Inventory
+
+    T = TypeVar("T")
+
+NAME = "cgdev_guard"
+SUBUID = "/etc/subuid"
+LAST_UID = (1 << 32) - 2
+MOUNT_SECONDS = 10
+ON, OFF = "the guard is on", "the guard is off"
+# By whether it should be there, and its `condition`.
+WORDS = {
+    (True, "current"): ON,
+    (True, "stale"): f"{ON}, but does not match the leases",
+    (True, "absent"): f"{ON}, but the root cgroup does not have it",
+    (False, "absent"): OFF,
+    **{(False, left): f"{OFF}, but still on the root cgroup" for left in ("current", "stale")},
+}
+
+
+def turn_on(context: Context) -> None:
+    context.insist_on_control("turn the guard on")
+    inventory = context.scan()
+    with context.lock():
+        ledger = context.ledger()
+        was_on = context.guard_is_on()
+        try:
+            _renew(context, inventory, ledger)
+            store.save(context.guard_file, {}, sync=True)
+        except NodeFaultError:
+            if not was_on:
+                _lift(ledger)
+            raise
+
+
+def turn_off(context: Context) -> None:
+    """This works with a damaged ledger too, which is when it may be needed most."""
+    context.insist_on_control("turn the guard off")
+    with context.lock():
+        try:
+            if context.guard_is_on():
+                os.unlink(context.guard_file)
+        except OSError as error:
+            raise NodeFaultError(f"cannot turn the guard off: {cause_with_path(error)}") from None
+        _detach()
+        try:
+            ledger = context.ledger()
+        except NodeFaultError as error:
+            raise NodeFaultError(f"{OFF}, but {error}") from None
+        if ledger.guard:
+            ledger.guard = None
+            ledger.save()
+
+
+def update(context: Context, inventory: Inventory, ledger: Ledger) -> None:
+    """Save the ledger, and bring the guard into line with it, the hardware and the config."""
+    if context.guard_is_on():
+        _renew(context, inventory, ledger)
+    else:
+        _lift(ledger)  # A command that turned it on or off was cut short.
+
+
+def _renew(context: Context, inventory: Inventory, ledger: Ledger) -> None:
+    ledger.guard = _terms(context, inventory, ledger)
+    # Saved first, the guard is never wider than the leases on disk.
+    ledger.save()
+    follow(ledger)
+
+
+def follow(ledger: Ledger) -> None:
+    code = _program(ledger)
+    _at_root(lambda root: v2.apply(root, code, NAME))
+
+
+def _detach() -> None:
+    if _could_be_attached():
+        _at_root(lambda root: v2.remove(root, NAME))
+
+
+def _could_be_attached() -> bool:
+    """The first mount of cgroup2 adds this line for good, so a mere look must not make one."""
+    return b"\n0::" in b"\n" + read_bytes("/proc/self/cgroup")
+
+
+def _lift(ledger: Ledger) -> None:
+    _detach()
+    ledger.guard = None
+    ledger.save()
+
+
+def status(context: Context) -> str:
+    """ON or OFF, or what is wrong. Without root it tells only the setting."""
+    context.insist_on_this_machine("look at the guard")
+    wanted = context.guard_is_on()
+    if os.geteuid() != 0:
+        return ON if wanted else OFF
+    with context.lock():
+        return WORDS[wanted, condition(context.ledger())]
+
+
+def condition(ledger: Ledger) -> str:
+    """What the kernel has: "absent", "current", or a guard that is "stale". It needs root."""
+
+    def tags(root: str) -> list[str]:
+        return [each.tag.hex() for each in v2.programs(root) if each.name == NAME]
+
+    try:
+        attached = _could_be_attached() and _at_root(tags)
+        if not attached:
+            return "absent"
+        expected = ledger.guard and [v2.tag_of(_program(ledger)).hex()]
+    except OSError as error:
+        raise NodeFaultError(f"cannot look for the guard: {cause_with_path(error)}") from None
+    return "current" if attached == expected else "stale"
+
+
+def allows(ledger: Ledger, uid: int, kind: str, major: int, minor: int) -> bool:
+    if ledger.guard is None or _everyone(ledger).allows(kind, major, minor, 0):
+        return True
+    wanted = (None, Rule(kind, major, major, minor))
+    return any(first <= uid <= last and rule in wanted for first, last, rule in _users(ledger))
+
+
+def open_to_all(inventory: Inventory, ledger: Ledger) -> list[str]:
+    """The accelerators' nodes that the guard did not know as such at its last update."""
+    everyone = _everyone(ledger)
+    nodes = [node for device in inventory.devices if device.exclusive for node in device.nodes]
+    return list(dict.fromkeys(n.path for n in nodes if everyone.access("c", n.major, n.minor)))
+
+
+def _terms(context: Context, inventory: Inventory, ledger: Ledger) -> GuardTerms:
+    from cgdev.plan import policy
+
+    config = context.config
+    rules = everything_but(set()) if config.audit else policy.unleased(inventory, config).rules
+    owners = {lease.uid: lease.user for lease in ledger.leases.values() if lease.uid is not None}
+    return GuardTerms(
+        everyone=[str(rule) for rule in rules],
+        services=sorted(processes.service_uids(config.service_users)),
+        subuids=_subuids(owners),
+    )
+
+
+def _subuids(owners: dict[int, str | None]) -> dict[str, list[list[int]]]:
+    """The further uids that each user's rootless containers run as."""
+    try:
+        content = read_bytes(SUBUID) if owners else b""
+    except FileNotFoundError:
+        return {}
+    except OSError as error:
+        raise NodeFaultError(f"cannot read {SUBUID}: {cause(error)}") from None
+    uids = {os.fsencode(name): uid for uid, user in owners.items() for name in _names(uid, user)}
+    ranges: dict[str, list[list[int]]] = {}
+    for name, start, count in re.findall(rb"(?m)^([^:\n]+):(\d{1,10}):(\d{1,10})\s*$", content):
+        first, last = int(start), min(int(start) + int(count) - 1, LAST_UID)
+        if name in uids and first <= last:
+            ranges.setdefault(str(uids[name]), []).append([first, last])
+    return ranges
+
+
+def _names(uid: int, user: str | None) -> set[str]:
+    """The directory service is asked only for a user who was given by number."""
+    name = user if user and not user.isdecimal() else processes.user_of(uid)
+    return {str(uid), name or str(uid)}
+
+
+def _everyone(ledger: Ledger) -> Whitelist:
+    assert ledger.guard is not None
+    return Whitelist(map(Rule.parse, ledger.guard.everyone))
+
+
+def _users(ledger: Ledger) -> list[tuple[int, int, Rule | None]]:
+    assert ledger.guard is not None
+    users: list[tuple[int, int, Rule | None]] = [(0, processes.FIRST_ORDINARY_UID - 1, None)]
+    users += [(uid, uid, None) for uid in ledger.guard.services if uid <= LAST_UID]
+    for lease in ledger.leases.values():
+        if lease.uid is not None and lease.uid <= LAST_UID and not lease.ending:
+            ranges = [[lease.uid, lease.uid], *ledger.guard.subuids.get(str(lease.uid), [])]
+            rules = [Rule.node(n.major, n.minor) for device in lease.devices for n in device.nodes]
+            users += [(first, last, rule) for first, last in ranges for rule in rules]
+    return list(dict.fromkeys(users))
+
+
+def _program(ledger: Ledger) -> bytes:
+    return program.assemble_guard(_everyone(ledger), _users(ledger))
+
+
+def _at_root(action: Callable[[str], T]) -> T:
+    """Call `action` with the directory of cgroup v2's root, which even a v1 host has."""
+    # A second mount would reset the options of the first.
+    mounted = mounts.unified_root()
+    if mounted:
+        return action(mounted)
+    from cgdev.system import forked
+
+    result: T = forked.call("the guard", lambda: action(_mount_privately()), MOUNT_SECONDS)
+    return result
+
+
+def _mount_privately() -> str:
+    """Only this child sees the mount, so no other program takes the host for a hybrid one."""
+    from cgdev._linux import ffi, lib
+
+    place = "/sys/fs/cgroup"
+    if lib.cgdev_mount_cgroup2_privately(place.encode()) != 0:
+        reason = cause(OSError(ffi.errno, os.strerror(ffi.errno)))
+        raise NodeFaultError(f"cannot mount cgroup2 for the guard: {reason}")
+    return place

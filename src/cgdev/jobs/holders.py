@@ -1,0 +1,87 @@
+"""Finds processes that hold a device with no lease, and marks those devices busy."""
+
+from __future__ import annotations
+
+import os
+import time
+
+from cgdev.errors import CgdevError, warn
+from cgdev.state.leases import BusyMark, Ledger
+from cgdev.system import processes
+from cgdev.system.records import Record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+    from cgdev.context import Context
+    from cgdev.model.devices import Device
+
+# A user can open millions of descriptors, and must not be able to stall a hook with them.
+SEARCH_SECONDS = 5.0
+
+
+class Sighting(Record):
+    """What a search without the lock found."""
+
+    # The pids that have each device number open.
+    holders: dict[int, set[int]]
+    # The devices that may need a mark.
+    devices: list[Device]
+    # The marks from before the search. Only those can be cleared by it.
+    checked: dict[str, BusyMark]
+
+
+def look(
+    context: Context, ledger: Ledger, everywhere: bool, scanned: Iterable[Device] = ()
+) -> Sighting:
+    """Search every process, or else only the holders that the marks name.
+
+    The record has no partitions, so a caller that has `scanned` the devices passes them.
+    """
+    deadline = time.monotonic() + SEARCH_SECONDS
+    try:
+        services, adapters_too = context.config.service_users, context.config.rdma_exclusive
+        cards = [card for card in context.recorded() if adapters_too or card.kind != "rdma"]
+    except CgdevError:
+        services, cards = (), []  # A broken file stops no release. The next grant reports it.
+    exempt = processes.service_uids(services)
+    leased = [device for lease in ledger.leases.values() for device in lease.devices]
+    devices = [*cards, *leased, *(device for device in scanned if device.exclusive)]
+    if not (devices or ledger.busy):
+        return Sighting({}, [], {})
+
+    pids = {holder.pid for mark in ledger.busy.values() for holder in mark.holders}
+    wanted = numbers_of(devices).union(*(mark.numbers for mark in ledger.busy.values()))
+    found = processes.open_devices(wanted, exempt, deadline, None if everywhere else pids)
+    # A holder that has gone may have left its descriptor to a child.
+    if not everywhere and not all(found.keys() & mark.numbers for mark in ledger.busy.values()):
+        found = processes.open_devices(wanted, exempt, deadline)
+    finished = time.monotonic() < deadline
+    if not finished:
+        warn(f"the search for processes that hold a device was cut off after {SEARCH_SECONDS:g} s")
+    return Sighting(found, devices if everywhere else [], ledger.busy if finished else {})
+
+
+def mark(ledger: Ledger, seen: Sighting) -> bool:
+    """Bring the marks up to date, under the lock. True if any changed."""
+    before = dict(ledger.busy)
+    suspects = {i: old.numbers for i, old in seen.checked.items() if before.get(i) == old}
+    for identity in suspects:
+        del ledger.busy[identity]
+    held = [device for device in seen.devices if seen.holders.keys() & numbers_of([device])]
+    if held:
+        # A partition shares its card's node with its siblings, whose jobs hold that rightly.
+        leased = numbers_of(device for lease in ledger.leases.values() for device in lease.devices)
+        owners = ledger.owners(held)
+        suspects.update({d.id: sorted(numbers_of([d]) - leased) for d in held if not owners[d.id]})
+    for identity, numbers in suspects.items():
+        pids = sorted({pid for number in numbers for pid in seen.holders.get(number, ())})
+        alive = [process for process in map(processes.find, pids) if process]
+        if alive:
+            ledger.busy[identity] = BusyMark(alive, numbers)
+    return ledger.busy != before
+
+
+def numbers_of(devices: Iterable[Device]) -> set[int]:
+    return {os.makedev(node.major, node.minor) for device in devices for node in device.nodes}

@@ -1,0 +1,190 @@
+"""The end of a lease. A rule change revokes no open descriptor, so only exits free a device.
+
+Waiting for processes to die, and looking for holders, take as long as users make them take. So
+both are done without the lock, and what they found is checked again under it.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+
+from cgdev.cgroups import tree
+from cgdev.context import Context
+from cgdev.errors import BadInputError, BusyError, CgdevError, NodeFaultError, cause_with_path, warn
+from cgdev.jobs import events, filters, holders
+from cgdev.state.leases import (
+    JobCgroup,
+    Lease,
+    Ledger,
+    check_job_id,
+    name_pids,
+)
+from cgdev.system import processes
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable
+
+    from cgdev.context import Context
+
+    LeaseTest = Callable[[Lease], bool]
+
+# A GPU driver can take seconds to tear down a killed process.
+EXIT_SECONDS = 10.0
+UNKNOWN = (OSError, NodeFaultError)
+
+
+def release(context: Context, job: str, only: LeaseTest | None = None) -> Lease | None:
+    """End a job and return its lease, or None if it has none, or none that `only` accepts."""
+    check_job_id(job)
+    context.insist_on_control("release a job")
+    try:
+        with context.lock():
+            ledger = context.ledger()
+            lease = ledger.leases.get(job)
+            if lease is None or (only and not only(lease)):
+                return None
+            if _holds_caller(lease):
+                raise BadInputError(
+                    f"cannot release job {job} from inside it, as that would end this process too"
+                )
+            lease.ending = True
+            lease.refusals = filters.refusals(lease)
+            ledger.save()
+            narrow_guard(context, ledger)
+        _destroy(lease, EXIT_SECONDS)
+        _, left = _close(context, [lease], holders.look(context, ledger, everywhere=True))
+    except OSError as error:
+        raise NodeFaultError(f"cannot release job {job}: {cause_with_path(error)}") from None
+    if left:
+        raise BusyError(
+            f"job {job} has ended, but {name_pids(left[0].survivors)} has not exited; "
+            "its devices stay out of use until then"
+        )
+    return lease
+
+
+def sweep(context: Context, ended: LeaseTest | None = None) -> list[Lease]:
+    """Close the leases that are over, and recheck the busy marks. Call it without the lock.
+
+    `ended` is a scheduler's word that a job is gone. Nothing is killed on that word.
+    """
+    ledger = context.ledger()
+    due = []
+    for lease in ledger.leases.values():
+        try:
+            if not (_is_over(lease) or (ended and ended(lease))):
+                continue
+            if lease.ending and not _holds_caller(lease):
+                # Finish a release that was cut short, but wait for no survivor twice.
+                _destroy(lease, 0 if lease.survivors else 0.5)
+            pids = members(lease.cgroups)
+        except UNKNOWN:
+            continue  # Unknown means alive.
+        if not pids or (lease.ending and pids != lease.survivors):
+            due.append(lease)
+    if not (due or ledger.busy):
+        return []
+    if due and ledger.guard:
+        _end_at_the_guard(context, due)
+    return _close(context, due, holders.look(context, ledger, everywhere=bool(due)))[0]
+
+
+def is_finished(lease: Lease) -> bool:
+    """Would `sweep` close it? This changes nothing, and needs no root."""
+    try:
+        return _is_over(lease) and not members(lease.cgroups)
+    except UNKNOWN:
+        return False
+
+
+def narrow_guard(context: Context, ledger: Ledger) -> None:
+    """Under the lock, after a lease has ended. Holders are looked for only once this is done."""
+    if ledger.guard and context.guard_is_on():
+        from cgdev.jobs import guard
+
+        guard.follow(ledger)
+
+
+def _end_at_the_guard(context: Context, due: list[Lease]) -> None:
+    with context.lock():
+        ledger = context.ledger()
+        for lease in due:
+            if ledger.leases.get(lease.job) == lease and not members(lease.cgroups):
+                ledger.leases[lease.job].ending = True
+        ledger.save()
+        narrow_guard(context, ledger)
+
+
+def _close(
+    context: Context, due: list[Lease], seen: holders.Sighting
+) -> tuple[list[Lease], list[Lease]]:
+    """Drop those of the leases whose cgroups can be removed. Returns them, and those that stay."""
+    closed, left = [], []
+    with context.lock():
+        ledger = context.ledger()
+        for earlier in due:
+            lease = ledger.leases.get(earlier.job)
+            if lease is None or lease.token != earlier.token:
+                continue
+            if not lease.ending and lease != earlier:
+                continue  # It has been granted again, or joined, since it looked over.
+            lease.refusals = filters.refusals(lease)
+            if _remove(lease):
+                filters.unpin(lease)
+                ledger.released.update({d.card_id: time.time() for d in lease.devices})
+                closed.append(ledger.leases.pop(lease.job))
+            else:
+                lease.survivors = members(lease.cgroups) if lease.ending else []
+                left.append(lease)
+        if holders.mark(ledger, seen) or closed or left:
+            ledger.save()
+        # The guard may have come on, or the last process left, since the sweep began.
+        if not all(lease.ending for lease in closed):
+            narrow_guard(context, ledger)
+    for lease in closed:
+        if lease.scheduler:
+            events.released(lease)
+        if lease.refusals:
+            from cgdev.jobs import denials
+
+            events.refusals(lease, denials.named(context, lease.refusals))
+    return closed, left
+
+
+def _is_over(lease: Lease) -> bool:
+    return lease.ending or (lease.keeper is not None and processes.is_gone(lease.keeper))
+
+
+def members(cgroups: Iterable[JobCgroup]) -> list[int]:
+    paths = [cgroup.path for cgroup in cgroups if cgroup.exists()]
+    return sorted({pid for path in paths for pid in tree.members(path)})
+
+
+def _holds_caller(lease: Lease) -> bool:
+    return os.getpid() in members(cgroup for cgroup in lease.cgroups if cgroup.made)
+
+
+def _destroy(lease: Lease, seconds: float) -> None:
+    made = [cgroup.path for cgroup in lease.cgroups if cgroup.made]
+    # Kill in all of them before waiting for any.
+    for deadline in (0.0, time.monotonic() + seconds):
+        made = [path for path in made if not tree.destroy(path, deadline)]
+
+
+def _remove(lease: Lease) -> bool:
+    """Remove the cgroups that cgdev made, if no process is left in any of the job's."""
+    made = [cgroup.path for cgroup in reversed(lease.cgroups) if cgroup.made]
+    return not members(lease.cgroups) and all(map(tree.remove, made))
+
+
+def current_ledger(context: Context) -> Ledger:
+    """The ledger for a reader. Root first clears away the leases that are over."""
+    if os.geteuid() == 0 and not context.is_elsewhere:
+        context.ledger()  # A damaged file is an error, and no mere warning.
+        try:
+            sweep(context)
+        except CgdevError as error:
+            warn(f"jobs that have ended may still be listed: {error}")
+    return context.ledger()

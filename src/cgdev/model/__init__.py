@@ -1,0 +1,1 @@
+"""Plain data and pure rules: devices, the whitelist, a job's variables, findings."""

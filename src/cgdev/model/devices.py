@@ -1,0 +1,242 @@
+"""The records that every other module passes around."""
+
+from __future__ import annotations
+
+from cgdev.system.records import Record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+PCI_BUS = "/sys/bus/pci/devices"
+KINDS = ("gpu", "npu", "other", "rdma")
+NOUNS = {"gpu": "GPU", "npu": "NPU", "rdma": "RDMA adapter", "other": "other device"}
+STATES = ("missing", "unusable", "resetting", "offline", "leased", "busy", "free")
+RESTART_LEVELS = ("restart-request", "restart-job", "restart-when-free", "restart-device")
+IN_SERVICE = ("healthy", "not-handled", "sub-healthy")
+# From the best to the worst.
+LEVELS = (*IN_SERVICE, "unknown", *RESTART_LEVELS, "pre-isolated", "isolated")
+
+
+class DeviceNode(Record):
+    """A character device. `path` is as a job sees it, never below a sysroot."""
+
+    path: str
+    major: int
+    minor: int
+
+
+class PciFunction(Record):
+    address: str
+    class_id: int
+    vendor: int
+    device: int
+    subvendor: int = 0
+    subdevice: int = 0
+    numa: tuple[int, ...] = ()
+    # From the host bridge down to the port that the function hangs on.
+    bridges: tuple[str, ...] = ()
+    # These two come from an XML file alone. On a node, sysfs is asked each time.
+    label: str | None = None
+    verbs: tuple[str, ...] = ()
+
+    @property
+    def directory(self) -> str:
+        return f"{PCI_BUS}/{self.address}"
+
+
+class Device(Record):
+    """A card, a chip or a partition: the smallest thing that a job can be given.
+
+    The attributes that `as_json` reports are public. The rest are cgdev's own.
+    """
+
+    # The provider's stable identity, which leases refer to.
+    id: str
+    family: str
+    kind: str
+    vendor: str
+    model: str
+    pci: str | None
+    name: str = ""
+    uuid: str | None = None
+    numa: tuple[int, ...] = ()
+    nodes: tuple[DeviceNode, ...] = ()
+    state: str = "free"
+    reason: str | None = None
+    jobs: tuple[str, ...] = ()
+    # For each of those jobs, its user, and the number that the device has inside it.
+    users: tuple[str | None, ...] = ()
+    job_indexes: tuple[int | None, ...] = ()
+    # The number that the vendor's tool shows on the host. It is not the minor.
+    vendor_index: int | None = None
+    # A family's further facts, as JSON values: an adapter's ports, for example.
+    details: dict[str, Any] = {}
+
+    # False for what is never leased: a shared adapter, or a function that is no accelerator.
+    exclusive: bool = True
+    # For a partition, the id of its card, its place there, and the card's own UUID.
+    card: str | None = None
+    partition: tuple[int, ...] = ()
+    card_uuid: str | None = None
+    # Where the nodes of a card that has stopped working were, so that it is still known by them.
+    former_paths: tuple[str, ...] = ()
+    # For a card that does not work: it once did here, so it is not left out on purpose.
+    has_worked: bool = False
+    bridges: tuple[str, ...] = ()
+    # Devices of one hive have direct links to each other.
+    hive: str | None = None
+    # A GPU inside the CPU, which a count picks only on a node that has no other.
+    integrated: bool = False
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    @property
+    def card_id(self) -> str:
+        """Its own id, or for a partition its card's."""
+        return self.card or self.id
+
+    @property
+    def card_name(self) -> str:
+        return self.name.partition(".")[0]
+
+    @property
+    def directory(self) -> str:
+        """In sysfs, for a device that has a PCI address."""
+        return f"{PCI_BUS}/{self.pci}"
+
+    @property
+    def working(self) -> bool:
+        return self.state not in ("missing", "unusable")
+
+    @property
+    def in_service(self) -> bool:
+        return self.state in ("leased", "busy", "free")
+
+    def unusable(self, reason: str) -> Device:
+        return self.replace(state="unusable", reason=reason)
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "kind": self.kind,
+            "vendor": self.vendor,
+            "model": self.model,
+            "pci": self.pci,
+            "uuid": self.uuid,
+            "numa": list(self.numa),
+            "state": self.state,
+            "reason": self.reason,
+            "jobs": list(self.jobs),
+            "users": list(self.users),
+            "job_indexes": list(self.job_indexes),
+            "nodes": [{"path": n.path, "major": n.major, "minor": n.minor} for n in self.nodes],
+            "vendor_index": self.vendor_index,
+            "details": dict(self.details),
+        }
+
+
+def counted(count: int, kind: str) -> str:
+    return f"{count} {NOUNS[kind]}{'s' * (count != 1)}"
+
+
+def whole_cards(devices: list[Device]) -> list[Device]:
+    """The devices, with one card in place of its partitions, which has all of their nodes."""
+    cards: dict[str, Device] = {}
+    for device in devices:
+        if device.card is None:
+            cards[device.id] = device
+            continue
+        name = device.card_name
+        card = cards.get(device.card) or device.replace(id=device.card, name=name, uuid=None)
+        nodes = tuple(dict.fromkeys([*card.nodes, *device.nodes]))
+        cards[device.card] = card.replace(nodes=nodes, card=None, partition=())
+    return list(cards.values())
+
+
+class Health(Record):
+    level: str
+    # The vendor's codes, or cgdev's own names for counters, such as "pci-fatal=1".
+    codes: tuple[str, ...] = ()
+    # In JSON these keys stand beside a device's, which has a "reason" and "details".
+    message: str | None = None
+
+    @classmethod
+    def worst(cls, parts: list[Health]) -> Health:
+        level = max((part.level for part in parts), key=LEVELS.index, default="healthy")
+        message = "; ".join(part.message for part in parts if part.message)
+        return cls(level, tuple(code for part in parts for code in part.codes), message or None)
+
+    @property
+    def in_service(self) -> bool:
+        return self.level in IN_SERVICE
+
+    @property
+    def summary(self) -> str:
+        return ", ".join(filter(None, (self.message, *self.codes)))
+
+    def as_json(self) -> dict[str, Any]:
+        return {"level": self.level, "codes": list(self.codes), "message": self.message}
+
+
+def dump_device(device: Device) -> dict[str, Any]:
+    """What the state files keep of a device: enough to list it after it is gone."""
+    kept = {**device.as_json(), "id": device.id, "family": device.family, "card": device.card}
+    for transient in ("state", "reason", "jobs", "users", "job_indexes"):
+        del kept[transient]
+    return kept
+
+
+def load_device(kept: dict[str, Any]) -> Device:
+    nodes = tuple(DeviceNode(**node) for node in kept["nodes"])
+    device = Device(**{**kept, "numa": tuple(kept["numa"]), "nodes": nodes})
+    number = device.card_name[-1:]
+    if device.kind not in KINDS or not (number.isascii() and number.isdecimal()):
+        raise ValueError(f"no device has the name {device.name!r} and the kind {device.kind!r}")
+    return device
+
+
+class Request(Record):
+    """What a job asks for. Named devices come on top of the counts."""
+
+    gpus: int = 0
+    npus: int = 0
+    nics: int = 0
+    model: str | None = None
+    rdma: bool = False
+    devices: tuple[str, ...] = ()
+
+
+class Pool(Record):
+    """Devices of which a vendor's rule lets a job take any. A lower rank is preferred."""
+
+    ids: frozenset[str]
+    rank: int = 0
+
+
+class PlacementRule(Record):
+    """A vendor's limit on a request of one size: it must be met from a single pool."""
+
+    text: str
+    pools: list[Pool]
+
+
+def pci_address(text: str) -> str | None:
+    """Spell an address as sysfs does, given lspci's or nvidia-smi's form; None if it is none."""
+    import re
+
+    found = re.fullmatch(r"(?:([\da-f]{1,8}):)?([\da-f]{1,2}):([\da-f]{1,2})\.([0-7])", text, re.I)
+    if not found:
+        return None
+    return format_pci(*(int(part or "0", 16) for part in found.groups()))
+
+
+def format_pci(domain: int, bus: int, slot: int, function: int) -> str:
+    return f"{domain:04x}:{bus:02x}:{slot:02x}.{function:x}"
+
+
+def pci_order(address: str) -> tuple[int, str]:
+    """A sort key that puts domain 10000 after domain ffff."""
+    return len(address), address

@@ -1,0 +1,40 @@
+"""One line of what `check`, `explain` or `reset` has to say."""
+
+from __future__ import annotations
+
+from cgdev.errors import printable
+from cgdev.system.records import Record
+
+
+class Finding(Record):
+    # "fault", "warning" or "ok".
+    severity: str
+    # A fixed word for the kind of finding, such as "filter-removed".
+    cause: str
+    message: str
+    remedy: str | None = None
+    job: str | None = None
+    device: str | None = None
+
+    def __str__(self) -> str:
+        return printable(f"{self.severity}: {'; '.join(filter(None, (self.message, self.remedy)))}")
+
+    def as_json(self) -> dict[str, str | None]:
+        return {name: getattr(self, name) for name in Finding.__annotations__}
+
+
+def fault(cause: str, message: str, remedy: str, **subject: str | None) -> Finding:
+    return Finding("fault", cause, message, remedy, **subject)
+
+
+def warning(cause: str, message: str, remedy: str, **subject: str | None) -> Finding:
+    return Finding("warning", cause, message, remedy, **subject)
+
+
+def ok(cause: str, message: str, **subject: str | None) -> Finding:
+    return Finding("ok", cause, message, None, **subject)
+
+
+def some(names: list[str], most: int = 4) -> str:
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest

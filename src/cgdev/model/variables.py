@@ -1,0 +1,26 @@
+"""The variables that a job is given, and which of its own they give way to."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from cgdev.system.records import Record
+
+ADAPTERS, TRANSPORTS = "UCX_NET_DEVICES", "UCX_TLS"
+
+
+class Environment(Record):
+    # These follow from the lease or from the site, and replace the job's own. None unsets.
+    forced: dict[str, str | None]
+    # These give way to a value that the job already has.
+    defaults: dict[str, str]
+    # The adapters that the default UCX_TLS cannot drive.
+    other_adapters: list[str] = []
+
+    def changes(self, own: Mapping[str, str]) -> dict[str, str | None]:
+        """What to set and unset in a job whose environment is `own`."""
+        changes = {**{name: own.get(name, v) for name, v in self.defaults.items()}, **self.forced}
+        chosen = [port.partition(":")[0] for port in (changes.get(ADAPTERS) or "").split(",")]
+        if TRANSPORTS not in {**own, **self.forced} and set(chosen) & set(self.other_adapters):
+            changes.pop(TRANSPORTS, None)
+        return changes

@@ -1,0 +1,1 @@
+"""What a job gets: its devices, its whitelist and its variables."""

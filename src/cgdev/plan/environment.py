@@ -1,0 +1,120 @@
+"""A job's variables, in the numbering that the job itself sees. It does no I/O."""
+
+from __future__ import annotations
+
+from cgdev.model.devices import Device
+from cgdev.model.variables import ADAPTERS, TRANSPORTS, Environment
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from typing import Protocol
+
+    from cgdev.config import Config
+    from cgdev.hardware.providers.base import Provider
+
+    class View(Protocol):
+        """An inventory, or the part of one that some process can open."""
+
+        providers: dict[str, Provider]
+        devices: list[Device]
+
+        def working(self, family: str) -> list[Device]: ...
+
+
+class Sight:
+    """The part of an inventory that one process can open, each family in its vendor's order."""
+
+    def __init__(self, providers: dict[str, Provider], devices: list[Device]) -> None:
+        self.providers = providers
+        self.devices = devices
+
+    @classmethod
+    def of(cls, inventory: View, ids: set[str]) -> Sight:
+        ordered = [d for family in inventory.providers for d in inventory.working(family)]
+        return cls(inventory.providers, [device for device in ordered if device.id in ids])
+
+    def working(self, family: str) -> list[Device]:
+        return [device for device in self.devices if device.family == family]
+
+
+def for_job(inventory: View, held: Sequence[Device], config: Config, rdma: bool) -> Environment:
+    selection = device_selection(inventory, held, confined=not config.audit)
+    leased = [device for device in held if device.kind == "rdma"]
+    if not (rdma or leased):
+        return Environment(selection, {})
+    defaults = _rdma_defaults(inventory, held, leased, rdma)
+    others = [
+        device.details["interface"]
+        for device in inventory.devices
+        if device.details.get("verbs")
+        and not inventory.providers[device.family].ucx_transports(device)
+    ]
+    return Environment({**config.rdma_env, **selection}, defaults, others)
+
+
+def indexes(inventory: View, held: Sequence[Device], confined: bool) -> dict[str, int]:
+    """The place of each of the job's accelerators among those of its family that the job sees."""
+    ids = {device.id for device in held if device.kind != "rdma"}
+    found = {}
+    for family in {device.family for device in held}:
+        seen = [d.id for d in inventory.working(family) if d.id in ids or not confined]
+        found.update({identity: index for index, identity in enumerate(seen) if identity in ids})
+    return found
+
+
+def device_selection(
+    inventory: View, held: Sequence[Device], confined: bool
+) -> dict[str, str | None]:
+    ids = {device.id for device in held}
+    bystanding: dict[str, str | None] = {}
+    selecting: dict[str, str | None] = {}
+    for family, provider in inventory.providers.items():
+        working = inventory.working(family)
+        mine = [device for device in working if device.id in ids]
+        variables = provider.variables(mine, mine if confined else working)
+        # Runtimes read each other's variables. A family that the job holds overrules one that it
+        # does not, and among equals the first value stands.
+        target = selecting if mine else bystanding
+        target.update({name: v for name, v in variables.items() if target.get(name) is None})
+    variables = {**bystanding, **selecting}
+    for family in {device.family for device in held}:
+        mine = [device for device in held if device.family == family]
+        variables.update(inventory.providers[family].beside(variables, mine))
+    return dict(sorted(variables.items()))
+
+
+def _rdma_defaults(
+    inventory: View, held: Sequence[Device], leased: list[Device], switched_on: bool
+) -> dict[str, str]:
+    from cgdev.plan import placement
+
+    # A lease does not keep where its devices are in the PCI tree.
+    ids = {device.id for device in held}
+    accelerators = [d for d in inventory.devices if d.id in ids and d.kind != "rdma"]
+    if leased:
+        adapters = [device for device in leased if device.details.get("verbs")]
+    else:
+        shared = [d for d in inventory.devices if d.kind == "rdma" and not d.exclusive]
+        live = [d for d in shared if d.details.get("verbs") and placement.active_ports(d)]
+        adapters = placement.nearest([d for d in live if d.working], accelerators)
+    if not adapters:
+        return {}
+    ports = ",".join(
+        f"{adapter.details['interface']}:{port}"
+        for adapter in adapters
+        for port in placement.active_ports(adapter) or [1]
+    )
+    defaults = {ADAPTERS: ports}
+    if leased:
+        # Without the "=", mlx5_1 would match mlx5_10 too.
+        defaults["NCCL_IB_HCA"] = f"={ports}"
+
+    def transports(devices: Sequence[Device]) -> list[tuple[str, ...]]:
+        return [inventory.providers[device.family].ucx_transports(device) for device in devices]
+
+    if switched_on and all(transports(adapters)):
+        gpu = [name for names in transports(accelerators) for name in names]
+        local = ["sm", "self", *gpu] if gpu else []
+        defaults[TRANSPORTS] = ",".join(dict.fromkeys([*transports(adapters)[0], *local]))
+    return defaults

@@ -1,0 +1,300 @@
+"""Decides which devices meet a request, or says exactly why none do. It does no I/O."""
+
+from __future__ import annotations
+
+from cgdev.errors import BadInputError, BusyError, CgdevError, NodeFaultError
+from cgdev.model.devices import Device, PlacementRule, Pool, Request, counted, pci_address
+from cgdev.model.findings import some
+from cgdev.plan import distance
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping, Sequence
+
+    from cgdev.hardware.providers.base import Provider
+
+MOST_NAMED = 16
+
+
+class UnknownNameError(BadInputError):
+    """No device has this name or model, as far as is known without the vendors' libraries."""
+
+
+def validate(request: Request) -> None:
+    for option in ("gpus", "npus", "nics"):
+        count = getattr(request, option)
+        if type(count) is not int or count < 0:
+            raise BadInputError(f"{option} must be a whole number, 0 or more, not {count!r}")
+    if request.model is not None and not (request.gpus or request.npus):
+        raise BadInputError("a model chooses among devices for a count; give gpus or npus too")
+    if request.model is not None and not (isinstance(request.model, str) and request.model.strip()):
+        raise BadInputError("the model is empty, or is not text")
+
+
+def knows_names(devices: Sequence[Device], request: Request) -> bool:
+    """Is what the drivers' files say enough, or must the vendors' libraries name the devices?"""
+    try:
+        named(devices, request.devices)
+        _of_model(list(devices), request.model)
+    except UnknownNameError:
+        return False
+    return True
+
+
+def exactly(identity: str) -> str:
+    """A selector for one device. A chip's bare id can be its card's address, which is for all."""
+    return f"id={identity}"
+
+
+def named(devices: Sequence[Device], selectors: Sequence[str]) -> list[Device]:
+    """Look up names, UUIDs, node paths and PCI addresses. A card stands for all of its parts."""
+    if not selectors:
+        return []
+    index: dict[str, list[Device]] = {}
+    for device in devices:
+        keys = {device.id, device.name, device.card_name, device.pci, device.uuid}
+        keys |= {exactly(device.id), device.card_uuid, device.details.get("interface")}
+        keys |= {node.path for node in device.nodes}
+        for key in {key.lower() for key in keys if key}:
+            index.setdefault(key, []).append(device)
+    for device in devices:
+        for path in device.former_paths:
+            index.setdefault(path.lower(), [device])
+    chosen: dict[str, Device] = {}
+    unknown = []
+    for selector in selectors:
+        matches = index.get(selector.lower()) or index.get(pci_address(selector) or "", [])
+        if len({device.family for device in matches}) > 1:
+            # An adapter chooses its devices' ids, and must not answer to another's address.
+            spellings = selector.lower(), pci_address(selector)
+            matches = [
+                d for d in matches if d.name == spellings[0] or d.pci == (spellings[1] or "")
+            ]
+            if not matches:
+                raise BadInputError(f"{selector!r} names devices of several families; give a name")
+        if not matches:
+            unknown.append(repr(selector))
+        for device in matches:
+            if device.id in chosen:
+                raise BadInputError(f"{device.name} is named twice, the second time as {selector}")
+            chosen[device.id] = device
+    if unknown:
+        known = some([device.name for device in devices], MOST_NAMED) or "none"
+        raise UnknownNameError(f"unknown device {', '.join(unknown)}; this node has {known}")
+    return list(chosen.values())
+
+
+def choose(
+    devices: Sequence[Device],
+    request: Request,
+    providers: Mapping[str, Provider],
+    shareable: frozenset[str] = frozenset(),
+) -> list[Device]:
+    """Meet the whole request or none of it. `shareable` holds ids that may be named while leased.
+
+    Adapters that all jobs share are checked like any device, and left out of the answer.
+    """
+    chosen = named(devices, request.devices)
+    refusals: list[CgdevError] = []
+    for device in chosen:
+        if not device.in_service:
+            refusals.append(NodeFaultError(f"{device.name} is {device.state}: {device.reason}"))
+    taken = [d for d in chosen if d.in_service and d.state != "free" and d.id not in shareable]
+    if taken:
+        refusals.append(BusyError(_holders(taken)))
+
+    counts = {"gpu": request.gpus, "npu": request.npus, "rdma": request.nics}
+    named_ids = {device.id for device in chosen}
+    of_model = _of_model(
+        [d for d in devices if d.kind != "rdma" and counts.get(d.kind)], request.model
+    )
+    adapters = [d for d in devices if d.kind == "rdma" and d.exclusive and _is_ready(d)]
+
+    def remoteness(device: Device) -> int:
+        near = sum(distance.closeness(device, other) for other in chosen)
+        if request.nics:
+            near += max((distance.closeness(device, adapter) for adapter in adapters), default=0)
+        return -near
+
+    for kind, count in counts.items():
+        if not count:
+            continue
+        # The model binds a kind only if it names one of that kind.
+        candidates = [d for d in of_model if d.kind == kind] or [
+            d for d in devices if d.kind == kind
+        ]
+        candidates = [device for device in candidates if not device.integrated] or candidates
+        candidates = [device for device in candidates if device.id not in named_ids]
+        try:
+            if kind == "rdma":
+                chosen += _adapters(candidates, count, [d for d in chosen if d.kind != "rdma"])
+            else:
+                chosen += _accelerators(candidates, count, kind, providers, remoteness)
+        except CgdevError as refusal:
+            refusals.append(refusal)
+    if refusals:
+        # "Never" comes before "the node is at fault", and that before "try again".
+        raise min(refusals, key=lambda refusal: refusal.status)
+    ids = {device.id for device in chosen if device.exclusive}
+    return [device for device in devices if device.id in ids]
+
+
+def _of_model(devices: list[Device], model: str | None) -> list[Device]:
+    """The whole name, or else a word, or else a word's start: "A10" is never an A100."""
+    if model is None:
+        return devices
+    import re
+
+    text = re.escape(" ".join(model.split()))
+    for pattern in (rf"^{text}$", rf"(?<![a-z\d]){text}(?![a-z\d])", rf"(?<![a-z\d]){text}(?!\d)"):
+        matches = [device for device in devices if re.search(pattern, device.model, re.I)]
+        if matches:
+            return matches
+    known = some(list(dict.fromkeys(device.model for device in devices)), MOST_NAMED) or "none"
+    raise UnknownNameError(f"no device has the model {model!r}; this node has {known}")
+
+
+def _accelerators(
+    candidates: list[Device],
+    count: int,
+    kind: str,
+    providers: Mapping[str, Provider],
+    remoteness: Callable[[Device], int],
+) -> list[Device]:
+    models: dict[tuple[str, str], list[Device]] = {}
+    for device in candidates:
+        if device.working:
+            models.setdefault((device.family, device.model), []).append(device)
+    options = []
+    # For each model with enough devices: those, the vendor's rule, and whether it can ever hold.
+    hopes: list[tuple[list[Device], PlacementRule | None, bool]] = []
+    for (family, _), group in models.items():
+        if len(group) < count:
+            continue
+        free = [device for device in group if device.state == "free"]
+        rule = providers[family].placement_rule(group, frozenset(d.id for d in free), count)
+        pools = rule.pools if rule else [Pool(frozenset(device.id for device in group))]
+        # A reset ends by itself, as a job does. An offline device may never come back.
+        offline = {device.id for device in group if device.state == "offline"}
+        hopes.append((group, rule, any(len(pool.ids - offline) >= count for pool in pools)))
+        chooser = distance.Chooser(free, remoteness)
+        choices = []
+        for pool in pools:
+            members = [device for device in free if device.id in pool.ids]
+            if len(members) >= count:
+                choices.append((pool.rank, *chooser.closest(members, count)))
+        if choices:
+            _, cost, best = min(choices, key=lambda choice: choice[:2])
+            # Between models: whole cards before partitions, then links, then the list's order.
+            options.append(((group[0].card is not None, cost[0]), best))
+    if options:
+        return list(min(options, key=lambda option: option[0])[1])
+
+    wish = f"cannot give {counted(count, kind)}"
+    for group, rule, possible in hopes:
+        if possible:
+            unfree = [device for device in group if device.state != "free"]
+            enough = rule and len(group) - len(unfree) >= count
+            limit = f", as {rule.text}" if rule and enough else ""
+            raise BusyError(f"{wish} now{limit}: {_holders(unfree)}")
+    rules = [rule for _, rule, _ in hopes if rule]
+    if not (rules and all(not rule.pools for rule in rules)):
+        _blame_the_broken(candidates, count, wish)
+    if rules:
+        raise BadInputError(f"{wish}: {rules[0].text}")
+    if len(candidates) >= count:
+        stock = ", ".join(f"{len(group)} {model}" for (_, model), group in models.items())
+        raise BadInputError(f"{wish} of one model: this node has {stock}; name devices to mix them")
+    raise BadInputError(f"{wish}: this node has {_stock(candidates)}")
+
+
+def _adapters(candidates: list[Device], count: int, accelerators: list[Device]) -> list[Device]:
+    """Give each accelerator in turn its nearest adapter, until there are enough."""
+    wish = f"cannot give {counted(count, 'rdma')}"
+    if len(candidates) < count:
+        raise BadInputError(f"{wish}: this node has {len(candidates) or 'none'}")
+    if not any(device.exclusive and device.working for device in candidates):
+        if sum(device.working for device in candidates) < count:
+            _blame_the_broken(candidates, count, wish)
+        return []
+    # An adapter with no link would leave the job to crawl over TCP, or to hang.
+    linked = [device for device in candidates if device.in_service and active_ports(device)]
+    if len(linked) < count:
+        down = [
+            f"{d.name} ({d.reason or 'no port is active'})" for d in candidates if d not in linked
+        ]
+        raise NodeFaultError(f"{wish}: out of service: {some(down, most=3)}")
+    free = [device for device in linked if device.state == "free"]
+    if len(free) < count:
+        raise BusyError(f"{wish} now: {_holders([d for d in linked if d.state != 'free'])}")
+    if not accelerators:
+        # Beside a fabric, Ethernet adapters are mostly for storage or management.
+        fabric = [adapter for adapter in free if not _is_ethernet(adapter)]
+        pool = fabric if len(fabric) >= count else free
+        return list(distance.Chooser(pool, lambda _: 0).closest(pool, count)[1])
+
+    chosen: list[Device] = []
+    served = dict.fromkeys(accelerators, 0)
+    while len(chosen) < count:
+        left = [adapter for adapter in free if adapter not in chosen]
+        # Closest pair first, so that no accelerator takes the only near adapter of another.
+        # Among equals, an adapter that is nearest to none chosen so far covers more ground.
+        turn = [device for device, times in served.items() if times == min(served.values())]
+        accelerator, adapter = max(
+            ((one, other) for one in turn for other in left),
+            key=lambda pair: (
+                distance.closeness(*pair),
+                -max((distance.closeness(pair[0], other) for other in chosen), default=0),
+            ),
+        )
+        served[accelerator] += 1
+        chosen.append(adapter)
+    return chosen
+
+
+def active_ports(adapter: Device) -> list[int]:
+    """Where no port is shown, as in an XML file, the first counts as active."""
+    ports = adapter.details.get("ports") or [{"port": 1, "state": "ACTIVE"}]
+    return [port["port"] for port in ports if port["state"] == "ACTIVE"]
+
+
+def _is_ready(adapter: Device) -> bool:
+    return adapter.state == "free" and bool(active_ports(adapter))
+
+
+def _is_ethernet(adapter: Device) -> bool:
+    return any(port["link_layer"] == "Ethernet" for port in adapter.details.get("ports", ()))
+
+
+def nearest(adapters: Sequence[Device], accelerators: Sequence[Device]) -> list[Device]:
+    """The adapters that are a nearest one to some accelerator; with no accelerator, all."""
+    if not (adapters and accelerators):
+        return list(adapters)
+    near = set()
+    for accelerator in accelerators:
+        scores = [distance.closeness(accelerator, adapter) for adapter in adapters]
+        near |= {a.id for a, score in zip(adapters, scores) if score == max(scores)}
+    return [adapter for adapter in adapters if adapter.id in near]
+
+
+def _blame_the_broken(candidates: list[Device], count: int, wish: str) -> None:
+    broken = [f"{d.name} is {d.state} ({d.reason})" for d in candidates if not d.in_service]
+    if broken and len(candidates) >= count:
+        raise NodeFaultError(f"{wish}: {some(broken, most=3)}")
+
+
+def _stock(devices: list[Device]) -> str:
+    models = ", ".join(dict.fromkeys(device.model for device in devices))
+    return f"{len(devices)} ({models})" if devices else "none"
+
+
+def _holders(devices: Sequence[Device]) -> str:
+    return some(
+        [
+            f"{device.name} is leased to job {' and '.join(device.jobs)}"
+            if device.state == "leased"
+            else f"{device.name} is {device.state} ({device.reason})"
+            for device in devices
+        ],
+        MOST_NAMED,
+    )

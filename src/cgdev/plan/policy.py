@@ -1,0 +1,79 @@
+"""Turns the site's policy and a job's devices into that job's whitelist."""
+
+from __future__ import annotations
+
+import os
+import stat
+
+from cgdev.errors import warn
+from cgdev.model.devices import Device, DeviceNode
+from cgdev.model.whitelist import BASELINE, Rule, Whitelist, everything_but, without
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+    from cgdev.config import Config
+    from cgdev.hardware.inventory import Inventory
+    from cgdev.hardware.sysroot import Sysroot
+
+
+def whitelist(
+    inventory: Inventory, held: list[Device], config: Config, also_withheld: Iterable[int] = ()
+) -> Whitelist:
+    """`also_withheld` names majors that a scheduler manages; a wildcard would undo its denials."""
+    usable = [*held, *(device for device in inventory.devices if not device.exclusive)]
+    nodes: list[DeviceNode] = [node for device in usable for node in device.nodes]
+    # The RDMA connection manager is every job's, whoever has the adapters.
+    adapters = [device for device in inventory.devices if device.kind == "rdma"]
+    for family in {device.family for device in usable + adapters}:
+        nodes += inventory.control_nodes.get(family, [])
+    withheld = inventory.withheld.union(also_withheld)
+    rules = [*BASELINE, *_site_rules(inventory, config, withheld)]
+    if config.policy == "accelerators":
+        nodes += inventory.bystanders()
+        rules += everything_but(withheld)
+    return Whitelist([*rules, *(Rule.node(node.major, node.minor) for node in nodes)])
+
+
+def unleased(inventory: Inventory, config: Config) -> Whitelist:
+    """What the guard leaves open to every user: all that any job could open without owning it."""
+    controls = [Rule.node(n.major, n.minor) for ns in inventory.control_nodes.values() for n in ns]
+    ordinary = whitelist(inventory, [], config.replace(policy="accelerators"))
+    return Whitelist([*ordinary.rules, *controls])
+
+
+def _site_rules(inventory: Inventory, config: Config, withheld: set[int]) -> list[Rule]:
+    """The site's `allow` list, less anything that would open a device without a lease."""
+    if not config.allow or inventory.root is None:
+        return []
+    rules = []
+    reserved = None
+    for entry in config.allow:
+        for rule in _at(inventory.root, entry) if entry[0] == "/" else [Rule.parse(entry)]:
+            if rule.minor is None:
+                rules += without(rule, withheld)
+                continue
+            if rule.type == "c" and rule.first in withheld:
+                reserved = reserved or inventory.reserved_nodes()
+            if rule.type == "c" and (rule.first, rule.minor) in (reserved or ()):
+                warn(f"allow = {entry!r} covers an accelerator, which only a lease opens")
+            elif rule.type == "c" and rule.first in inventory.untraced:
+                warn(f"allow = {entry!r} is left out: it may cover an unusable accelerator")
+            else:
+                rules.append(rule)
+    return rules
+
+
+def _at(root: Sysroot, pattern: str) -> list[Rule]:
+    """Rules for the nodes that match. One file serves unlike nodes, so none need match."""
+    rules = []
+    for path in root.glob(pattern):
+        try:
+            status = os.stat(root.path(path))
+        except OSError:
+            continue
+        if stat.S_ISCHR(status.st_mode) or stat.S_ISBLK(status.st_mode):
+            major, minor = os.major(status.st_rdev), os.minor(status.st_rdev)
+            rules.append(Rule("c" if stat.S_ISCHR(status.st_mode) else "b", major, major, minor))
+    return rules

@@ -1,0 +1,101 @@
+"""The settings of a Slurm node that defeat confinement, and the jobs that it has forgotten."""
+
+from __future__ import annotations
+
+import glob
+import os
+from collections.abc import Iterator
+
+from cgdev.cgroups import mounts
+from cgdev.context import Context
+from cgdev.errors import ConfigError
+from cgdev.jobs import membership
+from cgdev.model.findings import Finding, warning
+from cgdev.schedulers.checks import installed, is_ours, setting
+from cgdev.schedulers.slurm import leasing
+from cgdev.schedulers.slurm.conf import DEEPEST_INCLUDE, Conf
+from cgdev.state.leases import Ledger
+from cgdev.system.files import read_bytes, read_text
+
+DAEMON = "slurmd"
+# The first is slurmd's own link to what a configless node was sent.
+PLACES = ("/run/slurm/conf", "/etc/slurm", "/etc/slurm-llnl")
+SSHD = "/etc/pam.d/sshd"
+
+
+def findings(context: Context, ledger: Ledger, pid: int) -> Iterator[Finding]:
+    conf = Conf(_conf_of(pid), os.uname().nodename)
+    stack = os.path.join(conf.directory, conf.settings.get("plugstackconfig", "plugstack.conf"))
+    plugins = [(need, hook) for need, path in _plugins(stack) if (hook := installed(path))]
+    prologs = glob.glob(conf.settings.get("prolog", ""))
+    script = next((text for text in map(read_bytes, prologs) if b"hook slurm prolog" in text), None)
+    if not is_ours(context, plugins[0][1] if plugins else script):
+        return
+
+    if plugins:
+        yield from _of_plugin(context, conf, is_required=plugins[0][0] == "required")
+    elif script is None:
+        message = f"{stack} does not load cgdev's plugin, so cgdev confines no Slurm job"
+        yield setting(message, "see cgdev setup slurm")
+    elif not leasing.constrains_devices(conf):
+        message = "only Slurm can confine a job without the plugin, and it is not set to"
+        yield setting(message, "set TaskPlugin=task/cgroup and ConstrainDevices=yes")
+
+    # With this flag a job has its extern step's cgroup from start to end.
+    for lease in ledger.leases.values() if conf.has("prologflags", "contain") else ():
+        if lease.scheduler == leasing.SCHEDULER and leasing.has_lost_its_cgroups(lease):
+            message = f"Slurm has ended job {lease.job}, but its lease is still there"
+            yield warning("lease-without-job", message, "run cgdev check --repair", job=lease.job)
+
+
+def _of_plugin(context: Context, conf: Conf, is_required: bool) -> Iterator[Finding]:
+    if not is_required:
+        message = "cgdev's plugin is optional, so a job that it cannot confine runs all the same"
+        yield setting(message, "make it required in plugstack.conf")
+    try:
+        leasing.insist_on_step_cgroups(conf, mounts.for_jobs(context.cgroup_parent).version)
+    except ConfigError as error:
+        yield setting(str(error), "set that, and restart slurmd")
+    modules = _pam_modules(SSHD)
+    if "pam_slurm_adopt.so" in modules and not conf.has("prologflags", "contain"):
+        yield setting("ssh sessions have no step to be adopted into", "set PrologFlags=contain")
+    if {"pam_slurm_adopt.so", "pam_systemd.so"} <= modules:
+        message = "pam_systemd takes an adopted ssh session out of its job again"
+        yield setting(message, f"take it out of {SSHD} and of the files that it includes")
+
+
+def _conf_of(pid: int) -> str:
+    words = os.fsdecode(read_bytes(f"/proc/{pid}/cmdline")).split("\0")
+    named = [path for flag, path in zip(words, words[1:]) if flag == "-f"]
+    named += membership.environments([pid], ["SLURM_CONF"]).get(pid, {}).values()
+    prefix = os.path.dirname(os.path.dirname(os.readlink(f"/proc/{pid}/exe")))
+    for path in (*named, *(f"{place}/slurm.conf" for place in (*PLACES, f"{prefix}/etc"))):
+        if os.path.isabs(path) and os.path.exists(path):
+            return path
+    raise ConfigError("slurm.conf is in none of the usual places")
+
+
+def _lines(path: str) -> list[list[str]]:
+    try:
+        return [line.partition("#")[0].split() for line in read_text(path).splitlines()]
+    except FileNotFoundError:
+        return []
+
+
+def _plugins(path: str, depth: int = 0) -> Iterator[tuple[str, str]]:
+    """Each plugin of a plugstack.conf, as "required" or "optional" and its path."""
+    for words in (words for words in _lines(path) if words[1:]):
+        if words[0].lower() != "include":
+            yield words[0].lower(), words[1]
+        elif depth < DEEPEST_INCLUDE:
+            for included in sorted(glob.glob(os.path.join(os.path.dirname(path), words[1]))):
+                yield from _plugins(included, depth + 1)
+
+
+def _pam_modules(path: str, depth: int = 0) -> set[str]:
+    modules = set()
+    for words in _lines(path):
+        modules |= {os.path.basename(word) for word in words if word.endswith(".so")}
+        if {"@include", "include", "substack"} & set(words[:2]) and depth < DEEPEST_INCLUDE:
+            modules |= _pam_modules(os.path.join(os.path.dirname(path), words[-1]), depth + 1)
+    return modules

@@ -1,0 +1,54 @@
+"""The settings of a Torque node that defeat confinement, and the jobs that it has forgotten."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+
+from cgdev.context import Context
+from cgdev.model.findings import Finding, some, warning
+from cgdev.schedulers.checks import installed, is_ours, of_unit, setting
+from cgdev.schedulers.torque import SOCKET, STARTER, mom, scripts, setup
+from cgdev.state.leases import Ledger
+
+DAEMON = "pbs_mom"
+
+
+def findings(context: Context, ledger: Ledger, pid: int) -> Iterator[Finding]:
+    mom_priv = os.readlink(f"/proc/{pid}/cwd")
+    hooks = {name: installed(f"{mom_priv}/{name}") for name in setup.SCRIPTS}
+    # OpenPBS's daemon has the same name.
+    if os.path.isdir(f"{mom_priv}/hooks") or not is_ours(
+        context, next(filter(None, hooks.values()), None)
+    ):
+        return
+    absent = [name for name, hook in hooks.items() if hook is None]
+    if absent:
+        message = (
+            f"{mom_priv} lacks cgdev's {some(absent)}, so jobs are not confined or not released"
+        )
+        yield setting(message, f"run cgdev setup torque --install {mom_priv}")
+    if len(absent) == len(hooks):
+        return
+
+    yield from of_unit(pid)
+    settings = mom.settings(mom_priv)
+    if not settings.has_starter:
+        message = f"{mom_priv}/config has no $job_starter, so TM tasks are not confined"
+        yield setting(message, f"add $job_starter {mom_priv}/{STARTER}, and restart pbs_mom")
+    elif settings.has_our_starter and settings.starter_is_root:
+        message = "$job_starter_run_privileged is on, so every job is refused"
+        yield setting(message, f"take it out of {mom_priv}/config, and restart pbs_mom")
+    elif not os.path.exists(f"{context.run_directory}/{SOCKET}"):
+        message = "the join service is not listening, so no task can start"
+        yield setting(message, "run systemctl enable --now cgdev-torque.socket")
+    if others := setup.other_scripts(mom_priv):
+        message = (
+            f"with qsub -T a user can have Torque run {some(others)} in place of cgdev's script"
+        )
+        yield setting(message, "remove it, or see cgdev setup torque")
+
+    for lease in ledger.leases.values():
+        if lease.scheduler == scripts.SCHEDULER and scripts.is_forgotten(mom_priv, lease):
+            message = f"pbs_mom has no job {lease.job} any more, but its lease is still there"
+            yield warning("lease-without-job", message, "run cgdev check --repair", job=lease.job)

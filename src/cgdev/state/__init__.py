@@ -1,0 +1,1 @@
+"""What cgdev keeps on disk: one module for each file."""

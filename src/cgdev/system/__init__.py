@@ -1,0 +1,1 @@
+"""Linux plumbing that knows no device: files, processes, child programs and syslog."""

@@ -1,0 +1,208 @@
+"""What /proc says about processes. Any of them can exit between two reads."""
+
+from __future__ import annotations
+
+import os
+import time
+
+from cgdev.errors import cause, warn
+from cgdev.system.files import read_bytes
+from cgdev.system.records import Record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+GONE = (FileNotFoundError, ProcessLookupError)
+FIRST_ORDINARY_UID = 1000
+EXITING, KERNEL_THREAD = 0x4, 0x00200000
+
+
+class Process(Record):
+    """A pid is reused, but not within one clock tick; and it has meaning in one namespace only."""
+
+    pid: int
+    start: int
+    namespace: int
+
+
+def status(pid: int) -> list[bytes] | None:
+    """The fields of /proc/PID/stat after the name: state, parent, group, session and so on."""
+    try:
+        # The name is the user's, and may hold spaces and parentheses.
+        return read_bytes(f"/proc/{pid}/stat").rpartition(b")")[2].split() or None
+    except GONE:
+        return None
+
+
+def find(pid: int) -> Process | None:
+    """The user-space process that has this pid, unless it has exited."""
+    fields = status(pid)
+    if not fields or int(fields[6]) & KERNEL_THREAD:
+        return None
+    # A leader that has exited shows as a zombie while its other threads run on.
+    if fields[0] in (b"Z", b"X") and int(fields[17]) <= 1:
+        return None
+    return Process(pid, int(fields[19]), _pid_namespace())
+
+
+def is_gone(process: Process) -> bool:
+    """True only with proof. A process in another namespace cannot be seen, so it is alive."""
+    try:
+        return process.namespace == _pid_namespace() and find(process.pid) != process
+    except OSError:
+        return False
+
+
+def has_session(leader: Process) -> bool:
+    """Is any process left of the session that this one led? Unknown means yes."""
+    if not is_gone(leader):
+        return True
+    # The kernel gives a session's id to no new process while the session has members.
+    if find(leader.pid):
+        return False
+    members = (pid for pid in every_pid() if (status(pid) or [])[3:4] == [b"%d" % leader.pid])
+    return any(map(find, members))
+
+
+def live_thread(pid: int) -> int | None:
+    """The main thread, or if that has exited, another. /proc takes its id in place of a pid."""
+    if is_live(pid):
+        return pid
+    try:
+        return next(filter(is_live, map(int, os.listdir(f"/proc/{pid}/task"))), None)
+    except GONE:
+        return None
+
+
+def is_live(thread: int) -> bool:
+    """One that is exiting shows in the root cgroup on v1, and is left behind by a move on v2."""
+    fields = status(thread)
+    return fields is not None and not int(fields[6]) & EXITING
+
+
+def owner(pid: int) -> int | None:
+    """The effective uid, or None if the process has exited."""
+    try:
+        return os.stat(f"/proc/{pid}").st_uid
+    except GONE:
+        return None
+
+
+def uids(pid: int) -> set[int]:
+    """Real, effective, saved and for files. A daemon that has only borrowed a uid has several."""
+    try:
+        # The kernel escapes a newline in the process's name, so no user can forge this line.
+        return set(map(int, read_bytes(f"/proc/{pid}/status").partition(b"\nUid:")[2].split()[:4]))
+    except GONE:
+        return set()
+
+
+def uid_of(user: str) -> int | None:
+    import pwd
+
+    try:
+        return pwd.getpwnam(user).pw_uid
+    except (KeyError, ValueError):
+        return None
+
+
+def user_of(uid: int) -> str | None:
+    import pwd
+
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return None
+
+
+def name_of(pid: int) -> str | None:
+    """Its owner chooses it. None if the process has exited."""
+    try:
+        return os.fsdecode(read_bytes(f"/proc/{pid}/comm")[:-1])
+    except GONE:
+        return None
+
+
+def every_pid() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdecimal()]
+
+
+def _pid_namespace() -> int:
+    return os.stat("/proc/self/ns/pid").st_ino
+
+
+def service_uids(users: Iterable[str]) -> set[int]:
+    """The uids of the accounts that the site names. One file serves nodes that lack some."""
+    found = (int(user) if user.isdecimal() else uid_of(user) for user in users)
+    return {uid for uid in found if uid is not None}
+
+
+def open_devices(
+    wanted: set[int], exempt: set[int] | None, deadline: float, pids: Iterable[int] | None = None
+) -> dict[int, set[int]]:
+    """Map each `wanted` character device that an ordinary user's process has open to those pids.
+
+    It stops at the deadline. Small processes go first, so that a huge one hides no other.
+    Where `exempt` is None, root's and the services' processes count too.
+    """
+    tables = []
+    for pid in every_pid() if pids is None else pids:
+        try:
+            uid = owner(pid) or 0
+            counts = exempt is None or (uid >= FIRST_ORDINARY_UID and uid not in exempt)
+            if counts and time.monotonic() < deadline:
+                tables.append((pid, *_descriptors(pid)))
+        except (*GONE, PermissionError):
+            continue
+    holders: dict[int, set[int]] = {}
+    for pid, directory, descriptors in sorted(tables, key=lambda table: len(table[2])):
+        for device in _devices(directory, descriptors, wanted, deadline):
+            holders.setdefault(device, set()).add(pid)
+    return holders
+
+
+def _descriptors(pid: int) -> tuple[str, list[str]]:
+    directory = f"/proc/{pid}"
+    descriptors = os.listdir(f"{directory}/fd")
+    if not descriptors:
+        # When the main thread has exited, only the others show the table.
+        directory = f"{directory}/task/{(os.listdir(f'{directory}/task') or [str(pid)])[-1]}"
+        descriptors = os.listdir(f"{directory}/fd")
+    return directory, descriptors
+
+
+def _devices(directory: str, descriptors: list[str], wanted: set[int], deadline: float) -> set[int]:
+    from cgdev._linux import lib
+
+    devices: set[int] = set()
+    for descriptor in descriptors:
+        if time.monotonic() > deadline:
+            break
+        device = lib.cgdev_char_device(f"{directory}/fd/{descriptor}".encode())
+        if device not in wanted or device in devices:
+            continue
+        try:
+            facts = read_bytes(f"{directory}/fdinfo/{descriptor}").split()
+        except (*GONE, PermissionError):
+            continue
+        # Anyone can get an O_PATH descriptor for any node, and it reaches no driver.
+        if not int(facts[facts.index(b"flags:") + 1], 8) & os.O_PATH:
+            devices.add(device)
+    return devices
+
+
+def unlimit_locked_memory(pid: int) -> None:
+    """RDMA pins the memory that it registers, and only root can raise the limit on that."""
+    import resource
+
+    try:
+        resource.prlimit(pid, resource.RLIMIT_MEMLOCK, (resource.RLIM_INFINITY,) * 2)
+    except (OSError, ValueError) as error:
+        try:
+            hard = resource.prlimit(pid, resource.RLIMIT_MEMLOCK)[1]
+            resource.prlimit(pid, resource.RLIMIT_MEMLOCK, (hard, hard))
+            reached = f"; it is {hard >> 10} KiB"
+        except (OSError, ValueError):
+            reached = ""
+        warn(f"cannot lift the locked-memory limit (memlock) for RDMA: {cause(error)}{reached}")
