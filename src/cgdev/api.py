@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
 
-from cgdev.context import Context
+from cgdev.context import Context, PathArgument
 from cgdev.diagnose import check
 from cgdev.errors import BadInputError
 from cgdev.jobs import boot, grant, release
@@ -13,13 +16,6 @@ from cgdev.model.findings import Finding, ok
 from cgdev.state import leases
 from cgdev.state.leases import Lease, with_state
 from cgdev.system import processes
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Sequence
-    from typing import Any
-
-    from cgdev.context import PathArgument
 
 
 class Job:
@@ -153,7 +149,7 @@ class Node:
         if dry_run:
             # With no token, a plan can neither join nor release the live job of its id.
             return Job(
-                self._context, grant.plan(self._context, job, request, terms).replace(token="")
+                self._context, replace(grant.plan(self._context, job, request, terms), token="")
             )
         return Job(self._context, grant.grant(self._context, job, request, terms))
 

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import os
+from typing import TYPE_CHECKING, Union
 
 from cgdev import config
 from cgdev.config import Config
 from cgdev.errors import BadInputError, CgdevError, ConfigError, NeedsRootError, warn
 from cgdev.hardware.sysroot import MANIFEST, Sysroot
+from cgdev.model.devices import Device
 from cgdev.state import marks, store
 from cgdev.state.cards import CardRecord
 from cgdev.state.leases import Ledger
-from cgdev.system import cache
+from cgdev.system import cache, serial
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from cgdev.hardware.inventory import Inventory, Thorough
     from cgdev.hardware.replay import Snapshot
-    from cgdev.model.devices import Device
 
-    PathArgument = str | os.PathLike[str] | None
+PathArgument = Union[str, os.PathLike[str], None]
 
 OPTIONS = {
     "sysroot": ("DIR", "read the hardware's sys/, proc/ and dev/ below DIR, or a snapshot"),
@@ -149,7 +149,9 @@ class Context:
         inventory = Inventory(root, functions, self.config, recorded, thorough=thorough)
         if remember and self._uncached:
             # The site may have closed its file to users.
-            cache.save(f"{self.run_directory}/config.json", self._uncached, self.config, 0o600)
+            cache.save(
+                f"{self.run_directory}/config.json", self._uncached, serial.dump(self.config), 0o600
+            )
             self._uncached = None
         if remember and inventory.record != recorded:
             try:

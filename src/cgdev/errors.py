@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import warnings
 
 
 class CgdevError(Exception):
@@ -46,8 +47,6 @@ class CgdevWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    import warnings
-
     warnings.warn(message, CgdevWarning, stacklevel=2)
 
 

@@ -8,7 +8,8 @@ import pytest
 from npu_host import said
 
 import cgdev
-from cgdev.hardware.providers.nvidia import health as nvidia_health
+from cgdev.config import Config
+from cgdev.hardware.providers.nvidia import Nvidia
 from cgdev.hardware.sysroot import Sysroot
 from cgdev.system import programs
 from support import families, openable
@@ -213,7 +214,7 @@ def test_nvidia_smi_is_given_the_cards_address(root_bench, monkeypatch):
     tool.write_text(f'#!/bin/sh\necho "$@" >{log}\n')
     tool.chmod(0o755)
     monkeypatch.setattr(programs, "PATH", str(root_bench.directory))
-    nvidia_health.reset(Sysroot(), root_bench.devices()["gpu1"])
+    Nvidia(Config()).reset(Sysroot(), root_bench.devices()["gpu1"])
     assert log.read_text() == "--gpu-reset -i 0000:3b:00.0\n"
 
 

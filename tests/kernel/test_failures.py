@@ -105,6 +105,7 @@ def test_a_write_that_the_kernel_swallows_is_caught_by_reading_back(kernel, monk
 def test_a_failed_repeat_leaves_the_running_job_as_it_was(kernel):
     job = kernel.start("j", devices="gpu1")
     (kernel.state / "leases.json.new").mkdir()
-    assert "cannot write" in kernel.cgdev("grant", "j", "--device=gpu1", status=69).stderr
+    repeat = ["grant", "j", "--device=gpu1", f"--pid={kernel.prober().pid}"]
+    assert "cannot write" in kernel.cgdev(*repeat, status=69).stderr
     assert kernel.devices()["gpu1"].jobs == ("j",)
     assert job.opens(kernel.machine) == {"nvidia0", "nvidiactl", "nvidia-uvm"}

@@ -139,8 +139,8 @@ def test_a_plan_counts_a_finished_jobs_devices_as_free(kernel):
 def test_a_reused_pid_is_not_the_keeper_and_another_namespace_is_unknown():
     me = processes.find(os.getpid())
     assert not processes.is_gone(me)
-    assert processes.is_gone(me.replace(start=me.start - 1))
-    assert not processes.is_gone(me.replace(start=me.start - 1, namespace=me.namespace + 1))
+    assert processes.is_gone(me._replace(start=me.start - 1))
+    assert not processes.is_gone(me._replace(start=me.start - 1, namespace=me.namespace + 1))
 
 
 def test_late_clean_up_spares_a_requeued_job_of_the_same_id(kernel):

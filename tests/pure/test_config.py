@@ -1,3 +1,4 @@
+import json
 import os
 import re
 from pathlib import Path
@@ -8,7 +9,7 @@ import cgdev
 from cgdev import ConfigError, config
 from cgdev.config import schema
 from cgdev.context import Context
-from cgdev.system import cache, codec
+from cgdev.system import cache, serial
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -23,7 +24,7 @@ PLAIN = 'policy = "strict"  # é\nallow = ["/dev/fuse", "c 10:200 rw"]\n[rdma]\n
 @pytest.mark.parametrize("example", EXAMPLES)
 def test_case_3_every_example_in_the_docs_loads_and_sets_something(example):
     parsed = schema.parse(example.encode())
-    assert config.restore(codec.loads(codec.dumps(parsed))) == parsed != config.Config()
+    assert config.restore(json.loads(json.dumps(serial.dump(parsed)))) == parsed != config.Config()
 
 
 def test_every_key_is_documented():

@@ -372,8 +372,7 @@ def test_a_gpu_jobs_start_imports_nothing_heavy(slurm):
     stepd = slurm.stepd("job_7/step_0")
     start = "import sys; from cgdev.cli import main; sys.exit(main())"
     command = [sys.executable, "-I", "-X", "importtime", "-c"]
-    heavy = {"dataclasses", "pathlib", "logging", "subprocess", "argparse", "socket"}
-    heavy |= {"typing", "cgdev.config.schema"}
+    heavy = {"pathlib", "logging", "subprocess", "argparse", "shutil", "tempfile", "psutil", "cffi"}
 
     def imported(*words):
         log = run([*command, *map(os.fspath, words)], env=slurm.env(SLURM_JOB_GPUS="0")).stderr

@@ -8,6 +8,7 @@ cgroup which the test did not make. By hand:
 """
 
 import compileall
+import contextlib
 import lzma
 import os
 import platform
@@ -133,10 +134,8 @@ def run(version, command, seconds=900, qemu=()):
             *("-virtfs", f"{share}host,path=/,readonly=on"),
             *("-virtfs", f"{share}exchange,path={exchange}"),
         ]
-        try:
+        with contextlib.suppress(subprocess.TimeoutExpired):
             subprocess.run([*machine.split(), *arguments, *qemu], timeout=seconds, check=True)
-        except subprocess.TimeoutExpired:
-            pass
         output = (exchange / "output").read_text(errors="replace")
         if (exchange / "status").exists():
             return int((exchange / "status").read_text()), output

@@ -1,6 +1,7 @@
 """A real process that asks the kernel what it may do with a device, and does a few chores."""
 
 import ast
+import contextlib
 import os
 import subprocess
 import sys
@@ -91,7 +92,5 @@ class Prober:
         self.process.kill()
         self.process.wait()
         self.process.stdout.close()
-        try:
+        with contextlib.suppress(BrokenPipeError):
             self.process.stdin.close()
-        except BrokenPipeError:
-            pass

@@ -50,7 +50,7 @@ def restore_jobs(bench, pids):
         lease["granted"] = time.time()
         if pid := pids.get(lease["job"]):
             Path(lease["cgroups"][-1]["path"], "cgroup.procs").write_text(str(pid))
-            process = vars(processes.find(pid))
+            process = processes.find(pid)._asdict()
             lease["keeper"] = lease["keeper"] and process
             lease["joined"] = lease["joined"] and [process]
     for name in ("leases.json", "leases-twin.json"):

@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable
+from collections.abc import Iterable
 
-    from cgdev.model.whitelist import Whitelist
+from cgdev.cgroups import program, v1, v2
+from cgdev.model.whitelist import Whitelist
 
 
 def apply(path: str, version: int, whitelist: Whitelist) -> None:
     """Make a cgroup that cgdev made allow exactly this, within what its ancestors allow."""
     if version == 1:
-        from cgdev.cgroups import v1
-
         v1.apply(path, whitelist)
     else:
-        from cgdev.cgroups import program, v2
-
         v2.apply(path, program.assemble(whitelist))
 
 
@@ -27,8 +22,6 @@ def narrow(path: str, version: int, whitelist: Whitelist, known: Iterable[tuple[
     `known` holds the numbers of the accelerators' nodes, which v1 may have to refuse one by one.
     """
     if version == 1:
-        from cgdev.cgroups import v1
-
         v1.narrow(path, whitelist, known)
     else:
         apply(path, version, whitelist)

@@ -7,15 +7,12 @@ from __future__ import annotations
 
 import errno
 import os
+import resource
 import struct
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from cgdev._linux import ffi, lib
-from cgdev.system.records import Record
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
 
 MAP_CREATE, MAP_LOOK_UP, MAP_NEXT_KEY, MAP_GET_FD_BY_ID = 0, 1, 4, 14
 PROG_LOAD, PROG_ATTACH, PROG_DETACH, PROG_GET_FD_BY_ID, PROG_QUERY = 5, 8, 9, 13, 16
@@ -30,29 +27,13 @@ MOST_PROGRAMS = 4096
 LOAD_TRIES = 10
 
 
-class Program(Record):
+class Program(NamedTuple):
     id: int
     name: str
     # A hash of its instructions.
     tag: bytes
     # The first of the maps that it uses.
     map_id: int | None
-
-
-class Descriptors:
-    """`with Descriptors() as keep` closes, on leaving, each descriptor that was given to `keep`."""
-
-    def __enter__(self) -> Callable[[int], int]:
-        self._opened: list[int] = []
-        return self._keep
-
-    def _keep(self, descriptor: int) -> int:
-        self._opened.append(descriptor)
-        return descriptor
-
-    def __exit__(self, *exception: object) -> None:
-        for descriptor in self._opened:
-            os.close(descriptor)
 
 
 def _call(command: int, layout: str, *fields: object) -> tuple[int, bytes]:
@@ -91,7 +72,7 @@ def _past_memlock(create: Callable[[], int]) -> int:
     try:
         return create()
     except PermissionError:
-        import resource
+        pass
 
     limits = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     try:

@@ -8,12 +8,9 @@ from __future__ import annotations
 
 import os
 import struct
+from collections.abc import Iterable
 
 from cgdev.cgroups import bpf, program, v2
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable
 
 # Further devices go uncounted. An LRU map of this size would drop entries long before it is full.
 MOST_DEVICES = 256

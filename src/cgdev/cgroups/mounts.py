@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import errno
 import os
+import re
+from typing import NamedTuple
 
 from cgdev.errors import NodeFaultError, cause
 from cgdev.system import processes
 from cgdev.system.files import read_text
-from cgdev.system.records import Record
 
 
-class Hierarchy(Record):
+class Hierarchy(NamedTuple):
     version: int
     mount_point: str
     # The cgroup that is mounted there. It is not "/" in some containers.
@@ -106,8 +107,4 @@ def _is_visible(hierarchy: Hierarchy) -> bool:
 
 
 def _unescape(field: str) -> str:
-    if "\\" not in field:
-        return field
-    import re
-
     return re.sub(r"\\([0-7]{3})", lambda found: chr(int(found[1], 8)), field)

@@ -4,26 +4,22 @@ from __future__ import annotations
 
 import errno
 import os
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypeVar
 
 from cgdev._linux import ffi, lib
 from cgdev.cgroups import tree
 from cgdev.errors import NodeFaultError
 from cgdev.system import forked
-from cgdev.system.records import Record
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable
-    from typing import TypeVar
-
-    T = TypeVar("T")
+T = TypeVar("T")
 
 # The job's cgroup may be frozen, and the probe with it.
 SECONDS = 3
 OPENS, REFUSED = "ok", "EPERM"
 
 
-class Account(Record):
+class Account(NamedTuple):
     """The real ids, which are the ones that access(2) and the guard go by."""
 
     uid: int

@@ -11,12 +11,9 @@ from __future__ import annotations
 
 import struct
 import sys
+from collections.abc import Iterable
 
 from cgdev.model.whitelist import ALL, LAST_MAJOR, READ, WRITE, Rule, Whitelist
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable
 
 LOAD_WORD, LOAD_LONG_VALUE, STORE_WORD, STORE_LONG_VALUE, ADD_TO_LONG = 0x61, 0x18, 0x63, 0x7A, 0xDB
 MOVE, MOVE_REGISTER, MOVE_WORD, MOVE_WORD_REGISTER = 0xB7, 0xBF, 0xB4, 0xBC
@@ -57,7 +54,8 @@ def assemble_guard(everyone: Whitelist, users: Iterable[tuple[int, int, Rule | N
     for first, last, rule in users:
         tests = _mismatches(rule) if rule else []
         # A jump's own operand is signed, and uids use all 32 bits.
-        tests += [(MOVE_WORD, FIRST, first), (JUMP_IF_BELOW_REGISTER, RESULT, 0)] * (first > 0)
+        if first > 0:
+            tests += [(MOVE_WORD, FIRST, first), (JUMP_IF_BELOW_REGISTER, RESULT, 0)]
         tests += [(MOVE_WORD, FIRST, last), (JUMP_IF_ABOVE_REGISTER, RESULT, 0)]
         code.append(_allow_if(tests))
     return b"".join([*code, _answer(False)])

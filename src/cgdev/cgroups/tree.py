@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import errno
 import os
+import signal
 import time
+from collections.abc import Iterator
 
 from cgdev.errors import NodeFaultError, cause
-from cgdev.system.files import read_bytes
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
+from cgdev.system.files import closing, read_bytes
+from cgdev.system.waiting import attempts
 
 # A cgroup that is removed while one of its files is open gives ENODEV.
 VANISHED = (errno.ENOENT, errno.ENODEV)
@@ -39,11 +38,8 @@ def make(path: str) -> None:
 
 
 def write(path: str, text: str) -> None:
-    descriptor = os.open(path, os.O_WRONLY)
-    try:
+    with closing(os.open(path, os.O_WRONLY)) as descriptor:
         os.write(descriptor, text.encode())
-    finally:
-        os.close(descriptor)
 
 
 def enter(path: str, pid: int) -> None:
@@ -65,23 +61,27 @@ def walk(path: str, upwards: bool = False) -> Iterator[str]:
         return
     trail: list[tuple[str, list[str]]] = []
     try:
-        yield from [] if upwards else [path]
+        if not upwards:
+            yield path
         pending = children(here)
         while pending or trail:
             if not pending:
                 above = os.open("..", os.O_RDONLY, dir_fd=here)
                 os.close(here)
                 here, (name, pending) = above, trail.pop()
-                yield from [f"/proc/self/fd/{here}/{name}"] * upwards
+                if upwards:
+                    yield f"/proc/self/fd/{here}/{name}"
                 continue
             name = pending.pop()
             if (below := _opened(name, here)) is not None:
                 os.close(here)
                 here = below
                 trail.append((name, pending))
-                yield from [] if upwards else [f"/proc/self/fd/{here}"]
+                if not upwards:
+                    yield f"/proc/self/fd/{here}"
                 pending = children(here)
-        yield from [path] * upwards
+        if upwards:
+            yield path
     finally:
         os.close(here)
 
@@ -133,14 +133,11 @@ def remove(path: str) -> bool:
 
 def destroy(path: str, deadline: float) -> bool:
     """Kill what is in a subtree and remove it. False if something outlives the deadline."""
-    pause = 0.0005
-    while not remove(path):
+    for _ in attempts(deadline - time.monotonic(), 0.0005, 0.05):
+        if remove(path):
+            return True
         _kill(path)
-        if time.monotonic() > deadline:
-            return remove(path)
-        time.sleep(pause)
-        pause = min(2 * pause, 0.05)
-    return True
+    return remove(path)
 
 
 def _kill(path: str) -> None:
@@ -155,8 +152,6 @@ def _kill(path: str) -> None:
 
 def _kill_members(path: str, pids: list[int]) -> None:
     """Pin each pid, then check that it is still inside, so that no reused pid is hit."""
-    import signal
-
     pinned: dict[int, int | None] = {}
     try:
         for pid in pids:

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import errno
 import os
+from collections.abc import Iterable
+from typing import Optional
 
 from cgdev.cgroups import tree
 from cgdev.errors import NodeFaultError, cause, warn
@@ -21,15 +23,11 @@ from cgdev.model.whitelist import (
     access_bits,
     access_letters,
 )
-from cgdev.system.files import read_text
+from cgdev.system.files import closing, read_text
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable
-
-    # Type, major and minor, with None for "*".
-    Key = tuple[str, int | None, int | None]
-    Entries = dict[Key, int]
+# Type, major and minor, with None for "*".
+Key = tuple[str, Optional[int], Optional[int]]
+Entries = dict[Key, int]
 
 # The kernel walks the list on every open: memory devices, ttys, ptys and misc go first.
 COMMON_MAJORS = (1, 5, 136, 10)
@@ -220,8 +218,7 @@ def _write(path: str, verb: str, lines: Iterable[str], tolerant: bool = False) -
     file = f"{path}/devices.{verb}"
     line = None
     try:
-        descriptor = os.open(file, os.O_WRONLY)
-        try:
+        with closing(os.open(file, os.O_WRONLY)) as descriptor:
             # The kernel reads one rule from each write, and drops the rest in silence.
             for line in lines:
                 try:
@@ -230,8 +227,6 @@ def _write(path: str, verb: str, lines: Iterable[str], tolerant: bool = False) -
                     if not (tolerant and error.errno == errno.EPERM):
                         raise
                     refused.append(line)
-        finally:
-            os.close(descriptor)
     except OSError as error:
         step = f"write {line!r} to" if line else "open"
         raise NodeFaultError(f"cannot {step} {file}: {cause(error)}") from None

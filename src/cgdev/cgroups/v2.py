@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import errno
 import os
+from contextlib import AbstractContextManager, ExitStack
 
 from cgdev.cgroups import bpf
 from cgdev.errors import NodeFaultError, cause
+from cgdev.system.files import closing
 
 NAME = "cgdev"
 
@@ -17,8 +19,11 @@ NAME = "cgdev"
 def apply(path: str, code: bytes, name: str = NAME) -> None:
     step = "open"
     try:
-        with bpf.Descriptors() as keep:
-            cgroup = keep(os.open(path, os.O_RDONLY | os.O_DIRECTORY))
+        with _opened(path) as cgroup, ExitStack() as stack:
+
+            def keep(descriptor: int) -> int:
+                return stack.enter_context(closing(descriptor))
+
             step = "load the device program for"
             new = keep(bpf.load(code, name))
 
@@ -53,38 +58,41 @@ def apply(path: str, code: bytes, name: str = NAME) -> None:
 
 def remove(path: str, name: str) -> None:
     try:
-        with bpf.Descriptors() as keep:
-            cgroup = keep(os.open(path, os.O_RDONLY | os.O_DIRECTORY))
+        with _opened(path) as cgroup:
             for program in _described(bpf.query(cgroup)[0]):
                 if program.name == name:
-                    bpf.detach(cgroup, keep(bpf.open_program(program.id)))
+                    with closing(bpf.open_program(program.id)) as descriptor:
+                        bpf.detach(cgroup, descriptor)
     except OSError as error:
         raise NodeFaultError(f"cannot detach {name} from {path}: {cause(error)}") from None
 
 
 def programs(path: str, effective: bool = False) -> list[bpf.Program]:
     """Those that are attached to a cgroup, or all that run in it. Raises OSError."""
-    with bpf.Descriptors() as keep:
-        cgroup = keep(os.open(path, os.O_RDONLY | os.O_DIRECTORY))
+    with _opened(path) as cgroup:
         return _described(bpf.query(cgroup, effective)[0])
 
 
 def tag_of(code: bytes) -> bytes:
     """The kernel's hash of a program. Only the kernel knows which hash function it uses."""
-    with bpf.Descriptors() as keep:
-        return bpf.describe(keep(bpf.load(code, NAME))).tag
+    with closing(bpf.load(code, NAME)) as descriptor:
+        return bpf.describe(descriptor).tag
+
+
+def _opened(path: str) -> AbstractContextManager[int]:
+    return closing(os.open(path, os.O_RDONLY | os.O_DIRECTORY))
 
 
 def _described(program_ids: list[int]) -> list[bpf.Program]:
     found = []
-    with bpf.Descriptors() as keep:
-        for program_id in program_ids:
-            try:
-                found.append(bpf.describe(keep(bpf.open_program(program_id))))
-            except FileNotFoundError:
-                continue  # It was detached just now.
-            except PermissionError:
-                found.append(bpf.Program(program_id, "", b"", None))  # SELinux hides it.
+    for program_id in program_ids:
+        try:
+            with closing(bpf.open_program(program_id)) as descriptor:
+                found.append(bpf.describe(descriptor))
+        except FileNotFoundError:
+            continue  # It was detached just now.
+        except PermissionError:
+            found.append(bpf.Program(program_id, "", b"", None))  # SELinux hides it.
     return found
 
 
@@ -108,11 +116,8 @@ def _about_to_be_hidden(path: str, cgroup: int) -> list[int]:
     hidden = bpf.query(cgroup, effective=True)[0]
     device = os.fstat(cgroup).st_dev
     while hidden and path != "/" and os.stat(path := os.path.dirname(path)).st_dev == device:
-        ancestor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-        try:
+        with _opened(path) as ancestor:
             attached, flags = bpf.query(ancestor)
-        finally:
-            os.close(ancestor)
         if flags & bpf.ALLOW_MULTI:
             hidden = [program_id for program_id in hidden if program_id not in attached]
         elif attached and not flags & bpf.ALLOW_OVERRIDE:

@@ -5,13 +5,11 @@ from __future__ import annotations
 import os
 import sys
 import warnings
+from collections.abc import Sequence
+from contextlib import suppress
 
 from cgdev.cli import hook
 from cgdev.errors import CgdevError, NodeFaultError, cause_with_path, printable
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
 
 RUN_REFUSED = 125
 
@@ -49,10 +47,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def say(message: str) -> None:
     """One line on standard error."""
-    try:
+    with suppress(OSError):  # The exit status still tells.
         print(f"cgdev: {printable(message)}", file=sys.stderr, flush=True)
-    except OSError:
-        pass  # The exit status still tells.
 
 
 def reopen_closed_streams() -> None:

@@ -6,13 +6,14 @@ the import would take a sixth of a job's start.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
 from cgdev import schedulers
 from cgdev.context import OPTIONS, Context
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     import argparse
-    from collections.abc import Callable, Sequence
 
 
 def recognise(argv: Sequence[str]) -> Callable[[], int] | None:

@@ -66,7 +66,7 @@ def _titles(text: str) -> list[str]:
     for title in titles:
         if title not in COLUMNS:
             raise argparse.ArgumentTypeError(f"no column {title!r}; there are {', '.join(COLUMNS)}")
-    return [AND_USUAL] * text.startswith("+") + titles
+    return [AND_USUAL, *titles] if text.startswith("+") else titles
 
 
 def main(arguments: argparse.Namespace) -> int:

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
+import json
+import shlex
 import sys
+from collections.abc import Mapping, Sequence
 
+from cgdev.api import Job
 from cgdev.errors import printable
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
-
-    from cgdev.api import Job
-    from cgdev.model.devices import Device
-    from cgdev.model.findings import Finding
+from cgdev.model.devices import Device
+from cgdev.model.findings import Finding
 
 SCHEMA = 1
 COLOURED = ("STATE", "LEVEL")
@@ -25,8 +23,6 @@ STYLES = {
 
 
 def print_json(**content: object) -> None:
-    import json
-
     print(json.dumps({"schema": SCHEMA, **content}, indent=2))
 
 
@@ -37,7 +33,8 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str | None]]) -> 
     for row in cells:
         pieces = []
         for title, cell, width in zip(header, row, widths):
-            style = "bold" if row is cells[0] else STYLES.get(cell, "") * (title in COLOURED)
+            colour = STYLES.get(cell, "") if title in COLOURED else ""
+            style = "bold" if row is cells[0] else colour
             pieces += [(cell, style), (" " * (width + 2 - len(cell)), "")]
         _print(pieces[:-1])
 
@@ -65,8 +62,6 @@ def _print(pieces: list[tuple[str, str]]) -> None:
 
 
 def shell_lines(variables: Mapping[str, str | None]) -> list[str]:
-    import shlex
-
     return [
         f"unset {name}" if value is None else f"export {name}={shlex.quote(value)}"
         for name, value in variables.items()
@@ -75,8 +70,9 @@ def shell_lines(variables: Mapping[str, str | None]) -> list[str]:
 
 def print_states(devices: Sequence[Device]) -> None:
     for device in devices:
-        jobs = f"; job {' and '.join(device.jobs)} keeps it" if device.jobs else ""
-        print(printable(f"{device.name} is {device.state}{jobs * (device.state != 'leased')}"))
+        jobs = f"; job {' and '.join(device.jobs)} keeps it"
+        tail = jobs if device.jobs and device.state != "leased" else ""
+        print(printable(f"{device.name} is {device.state}{tail}"))
 
 
 def print_grant(job: Job, planned: bool) -> None:

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import argparse
 import os
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn
 
 import cgdev
 from cgdev.context import OPTIONS, Context
 from cgdev.errors import printable
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Sequence
-    from typing import Any, NoReturn
 
 COMMANDS = {
     "list": "show the accelerators and RDMA adapters",

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from cgdev.errors import ConfigError, cause
 from cgdev.system.files import why_untrusted
-from cgdev.system.records import Record
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 DEFAULT_PATH = "/etc/cgdev/cgdev.toml"
 MAX_BYTES = 1 << 20
 
 
-class SiteFamily(Record):
+class SiteFamily(NamedTuple):
     """Devices that the site describes itself, in a [family.NAME] table."""
 
     name: str
@@ -31,7 +28,7 @@ class SiteFamily(Record):
     libraries: tuple[str, ...] = ()
 
 
-class SiteAdapter(Record):
+class SiteAdapter(NamedTuple):
     """A vendor's executable and what it may ask for, in an [adapter.NAME] table."""
 
     name: str
@@ -43,7 +40,7 @@ class SiteAdapter(Record):
     variables: tuple[str, ...] = ()
 
 
-class Config(Record):
+class Config(NamedTuple):
     """One field for each of `schema.KEYS`, with an underscore for the dot."""
 
     policy: str = "accelerators"
@@ -56,7 +53,7 @@ class Config(Record):
     ascend_fault_table: str | None = None
     rdma_exclusive: bool = False
     rdma_enable: bool = False
-    rdma_env: dict[str, str] = {}
+    rdma_env: Mapping[str, str] = {}
     family: tuple[SiteFamily, ...] = ()
     adapter: tuple[SiteAdapter, ...] = ()
     expect_gpus: int | None = None
@@ -100,7 +97,7 @@ def restore(fields: dict[str, Any]) -> Config:
         return kind(**{key: frozen(value) for key, value in table.items()})
 
     config: Config = record(Config, fields)
-    return config.replace(
+    return config._replace(
         family=tuple(record(SiteFamily, table) for table in fields["family"]),
         adapter=tuple(record(SiteAdapter, table) for table in fields["adapter"]),
     )

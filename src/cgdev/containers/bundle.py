@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import re
 import stat
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 from cgdev.errors import BadInputError, cause
+from cgdev.system.files import closing, write_atomically
 
 NAME = "config.json"
 MOST_BYTES = 16 << 20
@@ -20,24 +21,23 @@ def edit(bundle: str, change: Callable[[dict[str, Any]], None]) -> None:
     """The file is replaced in one step, or not at all. No link in the bundle is followed."""
     path, step = os.path.join(bundle, NAME), "read"
     try:
-        directory = os.open(bundle, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            with _open(directory) as file:
-                content = file.read(MOST_BYTES)
-                spec = _parse(content)
-                change(spec)
-                if spec != _parse(content):
-                    step = "write"
-                    _replace(directory, _format(spec, content), file.fileno())
-        finally:
-            os.close(directory)
+        flags = os.O_RDONLY | os.O_DIRECTORY
+        with closing(os.open(bundle, flags)) as directory, _open(directory) as file:
+            content = file.read(MOST_BYTES)
+            spec = _parse(content)
+            change(spec)
+            if spec != _parse(content):
+                step = "write"
+                # By its descriptor, as the bundle's owner may have swapped the directory since.
+                pinned = f"/proc/self/fd/{directory}/{NAME}"
+                write_atomically(pinned, _format(spec, content), sync=True, like=file.fileno())
     except OSError as error:
         raise BadInputError(f"cannot {step} {path}: {cause(error)}") from None
     except (ValueError, RecursionError) as error:
         raise BadInputError(f"cannot use {path}: {error}") from None
 
 
-@contextlib.contextmanager
+@contextmanager
 def _open(directory: int) -> Iterator[BinaryIO]:
     if stat.S_ISLNK(os.lstat(NAME, dir_fd=directory).st_mode):
         raise ValueError("it is a symbolic link; name the bundle that holds the file itself")
@@ -72,31 +72,3 @@ def _format(spec: dict[str, Any], before: bytes) -> bytes:
         spec, indent=indent and indent[1].decode(), ensure_ascii=False, allow_nan=False
     )
     return (text + "\n").encode(errors="backslashreplace")
-
-
-def _replace(directory: int, content: bytes, original: int) -> None:
-    draft = f".{NAME}.{os.urandom(4).hex()}"
-    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=directory)
-    try:
-        with open(descriptor, "wb") as file:
-            _copy_access(original, descriptor)
-            file.write(content)
-            file.flush()
-            os.fsync(descriptor)
-        os.rename(draft, NAME, src_dir_fd=directory, dst_dir_fd=directory)
-    except BaseException:
-        os.unlink(draft, dir_fd=directory)
-        raise
-
-
-def _copy_access(original: int, draft: int) -> None:
-    """The owner, the mode, and attributes such as an ACL, as far as the caller may set them."""
-    status = os.fstat(original)
-    with contextlib.suppress(OSError):
-        os.fchown(draft, -1, status.st_gid)
-        os.fchown(draft, status.st_uid, -1)
-    with contextlib.suppress(OSError):
-        for name in os.listxattr(original):
-            with contextlib.suppress(OSError):
-                os.setxattr(draft, name, os.getxattr(original, name))
-    os.fchmod(draft, status.st_mode & 0o777)

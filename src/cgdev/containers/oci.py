@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from cgdev._linux import lib
 from cgdev.containers import bundle, needs, spec
 from cgdev.context import Context
 from cgdev.errors import BadInputError, NodeFaultError
@@ -60,7 +61,8 @@ def _edits(
             )
 
     nodes = {n.path: n for device in held + shared for n in needs.own_nodes(inventory, device)}
-    mounts, libraries, variables = {}, [], {}
+    mounts, libraries = {}, []
+    variables: dict[str, str] = {}
     for devices in families.values():
         files = needs.of_family(inventory, devices)
         nodes.update(files.nodes)
@@ -68,7 +70,7 @@ def _edits(
         libraries += files.libraries
         variables.update(files.variables)
     # The container's own rules confine it, in audit mode too, and so number its devices.
-    config = context.config.replace(mode="enforce", policy="accelerators")
+    config = context.config._replace(mode="enforce", policy="accelerators")
     env = environment.for_job(inventory, held, config, lease.rdma)
     allowed = policy.whitelist(inventory, held, config)
     names: dict[tuple[int, int | None], str]
@@ -87,7 +89,7 @@ def _edits(
         nodes=nodes,
         mounts=mounts,
         libraries=list(dict.fromkeys(libraries)),
-        env=env.replace(forced={**variables, **env.forced}),
+        env=env._replace(forced={**variables, **env.forced}),
         lease={
             "schema": 1,
             "job": lease.job,
@@ -100,7 +102,5 @@ def _edits(
 
 
 def _device_at(path: str) -> int | None:
-    from cgdev._linux import lib
-
     number = lib.cgdev_char_device(os.fsencode(path))
     return None if number < 0 else int(number)

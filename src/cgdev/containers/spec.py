@@ -5,13 +5,12 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from cgdev.containers import device_rules
 from cgdev.containers.needs import MOUNT_OPTIONS
 from cgdev.model.devices import DeviceNode
 from cgdev.model.variables import Environment
-from cgdev.system.records import Record
 
 ANNOTATION = "cgdev.lease"
 LIBRARY_PATH = "LD_LIBRARY_PATH"
@@ -30,7 +29,7 @@ ENTRY_KEYS = (
 )
 
 
-class Edits(Record):
+class Edits(NamedTuple):
     # By their paths in the container: the nodes, and the sources of the mounts.
     nodes: dict[str, DeviceNode]
     mounts: dict[str, str]

@@ -17,8 +17,9 @@ from cgdev.errors import BadInputError, NodeFaultError, cause, warn
 from cgdev.hardware import replay, topology
 from cgdev.hardware.inventory import Inventory
 from cgdev.hardware.sysroot import MANIFEST, Sysroot
-from cgdev.model.devices import PCI_BUS, DeviceNode, dump_device
+from cgdev.model.devices import PCI_BUS, DeviceNode
 from cgdev.plan import policy
+from cgdev.system import serial
 from cgdev.system.files import write_output
 
 # hwloc reads for itself, so its files are named here.
@@ -124,7 +125,7 @@ def take(context: Context, path: str) -> None:
     manifest = {
         "format": replay.FORMAT,
         "config": _for_discovery(context.config),
-        "cards": [dump_device(card) for card in recorded],
+        "cards": serial.dump(recorded),
         "nodes": root.numbers,
         "answers": root.answers,
         "devices": [device.as_json() for device in inventory.devices],
@@ -169,10 +170,10 @@ def _for_discovery(config: Config) -> dict[str, Any]:
     """The settings that change the list. The others may name people."""
     families = {}
     for family in config.family:
-        table = {k: v for k, v in vars(family).items() if v is not None and k != "name"}
+        table = {k: v for k, v in family._asdict().items() if v is not None and k != "name"}
         families[family.name] = {**table, "pci": [f"{v:04x}:{d:04x}" for v, d in family.pci]}
     adapters = {
-        adapter.name: {k: v for k, v in vars(adapter).items() if v is not None and k != "name"}
+        adapter.name: {k: v for k, v in adapter._asdict().items() if v is not None and k != "name"}
         for adapter in config.adapter
     }
     return {"family": families, "adapter": adapters, "rdma": {"exclusive": config.rdma_exclusive}}

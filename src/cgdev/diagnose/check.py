@@ -35,7 +35,7 @@ def examine(context: Context, review: Review) -> tuple[list[Finding], Inventory,
     inventory = context.scan(remember=False)
     ledger = context.ledger()
     # A reset that ends during the scan may have hidden its card from it.
-    marks = ledger.marks.replace(resets={**resets, **ledger.marks.resets})
+    marks = ledger.marks._replace(resets={**resets, **ledger.marks.resets})
     search = strays.Search(context.config, inventory, ledger)
 
     def of_jobs(ledger: Ledger) -> list[Finding]:
@@ -151,7 +151,7 @@ def _restore(
 ) -> Iterator[Finding]:
     try:
         if is_outdated:
-            config = context.config.replace(policy=lease.policy)
+            config = context.config._replace(policy=lease.policy)
             lease = ledger.leases[lease.job] = grant.refreshed(config, inventory, ledger, lease)
             # If the command is killed from here on, the next check sees a changed filter.
             ledger.save()
@@ -188,7 +188,7 @@ def accept(context: Context) -> list[Finding]:
         marks, cards = ledger.marks, {device.card_id for device in after.values()}
         if marks.resets.keys() - cards:
             context.save_marks(
-                marks.replace(resets={i: r for i, r in marks.resets.items() if i in cards})
+                marks._replace(resets={i: r for i, r in marks.resets.items() if i in cards})
             )
         ledger.save()
     done = []

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
-from cgdev.cgroups import bpf, counts, probe, tree, v1, v2
+from cgdev.cgroups import counts, probe, tree, v1, v2
 from cgdev.errors import NodeFaultError, cause_with_path
 from cgdev.hardware.inventory import Inventory
 from cgdev.jobs import filters
 from cgdev.model.findings import Finding, fault, some, warning
 from cgdev.state.leases import JobCgroup, Lease
+from cgdev.system.files import closing
 
 REPAIR = "run cgdev check --repair"
 # Every machine has it, and the strict policy refuses it.
@@ -44,8 +46,8 @@ def _on_v2(lease: Lease, cgroup: JobCgroup) -> Iterator[Finding]:
     if not ours:
         yield _removed(lease, f"{cgroup.path} has no filter of cgdev's")
         return
-    with bpf.Descriptors() as keep:
-        expected = v2.tag_of(filters.program_of(lease, keep(counts.create())))
+    with closing(counts.create()) as descriptor:
+        expected = v2.tag_of(filters.program_of(lease, descriptor))
     if any(program.tag != expected for program in ours):
         yield _changed(lease, f"the program on {cgroup.path} is not the one for its lease")
 
@@ -59,7 +61,7 @@ def _on_v1(lease: Lease, cgroup: JobCgroup, entries: v1.Entries) -> Iterator[Fin
         # The job is still confined, and no repair undoes a denial that was handed down.
         found = _changed(lease, f"{cgroup.path} refuses {some(lacking)}, which the job should have")
         remedy = f"{REPAIR}; if it stays, a cgroup above denies it"
-        yield found.replace(severity="warning", remedy=remedy)
+        yield replace(found, severity="warning", remedy=remedy)
 
 
 def _by_probing(inventory: Inventory, leases: dict[str, Lease]) -> list[Finding]:

@@ -6,6 +6,7 @@ import os
 import shlex
 import stat
 from collections.abc import Iterator
+from dataclasses import replace
 
 from cgdev.cgroups import probe
 from cgdev.context import Context
@@ -127,7 +128,7 @@ class _Walk:
             yield warning("no-job", f"{process} is in no job, but in {places}", remedy)
             return
         names = some([device.name for device in self._held], 16) or "no accelerator"
-        mode = ", in audit mode" * (lease.rules is None)
+        mode = ", in audit mode" if lease.rules is None else ""
         yield ok("job", f"job {lease.job} has {names}{mode}", job=lease.job)
         if who.is_inside:
             yield ok("cgroup", f"{process} is in {places}" if process else f"{places} is empty")
@@ -144,7 +145,7 @@ class _Walk:
 
     def _of_device(self, device: Device) -> Iterator[Finding]:
         if not device.working:
-            yield hardware.of_broken_card(device).replace(severity="fault")
+            yield replace(hardware.of_broken_card(device), severity="fault")
             return
         if not self._is_ours(device):
             assert self._lease is not None
@@ -162,14 +163,14 @@ class _Walk:
         for found in problems:
             if found.cause == "foreign-filter" and is_bound:
                 remedy = "that is right if the scheduler bound this task to other devices"
-                yield found.replace(severity="warning", remedy=remedy, device=device.name)
+                yield replace(found, severity="warning", remedy=remedy, device=device.name)
             else:
-                yield found.replace(device=device.name)
+                yield replace(found, device=device.name)
         if not problems:
             driver = device.pci and self._root.driver(device.directory)
             place = f"is at {device.pci}" if device.pci else "is present"
             paths = " and ".join(node.path for node in main)
-            message = f"{device.name} {place}{f' with the driver {driver}' * bool(driver)}"
+            message = f"{device.name} {place}" + (f" with the driver {driver}" if driver else "")
             yield ok("device", f"{message}, and {paths} can be opened", device=device.name)
 
     def _of_controls(self, family: str) -> Iterator[Finding]:

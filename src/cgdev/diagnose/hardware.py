@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import grp
 import os
 import stat
 from collections.abc import Iterator
@@ -127,8 +128,6 @@ class Mode:
         return self.bits >> (6 if account.uid == self.uid else 3 * in_group) & 0o6 == 0o6
 
     def __str__(self) -> str:
-        import grp
-
         try:
             group = grp.getgrgid(self.gid).gr_name
         except KeyError:

@@ -124,10 +124,14 @@ class Search:
             status = "no job has leased" if job is None else f"job {job} has leased"
             yield (warning if is_allowed else fault)(
                 "stray-holder",
-                f"{device}, which {status}, is held {'from outside it ' * bool(job)}"
+                f"{device}, which {status}, is held {'from outside it ' if job else ''}"
                 f"by {_labels(sorted(group))} of {user_name(uid)}",
                 "end the process"
-                + ("; cgdev check --repair keeps the device from new jobs until then" * (not job)),
+                + (
+                    ""
+                    if job
+                    else "; cgdev check --repair keeps the device from new jobs until then"
+                ),
                 job=job,
                 device=device,
             )

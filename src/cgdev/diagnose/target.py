@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import pwd
+from typing import NamedTuple
 
 from cgdev.cgroups import mounts, probe
 from cgdev.cgroups.probe import Account
@@ -12,10 +13,9 @@ from cgdev.jobs import membership, release
 from cgdev.state import leases
 from cgdev.state.leases import Lease, Ledger
 from cgdev.system import processes
-from cgdev.system.records import Record
 
 
-class Subject(Record):
+class Subject(NamedTuple):
     # None for a job that has no process.
     pid: int | None
     account: Account
@@ -78,7 +78,7 @@ def of_job(ledger: Ledger, job: str) -> Subject:
     alive.sort(key=lambda process: (bool(processes.owner(process.pid)), process.start))
     for process in reversed(alive):
         try:
-            return of_process(ledger, process.pid).replace(lease=lease)
+            return of_process(ledger, process.pid)._replace(lease=lease)
         except BadInputError:
             continue  # The youngest is also the likeliest to exit.
     made = [cgroup.path for cgroup in lease.cgroups if cgroup.made and cgroup.exists()][:1]

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
+from typing import Union
+
+from cgdev.config import Config
 from cgdev.errors import NodeFaultError, cause_with_path, warn
-from cgdev.hardware import naming, providers
+from cgdev.hardware import naming, pci_ids, providers
 from cgdev.hardware.providers import non_accelerators
 from cgdev.hardware.providers.base import Provider, Survey
+from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import Device, DeviceNode, PciFunction
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from cgdev.config import Config
-    from cgdev.hardware.sysroot import Sysroot
-
-    # Whether to ask the vendors' libraries, or those of which families.
-    Thorough = bool | set[str]
+# Whether to ask the vendors' libraries, or those of which families.
+Thorough = Union[bool, set[str]]
 
 
 class Inventory:
@@ -72,7 +71,8 @@ class Inventory:
         try:
             survey = Survey(self.root, functions, recorded, thorough)
             devices = provider.discover(survey)
-            self.skipped.update([provider.family] * survey.skipped)
+            if survey.skipped:
+                self.skipped.add(provider.family)
             self.control_nodes[provider.family] = (
                 provider.control_nodes(self.root) if devices else []
             )
@@ -155,8 +155,6 @@ class Inventory:
 
     def others(self) -> list[Device]:
         """Every PCI function that belongs to no family."""
-        from cgdev.hardware import pci_ids
-
         labels = pci_ids.look_up({(f.vendor, f.device) for f in self.unclaimed})
         listed = {device.pci for device in self.devices if device.state != "missing"}
         devices = []

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from cgdev.model.devices import KINDS, Device, dump_device, load_device
+from cgdev.model.devices import KINDS, Device, load_device
+from cgdev.system import serial
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    pass
+pass
 
 
 GONE = "it was recorded on this node and is gone"
@@ -76,7 +75,7 @@ def _as_it_was(device: Device, known: Device) -> Device:
 def _as_recorded(device: Device) -> Device:
     # A port's state changes by the minute, and the record must not be rewritten each time.
     details = {key: value for key, value in device.details.items() if key != "ports"}
-    return load_device({**dump_device(device), "details": details})
+    return load_device({**serial.dump(device), "details": details})
 
 
 def order(device: Device) -> tuple[int, str, int, tuple[int, ...]]:

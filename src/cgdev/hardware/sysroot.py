@@ -5,17 +5,16 @@ A file that is absent reads as None or as empty. Any other failure raises OSErro
 
 from __future__ import annotations
 
+import glob
 import os
 import stat
+from collections.abc import Callable
+from typing import Any
 
 from cgdev.errors import BadInputError
 from cgdev.model.devices import DeviceNode
+from cgdev.system import forked
 from cgdev.system.files import read_text
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
 
 ABSENT = (FileNotFoundError, NotADirectoryError)
 # The file that makes a directory a snapshot.
@@ -37,8 +36,6 @@ class Sysroot:
 
     def ask(self, library: str, question: Callable[[], Any], seconds: float | None) -> Any:
         """What only a vendor's code can tell. It goes through here so that a snapshot has it."""
-        from cgdev.system import forked
-
         return forked.call(library, question, seconds)
 
     def can_ask(self, library: str, is_here: bool) -> bool:
@@ -77,8 +74,6 @@ class Sysroot:
     def glob(self, pattern: str) -> list[str]:
         if not any(wildcard in pattern for wildcard in "*?["):
             return [pattern] if self.exists(pattern) else []
-        import glob
-
         found = glob.glob(glob.escape(self.prefix) + pattern)
         return sorted((path[len(self.prefix) :] for path in found), key=lambda p: (len(p), p))
 

@@ -6,17 +6,14 @@
 from __future__ import annotations
 
 import os
+import re
+from typing import Any
 
 from cgdev.errors import BadInputError, NodeFaultError, cause, cause_with_path
+from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import PCI_BUS, PciFunction, format_pci, pci_address, pci_order
-from cgdev.system import cache
+from cgdev.system import cache, forked
 from cgdev.system.files import BOOT_ID, boot_id
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-    from cgdev.hardware.sysroot import Sysroot
 
 ID_FILES = ("class", "vendor", "device", "subsystem_vendor", "subsystem_device")
 PCI_TO_PCI_BRIDGE = 0x0604
@@ -74,7 +71,6 @@ def _from_sysfs(root: Sysroot, address: str) -> list[object] | None:
 
 
 def _from_xml(path: str) -> Any:
-    import re
     from xml.etree import ElementTree
 
     refusal = f"cannot read the topology {path}"
@@ -110,8 +106,6 @@ def _from_xml(path: str) -> Any:
 
 
 def _load(sysroot: str, xml: bytes | None) -> Any:
-    from cgdev.system import forked
-
     return forked.call("hwloc", lambda: _ask_hwloc(sysroot, xml), HWLOC_SECONDS)
 
 

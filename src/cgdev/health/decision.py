@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import NamedTuple
+
 from cgdev.model.devices import RESTART_LEVELS, Health
 from cgdev.state.marks import Budget, Fault, Marks
-from cgdev.system.records import Record
 
 IDLE_SECONDS = 60
 TOKENS, REFILL_SECONDS = 3, 6 * 3600
@@ -17,16 +19,16 @@ OVERTURNED = "a custom hook failed a reset that had worked"
 Group = tuple[str, ...]
 
 
-class Seen(Record):
+class Seen(NamedTuple):
     """By card id. A card that is not in `health` is no longer part of the node."""
 
     health: dict[str, Health]
     # For each card at a restart level, its group, or why it can never be reset. Absent if unknown.
-    groups: dict[str, Group | str] = {}
+    groups: Mapping[str, Group | str] = {}
     # Those with a lease or a process, or whose processes could not be listed.
     busy: frozenset[str] = frozenset()
     # When each one's last lease ended. A short job can come and go between two passes.
-    released: dict[str, float] = {}
+    released: Mapping[str, float] = {}
     # Of those that await their boot, the ones that have finished it.
     booted: frozenset[str] = frozenset()
 
@@ -54,12 +56,12 @@ def decide(marks: Marks, seen: Seen, now: float, automatic: bool) -> tuple[Marks
     for card, fault in faults.items():
         if card in marks.resets:
             continue
-        faults[card] = _plan(card, fault, marks.replace(faults=faults), seen, now, automatic)
+        faults[card] = _plan(card, fault, marks._replace(faults=faults), seen, now, automatic)
         since, group = faults[card].idle_since, seen.groups.get(card)
         is_due = since is not None and now - since >= IDLE_SECONDS
         if is_due and isinstance(group, tuple) and not any(set(group) & set(g) for g in due):
             due.append(group)
-    return marks.replace(faults=faults, waived=waived), due
+    return marks._replace(faults=faults, waived=waived), due
 
 
 def is_waived(marks: Marks, card: str, health: Health) -> bool:
@@ -76,7 +78,7 @@ def _fault(old: Fault | None, health: Health, waived: bool, has_booted: bool) ->
         # The hook knows something that the driver's health does not show.
         return old if awaits_boot or (old and old.operator == OVERTURNED) else None
     fault = old or Fault("", "")
-    return fault.replace(level=health.level, reason=health.summary, awaits_boot=awaits_boot)
+    return fault._replace(level=health.level, reason=health.summary, awaits_boot=awaits_boot)
 
 
 def _plan(card: str, fault: Fault, marks: Marks, seen: Seen, now: float, automatic: bool) -> Fault:
@@ -84,21 +86,21 @@ def _plan(card: str, fault: Fault, marks: Marks, seen: Seen, now: float, automat
     group, level = seen.groups.get(card), seen.health[card].level
     # These two wait for a person, even once the budget is refilled. The others follow the facts.
     if level == "unknown" or fault.operator in (NO_TOKEN, OVERTURNED):
-        return fault.replace(idle_since=None)
-    waiting = fault.replace(idle_since=None, operator=None)
+        return fault._replace(idle_since=None)
+    waiting = fault._replace(idle_since=None, operator=None)
     if level == "isolated":
-        return waiting.replace(operator=ISOLATED)
+        return waiting._replace(operator=ISOLATED)
     if level not in RESTART_LEVELS:
-        return waiting.replace(
+        return waiting._replace(
             operator="it has not booted since its reset" if fault.awaits_boot else None
         )
     if isinstance(group, str) or not automatic:
-        return waiting.replace(operator=group if isinstance(group, str) else NOT_AUTOMATIC)
+        return waiting._replace(operator=group if isinstance(group, str) else NOT_AUTOMATIC)
     if group is None:
         return waiting
     for member in group:
         if _is_held_back(member, marks):
-            return waiting.replace(operator=f"its group has {member}, which must not be reset")
+            return waiting._replace(operator=f"its group has {member}, which must not be reset")
     if any(member in seen.busy or member in marks.resets for member in group):
         return waiting
     starts = [now if fault.idle_since is None else fault.idle_since]
@@ -106,8 +108,8 @@ def _plan(card: str, fault: Fault, marks: Marks, seen: Seen, now: float, automat
     # A clock that was set back must not stretch the wait.
     since = min(now, max(starts))
     if now - since >= IDLE_SECONDS and not _budget(marks, card, now).tokens:
-        return waiting.replace(operator=NO_TOKEN)
-    return waiting.replace(idle_since=since)
+        return waiting._replace(operator=NO_TOKEN)
+    return waiting._replace(idle_since=since)
 
 
 def _is_held_back(card: str, marks: Marks) -> bool:
@@ -126,5 +128,5 @@ def _budget(marks: Marks, card: str, now: float) -> Budget:
 
 def spend(marks: Marks, cards: list[str], now: float) -> Marks:
     budgets = {card: _budget(marks, card, now) for card in cards}
-    spent = {card: kept.replace(tokens=max(0, kept.tokens - 1)) for card, kept in budgets.items()}
-    return marks.replace(budgets={**marks.budgets, **spent})
+    spent = {card: kept._replace(tokens=max(0, kept.tokens - 1)) for card, kept in budgets.items()}
+    return marks._replace(budgets={**marks.budgets, **spent})

@@ -49,8 +49,8 @@ def is_under_way(reset: Reset | None) -> bool:
 def why_taken(ledger: Ledger, group: list[Device]) -> str | None:
     """By a job or by another reset. Only under the lock does the answer stay true."""
     for member in group:
-        for lease in ledger.owners([member])[member.id]:
-            return f"job {lease.job} has {member.name}"
+        if owners := ledger.owners([member])[member.id]:
+            return f"job {owners[0].job} has {member.name}"
         if is_under_way(ledger.marks.resets.get(member.id)):
             return "another reset is under way"
     return None

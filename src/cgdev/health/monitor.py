@@ -63,7 +63,7 @@ def automatic(
     with context.lock():
         ledger = context.ledger()
         taken = {i for i, card in cards.items() if groups.why_taken(ledger, [card])}
-        seen = seen.replace(busy=seen.busy | taken, released=ledger.released)
+        seen = seen._replace(busy=seen.busy | taken, released=ledger.released)
         before = ledger.marks
         marks, due = decision.decide(before, seen, time.time(), context.config.reset_auto)
         if marks != before and not dry_run:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TypeVar
 
 from cgdev.context import Context
@@ -47,7 +48,7 @@ def offline(context: Context, selector: str, reason: str) -> list[Device]:
             raise BadInputError(f"every job shares {device.name}, so it cannot be taken out")
     with context.lock():
         marks = context.ledger().marks
-        context.save_marks(marks.replace(offline={**marks.offline, **dict.fromkeys(ids, reason)}))
+        context.save_marks(marks._replace(offline={**marks.offline, **dict.fromkeys(ids, reason)}))
     syslog.log(syslog.WARNING, f"offline devices={_names(devices)}: {reason}")
     return context.ledger().annotate(devices)
 
@@ -69,7 +70,7 @@ def online(context: Context, selector: str, force: bool) -> list[Device]:
             for marked, reason in marks.offline.items()
             if marked not in ids and not any(_is_part(marked, i, every) for i in ids)
         }
-        marks = marks.replace(offline=kept)
+        marks = marks._replace(offline=kept)
         for card in cards:
             marks = _cleared(marks, card, health.get(card.id), card.id in well, force)
         context.save_marks(marks)
@@ -77,7 +78,7 @@ def online(context: Context, selector: str, force: bool) -> list[Device]:
     devices = context.ledger().annotate(devices)
     for device in devices:
         if device.state in ("offline", "resetting"):
-            hint = "; --force overrides a fault" * (device.card_id in marks.faults)
+            hint = "; --force overrides a fault" if device.card_id in marks.faults else ""
             warn(f"{device.name} stays {device.state}: {device.reason}{hint}")
     return devices
 
@@ -95,16 +96,16 @@ def _cleared(
     if groups.is_under_way(marks.resets.get(card.id)):
         raise BusyError(f"{card.name} is being reset")
 
-    def others(table: dict[str, T]) -> dict[str, T]:
+    def others(table: Mapping[str, T]) -> dict[str, T]:
         return {identity: value for identity, value in table.items() if identity != card.id}
 
-    marks = marks.replace(budgets=others(marks.budgets))
+    marks = marks._replace(budgets=others(marks.budgets))
     if force and health and not health.in_service and health.level != "unknown":
-        marks = marks.replace(waived={**marks.waived, card.id: list(health.codes)})
+        marks = marks._replace(waived={**marks.waived, card.id: list(health.codes)})
     if force or is_well:
-        return marks.replace(faults=others(marks.faults), resets=others(marks.resets))
+        return marks._replace(faults=others(marks.faults), resets=others(marks.resets))
     if fault := marks.faults.get(card.id):
-        return marks.replace(faults={**marks.faults, card.id: fault.replace(operator=None)})
+        return marks._replace(faults={**marks.faults, card.id: fault._replace(operator=None)})
     return marks
 
 

@@ -102,7 +102,7 @@ class GroupReset:
             if self._why == AUTOMATIC:
                 marks = self._take_tokens(marks, ledger.released, now)
             mine = dict.fromkeys(ids, Reset(worker, boot_id()))
-            context.save_marks(marks.replace(resets={**marks.resets, **mine}))
+            context.save_marks(marks._replace(resets={**marks.resets, **mine}))
 
     def _take_tokens(self, marks: Marks, released: dict[str, float], now: float) -> Marks:
         """The pass decided a moment ago, and has not held the lock since. So it decides again."""
@@ -154,7 +154,7 @@ class GroupReset:
             ]
             given = {"schema": 1, "stage": stage, "devices": devices, "error": failure}
             try:
-                programs.run([hook], HOOK_SECONDS[stage], json.dumps(given).encode())
+                programs.output([hook], HOOK_SECONDS[stage], json.dumps(given).encode())
                 result = None
             except CgdevError as error:
                 result = str(error)
@@ -189,7 +189,7 @@ class GroupReset:
                     level, f"after a reset, {trouble}", None, operator, awaits_boot=True
                 )
             resets = {i: each for i, each in marks.resets.items() if i not in ids}
-            marks = marks.replace(faults=faults, resets=resets)
+            marks = marks._replace(faults=faults, resets=resets)
             context.save_marks(marks)
             grant.update_guard(context, inventory, ledger)
         if trouble:

@@ -6,9 +6,7 @@ from cgdev.context import Context
 from cgdev.errors import CgdevError, NodeFaultError, cause_with_path, warn
 from cgdev.jobs.grant import update_guard
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    pass
+pass
 
 
 def prepare(context: Context) -> None:

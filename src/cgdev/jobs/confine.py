@@ -6,6 +6,7 @@ last, so a command that is killed leaves no job half confined and no cgroup that
 
 from __future__ import annotations
 
+import contextlib
 import os
 
 from cgdev.cgroups import mounts, tree
@@ -138,7 +139,5 @@ def _try_to_remove(cgroup: JobCgroup) -> bool:
 
 def try_to_save(ledger: Ledger) -> None:
     """While undoing, the first failure is the one to report."""
-    try:
+    with contextlib.suppress(CgdevError):
         ledger.save()
-    except CgdevError:
-        pass

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
+from cgdev.context import Context
 from cgdev.errors import CgdevError
 from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.whitelist import Rule
-from cgdev.system.records import Record
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from cgdev.context import Context
 
 
-class Refusal(Record):
+@dataclass
+class Refusal:
     type: str
     major: int
     minor: int

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
+from cgdev.jobs.denials import Refusal
+from cgdev.state.leases import Lease
+
 # The socket module would add a tenth to a hook's time, for nothing that is needed here.
 from cgdev.system.syslog import ERROR, INFO, log
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from cgdev.jobs.denials import Refusal
-    from cgdev.state.leases import Lease
 
 
 def granted(lease: Lease) -> None:

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
+from contextlib import suppress
 
 from cgdev import cgroups
-from cgdev.cgroups import tree
+from cgdev.cgroups import bpf, counts, program, tree, v1, v2
 from cgdev.errors import NodeFaultError, cause, warn
 from cgdev.model.whitelist import Rule, Whitelist
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable
-
-    from cgdev.state.leases import JobCgroup, Lease
+from cgdev.state.leases import JobCgroup, Lease
 
 
 def install(lease: Lease, cgroup: JobCgroup, known: Iterable[tuple[int, int]] = ()) -> None:
@@ -36,8 +33,6 @@ def install(lease: Lease, cgroup: JobCgroup, known: Iterable[tuple[int, int]] = 
 
 def _is_open_and_in_use(path: str) -> bool:
     """Someone has reset the list. To close it again would refuse /dev/null for a moment."""
-    from cgdev.cgroups import v1
-
     return v1.read(path) is None and bool(tree.members(path) or tree.children(path))
 
 
@@ -49,14 +44,10 @@ def whitelist_of(lease: Lease) -> Whitelist:
 
 
 def program_of(lease: Lease, counts: int) -> bytes:
-    from cgdev.cgroups import program
-
     return program.assemble(whitelist_of(lease), counts, enforce=lease.rules is not None)
 
 
 def _attach(lease: Lease, cgroup: JobCgroup) -> None:
-    from cgdev.cgroups import bpf, counts, v2
-
     try:
         # All of a job's programs count in one map, which an update carries over.
         found = _counts(lease)
@@ -66,17 +57,14 @@ def _attach(lease: Lease, cgroup: JobCgroup) -> None:
     try:
         v2.apply(cgroup.path, program_of(lease, descriptor))
         if lease.pin and not cgroup.made:
-            try:
+            # It is pinned already, or else the counts end with the job's last cgroup.
+            with suppress(OSError):
                 bpf.pin(descriptor, lease.pin)
-            except OSError:
-                pass  # It is pinned already, or else the counts end with the job's last cgroup.
     finally:
         os.close(descriptor)
 
 
 def _counts(lease: Lease) -> int | None:
-    from cgdev.cgroups import counts
-
     return counts.find(lease.pin, (c.path for c in lease.cgroups if c.version == 2 and c.exists()))
 
 
@@ -84,8 +72,6 @@ def refusals(lease: Lease) -> dict[str, int] | None:
     """The refused opens of each device, such as 'c 195:1'. None where they cannot be known."""
     if not any(cgroup.version == 2 for cgroup in lease.cgroups):
         return lease.refusals
-    from cgdev.cgroups import counts
-
     try:
         descriptor = _counts(lease)
         if descriptor is None:

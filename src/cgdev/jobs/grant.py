@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import os
 import time
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
 
 from cgdev.cgroups import mounts
+from cgdev.config import Config
 from cgdev.context import Context
 from cgdev.errors import BadInputError, BusyError, CgdevError, warn
-from cgdev.jobs import confine, release
+from cgdev.hardware.inventory import Inventory
+from cgdev.jobs import confine, guard, release
 from cgdev.model.devices import Device, Request
+from cgdev.plan import environment, placement, policy
 from cgdev.state.leases import (
     Lease,
     Ledger,
@@ -19,15 +25,9 @@ from cgdev.state.leases import (
 )
 from cgdev.system import processes
 from cgdev.system.processes import Process
-from cgdev.system.records import Record
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from cgdev.config import Config
-    from cgdev.hardware.inventory import Inventory
 
 
-class Terms(Record):
+class Terms(NamedTuple):
     """Whose a grant is, and what ends it."""
 
     user: str | None = None
@@ -81,10 +81,9 @@ def grant(
             if not earlier and not lease.cgroups:
                 del ledger.leases[job]
                 confine.try_to_save(ledger)
-                try:
+                # The first failure is the one to report.
+                with suppress(CgdevError):
                     release.narrow_guard(context, ledger)
-                except CgdevError:
-                    pass  # The first failure is the one to report.
             raise
     if ledger.guard and lease.devices and lease.uid is None and not _is_roots(process):
         warn(f"the guard refuses ordinary users the devices of job {job}, which has no known user")
@@ -118,8 +117,6 @@ def update_guard(context: Context, inventory: Inventory, ledger: Ledger) -> bool
     """Under the lock. True if there is a guard to update, and so the ledger has been saved."""
     if not (ledger.guard or context.guard_is_on()):
         return False
-    from cgdev.jobs import guard
-
     guard.update(context, inventory, ledger)
     return True
 
@@ -131,8 +128,6 @@ def _is_roots(process: Process | None) -> bool:
 def _inventory_for(
     context: Context, job: str, request: Request, inventory: Inventory | None, remember: bool
 ) -> Inventory:
-    from cgdev.plan import placement
-
     check_job_id(job)
     placement.validate(request)
     inventory = inventory or context.scan(remember=remember)
@@ -153,18 +148,16 @@ def _inventory_for(
 def _draft(
     context: Context, inventory: Inventory, ledger: Ledger, job: str, request: Request, terms: Terms
 ) -> Lease:
-    from cgdev.plan import environment, placement, policy
-
     # In audit mode any job may open any device, so holders keep none out of use.
     devices = ledger.annotate(inventory.devices, with_holders=not context.config.audit)
     named = placement.named(devices, request.devices)
-    asked = {**vars(request), "devices": sorted(device.id for device in named)}
+    asked = {**request._asdict(), "devices": sorted(device.id for device in named)}
     keeper = None if terms.keeper is None else _movable(terms.keeper, moved=False)
     earlier = ledger.leases.get(job)
     if earlier:
         _insist_on_repeat(earlier, asked, terms)
         lease = refreshed(context.config, inventory, ledger, earlier)
-        return lease.replace(keeper=_keeper(earlier.keeper, keeper))
+        return replace(lease, keeper=_keeper(earlier.keeper, keeper))
 
     shareable = _shareable(ledger, named, terms.scheduler)
     held = placement.choose(devices, request, inventory.providers, shareable)
@@ -205,8 +198,6 @@ def _draft(
 
 def refreshed(config: Config, inventory: Inventory, ledger: Ledger, lease: Lease) -> Lease:
     """The lease with today's node numbers, and the rules that follow from them."""
-    from cgdev.plan import policy
-
     now = {device.id: device for device in inventory.devices}
     held = [now.get(device.id) for device in lease.devices]
     # What a driver cannot tell at the moment is no reason to take it from a running job.
@@ -218,7 +209,8 @@ def refreshed(config: Config, inventory: Inventory, ledger: Ledger, lease: Lease
         raise BusyError(f"cannot confine job {lease.job} to its devices: {reason}")
     rules = [str(r) for r in policy.whitelist(inventory, devices, config, lease.withheld).rules]
     # A job that started confined stays so, and one that started in audit mode is left alone.
-    return lease.replace(
+    return replace(
+        lease,
         devices=devices,
         rules=lease.rules and rules,
         audited=lease.audited and rules,

@@ -8,24 +8,22 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Callable
+from typing import TypeVar
 
+from cgdev._linux import ffi, lib
 from cgdev.cgroups import mounts, program, v2
+from cgdev.context import Context
 from cgdev.errors import NodeFaultError, cause, cause_with_path
+from cgdev.hardware.inventory import Inventory
 from cgdev.model.whitelist import Rule, Whitelist, everything_but
+from cgdev.plan import policy
 from cgdev.state import store
 from cgdev.state.leases import GuardTerms, Ledger
-from cgdev.system import processes
+from cgdev.system import forked, processes
 from cgdev.system.files import read_bytes
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import TypeVar
-
-    from cgdev.context import Context
-    from cgdev.hardware.inventory import Inventory
-
-    T = TypeVar("T")
+T = TypeVar("T")
 
 NAME = "cgdev_guard"
 SUBUID = "/etc/subuid"
@@ -153,8 +151,6 @@ def open_to_all(inventory: Inventory, ledger: Ledger) -> list[str]:
 
 
 def _terms(context: Context, inventory: Inventory, ledger: Ledger) -> GuardTerms:
-    from cgdev.plan import policy
-
     config = context.config
     rules = everything_but(set()) if config.audit else policy.unleased(inventory, config).rules
     owners = {lease.uid: lease.user for lease in ledger.leases.values() if lease.uid is not None}
@@ -215,16 +211,12 @@ def _at_root(action: Callable[[str], T]) -> T:
     mounted = mounts.unified_root()
     if mounted:
         return action(mounted)
-    from cgdev.system import forked
-
     result: T = forked.call("the guard", lambda: action(_mount_privately()), MOUNT_SECONDS)
     return result
 
 
 def _mount_privately() -> str:
     """Only this child sees the mount, so no other program takes the host for a hybrid one."""
-    from cgdev._linux import ffi, lib
-
     place = "/sys/fs/cgroup"
     if lib.cgdev_mount_cgroup2_privately(place.encode()) != 0:
         reason = cause(OSError(ffi.errno, os.strerror(ffi.errno)))

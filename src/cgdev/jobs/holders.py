@@ -4,24 +4,20 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Iterable
+from typing import NamedTuple
 
+from cgdev.context import Context
 from cgdev.errors import CgdevError, warn
+from cgdev.model.devices import Device
 from cgdev.state.leases import BusyMark, Ledger
 from cgdev.system import processes
-from cgdev.system.records import Record
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable
-
-    from cgdev.context import Context
-    from cgdev.model.devices import Device
 
 # A user can open millions of descriptors, and must not be able to stall a hook with them.
 SEARCH_SECONDS = 5.0
 
 
-class Sighting(Record):
+class Sighting(NamedTuple):
     """What a search without the lock found."""
 
     # The pids that have each device number open.

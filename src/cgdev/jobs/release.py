@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Callable, Iterable
 
 from cgdev.cgroups import tree
 from cgdev.context import Context
 from cgdev.errors import BadInputError, BusyError, CgdevError, NodeFaultError, cause_with_path, warn
-from cgdev.jobs import events, filters, holders
+from cgdev.jobs import denials, events, filters, guard, holders
 from cgdev.state.leases import (
     JobCgroup,
     Lease,
@@ -22,13 +23,7 @@ from cgdev.state.leases import (
 )
 from cgdev.system import processes
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable
-
-    from cgdev.context import Context
-
-    LeaseTest = Callable[[Lease], bool]
+LeaseTest = Callable[[Lease], bool]
 
 # A GPU driver can take seconds to tear down a killed process.
 EXIT_SECONDS = 10.0
@@ -102,8 +97,6 @@ def is_finished(lease: Lease) -> bool:
 def narrow_guard(context: Context, ledger: Ledger) -> None:
     """Under the lock, after a lease has ended. Holders are looked for only once this is done."""
     if ledger.guard and context.guard_is_on():
-        from cgdev.jobs import guard
-
         guard.follow(ledger)
 
 
@@ -147,8 +140,6 @@ def _close(
         if lease.scheduler:
             events.released(lease)
         if lease.refusals:
-            from cgdev.jobs import denials
-
             events.refusals(lease, denials.named(context, lease.refusals))
     return closed, left
 

@@ -12,18 +12,14 @@ import os
 import pwd
 import signal
 import warnings  # noqa: F401 - execvpe imports it, by when the user may be unable to.
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, NoReturn
 
 from cgdev.context import Context
 from cgdev.errors import BadInputError, CgdevError, NodeFaultError, cause, printable, warn
 from cgdev.jobs import grant, release
 from cgdev.model.devices import Request
 from cgdev.state import leases
-from cgdev.system.records import Record
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Sequence
-    from typing import NoReturn
 
 # All but those that cannot be caught, or that are about cgdev's own faults, files and child.
 OWN_SIGNALS = ("KILL", "STOP", "CHLD", "SEGV", "BUS", "ILL", "FPE", "PIPE", "XFSZ", "TTIN", "TTOU")
@@ -32,7 +28,7 @@ SI_KERNEL = 0x80
 REFUSED, NOT_EXECUTABLE, NOT_FOUND = 125, 126, 127
 
 
-class Account(Record):
+class Account(NamedTuple):
     name: str
     uid: int
     gid: int
@@ -93,7 +89,7 @@ def _supervise(
 
     terms = grant.Terms(pid=child, keeper=os.getpid(), fresh=True)
     if owner:
-        terms = terms.replace(user=owner.name, uid=owner.uid)
+        terms = terms._replace(user=owner.name, uid=owner.uid)
     try:
         lease = grant.grant(context, job, request, terms)
     except BaseException:

@@ -1,13 +1,16 @@
-"""The records that every other module passes around."""
+"""Devices, their health, and a request for some.
+
+The public classes are dataclasses. The others, here and elsewhere, are named tuples, which take
+Python a fraction of the time to define.
+"""
 
 from __future__ import annotations
 
-from cgdev.system.records import Record
+import re
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
+from cgdev.system import serial
 
 PCI_BUS = "/sys/bus/pci/devices"
 KINDS = ("gpu", "npu", "other", "rdma")
@@ -19,7 +22,8 @@ IN_SERVICE = ("healthy", "not-handled", "sub-healthy")
 LEVELS = (*IN_SERVICE, "unknown", *RESTART_LEVELS, "pre-isolated", "isolated")
 
 
-class DeviceNode(Record):
+@dataclass(unsafe_hash=True)
+class DeviceNode:
     """A character device. `path` is as a job sees it, never below a sysroot."""
 
     path: str
@@ -27,7 +31,7 @@ class DeviceNode(Record):
     minor: int
 
 
-class PciFunction(Record):
+class PciFunction(NamedTuple):
     address: str
     class_id: int
     vendor: int
@@ -46,7 +50,8 @@ class PciFunction(Record):
         return f"{PCI_BUS}/{self.address}"
 
 
-class Device(Record):
+@dataclass
+class Device:
     """A card, a chip or a partition: the smallest thing that a job can be given.
 
     The attributes that `as_json` reports are public. The rest are cgdev's own.
@@ -72,7 +77,7 @@ class Device(Record):
     # The number that the vendor's tool shows on the host. It is not the minor.
     vendor_index: int | None = None
     # A family's further facts, as JSON values: an adapter's ports, for example.
-    details: dict[str, Any] = {}
+    details: dict[str, Any] = field(default_factory=dict)
 
     # False for what is never leased: a shared adapter, or a function that is no accelerator.
     exclusive: bool = True
@@ -90,8 +95,17 @@ class Device(Record):
     # A GPU inside the CPU, which a count picks only on a node that has no other.
     integrated: bool = False
 
+    # What the state files keep: enough to list it after it is gone.
+    _stored = (
+        *("id", "name", "family", "kind", "vendor", "model", "pci", "uuid", "numa", "nodes"),
+        *("vendor_index", "details", "card"),
+    )
+
     def __hash__(self) -> int:
         return hash(self.id)
+
+    def replace(self, **changes: Any) -> Device:
+        return replace(self, **changes)
 
     @property
     def card_id(self) -> str:
@@ -139,7 +153,7 @@ class Device(Record):
 
 
 def counted(count: int, kind: str) -> str:
-    return f"{count} {NOUNS[kind]}{'s' * (count != 1)}"
+    return f"{count} {NOUNS[kind]}{'' if count == 1 else 's'}"
 
 
 def whole_cards(devices: list[Device]) -> list[Device]:
@@ -156,7 +170,8 @@ def whole_cards(devices: list[Device]) -> list[Device]:
     return list(cards.values())
 
 
-class Health(Record):
+@dataclass(unsafe_hash=True)
+class Health:
     level: str
     # The vendor's codes, or cgdev's own names for counters, such as "pci-fatal=1".
     codes: tuple[str, ...] = ()
@@ -181,24 +196,16 @@ class Health(Record):
         return {"level": self.level, "codes": list(self.codes), "message": self.message}
 
 
-def dump_device(device: Device) -> dict[str, Any]:
-    """What the state files keep of a device: enough to list it after it is gone."""
-    kept = {**device.as_json(), "id": device.id, "family": device.family, "card": device.card}
-    for transient in ("state", "reason", "jobs", "users", "job_indexes"):
-        del kept[transient]
-    return kept
-
-
 def load_device(kept: dict[str, Any]) -> Device:
-    nodes = tuple(DeviceNode(**node) for node in kept["nodes"])
-    device = Device(**{**kept, "numa": tuple(kept["numa"]), "nodes": nodes})
+    nodes = tuple(serial.load(DeviceNode, node) for node in kept["nodes"])
+    device = serial.load(Device, kept, numa=tuple(kept["numa"]), nodes=nodes)
     number = device.card_name[-1:]
     if device.kind not in KINDS or not (number.isascii() and number.isdecimal()):
         raise ValueError(f"no device has the name {device.name!r} and the kind {device.kind!r}")
     return device
 
 
-class Request(Record):
+class Request(NamedTuple):
     """What a job asks for. Named devices come on top of the counts."""
 
     gpus: int = 0
@@ -209,14 +216,14 @@ class Request(Record):
     devices: tuple[str, ...] = ()
 
 
-class Pool(Record):
+class Pool(NamedTuple):
     """Devices of which a vendor's rule lets a job take any. A lower rank is preferred."""
 
     ids: frozenset[str]
     rank: int = 0
 
 
-class PlacementRule(Record):
+class PlacementRule(NamedTuple):
     """A vendor's limit on a request of one size: it must be met from a single pool."""
 
     text: str
@@ -225,8 +232,6 @@ class PlacementRule(Record):
 
 def pci_address(text: str) -> str | None:
     """Spell an address as sysfs does, given lspci's or nvidia-smi's form; None if it is none."""
-    import re
-
     found = re.fullmatch(r"(?:([\da-f]{1,8}):)?([\da-f]{1,2}):([\da-f]{1,2})\.([0-7])", text, re.I)
     if not found:
         return None

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import asdict, dataclass
+
 from cgdev.errors import printable
-from cgdev.system.records import Record
 
 
-class Finding(Record):
+@dataclass(unsafe_hash=True)
+class Finding:
     # "fault", "warning" or "ok".
     severity: str
     # A fixed word for the kind of finding, such as "filter-removed".
@@ -20,7 +22,7 @@ class Finding(Record):
         return printable(f"{self.severity}: {'; '.join(filter(None, (self.message, self.remedy)))}")
 
     def as_json(self) -> dict[str, str | None]:
-        return {name: getattr(self, name) for name in Finding.__annotations__}
+        return asdict(self)
 
 
 def fault(cause: str, message: str, remedy: str, **subject: str | None) -> Finding:

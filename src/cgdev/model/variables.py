@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
-from cgdev.system.records import Record
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 ADAPTERS, TRANSPORTS = "UCX_NET_DEVICES", "UCX_TLS"
 
 
-class Environment(Record):
+class Environment(NamedTuple):
     # These follow from the lease or from the site, and replace the job's own. None unsets.
     forced: dict[str, str | None]
     # These give way to a value that the job already has.
     defaults: dict[str, str]
     # The adapters that the default UCX_TLS cannot drive.
-    other_adapters: list[str] = []
+    other_adapters: Sequence[str] = ()
 
     def changes(self, own: Mapping[str, str]) -> dict[str, str | None]:
         """What to set and unset in a job whose environment is `own`."""

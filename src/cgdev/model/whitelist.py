@@ -5,11 +5,8 @@ It is default-deny, and knows nothing of files or system calls.
 
 from __future__ import annotations
 
-from cgdev.system.records import Record
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable
+from collections.abc import Iterable
+from typing import NamedTuple
 
 # The kernel's own bits, BPF_DEVCG_ACC_*.
 MKNOD, READ, WRITE = 1, 2, 4
@@ -20,7 +17,7 @@ LAST_MAJOR = 4095
 LAST_DRIVER_MAJOR = 511
 
 
-class Rule(Record):
+class Rule(NamedTuple):
     """Allows `access` to one minor of one major, or to every minor of a range of majors."""
 
     type: str
@@ -124,7 +121,7 @@ def _disjoint(rules: list[Rule]) -> list[Rule]:
                     access |= rule.access
             before = ranges[-1] if ranges else None
             if before and (before.type, before.last + 1, before.access) == (kind, first, access):
-                ranges[-1] = before.replace(last=end - 1)
+                ranges[-1] = before._replace(last=end - 1)
             elif access:
                 ranges.append(Rule(kind, first, end - 1, None, access))
     return ranges
@@ -141,7 +138,7 @@ def without(rule: Rule, majors: set[int]) -> list[Rule]:
         first, last = max(first, 1), min(last, LAST_DRIVER_MAJOR)
     for gap in sorted({major for major in majors if first <= major <= last} | {last + 1}):
         if gap > first:
-            pieces.append(rule.replace(first=first, last=gap - 1))
+            pieces.append(rule._replace(first=first, last=gap - 1))
         first = gap + 1
     return pieces
 

@@ -8,18 +8,16 @@ So the worst link counts first, as it does in a collective operation.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Sequence
+
 from cgdev.model.devices import Device
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Sequence
-
-    Place = tuple[object, ...]
-    # Less is better. Costs are added field by field and compared in order: the set's links,
-    # its distance from what else the job gets, the links that it takes from the devices left
-    # free, and its devices' positions in the list.
-    Cost = tuple[int, ...]
-    Choice = tuple[Cost, tuple[Device, ...]]
+Place = tuple[object, ...]
+# Less is better. Costs are added field by field and compared in order: the set's links,
+# its distance from what else the job gets, the links that it takes from the devices left
+# free, and its devices' positions in the list.
+Cost = tuple[int, ...]
+Choice = tuple[Cost, tuple[Device, ...]]
 
 LEVELS = 7
 NO_HIVE = (None,)

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Protocol
+
+from cgdev.config import Config
+from cgdev.hardware.providers.base import Provider
 from cgdev.model.devices import Device
 from cgdev.model.variables import ADAPTERS, TRANSPORTS, Environment
+from cgdev.plan import placement
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-    from typing import Protocol
 
-    from cgdev.config import Config
-    from cgdev.hardware.providers.base import Provider
+class View(Protocol):
+    """An inventory, or the part of one that some process can open."""
 
-    class View(Protocol):
-        """An inventory, or the part of one that some process can open."""
+    providers: dict[str, Provider]
+    devices: list[Device]
 
-        providers: dict[str, Provider]
-        devices: list[Device]
-
-        def working(self, family: str) -> list[Device]: ...
+    def working(self, family: str) -> list[Device]: ...
 
 
 class Sight:
@@ -87,8 +86,6 @@ def device_selection(
 def _rdma_defaults(
     inventory: View, held: Sequence[Device], leased: list[Device], switched_on: bool
 ) -> dict[str, str]:
-    from cgdev.plan import placement
-
     # A lease does not keep where its devices are in the PCI tree.
     ids = {device.id for device in held}
     accelerators = [d for d in inventory.devices if d.id in ids and d.kind != "rdma"]

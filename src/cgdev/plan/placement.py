@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Callable, Mapping, Sequence
+
 from cgdev.errors import BadInputError, BusyError, CgdevError, NodeFaultError
+from cgdev.hardware.providers.base import Provider
 from cgdev.model.devices import Device, PlacementRule, Pool, Request, counted, pci_address
 from cgdev.model.findings import some
 from cgdev.plan import distance
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping, Sequence
-
-    from cgdev.hardware.providers.base import Provider
 
 MOST_NAMED = 16
 
@@ -143,8 +141,6 @@ def _of_model(devices: list[Device], model: str | None) -> list[Device]:
     """The whole name, or else a word, or else a word's start: "A10" is never an A100."""
     if model is None:
         return devices
-    import re
-
     text = re.escape(" ".join(model.split()))
     for pattern in (rf"^{text}$", rf"(?<![a-z\d]){text}(?![a-z\d])", rf"(?<![a-z\d]){text}(?!\d)"):
         matches = [device for device in devices if re.search(pattern, device.model, re.I)]

@@ -4,18 +4,14 @@ from __future__ import annotations
 
 import os
 import stat
+from collections.abc import Iterable
 
+from cgdev.config import Config
 from cgdev.errors import warn
+from cgdev.hardware.inventory import Inventory
+from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import Device, DeviceNode
 from cgdev.model.whitelist import BASELINE, Rule, Whitelist, everything_but, without
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable
-
-    from cgdev.config import Config
-    from cgdev.hardware.inventory import Inventory
-    from cgdev.hardware.sysroot import Sysroot
 
 
 def whitelist(
@@ -39,7 +35,7 @@ def whitelist(
 def unleased(inventory: Inventory, config: Config) -> Whitelist:
     """What the guard leaves open to every user: all that any job could open without owning it."""
     controls = [Rule.node(n.major, n.minor) for ns in inventory.control_nodes.values() for n in ns]
-    ordinary = whitelist(inventory, [], config.replace(policy="accelerators"))
+    ordinary = whitelist(inventory, [], config._replace(policy="accelerators"))
     return Whitelist([*ordinary.rules, *controls])
 
 

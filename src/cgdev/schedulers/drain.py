@@ -5,10 +5,9 @@ A drain of cgdev's is known by its reason. Whoever gives it another reason has t
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
-import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from cgdev.context import Context
@@ -38,7 +37,7 @@ def tell(context: Context, reason: str | None) -> str | None:
     changed = _slurm(name, wanted) if scheduler == "slurm" else _pbs(name, wanted, scheduler)
     if reason is not None:
         return f"drained the node {name}: {reason}" if changed else None
-    with contextlib.suppress(OSError):  # Then the next pass asks again.
+    with suppress(OSError):  # Then the next pass asks again.
         undrained.touch()
     return f"resumed the node {name}" if changed else None
 
@@ -102,7 +101,7 @@ def _field(shown: str, pattern: str) -> str:
 
 
 def _run(name: str, *arguments: str) -> str:
-    program = shutil.which(name) or shutil.which(name, path=PATH)
+    program = programs.find(name, f"{os.environ.get('PATH', '')}:{PATH}")
     if program is None:
         raise NodeFaultError(f"{name} is not in PATH")
-    return os.fsdecode(programs.run([program, *arguments], SECONDS, env=os.environ))
+    return programs.output([program, *arguments], SECONDS, env=os.environ)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from cgdev.errors import BadInputError, NeedsRootError, NodeFaultError, cause_with_path
 from cgdev.system.files import write_atomically
-from cgdev.system.records import Record
 
 # Every file that cgdev installs holds these words, which is how it is known again.
 MARK = "Installed by cgdev setup"
@@ -18,7 +19,7 @@ DATA = Path(__file__).parents[1] / "data"
 START = "import gc, os; gc.disable(); from cgdev.cli import main; os._exit(main())"
 
 
-class File(Record):
+class File(NamedTuple):
     name: str
     # What `cgdev setup` prints.
     text: str
@@ -29,7 +30,7 @@ class File(Record):
     if_taken: str = "move it away first"
 
 
-class Installation(Record):
+class Installation(NamedTuple):
     # In an order in which each works once it is there. They are removed in reverse.
     files: list[File]
     # The configuration lines, and whatever else is left to the administrator.
@@ -44,8 +45,6 @@ def cgdev_command(options: Mapping[str, str]) -> list[str]:
 
 def template(path: str, **values: str) -> str:
     """A shipped file with each @NAME@ filled in. The caller quotes the values for its language."""
-    import re
-
     filled = {"MARK": MARK, **values}
     text = (DATA / path).read_text(encoding="utf-8")
     return re.sub(r"@([A-Z_]+)@", lambda found: filled[found[1]], text)

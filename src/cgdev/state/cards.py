@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import os
+from typing import Any
 
 from cgdev.errors import NodeFaultError
-from cgdev.model.devices import Device, dump_device, load_device
+from cgdev.model.devices import Device, load_device
 from cgdev.state import store
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 
 class CardRecord:
@@ -30,7 +27,7 @@ class CardRecord:
 
     def save(self, cards: list[Device]) -> None:
         """The caller holds the lock."""
-        document = {"cards": [dump_device(card) for card in cards]}
+        document = {"cards": cards}
         try:
             store.save(self._lasting, document, sync=True)
         except NodeFaultError:

@@ -3,28 +3,25 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from cgdev.errors import BadInputError, NodeFaultError, cause_with_path
-from cgdev.model.devices import Device, dump_device, load_device
+from cgdev.model.devices import Device, load_device
 from cgdev.model.variables import Environment
 from cgdev.state import store
 from cgdev.state.marks import Marks
 from cgdev.state.marks import load as load_marks
 from cgdev.system.files import boot_id
 from cgdev.system.processes import Process
-from cgdev.system.records import Record
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable
-    from typing import Any
 
 NAME, TWIN = "leases.json", "leases-twin.json"
 RESTORE = "no device is handed out until cgdev check --repair has restored it from its twin"
 START_AFRESH = f"end this node's jobs, and then move {NAME} and {TWIN} away"
 
 
-class JobCgroup(Record):
+class JobCgroup(NamedTuple):
     path: str
     version: int
     # The hierarchy's mount point, device and inode. Seen from where they differ, the cgroup's
@@ -53,7 +50,8 @@ class JobCgroup(Record):
             return False
 
 
-class Lease(Record):
+@dataclass
+class Lease:
     job: str
     # Tells this run from an earlier one under the same id.
     token: str
@@ -71,12 +69,12 @@ class Lease(Record):
     scheduler: str | None = None
     sysroot: str | None = None
     # The majors that the scheduler manages.
-    withheld: list[int] = []
+    withheld: list[int] = field(default_factory=list)
     cgroup_parent: str | None = None
-    cgroups: list[JobCgroup] = []
+    cgroups: list[JobCgroup] = field(default_factory=list)
     # Set by release. The lease then lasts only until its cgroups are empty.
     ending: bool = False
-    survivors: list[int] = []
+    survivors: list[int] = field(default_factory=list)
     # The policy that the rules follow, which a repair keeps whatever the config says by then.
     policy: str = "accelerators"
     # In audit mode, the whitelist that would have been enforced.
@@ -85,12 +83,12 @@ class Lease(Record):
     pin: str | None = None
     refusals: dict[str, int] | None = None
     # The number that each accelerator has inside the job, by its id.
-    indexes: dict[str, int] = {}
+    indexes: dict[str, int] = field(default_factory=dict)
     # The first process that was moved in and the latest ones, for `check` to look for.
-    joined: list[Process] = []
+    joined: list[Process] = field(default_factory=list)
 
 
-class BusyMark(Record):
+class BusyMark(NamedTuple):
     """Processes that hold a device with no lease."""
 
     holders: list[Process]
@@ -98,7 +96,7 @@ class BusyMark(Record):
     numbers: list[int]
 
 
-class GuardTerms(Record):
+class GuardTerms(NamedTuple):
     """With the leases, all that the guard's program is made from."""
 
     # The whitelist of a user with no lease.
@@ -150,13 +148,10 @@ class Ledger:
         return True
 
     def save(self) -> None:
-        leases = [
-            {**vars(lease), "devices": [dump_device(device) for device in lease.devices]}
-            for lease in self.leases.values()
-        ]
+        leases = list(self.leases.values())
         others = {"busy": self.busy, "guard": self.guard, "released": self.released}
         # The twin goes first. It may be a step ahead, as the ledger itself is of the kernel.
-        store.save(self._path, {"boot": boot_id(), "leases": leases, **others}, twin=self._twin)
+        store.save(self._path, {"boot": boot_id(), "leases": leases, **others}, backup=self._twin)
 
     @property
     def marks(self) -> Marks:

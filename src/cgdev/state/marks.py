@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from cgdev.model.devices import Device
 from cgdev.state import store
 from cgdev.system.processes import Process
-from cgdev.system.records import Record
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-    from cgdev.model.devices import Device
 
 
-class Fault(Record):
+class Fault(NamedTuple):
     """What a pass found, and keeps until the card is healthy again."""
 
     level: str
@@ -26,28 +23,28 @@ class Fault(Record):
     awaits_boot: bool = False
 
 
-class Budget(Record):
+class Budget(NamedTuple):
     tokens: int
     refilled: float
 
 
-class Reset(Record):
+class Reset(NamedTuple):
     """The process that resets a group. It leads a session, which holds all that it starts."""
 
     worker: Process
     boot: str
 
 
-class Marks(Record):
+class Marks(NamedTuple):
     """Each table is by a card's id. Only an administrator's mark can be on a partition."""
 
     # The administrator's reason.
-    offline: dict[str, str] = {}
-    faults: dict[str, Fault] = {}
-    resets: dict[str, Reset] = {}
-    budgets: dict[str, Budget] = {}
+    offline: Mapping[str, str] = {}
+    faults: Mapping[str, Fault] = {}
+    resets: Mapping[str, Reset] = {}
+    budgets: Mapping[str, Budget] = {}
     # The codes in spite of which an administrator has put a card back.
-    waived: dict[str, list[str]] = {}
+    waived: Mapping[str, list[str]] = {}
 
     def applied_to(self, device: Device) -> Device:
         card = device.card_id
@@ -80,4 +77,4 @@ def _parse(document: dict[str, Any]) -> Marks:
 
 def save(directory: str, marks: Marks) -> None:
     """The caller holds the lock."""
-    store.save(f"{directory}/marks.json", vars(marks), sync=True)
+    store.save(f"{directory}/marks.json", marks._asdict(), sync=True)

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import fcntl
+import json
 import os
-import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
 
 from cgdev.errors import BusyError, NodeFaultError, cause, cause_with_path
-from cgdev.system import codec
+from cgdev.system import serial
 from cgdev.system.files import make_directory, read_bytes, why_untrusted, write_atomically
+from cgdev.system.waiting import attempts
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any, TypeVar
-
-    T = TypeVar("T")
+T = TypeVar("T")
 
 RUN_DIRECTORY = "/run/cgdev"
 LIB_DIRECTORY = "/var/lib/cgdev"
@@ -37,7 +36,7 @@ def load(path: str, parse: Callable[[dict[str, Any]], T], remedy: str) -> T | No
     except OSError as error:
         raise NodeFaultError(f"cannot read {path}: {cause(error)}") from None
     try:
-        document = codec.loads(content)
+        document = json.loads(content)
         if document["format"] > FORMAT:
             raise NodeFaultError(
                 f"{path} has format {document['format']}, which a newer cgdev wrote; "
@@ -48,13 +47,26 @@ def load(path: str, parse: Callable[[dict[str, Any]], T], remedy: str) -> T | No
         raise DamagedError(f"{path} is damaged ({cause(error)}); {remedy}") from None
 
 
-def save(path: str, document: dict[str, Any], *, sync: bool = False, twin: str = "") -> None:
-    """Replace a state file, and before it its `twin`, if it has one. The caller holds the lock."""
-    content = codec.dumps({"format": FORMAT, **document}) + b"\n"
-    for each in filter(None, (twin, path)):
+def save(path: str, document: dict[str, Any], *, sync: bool = False, backup: str = "") -> None:
+    """Replace a state file, and before it its `backup`, unless that would change nothing.
+
+    The caller holds the lock. Keys that only a later release knows stay as they are.
+    """
+    before = dict.fromkeys(filter(None, (backup, path)), b"")
+    earlier: dict[str, Any] = {}
+    for each in before:
+        with suppress(OSError, ValueError, AttributeError, RecursionError):
+            before[each] = read_bytes(each)
+            if not earlier and (old := json.loads(before[each])).get("boot") == document.get(
+                "boot"
+            ):
+                earlier = old
+    merged = {**earlier, "format": FORMAT, **serial.dump(document, earlier)}
+    content = json.dumps(merged).encode() + b"\n"
+    for each in (each for each in before if before[each] != content):
         try:
             make_directory(os.path.dirname(each))
-            write_atomically(each, content, sync=sync)
+            write_atomically(each, content, sync=sync, locked=True)
         except OSError as error:
             raise NodeFaultError(f"cannot write {each}: {cause(error)}") from None
 
@@ -89,20 +101,13 @@ class Lock:
 
     def _wait(self) -> None:
         # flock has no time limit of its own, and a library cannot borrow SIGALRM.
-        deadline = time.monotonic() + LOCK_SECONDS
-        pause = 0.0005
-        while True:
-            try:
+        for _ in attempts(LOCK_SECONDS, 0.0005, 0.01):
+            with suppress(BlockingIOError):
                 fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 return
-            except BlockingIOError:
-                if time.monotonic() > deadline:
-                    raise BusyError(
-                        f"another command has held {self._path} for {LOCK_SECONDS:g} s; "
-                        "lslocks shows which"
-                    ) from None
-            time.sleep(pause)
-            pause = min(2 * pause, 0.01)
+        raise BusyError(
+            f"another command has held {self._path} for {LOCK_SECONDS:g} s; lslocks shows which"
+        )
 
     def __exit__(self, *exception: object) -> None:
         # Closing is not enough where another thread has forked meanwhile.

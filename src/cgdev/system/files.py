@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from cgdev.errors import BadInputError, cause
 
@@ -10,18 +12,13 @@ BOOT_ID = "/proc/sys/kernel/random/boot_id"
 
 
 def read_bytes(path: str) -> bytes:
-    """Read a whole file. Discovery reads hundreds, and `open` takes twice as long over each."""
-    descriptor = os.open(path, os.O_RDONLY)
+    """Unlike a bare `read`, it names the file in any error."""
     try:
-        chunks = []
-        while chunk := os.read(descriptor, 1 << 16):
-            chunks.append(chunk)
-        return b"".join(chunks)
+        with open(path, "rb", buffering=0) as file:
+            return file.readall()
     except OSError as error:
         error.filename = path
         raise
-    finally:
-        os.close(descriptor)
 
 
 def read_text(path: str) -> str:
@@ -32,51 +29,69 @@ def boot_id() -> str:
     return read_text(BOOT_ID).strip()
 
 
-def write_atomically(path: str, content: bytes, *, mode: int = 0o644, sync: bool = False) -> None:
-    """Replace a file, whatever the umask. Writers of one path must exclude each other."""
-    draft = f"{path}.new"
+def write_atomically(
+    path: str,
+    content: bytes,
+    *,
+    mode: int = 0o644,
+    sync: bool = False,
+    locked: bool = False,
+    like: int | None = None,
+) -> None:
+    """Replace a file in one step, whatever the umask.
+
+    Writers that are `locked` against each other share one draft, so a kill leaves no litter.
+    `like` is an open file whose owner, mode and ACL the new one takes.
+    """
+    directory, name = os.path.split(os.path.abspath(path))
+    draft = f"{path}.new" if locked else f"{directory}/.{name[:200]}.{os.urandom(4).hex()}"
+    flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | (os.O_TRUNC if locked else os.O_EXCL)
     try:
-        descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, mode)
-        with open(descriptor, "wb") as file:
-            os.fchmod(descriptor, mode)
+        with open(os.open(draft, flags, 0o600), "wb") as file:
+            os.fchmod(file.fileno(), mode if like is None else _copy_access(like, file.fileno()))
             file.write(content)
             file.flush()
             if sync:
-                os.fsync(descriptor)
+                os.fsync(file.fileno())
         os.rename(draft, path)
-        if sync:
-            directory = os.open(os.path.dirname(path), os.O_RDONLY)
-            try:
-                os.fsync(directory)
-            finally:
-                os.close(directory)
-    except OSError:
-        try:
+    except BaseException:
+        with suppress(OSError):  # The first error is the one to report.
             os.unlink(draft)
-        except OSError:
-            pass  # The first error is the one to report.
         raise
+    if sync:
+        with closing(os.open(directory, os.O_RDONLY)) as descriptor:
+            os.fsync(descriptor)
+
+
+def _copy_access(original: int, draft: int) -> int:
+    """The owner and attributes such as an ACL, as far as the caller may. Returns the mode."""
+    status = os.fstat(original)
+    with suppress(OSError):
+        os.fchown(draft, -1, status.st_gid)
+        os.fchown(draft, status.st_uid, -1)
+    with suppress(OSError):
+        for name in os.listxattr(original):
+            with suppress(OSError):
+                os.setxattr(draft, name, os.getxattr(original, name))
+    return status.st_mode & 0o777
 
 
 def write_output(path: str, content: bytes) -> None:
-    """Replace a file that the caller named, perhaps in a directory that others can write."""
-    import tempfile
-
+    """Replace a file that the caller named."""
     try:
         if os.path.exists(path) and not os.path.isfile(path):
             raise BadInputError(f"cannot write {path}: it is not a regular file")
-        directory, name = os.path.split(os.path.abspath(path))
-        descriptor, draft = tempfile.mkstemp(prefix=f".{name[:200]}.", dir=directory)
-        try:
-            with open(descriptor, "wb") as file:
-                os.fchmod(descriptor, 0o644)
-                file.write(content)
-            os.rename(draft, path)
-        except BaseException:
-            os.unlink(draft)
-            raise
+        write_atomically(path, content)
     except (OSError, ValueError) as error:
         raise BadInputError(f"cannot write {path}: {cause(error)}") from None
+
+
+@contextmanager
+def closing(descriptor: int) -> Iterator[int]:
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 def make_directory(path: str) -> None:

@@ -7,15 +7,13 @@ import os
 import select
 import signal
 import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn, TypeVar
 
 from cgdev.errors import NodeFaultError, cause_with_path
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any, NoReturn, TypeVar
-
-    T = TypeVar("T")
+T = TypeVar("T")
 
 
 class NoAnswerError(NodeFaultError):
@@ -71,10 +69,9 @@ class Call:
             os.kill(self._child, signal.SIGKILL)
             # A child stuck inside a driver may never die, so it gets a moment and no more.
             time.sleep(0.05)
-        try:
+        # The caller ignores SIGCHLD.
+        with suppress(ChildProcessError):
             os.waitpid(self._child, os.WNOHANG if reply is None else 0)
-        except ChildProcessError:
-            pass  # The caller ignores SIGCHLD.
         if reply is None:
             raise NoAnswerError(f"{self._what} gave no answer in {seconds:g} s")
         try:

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import os
+import pwd
+import resource
 import time
+from collections.abc import Iterable
+from typing import NamedTuple
 
+from cgdev._linux import lib
 from cgdev.errors import cause, warn
 from cgdev.system.files import read_bytes
-from cgdev.system.records import Record
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable
 
 GONE = (FileNotFoundError, ProcessLookupError)
 FIRST_ORDINARY_UID = 1000
 EXITING, KERNEL_THREAD = 0x4, 0x00200000
 
 
-class Process(Record):
+class Process(NamedTuple):
     """A pid is reused, but not within one clock tick; and it has meaning in one namespace only."""
 
     pid: int
@@ -99,8 +99,6 @@ def uids(pid: int) -> set[int]:
 
 
 def uid_of(user: str) -> int | None:
-    import pwd
-
     try:
         return pwd.getpwnam(user).pw_uid
     except (KeyError, ValueError):
@@ -108,8 +106,6 @@ def uid_of(user: str) -> int | None:
 
 
 def user_of(uid: int) -> str | None:
-    import pwd
-
     try:
         return pwd.getpwuid(uid).pw_name
     except KeyError:
@@ -173,8 +169,6 @@ def _descriptors(pid: int) -> tuple[str, list[str]]:
 
 
 def _devices(directory: str, descriptors: list[str], wanted: set[int], deadline: float) -> set[int]:
-    from cgdev._linux import lib
-
     devices: set[int] = set()
     for descriptor in descriptors:
         if time.monotonic() > deadline:
@@ -194,8 +188,6 @@ def _devices(directory: str, descriptors: list[str], wanted: set[int], deadline:
 
 def unlimit_locked_memory(pid: int) -> None:
     """RDMA pins the memory that it registers, and only root can raise the limit on that."""
-    import resource
-
     try:
         resource.prlimit(pid, resource.RLIMIT_MEMLOCK, (resource.RLIM_INFINITY,) * 2)
     except (OSError, ValueError) as error:

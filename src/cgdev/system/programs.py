@@ -1,4 +1,4 @@
-"""Runs another party's program as root, within limits of time and output."""
+"""The one way to run another program: within limits of time and output, and never with a shell."""
 
 from __future__ import annotations
 
@@ -7,15 +7,40 @@ import select
 import signal
 import stat
 import time
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import IO, TYPE_CHECKING, NamedTuple
 
 from cgdev.errors import ConfigError, NodeFaultError, cause
 from cgdev.system import forked
 from cgdev.system.files import why_untrusted
 
+if TYPE_CHECKING:
+    from subprocess import Popen
+
 PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 MOST_OUTPUT, MOST_ERRORS = 4 << 20, 64 << 10
+
+
+class TimeLimitError(NodeFaultError):
+    """The program was killed for taking too long."""
+
+
+class Result(NamedTuple):
+    # Negative for a signal.
+    status: int
+    output: str
+    errors: str
+
+    @property
+    def last_words(self) -> str:
+        return (self.errors.strip() or self.output.strip()).rpartition("\n")[2][:300]
+
+
+def find(name: str, path: str) -> str | None:
+    """As `which`, but root's working directory is never searched."""
+    places = (f"{directory}/{name}" for directory in path.split(":") if os.path.isabs(directory))
+    return next((p for p in places if os.path.isfile(p) and os.access(p, os.X_OK)), None)
 
 
 def trusted(path: str) -> str:
@@ -27,11 +52,11 @@ def trusted(path: str) -> str:
         if not (stat.S_ISREG(status.st_mode) and status.st_mode & 0o111):
             doubt = "it is not an executable file"
         # Whoever can write to a directory on the way can put another program in its place.
-        for entry in (Path(path), *Path(path).parents, Path(real), *Path(real).parents):
-            above = entry.parent.stat()
-            is_kept = above.st_mode & stat.S_ISVTX and above.st_uid == entry.lstat().st_uid == 0
+        for entry, parent in (*_with_parents(path), *_with_parents(real)):
+            above = os.stat(parent)
+            is_kept = above.st_mode & stat.S_ISVTX and above.st_uid == os.lstat(entry).st_uid == 0
             if not (doubt or is_kept) and why_untrusted(above):
-                doubt = f"as for {entry.parent}, {why_untrusted(above)}"
+                doubt = f"as for {parent}, {why_untrusted(above)}"
     except OSError as error:
         doubt = cause(error)
     if doubt:
@@ -39,91 +64,108 @@ def trusted(path: str) -> str:
     return real
 
 
+def _with_parents(path: str) -> Iterator[tuple[str, str]]:
+    while (parent := os.path.dirname(path)) != path:
+        yield path, parent
+        path = parent
+
+
+def output(
+    command: Sequence[str], seconds: float, given: bytes = b"", env: Mapping[str, str] | None = None
+) -> str:
+    """As `run`, for a program that must succeed."""
+    done = run(command, seconds, given, env)
+    if done.status:
+        number = abs(done.status)
+        how = (
+            f"was killed by signal {number}" if done.status < 0 else f"exited with status {number}"
+        )
+        said = f": {done.last_words}" if done.last_words else ""
+        raise NodeFaultError(f"{os.path.basename(command[0])} {how}{said}")
+    return done.output
+
+
 def run(
-    command: list[str], seconds: float, given: bytes = b"", env: Mapping[str, str] | None = None
-) -> bytes:
-    """Its standard output, or NodeFaultError with the last line of its standard error."""
+    command: Sequence[str],
+    seconds: float,
+    given: bytes = b"",
+    env: Mapping[str, str] | None = None,
+    most_output: int = MOST_OUTPUT,
+) -> Result:
+    """With no `env` it gets none of the caller's variables."""
+    import subprocess
+
     name = os.path.basename(command[0])
     if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:
         # The kernel would throw its status away. A child can change that, and the caller not care.
-        return os.fsencode(
-            forked.call(name, lambda: os.fsdecode(run(command, seconds, given, env)), None)
-        )
-    pipes = [os.pipe() for _ in range(3)]
-    theirs, ours = [pipes[0][0], pipes[1][1], pipes[2][1]], [pipes[0][1], pipes[1][0], pipes[2][0]]
+        again = forked.call(name, lambda: run(command, seconds, given, env, most_output), None)
+        return Result(*again)
     try:
+        child = subprocess.Popen(
+            command,
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env={"PATH": PATH, "LANG": "C"} if env is None else env,
+            preexec_fn=_set_apart,  # noqa: PLW1509 - it takes no lock.
+        )
+    except OSError as error:
+        raise NodeFaultError(f"cannot run {command[0]}: {cause(error)}") from None
+    assert child.stdin and child.stdout and child.stderr
+    with child.stdin, child.stdout, child.stderr:
         try:
-            pid = os.posix_spawn(
-                command[0],
-                command,
-                {"PATH": PATH, "LANG": "C"} if env is None else env,
-                file_actions=[(os.POSIX_SPAWN_DUP2, end, n) for n, end in enumerate(theirs)],
-                # A group of its own, so that what it started can be ended with it.
-                setpgroup=0,
-                setsigmask=(),
-                setsigdef=(signal.SIGPIPE, signal.SIGTERM, signal.SIGINT),
-            )
-        except OSError as error:
-            raise NodeFaultError(f"cannot run {command[0]}: {cause(error)}") from None
-        finally:
-            for end in theirs:
-                os.close(end)
-        try:
-            status, output, errors = _converse(pid, ours, given, time.monotonic() + seconds)
-        except BaseException as error:
-            os.killpg(pid, signal.SIGKILL)
-            time.sleep(0.05)  # One that is stuck inside a driver may never die.
-            os.waitpid(pid, os.WNOHANG)
-            if isinstance(error, TimeoutError):
-                raise NodeFaultError(f"{name} did not finish in {seconds:g} s") from None
-            if isinstance(error, OverflowError):
-                raise NodeFaultError(f"{name} wrote more than {MOST_OUTPUT >> 20} MiB") from None
+            said = {child.stdout: bytearray(), child.stderr: bytearray()}
+            deadline = time.monotonic() + seconds
+            for _ in _converse(child, child.stdin, given, said):
+                del said[child.stderr][:-MOST_ERRORS]
+                if len(said[child.stdout]) > most_output:
+                    raise NodeFaultError(f"{name} wrote more than {most_output >> 20} MiB")
+                if time.monotonic() > deadline:
+                    raise TimeLimitError(f"{name} did not finish in {seconds:g} s")
+        except BaseException:
+            os.killpg(child.pid, signal.SIGKILL)
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(0.05)  # One that is stuck inside a driver may never die.
             raise
-    finally:
-        for end in ours:
-            if end != -1:
-                os.close(end)
-    if status:
-        how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-        said = os.fsdecode(errors.strip() or output[-MOST_ERRORS:].strip()).splitlines()[-1:]
-        raise NodeFaultError(": ".join([f"{name} {how}", *(line[:300] for line in said)]))
-    return output
+    return Result(child.wait(), *(os.fsdecode(bytes(text)) for text in said.values()))
 
 
-def _converse(pid: int, ends: list[int], given: bytes, deadline: float) -> tuple[int, bytes, bytes]:
-    """It is the exit that ends the talk: a daemon that the program started may keep the pipes."""
-    waiter, kept = select.poll(), {ends[1]: bytearray(), ends[2]: bytearray()}
-    for end, event in zip(ends, (select.POLLOUT, select.POLLIN, select.POLLIN)):
-        os.set_blocking(end, False)
-        waiter.register(end, event)
-    status, pause = None, 0.25
-    while True:
-        events = waiter.poll(pause if status is None else 0)
-        pause = min(2 * pause, 50)
+def _set_apart() -> None:
+    # So that what it starts can be ended with it. It stays in the session, by which a reset that
+    # was killed is known to be still at work.
+    os.setpgid(0, 0)
+    # Schedulers' daemons, and `cgdev run`, block or ignore signals, and a child inherits that.
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_DFL)
+
+
+def _converse(
+    child: Popen[bytes], stdin: IO[bytes], given: bytes, said: dict[IO[bytes], bytearray]
+) -> Iterator[None]:
+    """`communicate` would wait for the pipes to close, which a daemon that it started may keep."""
+    waiter, texts = select.poll(), {pipe.fileno(): text for pipe, text in said.items()}
+    os.set_blocking(stdin.fileno(), False)
+    waiter.register(stdin, select.POLLOUT)
+    for end in texts:
+        waiter.register(end, select.POLLIN)
+    has_exited, pause = False, 0.25
+    while (events := waiter.poll(0 if has_exited else pause)) or not has_exited:
+        pause = 0.25 if events else min(2 * pause, 50)
         for end, _ in events:
-            if end in kept:
-                chunk = os.read(end, 1 << 16)
-                kept[end] += chunk
-                pause = 0.25
-                if not chunk:
+            if end not in texts:
+                try:
+                    given = given[os.write(end, given) :]
+                except BrokenPipeError:
+                    given = b""
+                if not given:
                     waiter.unregister(end)
-                continue
-            try:
-                given = given[os.write(end, given) :]
-            except BrokenPipeError:
-                given = b""
-            if not given:
+                    stdin.close()
+            elif chunk := os.read(end, 1 << 16):
+                texts[end] += chunk
+            else:
                 waiter.unregister(end)
-                os.close(end)
-                ends[0] = -1
-        del kept[ends[2]][:-MOST_ERRORS]
-        if len(kept[ends[1]]) > MOST_OUTPUT:
-            raise OverflowError
-        if time.monotonic() > deadline:
-            raise TimeoutError
-        if status is not None and not events:
-            os.waitpid(pid, 0)
-            return status, bytes(kept[ends[1]]), bytes(kept[ends[2]])
+        yield
         # It is left a zombie until the end, so that its group's id stays its own.
-        if exited := os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-            status = exited.si_status if exited.si_code == os.CLD_EXITED else -exited.si_status
+        has_exited = bool(os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT))

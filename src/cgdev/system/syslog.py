@@ -1,31 +1,39 @@
-"""Writes to syslog without ever waiting for it."""
+"""Writes to syslog. syslog(3) waits for a daemon that has stopped reading, and a job must not."""
 
 from __future__ import annotations
 
-import _socket
 import os
+import socket
+from contextlib import suppress
 
-from cgdev.errors import printable
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    pass
-
+from cgdev.errors import CgdevError, NodeFaultError, cause, cause_with_path, printable, warn
 
 SOCKET = "/dev/log"
 DAEMON = 3 << 3
 ERROR, WARNING, INFO = 3, 4, 6
-LONGEST_LINE = 2000
+LONGEST_LINE = 4000
 
 
 def log(level: int, message: str) -> None:
-    """syslog(3) waits for a daemon that has stopped reading. A job's start must not."""
     line = f"<{DAEMON | level}>cgdev[{os.getpid()}]: {printable(message)[:LONGEST_LINE]}"
-    try:
-        channel = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)
-        try:
-            channel.sendto(line.encode(), _socket.MSG_DONTWAIT, SOCKET)
-        finally:
-            channel.close()
-    except OSError:
-        pass  # The line is lost, and the job goes on.
+    with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
+        channel.sendto(line.encode(), socket.MSG_DONTWAIT, SOCKET)
+
+
+def complain(message: str) -> None:
+    """A warning from a hook, whose standard error the scheduler may throw away."""
+    log(WARNING, message)
+    warn(message)
+
+
+def explained(error: Exception) -> CgdevError:
+    """Any exception as one of cgdev's. A bug is called one, and its traceback is logged."""
+    if isinstance(error, CgdevError):
+        return error
+    if isinstance(error, OSError):
+        return NodeFaultError(cause_with_path(error))
+    import traceback
+
+    trace = printable("".join(traceback.format_exception(type(error), error, error.__traceback__)))
+    log(ERROR, f"internal error: {trace[20 - LONGEST_LINE :]}")
+    return NodeFaultError(f"internal error ({cause(error)}); its traceback is in syslog")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from cgdev.config import Config
 from cgdev.hardware.providers.accel import Accel
 from cgdev.hardware.providers.amd import Amd
 from cgdev.hardware.providers.ascend import Ascend
@@ -12,10 +13,6 @@ from cgdev.hardware.providers.intel import Intel
 from cgdev.hardware.providers.neuron import Neuron
 from cgdev.hardware.providers.nvidia import Nvidia
 from cgdev.hardware.providers.rdma import Rdma
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from cgdev.config import Config
 
 # A PCI function goes to the first provider that claims it, and the site's come first.
 BUILT_IN = (Nvidia, Amd, Intel, Ascend, Gaudi, Neuron, Accel, Rdma)

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 from cgdev.hardware.providers.base import ACCEL_MAJOR, Provider
+from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import Device, DeviceNode, PciFunction
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from cgdev.hardware.sysroot import Sysroot
 
 VENDORS = {0x8086: "intel", 0x1022: "amd", 0x17CB: "qualcomm"}
 KNOWN = {
@@ -48,7 +46,7 @@ class Accel(Provider):
         nodes = root.class_nodes(f"{function.directory}/accel", None, "accel")
         # The class's nodes are in /dev/accel/. Old TPUs use its name, and have /dev/accel0.
         return [
-            node.replace(path=f"/dev/accel/{node.path.rpartition('/')[2]}")
+            replace(node, path=f"/dev/accel/{node.path.rpartition('/')[2]}")
             if node.major == ACCEL_MAJOR
             else node
             for node in nodes

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+from cgdev.errors import NodeFaultError
 from cgdev.hardware.providers.base import (
     DRM_MAJOR,
     Provider,
@@ -11,13 +15,10 @@ from cgdev.hardware.providers.base import (
     positions,
     read_each,
 )
+from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import PCI_BUS, Device, DeviceNode, Health, PciFunction, format_pci
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
-
-    from cgdev.hardware.sysroot import Sysroot
+from cgdev.system import forked
+from cgdev.system.files import read_text
 
 KFD_NODES = "/sys/class/kfd/kfd/topology/nodes"
 PLATFORM = "/sys/devices/platform"
@@ -39,8 +40,8 @@ class Amd(Provider):
     needed_paths = ("/dev/kfd",)
     can_reset = True
     gres_flags = "amd_gpu_env"
-    gres_autodetect = {"rsmi": "vendor"}
-    models = {
+    gres_autodetect: ClassVar = {"rsmi": "vendor"}
+    models: ClassVar = {
         0x66A1: "AMD Instinct MI50",
         0x738C: "AMD Instinct MI100",
         0x7408: "AMD Instinct MI250X",
@@ -154,10 +155,6 @@ class Amd(Provider):
         return read_each("amdgpu", cards, lambda card: _ras_errors(root, card))
 
     def reset(self, root: Sysroot, card: Device) -> None:
-        from cgdev.errors import NodeFaultError
-        from cgdev.system import forked
-        from cgdev.system.files import read_text
-
         minor = next((node.minor for node in card.nodes if "/card" in node.path), None)
         if minor is None:
             raise NodeFaultError(f"{card.name} has no card node, by which debugfs would know it")

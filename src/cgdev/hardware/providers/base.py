@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+from cgdev.config import Config
 from cgdev.errors import NodeFaultError, cause_with_path
+from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import Device, DeviceNode, Health, PciFunction, PlacementRule
-from cgdev.system.records import Record
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping, Sequence
-    from typing import Any
-
-    from cgdev.config import Config
-    from cgdev.hardware.sysroot import Sysroot
+from cgdev.system import forked
 
 DRM_MAJOR = 226
 INFINIBAND_MAJOR = 231
@@ -20,7 +18,8 @@ ACCEL_MAJOR = 261
 SYSFS_SECONDS = 10
 
 
-class Survey(Record):
+@dataclass
+class Survey:
     """What a provider is given to find its devices."""
 
     root: Sysroot
@@ -34,7 +33,7 @@ class Survey(Record):
     skipped: bool = False
 
 
-class DriverFiles(Record):
+class DriverFiles(NamedTuple):
     """What a container needs beside its devices' own nodes. The keys are paths in the container."""
 
     nodes: dict[str, DeviceNode]
@@ -42,7 +41,7 @@ class DriverFiles(Record):
     mounts: dict[str, str]
     # The directories that go in front of LD_LIBRARY_PATH.
     libraries: list[str]
-    variables: dict[str, str] = {}
+    variables: Mapping[str, str] = {}
 
 
 class Provider:
@@ -59,7 +58,7 @@ class Provider:
     gres_flags: str | None = None
     # The values of its AutoDetect that find this family, and how Slurm then sorts the devices:
     # in the order of `discover` ("vendor"), or by the names of their files ("file").
-    gres_autodetect: dict[str, str] = {}
+    gres_autodetect: ClassVar[dict[str, str]] = {}
     # The shared nodes without which no program can use these devices.
     needed_paths: tuple[str, ...] = ()
     # The container runtimes that can run these devices.
@@ -70,7 +69,7 @@ class Provider:
     # Whether `reset` does anything.
     can_reset = False
     # Names of PCI device ids, for when the driver gives none.
-    models: dict[int, str] = {}
+    models: ClassVar[dict[int, str]] = {}
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -96,8 +95,6 @@ class Provider:
             pci=function.address,
             numa=function.numa,
             bridges=function.bridges,
-            # Callers get this, so it must not be the default that every device shares.
-            details={},
         )
 
     def discover(self, survey: Survey) -> list[Device]:
@@ -209,7 +206,6 @@ def read_each(
     driver: str, cards: list[Device], read: Callable[[Device], Health]
 ) -> dict[str, Health]:
     """For health that is in sysfs files, whose reads go to the card and can hang with it."""
-    from cgdev.system import forked
 
     def ask(some: list[Device]) -> list[object]:
         replies: list[object] = []

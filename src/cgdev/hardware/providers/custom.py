@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+from cgdev.config import Config, SiteFamily
 from cgdev.hardware.providers.base import Provider, Survey, positions
+from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import Device, DeviceNode, PciFunction
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from cgdev.config import Config, SiteFamily
-    from cgdev.hardware.sysroot import Sysroot
 
 
 class Described(Provider):

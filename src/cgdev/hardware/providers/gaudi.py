@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Sequence
+from typing import ClassVar
+
 from cgdev.hardware.providers.base import ACCEL_MAJOR, Provider, Survey, read_each, verbs_nodes
+from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import Device, DeviceNode, Health, PciFunction, PlacementRule, Pool
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from cgdev.hardware.sysroot import Sysroot
+from cgdev.system import forked
 
 # By the driver's status. Any other is a card that is starting, or that the driver is resetting.
 LEVELS = {
@@ -30,7 +30,7 @@ class Gaudi(Provider):
     fixed_majors = (ACCEL_MAJOR,)
     pci_drivers = ("habanalabs",)
     can_reset = True
-    models = {
+    models: ClassVar = {
         0x0001: "Habana Goya",
         **dict.fromkeys((0x1000, 0x1010), "Intel Gaudi"),
         **dict.fromkeys((0x1020, 0x1021), "Intel Gaudi 2"),
@@ -97,10 +97,6 @@ class Gaudi(Provider):
         return read_each("habanalabs", cards, lambda card: _health(root, card))
 
     def reset(self, root: Sysroot, card: Device) -> None:
-        import os
-
-        from cgdev.system import forked
-
         def write() -> None:
             # sysfs refuses even root an open for reading of a file that is only written.
             trigger = os.open(root.path(f"{card.directory}/hard_reset"), os.O_WRONLY)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import ClassVar
+
 from cgdev.hardware.providers.base import (
     DRM_MAJOR,
     Provider,
@@ -10,13 +13,8 @@ from cgdev.hardware.providers.base import (
     numbered,
     positions,
 )
+from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import Device, DeviceNode, PciFunction
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from cgdev.hardware.sysroot import Sysroot
 
 INTEGRATED_ADDRESS = "0000:00:02.0"
 
@@ -27,8 +25,8 @@ class Intel(Provider):
     fixed_majors = (DRM_MAJOR,)
     pci_drivers = ("i915", "xe")
     gres_flags = "intel_gpu_env"
-    gres_autodetect = {"oneapi": "vendor"}
-    models = {
+    gres_autodetect: ClassVar = {"oneapi": "vendor"}
+    models: ClassVar = {
         **dict.fromkeys((0x0BD0, *range(0x0BD4, 0x0BDC), 0x0B69, 0x0B6E), "Intel GPU Max"),
         **dict.fromkeys((0x0BD5, 0x0BD6), "Intel GPU Max 1550"),
         **dict.fromkeys((0x0BD9, 0x0BDA, 0x0BDB), "Intel GPU Max 1100"),

@@ -6,17 +6,16 @@ sysfs does not link it to a PCI function; only an ioctl does.
 
 from __future__ import annotations
 
+import fcntl
 import os
+import struct
+from collections.abc import Sequence
+from typing import ClassVar
 
 from cgdev.errors import NodeFaultError
 from cgdev.hardware.providers.base import Provider, Survey
+from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import Device, PciFunction, PlacementRule, Pool, format_pci
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from cgdev.hardware.sysroot import Sysroot
 
 CLASS = "/sys/class/neuron_device"
 # _IOR('N', 106, a pointer), on a relative index (in), domain, bus, slot and function.
@@ -32,8 +31,8 @@ class Neuron(Provider):
     kind = "npu"
     drivers = ("neuron",)
     pci_drivers = ("neuron-driver", "neuron")
-    gres_autodetect = {"nrt": "file"}
-    models = {
+    gres_autodetect: ClassVar = {"nrt": "file"}
+    models: ClassVar = {
         **dict.fromkeys(range(0x7064, 0x7068), "AWS Inferentia"),
         0x7164: "AWS Trainium",
         0x7264: "AWS Inferentia2",
@@ -117,9 +116,6 @@ def _addresses(root: Sysroot, numbers: list[int]) -> dict[int, str]:
 
 
 def _ask(number: int) -> str | None:
-    import fcntl
-    import struct
-
     try:
         # To this driver, write-only means a query: it takes no process slot and waits for no reset.
         descriptor = os.open(f"/dev/neuron{number}", os.O_WRONLY)

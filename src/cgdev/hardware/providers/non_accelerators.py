@@ -7,11 +7,8 @@ one by one. Only what is known not to be an accelerator's counts.
 from __future__ import annotations
 
 from cgdev.hardware.providers.base import DRM_MAJOR, INFINIBAND_MAJOR, drm_nodes, verbs_nodes
+from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import DeviceNode, PciFunction
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from cgdev.hardware.sysroot import Sysroot
 
 MISC_MAJOR = 10
 

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 from cgdev.hardware.providers.base import INFINIBAND_MAJOR, Provider, Survey, verbs_nodes
+from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import Device, DeviceNode, PciFunction
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from cgdev.hardware.sysroot import Sysroot
 
 # InfiniBand, fabric, and InfiniBand's older class. RoCE and EFA have Ethernet's.
 FABRIC_CLASSES = (0x0207, 0x0208, 0x0C06)

@@ -16,14 +16,11 @@ from __future__ import annotations
 
 import sys
 
+from cgdev.context import Context
 from cgdev.errors import BadInputError, CgdevError, cause_with_path, printable
 from cgdev.jobs import events
 from cgdev.schedulers.openpbs import host, jobs, protocol
 from cgdev.system import syslog
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from cgdev.context import Context
 
 EVENTS = {
     "begin": (jobs.begin, "job user node chunks"),

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
+from cgdev.context import Context
 from cgdev.jobs import release
+from cgdev.model.devices import Device
 from cgdev.schedulers.openpbs import protocol, stages
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from cgdev.context import Context
-    from cgdev.model.devices import Device
 
 RESOURCES = {"ngpus": "gpu", "nnpus": "npu"}
 

@@ -5,16 +5,14 @@ from __future__ import annotations
 import os
 
 from cgdev.cgroups import mounts, tree
+from cgdev.context import Context
 from cgdev.errors import BadInputError, warn
 from cgdev.jobs import events, grant, release
+from cgdev.plan import environment
 from cgdev.schedulers.openpbs import protocol, stages
 from cgdev.schedulers.openpbs.protocol import SCHEDULER, Call
+from cgdev.state.leases import Lease
 from cgdev.system import processes
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from cgdev.context import Context
-    from cgdev.state.leases import Lease
 
 
 def begin(context: Context, call: Call) -> None:
@@ -36,8 +34,6 @@ def launch(context: Context, call: Call) -> None:
         return
     variables = lease.env
     if call.rdma and not lease.rdma:
-        from cgdev.plan import environment
-
         variables = environment.for_job(context.scan(), lease.devices, context.config, rdma=True)
         processes.unlimit_locked_memory(call.pid)
     protocol.answer(forced=variables.forced, defaults=variables.defaults)

@@ -2,32 +2,28 @@
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from cgdev.errors import BadInputError
 from cgdev.model.devices import Request
-from cgdev.system import codec, processes
-from cgdev.system.records import Record
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
-
-    from cgdev.state.leases import Lease
+from cgdev.state.leases import Lease
+from cgdev.system import processes
 
 SCHEDULER = "openpbs"
 
 
-class Call(Record):
+class Call(NamedTuple):
     job: str = ""
     user: str = ""
     # PBS's short name for this host.
     node: str = ""
     # The job's exec_vnode, for all of its hosts: a vnode's name, its ngpus and its nnpus.
-    chunks: list[tuple[str, int, int]] = []
+    chunks: Sequence[tuple[str, int, int]] = ()
     # The process to confine.
     pid: int = 0
     # The job has CGDEV_RDMA=1.
@@ -35,7 +31,7 @@ class Call(Record):
     # The hook's own pid.
     hook: int = 0
     # The jobs that the daemon knows.
-    jobs: list[str] = []
+    jobs: Sequence[str] = ()
     # How an earlier call died, and whether to take back what it did.
     reason: str = ""
     undo: bool = False
@@ -43,12 +39,12 @@ class Call(Record):
 
 def parse(text: bytes, needed: list[str]) -> Call:
     try:
-        facts = codec.loads(text)
+        facts = json.loads(text)
     except ValueError as error:
         raise BadInputError(f"the hook's call is not JSON: {error}") from None
     if not isinstance(facts, dict):
         raise BadInputError("the hook's call is not a JSON object")
-    blank = vars(Call())
+    blank = Call(chunks=[], jobs=[])._asdict()
     known = {name: facts[name] for name in blank if facts.get(name) is not None}
     wrong = [name for name in needed if name not in known]
     wrong += [name for name, value in known.items() if type(value) is not type(blank[name])]
@@ -65,7 +61,7 @@ def _is_chunk(chunk: Any) -> bool:
 
 def answer(**facts: object) -> None:
     # A vendor's library may have left a line unfinished.
-    sys.stdout.write(f"\n{codec.dumps(facts).decode()}\n")
+    sys.stdout.write(f"\n{json.dumps(facts)}\n")
     sys.stdout.flush()
 
 

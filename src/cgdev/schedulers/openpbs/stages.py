@@ -8,16 +8,12 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Iterable
 
+from cgdev.context import Context
 from cgdev.errors import NodeFaultError, cause_with_path
 from cgdev.state import leases
 from cgdev.system import files
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable
-
-    from cgdev.context import Context
 
 # The job has had a lease; it needs none; or it was refused or has ended.
 LEASED, EXEMPT, CLOSED = "leased", "exempt", "closed"

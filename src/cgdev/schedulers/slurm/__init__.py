@@ -11,20 +11,17 @@ Slurm drains the node when a prolog or an epilog fails, so they fail only for th
 from __future__ import annotations
 
 import os
+from typing import NamedTuple
 
+from cgdev.context import Context
 from cgdev.errors import BadInputError, CgdevError, cause_with_path, warn
 from cgdev.jobs import events
 from cgdev.system import processes
-from cgdev.system.records import Record
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from cgdev.context import Context
 
 STEP_KINDS = ("batch", "srun", "extern")
 
 
-class Job(Record):
+class Job(NamedTuple):
     id: str
     uid: int
     node: str
@@ -49,7 +46,7 @@ def hook(context: Context, words: list[str]) -> int:
         job = _job(rest[1], rest[2])
     elif (event == "prolog" and len(rest) <= 1) or (event == "epilog" and not rest):
         job = _job(_variable("SLURM_JOB_ID"), _variable("SLURM_JOB_UID"))
-        job.user_name = os.environ.get("SLURM_JOB_USER")
+        job = job._replace(user_name=os.environ.get("SLURM_JOB_USER"))
     else:
         raise BadInputError(f"the Slurm hook takes prolog or epilog, not {' '.join(words)!r}")
     try:

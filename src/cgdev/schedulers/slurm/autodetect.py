@@ -8,18 +8,14 @@ So every order that may have come out is worked out, and they must all agree.
 from __future__ import annotations
 
 import re
+from collections.abc import Callable, Iterable
 
 from cgdev.errors import ConfigError, NodeFaultError
-from cgdev.schedulers.slurm.gres import REMEDY, Slot
+from cgdev.hardware.inventory import Inventory
+from cgdev.model.devices import Device
+from cgdev.schedulers.slurm.conf import REMEDY, Slot
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable
-
-    from cgdev.hardware.inventory import Inventory
-    from cgdev.model.devices import Device
-
-    Files = tuple[str, ...]
+Files = tuple[str, ...]
 
 # Until some time before this release, partitions were sorted in among the whole cards.
 PARTITIONS_LAST = 23.11

@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from cgdev.errors import ConfigError, cause
 from cgdev.schedulers.slurm import hostlist
 from cgdev.system.files import read_text
-from cgdev.system.records import Record
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
 
 PAIR = r'\s*([\w.]+)\s*[-*+/]?=\s*(?:"([^"]*)"|(\S+))'
 DEEPEST_INCLUDE = 20
 MAX_BYTES = 64 << 20
+REMEDY = "`cgdev export gres` prints lines that leave no doubt"
 
 
-class Line(Record):
+class Slot(NamedTuple):
+    """One position in a list. It has no files where only slurm.conf tells of it."""
+
+    type: str | None
+    files: tuple[str, ...]
+
+
+class Line(NamedTuple):
     where: str
     # Keys are in lower case. The first says what kind of line it is.
     values: dict[str, str]
@@ -59,7 +64,7 @@ class Conf:
             elif line.values["nodename"].upper() == "DEFAULT":
                 defaults.update(line.values)
             elif self.node_line is None and line.is_for(node):
-                self.node_line = line.replace(values={**defaults, **line.values})
+                self.node_line = line._replace(values={**defaults, **line.values})
             elif "port" in line.values:
                 hosts_with_ports |= _hosts({**defaults, **line.values})
         # Nodes are given ports of their own only to run several slurmd on one host.

@@ -5,20 +5,23 @@ from __future__ import annotations
 import os
 import re
 import time
+from contextlib import suppress
 
-from cgdev.errors import CgdevError, NodeFaultError, cause
+from cgdev.errors import CgdevError, NodeFaultError
 from cgdev.schedulers.slurm import hostlist
 from cgdev.schedulers.slurm.gres import GPU, GPU_SLICES
+from cgdev.system import programs
+from cgdev.system.waiting import attempts
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    # The indexes under each name. A GRES that is only counted has none.
-    Allocation = dict[str, list[int]]
+# The indexes under each name. A GRES that is only counted has none.
+Allocation = dict[str, list[int]]
 
 # `npu:910b:2(IDX:0,3)`, `shard:1(0/2,1/2)` or `npu(CNT:2)`. A type can be the user's own text,
 # but Slurm has split the request at colons and commas, so it holds neither.
 ENTRY = r"([\w.-]+)(?::[^:,]*?)?(?::\d+\((?:IDX:([\d,-]*)|([\d/,]+))\)|\(CNT:\d+\))(?:,|\Z)"
 NODE_LINE = r"(?m)^ *Nodes=(\S+) CPU_IDs=\S* Mem=\d+ GRES=(.*)$"
+# scontrol prints every task of an array.
+MOST_OUTPUT = 1 << 30
 
 
 class NoAnswerError(CgdevError):
@@ -77,31 +80,15 @@ class Controller:
         return str(details.pop())
 
     def _run(self, *command: str) -> str:
-        import subprocess
-
-        pause = 0.25
         failure = "no answer came in time"
-        while (left := self._deadline - time.monotonic()) > 0:
-            try:
-                done = subprocess.run(
-                    command,
-                    stdin=subprocess.DEVNULL,
-                    capture_output=True,
-                    timeout=left,
-                    check=False,
-                )
-            except subprocess.TimeoutExpired:
-                break
-            except OSError as error:
-                raise NodeFaultError(f"cannot run {command[0]}: {cause(error)}") from None
-            if done.returncode == 0:
-                return os.fsdecode(done.stdout)
-            failure = os.fsdecode(done.stderr).strip().rpartition("\n")[2][:200]
-            if done.returncode == 127:  # The dynamic linker's, as after an upgrade of Slurm.
-                raise NodeFaultError(f"cannot run {command[0]}: {failure}")
-            # A thousand nodes must not all come back at a restarted controller in step.
-            time.sleep(min(left, pause * (1 + os.urandom(1)[0] / 255)))
-            pause = min(2 * pause, 2.0)
+        with suppress(programs.TimeLimitError):
+            for left in attempts(self._deadline - time.monotonic(), 0.4, 3.0):
+                done = programs.run(command, left, env=os.environ, most_output=MOST_OUTPUT)
+                if not done.status:
+                    return done.output
+                failure = done.last_words
+                if done.status == 127:  # The dynamic linker's, as after an upgrade of Slurm.
+                    raise NodeFaultError(f"cannot run {command[0]}: {failure}")
         raise NoAnswerError(f"cannot ask slurmctld about the job: {failure}")
 
 

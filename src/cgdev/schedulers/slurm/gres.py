@@ -10,29 +10,17 @@ from __future__ import annotations
 import os
 import re
 import stat
+from collections.abc import Callable, Iterable
 
 from cgdev.errors import ConfigError, NodeFaultError
-from cgdev.system.records import Record
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable
-
-    from cgdev.hardware.inventory import Inventory
-    from cgdev.model.devices import Device
-    from cgdev.schedulers.slurm.conf import Conf, Line
+from cgdev.hardware.inventory import Inventory
+from cgdev.model.devices import Device
+from cgdev.schedulers.slurm import autodetect
+from cgdev.schedulers.slurm.conf import REMEDY, Conf, Line, Slot
 
 GPU = "gpu"
 # Slices of GPUs. Their indexes are those of the GPUs that they are on.
 GPU_SLICES = ("mps", "shard")
-REMEDY = "`cgdev export gres` prints lines that leave no doubt"
-
-
-class Slot(Record):
-    """One position in a list. It has no files where only slurm.conf tells of it."""
-
-    type: str | None
-    files: tuple[str, ...]
 
 
 class NodeGres:
@@ -111,11 +99,9 @@ class NodeGres:
             slots = []
             for kind, count in self._counts.get(name, {}).items():
                 matching = [slot for slot in listed if kind in (None, slot.type)][:count]
-                slots += [slot.replace(type=kind) for slot in matching]
+                slots += [slot._replace(type=kind) for slot in matching]
                 slots += [Slot(kind, ())] * (count - len(matching))
         if name == GPU and self._autodetect != "off":
-            from cgdev.schedulers.slurm import autodetect
-
             return autodetect.order(self._autodetect, slots, self._inventory, self._release)
         if not all(slot.files for slot in slots):
             raise ConfigError(f"gres.conf gives no File= for some of the node's {name}; {REMEDY}")

@@ -3,28 +3,24 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
+from typing import TypeVar
 
 from cgdev.cgroups import mounts
+from cgdev.context import Context
 from cgdev.errors import BadInputError, BusyError, ConfigError, warn
+from cgdev.hardware.inventory import Inventory
 from cgdev.jobs import events, grant, release
-from cgdev.model.devices import Request
+from cgdev.model.devices import Device, Request
+from cgdev.plan import placement
+from cgdev.schedulers.slurm import Job, conf, controller, gres, hostlist
+from cgdev.schedulers.slurm.conf import Conf
+from cgdev.schedulers.slurm.controller import Allocation, Controller, NoAnswerError
+from cgdev.schedulers.slurm.gres import GPU, NodeGres
+from cgdev.state.leases import Lease, Ledger
 from cgdev.system import syslog
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import TypeVar
-
-    from cgdev.context import Context
-    from cgdev.hardware.inventory import Inventory
-    from cgdev.model.devices import Device
-    from cgdev.schedulers.slurm import Job
-    from cgdev.schedulers.slurm.conf import Conf
-    from cgdev.schedulers.slurm.controller import Allocation, Controller
-    from cgdev.schedulers.slurm.gres import NodeGres
-    from cgdev.state.leases import Lease, Ledger
-
-    T = TypeVar("T")
+T = TypeVar("T")
 
 SCHEDULER = "slurm"
 # How long the controller may take. A step tries again if the prolog got no answer.
@@ -40,8 +36,6 @@ class Setting:
     def __init__(
         self, context: Context, job: Job, program: str | None, thorough: bool = False
     ) -> None:
-        from cgdev.schedulers.slurm import conf, controller, gres
-
         self.conf: Conf = conf.Conf(job.conf, job.node)
         self.controller: Controller = controller.Controller(program)
         self.inventory: Inventory = context.scan(thorough=thorough)
@@ -55,10 +49,6 @@ def find(ledger: Ledger, job: Job) -> Lease | None:
 
 def begin(context: Context, job: Job, gpus: str, program: str | None = None) -> None:
     """The prolog. `gpus` is its SLURM_JOB_GPUS, and `program` is given only by the plugin."""
-    from cgdev.schedulers.slurm import hostlist
-    from cgdev.schedulers.slurm.controller import NoAnswerError
-    from cgdev.schedulers.slurm.gres import GPU
-
     try:
         allocation = {GPU: hostlist.numbers(gpus)}
     except ValueError as error:
@@ -118,9 +108,6 @@ def end(context: Context, job: Job) -> None:
 
 
 def _grant(context: Context, job: Job, setting: Setting, allocation: Allocation) -> Lease:
-    from cgdev.plan import placement
-    from cgdev.schedulers.slurm.gres import GPU
-
     devices: list[Device] = []
     for name in (GPU, *setting.gres.others()):
         if name != GPU and name in allocation:

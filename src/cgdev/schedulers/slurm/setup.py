@@ -6,16 +6,17 @@ import os
 import re
 import shlex
 import shutil
-import subprocess
 import tempfile
 from pathlib import Path
 
-from cgdev.errors import BadInputError, NodeFaultError, cause
+from cgdev.errors import BadInputError, NodeFaultError
 from cgdev.schedulers.installation import File, Installation, template
+from cgdev.system import programs
 
 PLUGIN, JOB_GRES = "cgdev.so", "cgdev-job-gres"
 # What is printed names this, where no directory is given.
 EXAMPLE_DIRECTORY = "/usr/local/lib/cgdev"
+COMPILE_SECONDS = 600
 SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin")
 INSTRUCTIONS = """
 To confine jobs, add this line to plugstack.conf, beside slurm.conf, and restart slurmd:
@@ -99,13 +100,11 @@ def _compile(source: str, prefix: str | None, plugin: bool) -> bytes:
         command = [*(compiler or ["cc"]), "-O2", "-Wall", "-Wextra", *flags]
         command += ["-o", f"{work}/built", f"{work}/cgdev.c", *link_flags]
         try:
-            done = subprocess.run(
-                command, stdin=subprocess.DEVNULL, capture_output=True, check=False
-            )
-        except OSError as error:
-            raise NodeFaultError(f"cannot run {command[0]}: {cause(error)}. {remedy}") from None
-        if done.returncode:
-            lines = os.fsdecode(done.stderr).replace(f"{work}/", "").splitlines()
+            done = programs.run(command, COMPILE_SECONDS, env=os.environ)
+        except NodeFaultError as error:
+            raise NodeFaultError(f"{error}. {remedy}") from None
+        if done.status:
+            lines = done.errors.replace(f"{work}/", "").splitlines()
             first = next((x for x in lines if re.search("error|cannot", x)), "the compiler failed")
             raise NodeFaultError(f"cannot compile the plugin: {first}. {remedy}")
         return Path(work, "built").read_bytes()

@@ -9,17 +9,16 @@ from __future__ import annotations
 
 import os
 
+from cgdev import cgroups
 from cgdev.cgroups import mounts
+from cgdev.context import Context
 from cgdev.errors import CgdevError, NodeFaultError, cause_with_path, warn
 from cgdev.jobs import confine
-from cgdev.schedulers.slurm import leasing, tasks
+from cgdev.plan import environment, policy
+from cgdev.schedulers.slurm import Job, leasing, tasks
+from cgdev.schedulers.slurm.gres import GPU
+from cgdev.state.leases import Lease
 from cgdev.system import processes
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from cgdev.context import Context
-    from cgdev.schedulers.slurm import Job
-    from cgdev.state.leases import Lease
 
 
 def begin(context: Context, job: Job, program: str, kind: str, stepd: int, rdma: bool) -> None:
@@ -63,9 +62,6 @@ def _cgroup_of(context: Context, stepd: int) -> str:
 
 def _shut(context: Context, path: str) -> None:
     """Slurm 22.05 lets a failed extern step adopt ssh sessions. Give those no accelerator."""
-    from cgdev import cgroups
-    from cgdev.plan import policy
-
     try:
         if not context.config.audit:
             inventory = context.scan(remember=False)
@@ -84,9 +80,6 @@ def _variables(
     rdma = rdma or lease.rdma
     if not (narrowed or rdma):
         return tasks.records(lease.env)
-
-    from cgdev.plan import environment
-    from cgdev.schedulers.slurm.gres import GPU
 
     # Only its UUID picks one partition out of several, and only the vendor's library knows that.
     partitions = sum(device.card is not None for device in lease.devices)

@@ -6,20 +6,18 @@ question, each task tries the devices' nodes, and the answer needs no file and n
 
 from __future__ import annotations
 
+import json
 import os
 import sys
+from dataclasses import asdict
 
 from cgdev.config import Config, restore
 from cgdev.errors import BadInputError, cause
 from cgdev.hardware import providers
 from cgdev.model.devices import Device, DeviceNode
-from cgdev.model.variables import ADAPTERS
+from cgdev.model.variables import ADAPTERS, Environment
 from cgdev.plan import environment
-from cgdev.system import codec
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from cgdev.model.variables import Environment
+from cgdev.system import serial
 
 # The verdicts and the two variables fit many times over.
 LONGEST_REPORT = 1 << 16
@@ -29,9 +27,14 @@ def question(
     devices: list[Device], indexes: dict[str, int], config: Config, rdma: bool, sysroot: str
 ) -> list[str]:
     """`indexes` holds Slurm's index for each of the devices that it counts as GPUs."""
-    facts = {"devices": devices, "indexes": indexes, "config": config, "rdma": rdma}
+    facts = {
+        "devices": [*map(asdict, devices)],
+        "indexes": indexes,
+        "config": serial.dump(config),
+        "rdma": rdma,
+    }
     paths = [f"?{sysroot}{node.path}" for device in devices for node in device.nodes]
-    return [f"!{codec.dumps(facts).decode()}", *paths]
+    return [f"!{json.dumps(facts)}", *paths]
 
 
 def answer(asked: str) -> None:
@@ -39,7 +42,7 @@ def answer(asked: str) -> None:
     report = os.fsdecode(sys.stdin.buffer.read(LONGEST_REPORT))
     verdicts, bound, adapters, *_ = *report.split(" ", 2), "", ""
     try:
-        facts = codec.loads(os.fsencode(asked))
+        facts = json.loads(os.fsencode(asked))
         config = restore(facts["config"])
         devices = [
             Device(**{**kept, "nodes": tuple(DeviceNode(**node) for node in kept["nodes"])})
@@ -60,7 +63,7 @@ def answer(asked: str) -> None:
     selection = environment.device_selection(sight, held, confined=False)
     wanted = variables.changes({ADAPTERS: adapters} if adapters else {})
     defaults = {name: value for name, value in variables.defaults.items() if name in wanted}
-    reply(records(variables.replace(forced={**variables.forced, **selection}, defaults=defaults)))
+    reply(records(variables._replace(forced={**variables.forced, **selection}, defaults=defaults)))
 
 
 def _bound(openable: list[Device], indexes: dict[str, int], step_gpus: str) -> list[Device]:

@@ -9,11 +9,8 @@ The words of `cgdev hook torque`, each passed by one of the files in torque_hook
 
 from __future__ import annotations
 
+from cgdev.context import Context
 from cgdev.errors import BadInputError
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from cgdev.context import Context
 
 MOM_PRIV = "/var/spool/torque/mom_priv"
 SOCKET = "torque.sock"

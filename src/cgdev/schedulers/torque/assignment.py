@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 
+from cgdev.config import Config
 from cgdev.errors import BadInputError, NodeFaultError, cause_with_path
+from cgdev.hardware.inventory import Inventory
+from cgdev.hardware.providers import BUILT_IN
 from cgdev.model.devices import Device, Request
+from cgdev.schedulers.torque import qstat
+from cgdev.state.leases import Lease
 from cgdev.system.files import read_text
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable
-
-    from cgdev.config import Config
-    from cgdev.hardware.inventory import Inventory
-    from cgdev.state.leases import Lease
 
 COUNTED = {"npu": "npus", "npus": "npus", "nic": "nics", "nics": "nics", "rdma": "nics"}
 
@@ -68,8 +66,6 @@ def on_sister(job: str, node_number: int, inventory: Inventory, config: Config) 
     nodes = os.environ.get("PBS_RESOURCE_NODES")
     if not ("gpus" in nodes if nodes else _numbered_gpus(inventory)):
         return []
-    from cgdev.schedulers.torque import qstat
-
     placement = qstat.ask(config.torque_qstat, job)
     # A node's name in Torque need not be its host name, so that is the last resort.
     names = placement.hosts[1:]
@@ -130,7 +126,6 @@ def gpu_ids(numbers: list[int], inventory: Inventory, config: Config) -> tuple[s
 
 def _numbered_gpus(inventory: Inventory) -> list[Device]:
     """Torque has one row of numbers, and each family counts from 0. So it counts one family."""
-    from cgdev.hardware.providers import BUILT_IN
 
     def rank(gpu: Device) -> tuple[bool, bool, bool, int]:
         is_left_out = not (gpu.working or gpu.has_worked)

@@ -3,30 +3,28 @@
 from __future__ import annotations
 
 import os
+import re
+from typing import NamedTuple
+from xml.etree.ElementTree import Element
 
 from cgdev.cgroups import mounts
 from cgdev.errors import NodeFaultError
 from cgdev.schedulers.torque import STARTER
 from cgdev.system import processes
 from cgdev.system.files import read_bytes, read_text
-from cgdev.system.records import Record
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from xml.etree.ElementTree import Element
 
 # Torque passes a user's control characters into its XML, and no parser takes them.
 NOT_XML = rb"[^\t\n -~]|&#x?[0-9A-Fa-f]+;"
 
 
-class JobFile(Record):
+class JobFile(NamedTuple):
     """The little that is needed of a .JB file."""
 
     uid: int
     started: int
 
 
-class Settings(Record):
+class Settings(NamedTuple):
     """The little that is needed of mom_priv/config."""
 
     has_starter: bool
@@ -38,7 +36,6 @@ class Settings(Record):
 
 
 def parse_xml(content: bytes) -> Element:
-    import re
     from xml.etree import ElementTree
 
     try:

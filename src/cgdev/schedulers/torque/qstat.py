@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import os
-import shutil
-import subprocess
+from typing import NamedTuple
 
-from cgdev.errors import NodeFaultError, cause
+from cgdev.errors import NodeFaultError
 from cgdev.schedulers.torque import mom
-from cgdev.system.records import Record
+from cgdev.system import programs
 
 # pbs_mom waits for prologue.parallel, and does nothing else meanwhile.
 SECONDS = 20
 # These come from the site's pbs_environment. A prologue's other variables can be the user's.
 PASSED_ON = ("PATH", "LANG", "LD_LIBRARY_PATH", "PBS_DEFAULT", "PBS_SERVER")
-USUAL_DIRECTORIES = ("/usr/local/bin", "/usr/bin", "/opt/torque/bin")
+USUAL_PATH = "/usr/local/bin:/usr/bin:/opt/torque/bin"
+# The answer holds all of the job's variables.
+MOST_OUTPUT = 256 << 20
 
 
-class Placement(Record):
+class Placement(NamedTuple):
     # The job's nodes as the server spells them, each once, the first node first.
     hosts: list[str]
     # Each "NODE-gpuN", as in the GPU file.
@@ -28,26 +29,18 @@ class Placement(Record):
 
 
 def ask(program: str | None, job: str) -> Placement:
-    program = program or _find()
-    environment = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
-    attempt = f"cannot learn the job's GPUs from {program} -f -x"
+    program = program or programs.find("qstat", f"{os.environ.get('PATH', '')}:{USUAL_PATH}")
+    if not program:
+        raise NodeFaultError("cannot find qstat, which a sister needs; set qstat in [torque]")
+    env = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
     try:
-        done = subprocess.run(
-            [program, "-f", "-x", job],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            env=environment,
-            timeout=SECONDS,
-            check=False,
-        )
-        if done.returncode:
-            said = " ".join(done.stderr.decode(errors="replace").split())[:200]
-            raise NodeFaultError(f"{attempt}: it ended with status {done.returncode}: {said}")
-        return parse(done.stdout)
-    except subprocess.TimeoutExpired:
-        raise NodeFaultError(f"{attempt}: no answer in {SECONDS} s") from None
-    except (OSError, ValueError) as error:
-        raise NodeFaultError(f"{attempt}: {cause(error)}") from None
+        done = programs.run([program, "-f", "-x", job], SECONDS, env=env, most_output=MOST_OUTPUT)
+        if done.status:
+            said = " ".join(done.errors.split())[:200]
+            raise NodeFaultError(f"it ended with status {done.status}: {said}")
+        return parse(os.fsencode(done.output))
+    except (NodeFaultError, ValueError) as error:
+        raise NodeFaultError(f"cannot learn the job's GPUs from {program} -f -x: {error}") from None
 
 
 def parse(output: bytes) -> Placement:
@@ -63,11 +56,3 @@ def parse(output: bytes) -> Placement:
         gpus=[gpu.replace("/", "") for gpu in gpus if gpu],
         numbered=len(hosts) == len(slots) and jobs[0].findtext("job_radix", "") in ("", "0"),
     )
-
-
-def _find() -> str:
-    directories = [*os.environ.get("PATH", "").split(":"), *USUAL_DIRECTORIES]
-    found = shutil.which("qstat", path=":".join(filter(os.path.isabs, directories)))
-    if not found:
-        raise NodeFaultError("cannot find qstat, which a sister needs; set qstat in [torque]")
-    return found

@@ -7,19 +7,15 @@ with no device, and the starter stops it. A sister first requeues it once: anoth
 
 from __future__ import annotations
 
+from typing import Any, NamedTuple
+
+from cgdev.context import Context
 from cgdev.state import store
-from cgdev.system.records import Record
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-    from cgdev.context import Context
 
 MOST_KEPT = 256
 
 
-class Refusal(Record):
+class Refusal(NamedTuple):
     reason: str
     # That of the empty lease, once the job has one.
     token: str | None = None
@@ -34,8 +30,8 @@ def load(context: Context) -> dict[str, Refusal]:
 
 def note(context: Context, job: str, refusal: Refusal) -> None:
     with context.lock():
-        jobs = {other: vars(kept) for other, kept in load(context).items() if other != job}
-        jobs[job] = vars(refusal)
+        jobs = {other: kept for other, kept in load(context).items() if other != job}
+        jobs[job] = refusal
         store.save(_path(context), {"jobs": dict([*jobs.items()][-MOST_KEPT:])})
 
 

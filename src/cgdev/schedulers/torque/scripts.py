@@ -8,8 +8,11 @@ from __future__ import annotations
 
 import os
 import time
+from contextlib import suppress
+from typing import NamedTuple
 
 from cgdev.cgroups import mounts
+from cgdev.context import Context
 from cgdev.errors import (
     BadInputError,
     CgdevError,
@@ -19,18 +22,13 @@ from cgdev.errors import (
     cause_with_path,
     warn,
 )
+from cgdev.hardware.inventory import Inventory
 from cgdev.jobs import confine, events, grant, release
 from cgdev.model.devices import Request
-from cgdev.schedulers.torque import assignment, mom
+from cgdev.schedulers.torque import assignment, mom, rejections
 from cgdev.state import leases
+from cgdev.state.leases import Lease
 from cgdev.system import processes, syslog
-from cgdev.system.records import Record
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from cgdev.context import Context
-    from cgdev.hardware.inventory import Inventory
-    from cgdev.state.leases import Lease
 
 SCHEDULER = "torque"
 PROLOGUE_ARGUMENTS, EPILOGUE_ARGUMENTS = 7, 10
@@ -43,7 +41,7 @@ class RootStarterError(ConfigError):
     """The job would run as root, which audit mode must not let pass either."""
 
 
-class Call(Record):
+class Call(NamedTuple):
     mom_priv: str
     job: str
     user: str
@@ -102,7 +100,7 @@ def _prologue(context: Context, call: Call, asked: list[str]) -> None:
     gres = os.environ.get("PBS_RESOURCE_GRES", "")
     asked += [f"gpu/{number}" for number in numbers] + [gres[:80]] * bool(gres)
     try:
-        request = assignment.wishes(gres, context.config).replace(
+        request = assignment.wishes(gres, context.config)._replace(
             devices=assignment.gpu_ids(numbers, inventory, context.config)
         )
         if request == Request() and inventory.is_bare():
@@ -116,7 +114,7 @@ def _prologue(context: Context, call: Call, asked: list[str]) -> None:
                 f"{call.mom_priv}/config has no $job_starter",
             )
     except BadInputError as error:
-        from cgdev.schedulers.torque import rejections
+        pass
 
         if not gres:
             # Torque chose all of this request, so the job must not end for it.
@@ -128,7 +126,7 @@ def _prologue(context: Context, call: Call, asked: list[str]) -> None:
             rejections.note(context, call.job, refusal)
             raise
         lease = _start(context, call, Request(), inventory)
-        rejections.note(context, call.job, refusal.replace(token=lease.token))
+        rejections.note(context, call.job, refusal._replace(token=lease.token))
         events.refused(call.job, call.user, ",".join(asked), refusal.reason)
         warn(f"job {call.job} gets no device: {refusal.reason}")
 
@@ -144,7 +142,7 @@ def _start(context: Context, call: Call, request: Request, inventory: Inventory)
         here = mounts.for_jobs(context.cgroup_parent).cgroup_of(call.parent)
         theirs = mom.cgroup_around(here, call.job)
         # A move out of Torque's cgroup would shed Torque's rules, and leave its tasks behind.
-        terms = terms.replace(keeper=call.parent, pid=None if theirs else call.parent)
+        terms = terms._replace(keeper=call.parent, pid=None if theirs else call.parent)
 
     _clear_away(context, call)
     if context.config.torque_gpu_numbering == "vendor_index":
@@ -156,10 +154,9 @@ def _start(context: Context, call: Call, request: Request, inventory: Inventory)
         return confine.confine(context, call.job, theirs) if theirs else lease
     except BaseException:
         # After a failed prologue a sister runs no epilogue.
-        try:
+        # The first failure is the one to report, and the next grant reaps the lease.
+        with suppress(CgdevError):
             release.release(context, call.job, lambda current: current.token == lease.token)
-        except CgdevError:
-            pass  # The first failure is the one to report, and the next grant reaps the lease.
         raise
 
 

@@ -17,6 +17,7 @@ import socket
 import struct
 import time
 from collections import Counter
+from dataclasses import dataclass
 
 from cgdev.cgroups import mounts
 from cgdev.context import Context
@@ -24,7 +25,6 @@ from cgdev.errors import BusyError, NodeFaultError, cause
 from cgdev.schedulers.torque import SOCKET, tasks
 from cgdev.state import leases
 from cgdev.system.files import make_directory
-from cgdev.system.records import Record
 
 LONGEST_REQUEST = 4 * leases.LONGEST_JOB_ID + 64
 MOST_CALLERS = 512
@@ -36,7 +36,8 @@ SYSTEMD_SOCKET = 3
 SPARE_DESCRIPTORS = 32
 
 
-class Connection(Record):
+@dataclass
+class Connection:
     channel: socket.socket
     caller: tasks.Caller
     deadline: float

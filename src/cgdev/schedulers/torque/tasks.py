@@ -6,28 +6,25 @@ Of what the caller says, only the job's id and two flags are read. Its pid and u
 from __future__ import annotations
 
 import os
+from typing import NamedTuple
 
 from cgdev.cgroups import mounts
+from cgdev.context import Context
 from cgdev.errors import BadInputError, NodeFaultError, cause_with_path, printable
+from cgdev.hardware.inventory import Inventory
 from cgdev.jobs import confine, events, grant
 from cgdev.model import variables
+from cgdev.model.devices import Device
 from cgdev.plan import environment
 from cgdev.schedulers.torque import mom, rejections, scripts
 from cgdev.state import leases
+from cgdev.state.leases import Lease
 from cgdev.system import processes, syslog
-from cgdev.system.records import Record
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from cgdev.context import Context
-    from cgdev.hardware.inventory import Inventory
-    from cgdev.model.devices import Device
-    from cgdev.state.leases import Lease
 
 NO_CHANGES = variables.Environment({}, {})
 
 
-class Caller(Record):
+class Caller(NamedTuple):
     pid: int
     uid: int
 

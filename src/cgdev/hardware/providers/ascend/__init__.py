@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import ClassVar
+
 from cgdev.errors import NodeFaultError
+from cgdev.hardware.providers.ascend import boards, dcmi
 from cgdev.hardware.providers.ascend.chips import Chip, from_record, from_sysfs
-from cgdev.hardware.providers.base import Provider, Survey, numbered, positions
-from cgdev.model.devices import Device, DeviceNode, Health, PciFunction, PlacementRule
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from cgdev.hardware.providers.ascend.health import Care
-    from cgdev.hardware.sysroot import Sysroot
+from cgdev.hardware.providers.ascend.health import AscendHealth
+from cgdev.hardware.providers.base import Survey, numbered, positions
+from cgdev.hardware.sysroot import Sysroot
+from cgdev.model.devices import Device, DeviceNode, PciFunction, PlacementRule
 
 HUAWEI = 0x19E5
 OEM_VENDORS = (0x20C6, 0x203F, 0x20E9)
@@ -22,7 +21,7 @@ DRIVER = "/usr/local/Ascend/driver"
 FIRST_VIRTUAL_MINOR = 100
 
 
-class Ascend(Provider):
+class Ascend(AscendHealth):
     family = "ascend"
     vendor = "huawei"
     kind = "npu"
@@ -41,11 +40,10 @@ class Ascend(Provider):
         "/var/queue_schedule",
     )
     libraries = (f"{DRIVER}/lib64/common", f"{DRIVER}/lib64/driver")
-    can_reset = True
     needed_paths = ("/dev/davinci_manager",)
     # Only these ids count. Huawei's BMC display chip has its vendor id, and Kunpeng's ZIP
     # engine has an NPU's class as well.
-    models = {
+    models: ClassVar = {
         0xD100: "Ascend 310",
         0xD105: "Ascend 310B",
         0xD500: "Ascend 310P",
@@ -125,8 +123,6 @@ class Ascend(Provider):
         if not survey.thorough:
             survey.skipped = not physical_ids <= {chip.physical_id for chip in recorded}
             return recorded, "it is not recorded yet; run cgdev prepare" if survey.skipped else None
-        from cgdev.hardware.providers.ascend import dcmi
-
         try:
             found = dcmi.chips(survey.root, self.config.ascend_dcmi_library)
         except NodeFaultError as error:
@@ -165,32 +161,7 @@ class Ascend(Provider):
     def placement_rule(
         self, devices: Sequence[Device], free: frozenset[str], count: int
     ) -> PlacementRule | None:
-        from cgdev.hardware.providers.ascend import boards
-
         return boards.rule(devices, free, count)
-
-    def _care(self, root: Sysroot) -> Care:
-        from cgdev.hardware.providers.ascend.health import Care
-
-        return Care(self.config, root)
-
-    def health(self, root: Sysroot, cards: list[Device]) -> dict[str, Health]:
-        return self._care(root).health(cards)
-
-    def is_virtual(self, card: Device) -> bool:
-        return card.model.endswith((" vNPU", " VF"))
-
-    def reset_group(self, root: Sysroot, card: Device, cards: list[Device]) -> list[Device]:
-        return self._care(root).group(card, cards)
-
-    def processes(self, root: Sysroot, cards: list[Device]) -> list[int] | None:
-        return self._care(root).processes(cards)
-
-    def reset(self, root: Sysroot, card: Device) -> None:
-        self._care(root).reset(card)
-
-    def has_booted(self, root: Sysroot, cards: list[Device]) -> bool:
-        return self._care(root).has_booted(cards)
 
 
 def _chips_behind(function: PciFunction) -> int:

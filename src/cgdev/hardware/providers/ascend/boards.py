@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from itertools import combinations
 
 from cgdev.model.devices import Device, PlacementRule, Pool
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Sequence
-
-    Chips = dict[int, str]
+Chips = dict[int, str]
 
 # For a request of one or two chips: how many free chips its ring should have, best first.
 # The order leaves the rings in sizes that later jobs can use.

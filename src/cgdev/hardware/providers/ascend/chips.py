@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from cgdev.model.devices import Device, PciFunction
-from cgdev.system.records import Record
+import re
+from typing import NamedTuple
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from cgdev.hardware.sysroot import Sysroot
+from cgdev.hardware.sysroot import Sysroot
+from cgdev.model.devices import Device, PciFunction
 
 TABLE = "devdrv_sysfs_bdf_to_devid"
 # Old drivers print "c1:00.0 ---> 0". New ones print "c1:00.0  0  0": the physical id, then the
@@ -15,7 +14,7 @@ TABLE = "devdrv_sysfs_bdf_to_devid"
 ROW = r"(?im)^\s*([\da-f]{2}:[\da-f]{2}\.\d)[ \t]+(?:--->[ \t]*)?(\d+)(?:[ \t]+(\d+))?[ \t]*$"
 
 
-class Chip(Record):
+class Chip(NamedTuple):
     physical_id: int
     pci: str | None
     model: str = ""
@@ -34,8 +33,6 @@ def from_sysfs(root: Sysroot, functions: list[PciFunction]) -> list[Chip] | None
     table = _table(root, functions)
     if table is None:
         return None
-    import re
-
     rows = [
         (address.lower(), int(physical), int(probed or physical))
         for address, physical, probed in re.findall(ROW, table)

@@ -10,8 +10,6 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import cffi
-
 from cgdev.errors import NodeFaultError
 from cgdev.hardware.providers.ascend.chips import Chip
 from cgdev.hardware.sysroot import Sysroot
@@ -77,7 +75,7 @@ DECLARATIONS = """
 
 def chips(root: Sysroot, library: str | None) -> list[Chip]:
     """The chips that answer. One that does not is left out, and costs no other its place."""
-    rows = root.ask("DCMI", lambda: [vars(c) for c in Dcmi(library).chips()], SECONDS)
+    rows = root.ask("DCMI", lambda: [c._asdict() for c in Dcmi(library).chips()], SECONDS)
     return [Chip(**row) for row in rows]
 
 
@@ -113,6 +111,8 @@ def ask_each(library: str | None, question: Question, physical_ids: list[int]) -
 @functools.cache
 def _declared() -> Any:
     """Parsing takes longer than a call, so it is done once, before the children are forked."""
+    import cffi
+
     ffi = cffi.FFI()
     ffi.cdef(DECLARATIONS)
     return ffi

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
-from cgdev.config import Config
 from cgdev.errors import NodeFaultError
 from cgdev.hardware.providers.ascend import dcmi, faults
-from cgdev.hardware.providers.base import from_replies
+from cgdev.hardware.providers.base import Provider, from_replies
 from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import Device, Health
 
@@ -16,43 +16,48 @@ UNLINKED_BOARDS = (0x28, 0x29, 0x33, 0x3C)
 RESET_SECONDS = 120
 
 
-class Care:
-    def __init__(self, config: Config, root: Sysroot) -> None:
-        if root.prefix and not config.ascend_dcmi_library:
-            raise NodeFaultError("this machine's DCMI knows nothing of the chips in a sysroot")
-        self._library, self._table = config.ascend_dcmi_library, config.ascend_fault_table
+class AscendHealth(Provider):
+    can_reset = True
 
-    def health(self, chips: list[Device]) -> dict[str, Health]:
-        levels = faults.table(self._table)
+    def _library(self, root: Sysroot) -> str | None:
+        if root.prefix and not self.config.ascend_dcmi_library:
+            raise NodeFaultError("this machine's DCMI knows nothing of the chips in a sysroot")
+        return self.config.ascend_dcmi_library
+
+    def health(self, root: Sysroot, cards: list[Device]) -> dict[str, Health]:
+        library, levels = self._library(root), faults.table(self.config.ascend_fault_table)
 
         def judge(reply: list[int]) -> Health:
             if reply != [dcmi.NOT_READY]:
                 return faults.judge(reply[0], reply[1:], levels)
             dropped = faults.judge(0, [faults.DROPPED], levels)
-            return dropped.replace(message="DCMI says that it is not ready")
+            return replace(dropped, message="DCMI says that it is not ready")
 
-        replies = dcmi.ask_each(self._library, dcmi.Dcmi.health, [*map(_physical, chips)])
-        return from_replies("DCMI", chips, replies, judge)
+        replies = dcmi.ask_each(library, dcmi.Dcmi.health, [*map(_physical, cards)])
+        return from_replies("DCMI", cards, replies, judge)
 
-    def group(self, chip: Device, chips: list[Device]) -> list[Device]:
-        _physical(chip)
+    def is_virtual(self, card: Device) -> bool:
+        return card.model.endswith((" vNPU", " VF"))
+
+    def reset_group(self, root: Sysroot, card: Device, cards: list[Device]) -> list[Device]:
+        library, chip = self._library(root), _physical(card)
         board, mates = None, []
-        if chip.model == "Ascend 910B":
-            (board,) = dcmi.ask(self._library, dcmi.Dcmi.board, [_physical(chip)])
-        elif chip.model == "Ascend 910 A3":
-            (mates,) = dcmi.ask(self._library, dcmi.Dcmi.with_brother, [_physical(chip)])
-        return reset_group(chip, chips, board, mates)
+        if card.model == "Ascend 910B":
+            (board,) = dcmi.ask(library, dcmi.Dcmi.board, [chip])
+        elif card.model == "Ascend 910 A3":
+            (mates,) = dcmi.ask(library, dcmi.Dcmi.with_brother, [chip])
+        return reset_group(card, cards, board, mates)
 
-    def processes(self, chips: list[Device]) -> list[int]:
-        lists = dcmi.ask(self._library, dcmi.Dcmi.processes, [*map(_physical, chips)])
+    def processes(self, root: Sysroot, cards: list[Device]) -> list[int]:
+        lists = dcmi.ask(self._library(root), dcmi.Dcmi.processes, [*map(_physical, cards)])
         return [pid for pids in lists for pid in pids]
 
-    def reset(self, chip: Device) -> None:
-        dcmi.ask(self._library, dcmi.Dcmi.reset, [_physical(chip)], RESET_SECONDS)
+    def reset(self, root: Sysroot, card: Device) -> None:
+        dcmi.ask(self._library(root), dcmi.Dcmi.reset, [_physical(card)], RESET_SECONDS)
 
-    def has_booted(self, chips: list[Device]) -> bool:
-        known = [_physical(chip) for chip in chips if "physical_id" in chip.details]
-        return all(dcmi.ask(self._library, dcmi.Dcmi.has_booted, known))
+    def has_booted(self, root: Sysroot, cards: list[Device]) -> bool:
+        known = [_physical(chip) for chip in cards if "physical_id" in chip.details]
+        return all(dcmi.ask(self._library(root), dcmi.Dcmi.has_booted, known))
 
 
 def reset_group(

@@ -7,18 +7,16 @@ such a device, and any other job's start goes by the record.
 from __future__ import annotations
 
 import os
+from dataclasses import replace
+from typing import Any, ClassVar
 
+from cgdev.config import Config, SiteAdapter
 from cgdev.errors import CgdevError, warn
 from cgdev.hardware.providers.ascend import SHARED, Ascend
 from cgdev.hardware.providers.base import DriverFiles, Provider, Survey
+from cgdev.hardware.providers.external import edits, protocol
+from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import Device, DeviceNode, PciFunction
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-    from cgdev.config import Config, SiteAdapter
-    from cgdev.hardware.sysroot import Sysroot
 
 
 def provider(config: Config, settings: SiteAdapter) -> Adapted:
@@ -35,7 +33,7 @@ def _would_see_all(survey: Survey) -> bool:
 
 class Adapted(Provider):
     # The shared nodes that go by another path in a container.
-    renamed: dict[str, str] = {}
+    renamed: ClassVar[dict[str, str]] = {}
 
     def __init__(self, config: Config, settings: SiteAdapter) -> None:
         super().__init__(config)
@@ -53,8 +51,6 @@ class Adapted(Provider):
         )
         if survey.skipped:
             return self._as_recorded(survey)
-        from cgdev.hardware.providers.external import protocol
-
         try:
             listed = protocol.discover(survey.root, self.settings, self.family)
             cards = [self._with_node(survey.root, self._card(entry)) for entry in listed]
@@ -120,15 +116,13 @@ class Adapted(Provider):
     def driver_files(
         self, root: Sysroot, held: list[Device], controls: list[DeviceNode]
     ) -> DriverFiles:
-        from cgdev.hardware.providers.external import edits
-
         return edits.ask(root, self.settings, held, controls, self.renamed)
 
 
 class AdaptedAscend(Adapted, Ascend):
     """It takes the built-in provider's place, and keeps what that knows of the hardware."""
 
-    renamed = {"/dev/davinci_manager_docker": "/dev/davinci_manager"}
+    renamed: ClassVar = {"/dev/davinci_manager_docker": "/dev/davinci_manager"}
     allowed_variables = (
         *("ASCEND_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES", "ASCEND_DOCKER_RUNTIME"),
         *("ASCEND_RUNTIME_OPTIONS", "ASCEND_RUNTIME_MOUNTS", "ASCEND_VNPU_SPECS"),
@@ -141,12 +135,12 @@ class AdaptedAscend(Adapted, Ascend):
     def __init__(self, config: Config, settings: SiteAdapter) -> None:
         shared = (*(f"/dev/{name}" for name in SHARED), *self.renamed, *settings.shared)
         variables = (*self.allowed_variables, *settings.variables)
-        super().__init__(config, settings.replace(shared=shared, variables=variables))
+        super().__init__(config, settings._replace(shared=shared, variables=variables))
         self.vendor = Ascend.vendor
 
     def discover(self, survey: Survey) -> list[Device]:
         # Placement and resets go by the chips' PCI ids and places, which the protocol lacks.
-        built_in = Ascend(self.config).discover(survey.replace(thorough=False))
+        built_in = Ascend(self.config).discover(replace(survey, thorough=False))
         chips = {chip.nodes: chip for chip in built_in if chip.working}
         places = ("model", "pci", "numa", "bridges")
         return [

@@ -40,8 +40,8 @@ def ask(
         reply = call(settings, "edits", request, details["provider_version"])
         own = [node for device in held for node in device.nodes]
         given = _nodes(root, entries(reply, "devices"), own, {}, "one of the job's")
-        for node in (node for node in own if node.path not in given):
-            raise NodeFaultError(f"it leaves out {node.path}")
+        if missing := [node.path for node in own if node.path not in given]:
+            raise NodeFaultError(f"it leaves out {missing[0]}")
         shared = _nodes(root, entries(reply, "shared_devices"), controls, renamed, "a shared node")
         mounts = _mounts(root, entries(reply, "mounts"), profile)
         variables = _variables(reply.get("env"), settings.variables)
@@ -92,8 +92,8 @@ def _mounts(root: Sysroot, listed: list[Any], profile: list[str]) -> dict[str, s
         options = entries(entry, "options")
         if "ro" not in options or "rw" in options:
             raise NodeFaultError(f"the mount of {path} is not read-only")
-        for option in (option for option in options if option not in HARMLESS_OPTIONS):
-            raise NodeFaultError(f"the mount of {path} has the option {repr(option)[:60]}")
+        if others := [option for option in options if option not in HARMLESS_OPTIONS]:
+            raise NodeFaultError(f"the mount of {path} has the option {repr(others[0])[:60]}")
         if not _is_in(profile, path):
             raise NodeFaultError(f"the mount {path} is not in the profile")
         if not root.exists(path):
@@ -152,8 +152,8 @@ def _profile(path: str, runtime_family: str) -> list[str]:
         if not all(isinstance(each, list) for each in lists):
             raise TypeError
         patterns = [os.path.normpath(pattern) for each in lists for pattern in each]
-        for pattern in (pattern for pattern in patterns if not _is_plain(pattern)):
-            raise ValueError(f"{pattern!r} is not a plain absolute path")
+        if odd := [pattern for pattern in patterns if not _is_plain(pattern)]:
+            raise ValueError(f"{odd[0]!r} is not a plain absolute path")
     except json.JSONDecodeError as error:
         raise ConfigError(f"the mount profile {path} is not JSON: {error}") from None
     except (ValueError, RecursionError, ConfigError) as error:

@@ -31,9 +31,10 @@ def call(
     given = json.dumps({"schema_version": SCHEMA, **request}).encode() if request else b""
     if len(given) > MOST_INPUT:
         raise NodeFaultError(f"the request for {verb} is larger than {MOST_INPUT >> 20} MiB")
-    command = [programs.trusted(settings.path), verb, *["--input=-"] * bool(given), "--output=json"]
+    flags = ["--input=-", "--output=json"] if given else ["--output=json"]
+    command = [programs.trusted(settings.path), verb, *flags]
     try:
-        reply = json.loads(programs.run(command, SECONDS, given))
+        reply = json.loads(programs.output(command, SECONDS, given))
     except (ValueError, RecursionError) as error:
         raise NodeFaultError(f"its reply to {verb} is not JSON: {error}") from None
     if field(reply, "schema_version", int) != SCHEMA:

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import ClassVar
+
 from cgdev.errors import cause_with_path
 from cgdev.hardware.providers.base import (
     DRM_MAJOR,
     DriverFiles,
-    Provider,
     Survey,
     drm_nodes,
     numbered,
     positions,
 )
-from cgdev.model.devices import Device, DeviceNode, Health, PciFunction, PlacementRule, Pool
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from cgdev.hardware.sysroot import Sysroot
+from cgdev.hardware.providers.nvidia import boot, nvml
+from cgdev.hardware.providers.nvidia.health import NvidiaHealth
+from cgdev.hardware.sysroot import Sysroot
+from cgdev.model.devices import Device, DeviceNode, PciFunction, PlacementRule, Pool
 
 PROC = "/proc/driver/nvidia"
 MAJOR = 195
@@ -35,7 +34,7 @@ LIBRARIES = (
 IN_CONTAINERS = "/usr/local/nvidia/lib64"
 
 
-class Nvidia(Provider):
+class Nvidia(NvidiaHealth):
     family = vendor = "nvidia"
     kind = "gpu"
     # No job is given an IMEX channel or an NVSwitch: they reach other jobs' memory and links.
@@ -52,12 +51,11 @@ class Nvidia(Provider):
     fixed_majors = (MAJOR, DRM_MAJOR)
     pci_drivers = ("nvidia",)
     needed_paths = ("/dev/nvidiactl", "/dev/nvidia-uvm")
-    can_reset = True
     runtimes = ("runc", "crun", "runsc")
     mounts = ("/usr/bin/nvidia-smi", "/usr/bin/nvidia-debugdump", "/usr/bin/nvidia-cuda-mps-*")
     gres_flags = "nvidia_gpu_env"
-    gres_autodetect = {"nvml": "vendor", "nvidia": "file"}
-    models = {
+    gres_autodetect: ClassVar = {"nvml": "vendor", "nvidia": "file"}
+    models: ClassVar = {
         **dict.fromkeys((0x1DB1, 0x1DB4, 0x1DB5, 0x1DB6, 0x1DB8), "NVIDIA V100"),
         **dict.fromkeys((0x20B0, 0x20B2, 0x20B5, 0x20F1), "NVIDIA A100"),
         **dict.fromkeys((0x2330, 0x2331), "NVIDIA H100"),
@@ -80,8 +78,6 @@ class Nvidia(Provider):
         cards = numbered([self._card(survey.root, function) for function in survey.functions])
         devices = [device for card in cards for device in _instances(survey.root, card) or [card]]
         if any(self._needs_nvml(device, survey.thorough) for device in devices):
-            from cgdev.hardware.providers.nvidia import nvml
-
             return nvml.with_names(survey.root, devices)
         return devices
 
@@ -186,8 +182,6 @@ class Nvidia(Provider):
         return PlacementRule(text, [Pool(frozenset(one_of_each.values()))])
 
     def prepare(self, root: Sysroot, functions: list[PciFunction]) -> None:
-        from cgdev.hardware.providers.nvidia import boot
-
         boot.prepare(self, root, functions)
 
     def driver_files(
@@ -203,22 +197,7 @@ class Nvidia(Provider):
             if root.exists(path) and "/i386-" not in path
         }
         mounts = {**files.mounts, **libraries}
-        return files.replace(mounts=mounts, libraries=[IN_CONTAINERS] * bool(libraries))
-
-    def health(self, root: Sysroot, cards: list[Device]) -> dict[str, Health]:
-        from cgdev.hardware.providers.nvidia import health
-
-        return health.health(cards)
-
-    def processes(self, root: Sysroot, cards: list[Device]) -> list[int] | None:
-        from cgdev.hardware.providers.nvidia import health
-
-        return health.processes(cards)
-
-    def reset(self, root: Sysroot, card: Device) -> None:
-        from cgdev.hardware.providers.nvidia import health
-
-        health.reset(root, card)
+        return files._replace(mounts=mounts, libraries=[IN_CONTAINERS] if libraries else [])
 
 
 def core_major(root: Sysroot) -> int:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-import shutil
 import stat
-import subprocess
 
 from cgdev.errors import NodeFaultError
 from cgdev.hardware.providers.base import Provider, Survey
 from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import DeviceNode, PciFunction
+from cgdev.system import programs
 from cgdev.system.files import make_directory
 
 LOAD_SECONDS = 120
@@ -46,25 +45,15 @@ def prepare(provider: Provider, root: Sysroot, functions: list[PciFunction]) -> 
 
 def _load_modules(real_machine: bool) -> str:
     """Try to load nvidia-uvm, which pulls in the core driver, and return what the tool said."""
-    if shutil.which("nvidia-modprobe"):
-        command = ["nvidia-modprobe", "-u", "-c", "0"]
-    elif real_machine and shutil.which("modprobe"):
-        command = ["modprobe", "nvidia-uvm"]
+    path = os.environ.get("PATH", programs.PATH)
+    if tool := programs.find("nvidia-modprobe", path):
+        command = [tool, "-u", "-c", "0"]
+    elif real_machine and (tool := programs.find("modprobe", path)):
+        command = [tool, "nvidia-uvm"]
     else:
         return "nvidia-modprobe is not installed"
-    try:
-        done = subprocess.run(
-            command,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=LOAD_SECONDS,
-            check=False,
-        )
-    except subprocess.TimeoutExpired:
-        return f"{command[0]} did not finish in {LOAD_SECONDS} s"
-    return " ".join(done.stderr.split()) or f"{command[0]} exited with status {done.returncode}"
+    done = programs.run(command, LOAD_SECONDS, env=os.environ)
+    return " ".join(done.errors.split()) or f"{tool} exited with status {done.status}"
 
 
 def _make(root: Sysroot, node: DeviceNode, mode: int, owner: tuple[int, int]) -> None:

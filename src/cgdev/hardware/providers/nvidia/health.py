@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import importlib.util
-import shutil
 from collections.abc import Callable
 from typing import Any
 
 from cgdev.errors import NodeFaultError
-from cgdev.hardware.providers.base import from_replies
+from cgdev.hardware.providers.base import Provider, from_replies
 from cgdev.hardware.providers.nvidia import nvml as names
 from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import Device, Health
@@ -26,29 +25,30 @@ SIGNS = {
 }
 
 
-def health(cards: list[Device]) -> dict[str, Health]:
-    def judge(codes: list[str]) -> Health:
-        signs = [(code, *SIGNS[code.partition("=")[0]]) for code in codes]
-        return Health.worst([Health(level, (code,), text) for code, level, text in signs])
+class NvidiaHealth(Provider):
+    can_reset = True
 
-    return from_replies("NVML", cards, _ask_each(_signs, cards) or [], judge)
+    def health(self, root: Sysroot, cards: list[Device]) -> dict[str, Health]:
+        def judge(codes: list[str]) -> Health:
+            signs = [(code, *SIGNS[code.partition("=")[0]]) for code in codes]
+            return Health.worst([Health(level, (code,), text) for code, level, text in signs])
 
+        return from_replies("NVML", cards, _ask_each(_signs, cards) or [], judge)
 
-def processes(cards: list[Device]) -> list[int] | None:
-    replies = _ask_each(_pids, cards)
-    for reply in replies or ():
-        if not isinstance(reply, list):
-            raise NodeFaultError(reply or "NVML gave no answer")
-    return None if replies is None else [pid for reply in replies for pid in reply]
+    def processes(self, root: Sysroot, cards: list[Device]) -> list[int] | None:
+        replies = _ask_each(_pids, cards)
+        for reply in replies or ():
+            if not isinstance(reply, list):
+                raise NodeFaultError(reply or "NVML gave no answer")
+        return None if replies is None else [pid for reply in replies for pid in reply]
 
-
-def reset(root: Sysroot, card: Device) -> None:
-    if root.prefix:
-        raise NodeFaultError("this machine's nvidia-smi knows nothing of the GPUs in a sysroot")
-    tool = shutil.which("nvidia-smi", path=programs.PATH)
-    if tool is None:
-        raise NodeFaultError("nvidia-smi is not installed")
-    programs.run([tool, "--gpu-reset", "-i", str(card.pci)], RESET_SECONDS)
+    def reset(self, root: Sysroot, card: Device) -> None:
+        if root.prefix:
+            raise NodeFaultError("this machine's nvidia-smi knows nothing of the GPUs in a sysroot")
+        tool = programs.find("nvidia-smi", programs.PATH)
+        if tool is None:
+            raise NodeFaultError("nvidia-smi is not installed")
+        programs.output([tool, "--gpu-reset", "-i", str(card.pci)], RESET_SECONDS)
 
 
 def _ask_each(question: Callable[[Any, str], Any], cards: list[Device]) -> list[Any] | None:
