@@ -20,9 +20,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
 from rig import busy_gpu_node, clean_python, options, print_ratios, scratch_cgroups, timed
-
-from cgdev.system import processes
 
 ROUNDS = 41
 
@@ -94,8 +93,7 @@ def peak_megabytes(python: str, home: Path) -> float:
 
 
 def cpu_with_children(pid: int) -> float:
-    ticks = (processes.status(pid) or [])[11:15]
-    return sum(map(int, ticks)) * 1000 / os.sysconf("SC_CLK_TCK")
+    return sum(psutil.Process(pid).cpu_times()[:4]) * 1000
 
 
 def main() -> None:

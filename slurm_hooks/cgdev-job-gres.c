@@ -23,7 +23,7 @@ int main(int argc, char **argv)
 	job_info_msg_t *jobs;
 
 	if (argc != 2) {
-		fputs("usage: cgdev-job-gres JOB | --version\n@MARK@.\n", stderr);
+		fputs("usage: cgdev-job-gres JOB | --version\n@SIGNATURE@.\n", stderr);
 		return 2;
 	}
 	if (!strcmp(argv[1], "--version")) {

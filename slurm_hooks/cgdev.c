@@ -28,7 +28,7 @@
 #include <slurm/spank.h>
 
 SPANK_PLUGIN(cgdev, 1)
-const char cgdev_mark[] = "@MARK@";
+const char cgdev_signature[] = "@SIGNATURE@";
 
 #define HOOK(...) ((const char *[]){@COMMAND@, "hook", "slurm", __VA_ARGS__, NULL})
 #define JOB_GRES @JOB_GRES@

@@ -28,11 +28,23 @@ def pytest_configure():
             signal.signal(number, signal.SIG_DFL)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of the tests that start processes in cgroups, the quick levels have those of the core."""
+    for item in items:
+        folder = item.path.parent.name
+        version = getattr(item, "callspec", None) and item.callspec.params.get("version")
+        is_core = folder == "kernel" or (folder in ("contract", "diagnose") and version != 1)
+        if not is_core and {"cgroup", "any_cgroup", "usual_cgroup", "host"} & {*item.fixturenames}:
+            item.add_marker("slow")
+
+
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport():
-    """Where every level must run, as in CI, a skip is a failure."""
+def pytest_runtest_makereport(item):
+    """Where every level must run, as in CI, a skip is a failure. A clone has no samples, though."""
     report = yield
-    if report.skipped and os.environ.get("CGDEV_NO_SKIPS"):
+    lacks_samples = "samples" in item.fixturenames and not SAMPLES.is_dir()
+    if report.skipped and os.environ.get("CGDEV_NO_SKIPS") and not lacks_samples:
         report.outcome = "failed"
         report.longrepr = f"CGDEV_NO_SKIPS is set, but the test wants to skip: {report.longrepr[2]}"
     return report

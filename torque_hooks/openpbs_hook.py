@@ -1,6 +1,6 @@
 """The OpenPBS hook: it tells cgdev of each event, and carries out the answer.
 
-@MARK@. PBS runs this in its own Python, which may be as old as 3.6 and has only the
+@SIGNATURE@. PBS runs this in its own Python, which may be as old as 3.6 and has only the
 standard library. Nothing here may crash, so all that touches hardware runs in a child process.
 """
 
@@ -74,7 +74,8 @@ def launch(event):
     try:
         lift_own_limits()
         rdma = event.env.get("CGDEV_RDMA") == "1"
-        answer = ask("launch", dict(about_job(event.job), pid=parent, rdma=rdma))
+        adapters = str(event.env.get("UCX_NET_DEVICES") or "").replace("\\", "")
+        answer = ask("launch", dict(about_job(event.job), pid=parent, rdma=rdma, adapters=adapters))
         for name, value in answer.get("defaults", {}).items():
             if event.env.get(name) is None:
                 event.env[name] = escape(value)

@@ -1,6 +1,7 @@
 """Give each batch job its own GPUs, NPUs and RDMA adapters, and have the kernel enforce it."""
 
-from cgdev.api import Job, Node
+from typing import TYPE_CHECKING
+
 from cgdev.errors import (
     BadInputError,
     BusyError,
@@ -12,6 +13,9 @@ from cgdev.errors import (
 )
 from cgdev.model.devices import Device, DeviceNode, Health
 from cgdev.model.findings import Finding
+
+if TYPE_CHECKING:
+    from cgdev.api import Job, Node
 
 __version__ = "0.1.0"
 
@@ -30,3 +34,12 @@ __all__ = [
     "Node",
     "NodeFaultError",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """Hooks import this package, and have no use for the library."""
+    if name not in ("Job", "Node"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from cgdev import api
+
+    return getattr(api, name)

@@ -7,14 +7,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from cgdev.cgroups import filters
 from cgdev.context import Context, PathArgument
-from cgdev.diagnose import check
 from cgdev.errors import BadInputError
-from cgdev.jobs import boot, grant, release
+from cgdev.jobs import boot, confine, denials, draft, grant, guard, release
 from cgdev.model.devices import Device, Health, Request
-from cgdev.model.findings import Finding, ok
-from cgdev.state import leases
-from cgdev.state.leases import Lease, with_state
+from cgdev.model.findings import Finding
+from cgdev.state.lease import Lease
+from cgdev.state.ledger import with_state
 from cgdev.system import processes
 
 
@@ -57,14 +57,12 @@ class Job:
 
     def refusals(self) -> list[dict[str, Any]] | None:
         """The opens that the job has been refused so far. Only root, on cgroup v2, is told."""
-        from cgdev.jobs import denials, filters
-
-        counts = filters.refusals(self._lease)
+        counts = filters.denials(self._lease)
         return None if counts is None else [vars(r) for r in denials.named(self._context, counts)]
 
     def join(self, pid: int) -> None:
         """Confine a process, and the children that it starts from now on."""
-        self._lease = grant.join(self._context, self.id, pid, self._lease.token)
+        self._lease = confine.join(self._context, self.id, pid, self._lease.token)
 
     def oci(self, bundle: str | os.PathLike[str], *, runtime: str = "runc") -> None:
         """Edit a bundle's config.json, so that its container has this job's devices."""
@@ -145,7 +143,7 @@ class Node:
     ) -> Job:
         """Lease devices. `pid` joins the job at once, and its exit lets the lease be reaped."""
         request = Request(gpus, npus, nics, model, bool(rdma), _selectors(devices))
-        terms = grant.Terms(user=user, uid=_uid(user), pid=pid, keeper=pid)
+        terms = draft.GrantOptions(user=user, uid=_uid(user), pid=pid, keeper=pid)
         if dry_run:
             # With no token, a plan can neither join nor release the live job of its id.
             return Job(
@@ -183,7 +181,7 @@ class Node:
         ]
 
     def job(self, job: str) -> Job:
-        return Job(self._context, leases.live_lease(self._context.ledger(), job))
+        return Job(self._context, self._context.ledger().live(job))
 
     def release(self, job: str) -> None:
         """Kill what is left of a job and free its devices. An unknown job is no error."""
@@ -195,13 +193,10 @@ class Node:
 
     def check(self, *, repair: bool = False, accept: bool = False) -> list[Finding]:
         """What was done, if anything, then the faults and warnings, or else one "ok"."""
+        from cgdev.diagnose.repair import run
         from cgdev.schedulers import checks
 
-        done = [ok("repaired", line) for line in check.recover(self._context)] if repair else []
-        done += check.accept(self._context) if accept else []
-        done += check.repair(self._context, checks.findings) if repair else []
-        findings, inventory, _ = check.examine(self._context, checks.findings)
-        return done + (findings or [check.summary(inventory)])
+        return run(self._context, checks.inspect, repair, accept)
 
     def explain(
         self, job: str | None = None, *, pid: int | None = None, device: str | None = None
@@ -216,7 +211,7 @@ class Node:
         from cgdev.diagnose import metrics
         from cgdev.schedulers import checks
 
-        return metrics.render(self._context, checks.findings)
+        return metrics.render(self._context, checks.inspect)
 
     def snapshot(self, path: str | os.PathLike[str]) -> None:
         """Write an archive that `sysroot` replays."""
@@ -272,8 +267,6 @@ class Node:
 
     def guard(self, on: bool | None = None) -> bool:
         """Turn the guard on or off, if told which. Returns whether it is on."""
-        from cgdev.jobs import guard
-
         if on is not None:
             (guard.turn_on if on else guard.turn_off)(self._context)
         return self._context.guard_is_on()

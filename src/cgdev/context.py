@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import cached_property
 from typing import TYPE_CHECKING, Union
 
 from cgdev import config
-from cgdev.config import Config
+from cgdev.config import Config, InvalidConfigError
 from cgdev.errors import BadInputError, CgdevError, ConfigError, NeedsRootError, warn
 from cgdev.hardware.sysroot import MANIFEST, Sysroot
 from cgdev.model.devices import Device
-from cgdev.state import marks, store
+from cgdev.state import last_config, store
 from cgdev.state.cards import CardRecord
-from cgdev.state.leases import Ledger
-from cgdev.system import cache, serial
+from cgdev.state.lease import Lease
+from cgdev.state.ledger import Ledger, transaction
 
 if TYPE_CHECKING:
     from cgdev.hardware.inventory import Inventory, Thorough
@@ -39,7 +42,9 @@ class Context:
         config: PathArgument = None,
         state_dir: PathArgument = None,
         cgroup_parent: PathArgument = None,
+        on_fallback: Callable[[str], None] | None = None,
     ) -> None:
+        """With `on_fallback`, which is then told, the last valid config replaces an invalid one."""
         self.sysroot = _absolute("sysroot", sysroot)
         self.topology = _absolute("topology", topology)
         self.config_file = _absolute("config", config)
@@ -58,52 +63,68 @@ class Context:
         self.lib_directory = self.state_dir or store.LIB_DIRECTORY
         self.pin_directory = f"{self.state_dir}/bpf" if self.state_dir else "/sys/fs/bpf"
         self.guard_file = f"{self.lib_directory}/guard.json"
-        self._config: Config | None = None
-        self._uncached: object = None
+        self._on_fallback = on_fallback
+        # What is wrong with the config file, if the last valid one is in use.
+        self.config_fault: ConfigError | None = None
+        # The file's content, from when it is found valid until it has been kept.
+        self._valid_config: bytes | None = None
 
-    @property
+    @cached_property
     def config(self) -> Config:
-        """Read at first use, so that a typing error in the file stops no release."""
-        if self._config is None:
-            captured = None if self.config_file or not self._snapshot else self._snapshot.config
-            self._config = captured or self._read_config()
-        return self._config
-
-    def _read_config(self) -> Config:
-        """Importing the TOML reader takes most of a Python's start, so its answer is cached."""
+        """Read at first use, as a running job's steps and its release do without it."""
+        if self._snapshot and not self.config_file:
+            return self._snapshot.config
         content = config.read(self.config_file)
         if not content:
+            self._valid_config = content
             return Config()
-        # Another release's checks may differ, and a process can outlive the files of its own.
-        checks = os.stat(f"{os.path.dirname(config.__file__)}/schema.py")
-        key = [content.hex(), checks.st_ctime_ns]
-        if kept := cache.load(f"{self.run_directory}/config.json", key):
-            try:
-                return config.restore(kept)
-            except (TypeError, LookupError, AttributeError):
-                pass  # A cache must stop no job. The next scan replaces it.
         from cgdev.config import schema
 
         try:
             parsed = schema.parse(content)
         except ConfigError as error:
-            raise ConfigError(f"{self.config_file or config.DEFAULT_PATH}: {error}") from None
-        self._uncached = key
-        return parsed
+            fault = InvalidConfigError(f"{self._config_path}: {error}")
+        else:
+            self._valid_config = content
+            return parsed
+        kept = last_config.load(self.run_directory, self._config_path)
+        if self._on_fallback is None or kept is None:
+            raise fault
+        try:
+            earlier = schema.parse(kept)
+        except ConfigError:
+            raise fault from None  # Another release took it for valid.
+        # The broken edit may be the one that was to end the trial.
+        if earlier.audit and not schema.says_audit(content):
+            raise fault
+        self.config_fault = fault
+        self._on_fallback(f"using the last valid config: {fault}")
+        return earlier
+
+    @property
+    def _config_path(self) -> str:
+        return self.config_file or config.DEFAULT_PATH
+
+    def config_of(self, lease: Lease) -> Config:
+        """The settings that a job began with, as far as its lease has them."""
+        if lease.settings is not None:
+            return config.restore(lease.settings)
+        mode = "enforce" if lease.enforced else "audit"
+        return self.config._replace(mode=mode, policy=lease.policy)
 
     def ledger(self) -> Ledger:
-        if self.is_elsewhere:
-            return Ledger(None)
-        return Ledger(self.run_directory, self.lib_directory if self.record() else None)
+        """For a reader, which needs no lock."""
+        return Ledger(None if self.is_elsewhere else self.run_directory, self._lasting)
 
-    def save_marks(self, new: marks.Marks) -> None:
-        """The caller holds the lock."""
-        if self.record() is None:
-            raise BadInputError("a sysroot's devices can be marked only with --state-dir")
-        marks.save(self.lib_directory, new)
+    def transaction(self) -> AbstractContextManager[Ledger]:
+        return transaction(self.run_directory, self._lasting)
 
     def lock(self) -> store.Lock:
         return store.Lock(self.run_directory)
+
+    @property
+    def _lasting(self) -> str | None:
+        return self.lib_directory if self.record() and not self.is_elsewhere else None
 
     def guard_is_on(self) -> bool:
         return os.path.exists(self.guard_file)
@@ -129,38 +150,39 @@ class Context:
             return None
         return CardRecord(self.lib_directory, self.run_directory)
 
-    def scan(self, *, thorough: Thorough = False, remember: bool = True) -> Inventory:
-        """Look at the hardware. With `remember`, root records it; do not hold the lock then."""
-        from cgdev.hardware import topology
-        from cgdev.hardware.inventory import Inventory
+    def scan(
+        self, *, thorough: Thorough = False, remember: bool = True, lease: Lease | None = None
+    ) -> Inventory:
+        """Look at the hardware. With `remember`, root records it; do not hold the lock then.
 
+        For a `lease`, it goes by that job's settings and records nothing.
+        """
+        from cgdev.hardware import inventory, topology
+
+        settings = self.config_of(lease) if lease else self.config
         if self.topology:
-            return Inventory(None, topology.read(self.topology), self.config, [])
+            return inventory.Inventory(None, topology.read(self.topology), settings, [])
         if self._snapshot:
-            return self._snapshot.scan(self.config, thorough)
-        root = Sysroot(self.sysroot)
-        record = self.record()
+            return self._snapshot.scan(settings, thorough)
+        root, record = Sysroot(self.sysroot), self.record()
         if record is None:
-            return Inventory(root, topology.read(root), self.config, [], thorough=thorough)
+            return inventory.Inventory(root, topology.read(root), settings, [], thorough=thorough)
 
-        remember = remember and os.geteuid() == 0
+        remember = remember and lease is None and os.geteuid() == 0
+        if remember and self._valid_config is not None:
+            last_config.save(self.run_directory, self._config_path, self._valid_config)
+            self._valid_config = None
         recorded = record.load()
         functions = topology.read(root, f"{self.run_directory}/pci.json", refill=remember)
-        inventory = Inventory(root, functions, self.config, recorded, thorough=thorough)
-        if remember and self._uncached:
-            # The site may have closed its file to users.
-            cache.save(
-                f"{self.run_directory}/config.json", self._uncached, serial.dump(self.config), 0o600
-            )
-            self._uncached = None
-        if remember and inventory.record != recorded:
+        found = inventory.Inventory(root, functions, settings, recorded, thorough=thorough)
+        if remember and found.record != recorded:
             try:
                 with self.lock():
-                    inventory.name(record.load())
-                    record.save(inventory.record)
+                    found.name(record.load())
+                    record.save(found.record)
             except CgdevError as error:
                 warn(f"the names of the devices are not recorded: {error}")
-        return inventory
+        return found
 
 
 def _absolute(option: str, path: PathArgument) -> str | None:

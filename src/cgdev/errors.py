@@ -46,8 +46,12 @@ class CgdevWarning(UserWarning):
     """The step was done, but an administrator should know something about it."""
 
 
-def warn(message: str) -> None:
-    warnings.warn(message, CgdevWarning, stacklevel=2)
+class LoggedWarning(CgdevWarning):
+    """One that has gone to syslog too."""
+
+
+def warn(message: str, category: type[CgdevWarning] = CgdevWarning) -> None:
+    warnings.warn(message, category, stacklevel=2)
 
 
 def cause(error: BaseException) -> str:

@@ -12,8 +12,9 @@ from cgdev.hardware.providers.external import protocol
 from cgdev.state import store
 from support import scratch
 from support.bench import run
+from support.marks import only_v2
 
-pytestmark = pytest.mark.parametrize("version", [2], ids=["v2"])
+pytestmark = only_v2
 LIB = "/usr/local/Ascend/driver/lib64"
 SCRIPT = """#!/bin/sh
 cd "$(dirname "$0")"

@@ -8,8 +8,9 @@ from bundles import SPEC, Bundle
 
 import cgdev
 from support import families, scratch
+from support.marks import only_v2
 
-pytestmark = pytest.mark.parametrize("version", [2], ids=["v2"])
+pytestmark = only_v2
 DRIVER = "/usr/local/Ascend/driver"
 
 

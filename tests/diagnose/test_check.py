@@ -14,14 +14,16 @@ import cgdev
 from cgdev.cgroups import program, v2
 from cgdev.context import Context
 from cgdev.diagnose import strays
-from cgdev.jobs import confine
+from cgdev.jobs import confine, draft
 from cgdev.jobs import grant as steps
 from cgdev.model.devices import Request
 from cgdev.model.whitelist import Rule, Whitelist
 from support import families, openable, scratch
 from support.bench import run
+from support.marks import only_v2
 
-only_v2 = pytest.mark.parametrize("version", [2], ids=["v2"])
+pytestmark = openable.ALONE
+
 HAMMER = """
 import ctypes, os, select, sys
 libc, wrong, rounds = ctypes.CDLL(None), 0, 0
@@ -120,7 +122,7 @@ def test_a_schedulers_own_cgroup_is_checked_and_repaired(kernel):
     context = Context(**{**kernel.keywords, "cgroup_parent": None})
     step.mkdir()
     (step / "cgroup.procs").write_text(str(task.pid))
-    steps.grant(context, "j", Request(devices=("gpu0",)), steps.Terms(scheduler="slurm"))
+    steps.grant(context, "j", Request(devices=("gpu0",)), draft.GrantOptions(scheduler="slurm"))
     confine.confine(context, "j", str(step))
     assert causes(kernel) == [("ok", "healthy")]
     if kernel.version == 1:
@@ -133,7 +135,8 @@ def test_a_schedulers_own_cgroup_is_checked_and_repaired(kernel):
 
 
 def test_a_task_that_only_says_that_it_is_of_a_job_is_a_warning(kernel):
-    terms = steps.Terms("4242", 4242, kernel.prober().pid, scheduler="torque")
+    terms = draft.GrantOptions("4242", 4242, kernel.prober().pid, scheduler="torque")
+    terms = terms._replace(job_variables={"PBS_JOBID": "7.server"})
     steps.grant(Context(**kernel.keywords), "7.server", Request(), terms)
     kernel.prober(PBS_JOBID="7.server").ask("become", 4243)
     assert causes(kernel) == [("ok", "healthy")]
@@ -200,10 +203,16 @@ def test_the_node_health_check_script_fails_only_for_a_fault(kernel):
     (kernel.machine.root / "dev/nvidia-uvm").unlink()
     assert run(command, env=variables).stdout == ""
     pid = stray_called(kernel, "$(reboot)`x`").pid
+    kernel.cgdev("list")
     reason = run(command, 1, env=variables).stdout
     assert reason.startswith("down: check_cgdev:  fault: card0, which no job has leased, is held")
     assert (f"pid {pid}" in reason, set(reason) & set("$`();")) == (True, set())
     kernel.configure("polcy = 1")
+    assert run(command, 1, env=variables).stdout == reason
+    os.kill(pid, 9)
+    scratch.wait_until(lambda: run(command, None, env=variables).returncode == 0)
+    for kept in kernel.state.glob("last-config*"):
+        kept.unlink()
     assert "unknown key" in run(command, 1, env=variables).stdout
 
 

@@ -12,8 +12,10 @@ import pytest
 import cgdev
 from cgdev.cli import main
 from support import families, filters, openable, scratch
+from support.marks import only_v1, only_v2
 
-only_v2 = pytest.mark.parametrize("version", [2], ids=["v2"])
+pytestmark = openable.ALONE
+
 ALICE = 4242
 
 
@@ -64,7 +66,7 @@ def test_a_user_runs_it_inside_their_job_with_no_argument(kernel):
     assert "is in no job" in as_alice(kernel, "explain")
 
 
-def test_case_23_an_absent_node_a_mode_a_filter_and_a_variable_are_told_apart(kernel):
+def test_an_absent_node_a_mode_a_filter_and_a_variable_are_told_apart(kernel):
     kernel.start("7", ALICE, {"CUDA_VISIBLE_DEVICES": "2,3"}, devices="gpu0,gpu1,gpu2")
     kernel.start("8", devices="gpu3")
     (kernel.machine.root / "dev/nvidia2").unlink()
@@ -84,7 +86,7 @@ def test_case_23_an_absent_node_a_mode_a_filter_and_a_variable_are_told_apart(ke
 
 
 @only_v2
-def test_case_6_a_second_filter_that_refuses_is_named(kernel):
+def test_a_second_filter_that_refuses_is_named(kernel):
     job = kernel.start("7", devices="gpu0")
     filters.refuse(Path(job.job.cgroup), 2, 195, 2, name="sd_devices")
     fault = kernel.cgdev("explain", "--pid", job.pid, "gpu0", status=1).stdout.partition("fault: ")
@@ -92,7 +94,7 @@ def test_case_6_a_second_filter_that_refuses_is_named(kernel):
     assert re.match(rf"/dev/nvidia2 is refused \(EPERM\) {named}", fault[2])
 
 
-@pytest.mark.parametrize("version", [1], ids=["v1"])
+@only_v1
 def test_the_v1_list_that_refuses_is_named(kernel):
     (kernel.parent / "devices.deny").write_text("a")
     for rule in ("c 1:* rwm", "c 195:255 rwm", "c 120:* rwm"):
@@ -175,7 +177,7 @@ def test_bad_input(kernel, words, said):
     assert said in kernel.cgdev("explain", *words, status=65).stderr
 
 
-def test_case_25_an_adopted_login_gets_the_jobs_devices_and_an_unadopted_one_is_reported(kernel):
+def test_an_adopted_login_gets_the_jobs_devices_and_an_unadopted_one_is_reported(kernel):
     card = openable.add(kernel)
     job = kernel.start("7", ALICE, devices="gpu2,card0").job
     # Outside the job every GPU is visible, so the job's own has the host's number.
@@ -194,7 +196,7 @@ def test_case_25_an_adopted_login_gets_the_jobs_devices_and_an_unadopted_one_is_
     assert kernel.cgdev("check").stdout.startswith("ok: ")
 
 
-def test_case_26_child_cgroups_and_user_namespaces_stay_confined(kernel):
+def test_child_cgroups_and_user_namespaces_stay_confined(kernel):
     if subprocess.call(["unshare", "-Ur", "true"], stderr=subprocess.DEVNULL):
         pytest.skip("cannot make a user namespace")
     job = kernel.start("7", devices="gpu0")

@@ -10,12 +10,14 @@ import pytest
 from cgdev.cgroups import mounts
 from cgdev.context import Context
 from cgdev.jobs import membership
+from cgdev.state import marks
 from cgdev.state.marks import Marks, Reset
 from cgdev.system import processes
 from support import families, filters, openable, scratch
+from support.marks import only_v1, only_v2
 
-only_v1 = pytest.mark.parametrize("version", [1], ids=["v1"])
-only_v2 = pytest.mark.parametrize("version", [2], ids=["v2"])
+pytestmark = openable.ALONE
+
 ALICE = 4242
 HEADLESS = f"""
 import ctypes, os, sys, threading
@@ -89,11 +91,13 @@ def test_a_card_is_not_missing_while_its_reset(kernel, monkeypatch, change):
     context, card = Context(**kernel.keywords), kernel.devices()["gpu1"]
     resetting = Marks(resets={card.id: Reset(processes.find(os.getpid()), "")})
     before, after = (resetting, Marks()) if change == "ends" else (Marks(), resetting)
-    context.save_marks(before)
+    marks.save(context.lib_directory, before)
     families.unplug(kernel.machine, card.pci)
     scan = Context.scan
     monkeypatch.setattr(
-        Context, "scan", lambda *a, **k: (scan(*a, **k), context.save_marks(after))[0]
+        Context,
+        "scan",
+        lambda *a, **k: (scan(*a, **k), marks.save(context.lib_directory, after))[0],
     )
     assert problems(kernel.node.check()) == [("warning", "device-offline")]
 

@@ -5,8 +5,11 @@ import pwd
 import pytest
 
 import cgdev
+from cgdev.cli import main
 from cgdev.context import Context
-from cgdev.jobs import guard
+from cgdev.jobs import grant, guard
+from cgdev.jobs.draft import GrantOptions
+from cgdev.model.devices import Request
 from support import families
 
 
@@ -62,3 +65,14 @@ def test_with_a_damaged_ledger_it_says_that_it_is_off(root_bench):
     with pytest.raises(cgdev.NodeFaultError, match=r"^the guard is off, but .* is damaged"):
         root_bench.node.guard(False)
     assert not root_bench.node.guard()
+
+
+def test_after_a_typo_the_guard_follows_the_leases_and_takes_nothing_from_the_config(root_bench):
+    root_bench.node.guard(True)
+    root_bench.configure("service_users = [4243]")
+    root_bench.node.devices()
+    root_bench.configure("polcy = 1")
+    hook = Context(**root_bench.keywords, on_fallback=lambda message: None)
+    grant.grant(hook, "7", Request(devices=("gpu1",)), GrantOptions(uid=4242))
+    assert [guard.allows(hook.ledger(), uid, "c", 195, 0) for uid in (4242, 4243)] == [True, False]
+    assert main([*root_bench.options, "guard", "on"]) == 78

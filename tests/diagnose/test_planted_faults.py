@@ -10,6 +10,8 @@ from cgdev.cgroups import v2
 from cgdev.demo.machine import NVIDIA_UVM
 from support import families, filters, openable, scratch
 
+pytestmark = openable.ALONE
+
 ALICE, BOB = 4242, 4243
 
 
@@ -228,7 +230,7 @@ def test_the_cause_is_named(kernel, plant, command, severity, cause, said):
         driver_loaded_after_the_grant,
     ],
 )
-def test_case_5_repair_restores_the_filter_and_the_lease_stays(kernel, plant):
+def test_repair_restores_the_filter_and_the_lease_stays(kernel, plant):
     scene = Scene(kernel)
     before = scene.job.opens(kernel.machine)
     plant(scene)
@@ -251,7 +253,7 @@ def test_repair_reaps(kernel):
     assert scratch.children(kernel.parent) == [kernel.parent / scene.other.job.cgroup]
 
 
-def test_case_27_a_holder_keeps_its_device_busy_and_its_users_other_job_is_untouched(kernel):
+def test_a_holder_keeps_its_device_busy_and_its_users_other_job_is_untouched(kernel):
     scene = Scene(kernel)
     holder_with_no_lease(scene)
     report = kernel.cgdev("check", "--repair", status=1).stdout

@@ -9,12 +9,13 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from cgdev.cgroups import bpf, counts, v2
 from cgdev.context import Context
-from cgdev.jobs import confine, release
+from cgdev.jobs import confine, draft, release
 from cgdev.jobs import grant as steps
 from cgdev.model.devices import Request
 from support import filters, openable
+from support.marks import only_v2
 
-only_v2 = pytest.mark.parametrize("version", [2], ids=["v2"])
+pytestmark = openable.ALONE
 
 
 def counted(job):
@@ -80,7 +81,7 @@ def test_the_totals_outlive_the_cgroups_of_a_scheduler_and_then_leave_nothing(ke
         pytest.skip("cannot mount a BPF file system")
     try:
         context = Context(**{**kernel.keywords, "cgroup_parent": None})
-        steps.grant(context, "7", Request(), steps.Terms(scheduler="slurm"))
+        steps.grant(context, "7", Request(), draft.GrantOptions(scheduler="slurm"))
         for name in ("step_0", "step_1"):
             task, step = kernel.prober(), kernel.parent / name
             step.mkdir()

@@ -6,12 +6,15 @@ import shutil
 import subprocess
 
 import pytest
+from slurm_node import GPUS, SlurmNode
 
 from cgdev.context import Context
+from cgdev.jobs import draft
 from cgdev.jobs import grant as steps
 from cgdev.model.devices import Request
 from cgdev.schedulers.openpbs.setup import EVENTS
 from cgdev.schedulers.slurm import checks
+from support.marks import only_v2
 
 
 @contextlib.contextmanager
@@ -36,7 +39,7 @@ def warnings(kernel, **options):
     )
 
 
-@pytest.mark.parametrize("version", [2], ids=["v2"])
+@only_v2
 def test_torque(kernel):
     home = kernel.directory / "mom_priv"
     (home / "jobs").mkdir(parents=True)
@@ -55,7 +58,7 @@ def test_torque(kernel):
         assert warnings(kernel) == ""
 
         context = Context(**kernel.keywords)
-        steps.grant(context, "7.server", Request(gpus=1), steps.Terms(scheduler="torque"))
+        steps.grant(context, "7.server", Request(gpus=1), draft.GrantOptions(scheduler="torque"))
         assert warnings(kernel) == ""
         ledger = context.ledger()
         ledger.leases["7.server"].granted -= 3600
@@ -68,7 +71,7 @@ def test_torque(kernel):
         assert "can have Torque run prologue.bak" in warnings(kernel)
 
 
-@pytest.mark.parametrize("version", [2], ids=["v2"])
+@only_v2
 def test_openpbs(kernel):
     hooks = kernel.directory / "mom_priv/hooks"
     hooks.mkdir(parents=True)
@@ -132,4 +135,21 @@ def test_slurm(kernel, monkeypatch):
             "slurm_conf": f"Prolog={etc}/prolog\nTaskPlugin=task/cgroup",
         }
         assert after(**scripts) == ""
-        assert "only Slurm can confine" in after(**scripts, cgroup_conf="")
+        assert "jobs are not confined" in after(**scripts, cgroup_conf="")
+
+
+@only_v2
+@pytest.mark.parametrize("flags", ["Contain", "X11", "RunInJob"])
+def test_check_finds_a_job_that_slurm_has_forgotten_wherever_the_prolog_would(kernel, flags):
+    slurm = SlurmNode(kernel)
+    slurm.configure("gpu:4", GPUS, f"PrologFlags={flags}")
+    slurm.write("cgdev.so", f"Installed by cgdev setup --state-dir={kernel.state}")
+    slurm.write("plugstack.conf", f"required {slurm.etc}/cgdev.so")
+    slurm.prolog(5, "0")
+    extern = slurm.stepd("job_5/step_extern")
+    slurm.step(5, extern, "extern")
+    with daemon("slurmd", slurm.etc, SLURM_CONF=str(slurm.etc / "slurm.conf")):
+        assert warnings(kernel) == ""
+        slurm.vanish(5, extern)
+        assert warnings(kernel) == "slurmd has no job 5 any more, but its lease is still there"
+        assert (warnings(kernel, repair=True), slurm.leases()) == ("", {})

@@ -16,6 +16,8 @@ from cgdev.hardware.replay import Snapshot
 from support import families, openable, scratch
 from support.bench import CGDEV, run
 
+pytestmark = openable.ALONE
+
 KEPT = sorted(Path(__file__).with_name("snapshots").glob("*.tar.gz"))
 
 

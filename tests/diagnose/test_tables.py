@@ -7,13 +7,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 from cgdev.cli import parser
 from support import families
 from support.bench import CGDEV, run
-
-only_v2 = pytest.mark.parametrize("version", [2], ids=["v2"])
+from support.marks import only_v2
 
 
 def rows(text):

@@ -91,7 +91,7 @@ def test_logins_through_sshd_before_and_after_a_daemon_reload(node, bench):
     systemd.start("sshd", SSHD)
     node.guard(True)
     node.grant("8", devices="virtio0", user="bob")
-    # Case 5 and case 6: the job is below a service, whose cgroup systemd goes on managing.
+    # The job is below a service, whose cgroup systemd goes on managing.
     job = node.grant("7", devices="virtio1", user="alice", pid=systemd.start("mom", DAEMON))
     task = bench.prober()
     Path(job.cgroup, "cgroup.procs").write_text(str(task.pid))
@@ -150,7 +150,7 @@ def test_a_guard_whose_turning_off_was_cut_short_stays_off(node, bench):
     assert answers(user(bench, ALICE)) == ["ok"] * 3
 
 
-def test_case_27_what_was_opened_during_a_lease_keeps_the_device_busy(node, bench):
+def test_what_was_opened_during_a_lease_keeps_the_device_busy(node, bench):
     node.guard(True)
     job, shell = node.grant("7", devices="virtio0", user="alice"), user(bench, ALICE)
     assert shell.ask("hold", GPUS[0], os.O_RDWR) == "ok"

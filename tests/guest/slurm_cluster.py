@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from cgdev.cgroups import bpf
-from cgdev.state.leases import Ledger
+from cgdev.state.ledger import Ledger
 from support import families, guest
 from support.bench import Bench, run
 

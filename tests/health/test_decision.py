@@ -7,7 +7,7 @@ import pytest
 import cgdev
 from cgdev.hardware.providers.ascend import faults
 from cgdev.hardware.providers.ascend.health import reset_group
-from cgdev.health.decision import NO_TOKEN, Seen, decide, spend
+from cgdev.health.decision import BUDGET_SPENT, Seen, decide, spend
 from cgdev.model.devices import LEVELS, Device, Health
 from cgdev.state.marks import Fault, Marks, Reset
 
@@ -133,7 +133,7 @@ def test_a_member_that_is_offline_or_resetting_holds_its_group_back(marks):
 def test_a_member_that_gets_no_reset_gets_none_through_its_group(level):
     seen = Seen({"a": Health("restart-job"), "b": Health(level)}, {"a": RING})
     marks, due = decide(decide(Marks(), seen, 0, True)[0], seen, 60, True)
-    assert (due, "must not be reset" in marks.faults["a"].operator) == ([], True)
+    assert (due, "must not be reset" in marks.faults["a"].needs_operator) == ([], True)
 
 
 def test_two_faults_in_one_group_make_one_reset():
@@ -150,18 +150,18 @@ def test_three_tokens_and_a_refill_after_six_hours():
         marks = spend(marks, ["a"], hour * HOUR)
     assert passes("restart-device", [6 * HOUR - 60, 6 * HOUR], marks)[1] == [RING]
     marks, due = passes("restart-device", [6 * HOUR - 61, 6 * HOUR - 1, 9 * HOUR, 10 * HOUR], marks)
-    assert (due, marks.faults["a"].operator) == ([], NO_TOKEN)
+    assert (due, marks.faults["a"].operator) == ([], BUDGET_SPENT)
 
 
 def test_health_clears_what_a_pass_set_and_never_an_administrators_mark():
-    before = Marks(offline={"a": "cable"}, faults={"a": Fault("isolated", "", 5, NO_TOKEN)})
-    assert passes("unknown", [9], before)[0].faults["a"].operator == NO_TOKEN
+    before = Marks(offline={"a": "cable"}, faults={"a": Fault("isolated", "", 5, BUDGET_SPENT)})
+    assert passes("unknown", [9], before)[0].faults["a"].operator == BUDGET_SPENT
     assert passes("sub-healthy", [9], before)[0] == Marks(offline={"a": "cable"})
 
 
 def test_after_a_failed_reset_a_card_must_also_have_booted():
     before = Marks(faults={"a": Fault("reset-failed", "", awaits_boot=True)})
-    assert "has not booted" in passes("healthy", [0], before)[0].faults["a"].operator
+    assert passes("healthy", [0], before)[0].faults["a"].operator == "not-booted"
     assert passes("healthy", [0], before, booted=frozenset("a"))[0] == Marks()
 
 

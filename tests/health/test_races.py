@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 
+import pytest
 from npu_host import RESTART
 
 import cgdev
@@ -31,6 +32,7 @@ for line in sys.stdin:
 """
 
 
+@pytest.mark.slow
 def test_no_reset_under_a_lease_no_grant_inside_a_reset_and_never_card_0xff(host, monkeypatch):
     monkeypatch.setattr(decision, "IDLE_SECONDS", 0)
     monkeypatch.setattr(decision, "TOKENS", ROUNDS)

@@ -13,8 +13,10 @@ from cgdev.hardware.providers.nvidia import Nvidia
 from cgdev.hardware.sysroot import Sysroot
 from cgdev.system import programs
 from support import families, openable
+from support.marks import only_v2
 
-only_v2 = pytest.mark.parametrize("version", [2], ids=["v2"])
+pytestmark = openable.ALONE
+
 NVML = """
 NVML_MEMORY_ERROR_TYPE_UNCORRECTED, NVML_VOLATILE_ECC = 1, 0
 class NVMLError(Exception):

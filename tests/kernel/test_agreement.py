@@ -1,4 +1,4 @@
-"""The model, and the real kernel behind each back end, give the same answer to every question."""
+"""The model, and the real kernel behind a job's filter, give the same answer to every question."""
 
 import os
 import random
@@ -6,8 +6,10 @@ import stat
 
 import pytest
 
-from cgdev import cgroups
+from cgdev.cgroups import filters, mounts
+from cgdev.model.variables import NO_CHANGES
 from cgdev.model.whitelist import ALL, LAST_MAJOR, MKNOD, READ, WRITE, Rule, Whitelist
+from cgdev.state.lease import Lease
 
 MAJORS = (119, 120, 121, 122, 123, 511)
 MINORS = (0, 1, 255, 1048575)
@@ -29,6 +31,15 @@ def random_whitelist(rng, minors=MINORS):
         else:
             rules.append(Rule(kind, 0, LAST_MAJOR, None, access))
     return Whitelist(rules)
+
+
+def enforce(path, whitelist, made=True, accelerators=()):
+    """As for a job: on a cgroup that cgdev made, or on a scheduler's."""
+    cgroup = mounts.containing(str(path)).foreign(str(path))
+    cgroup = cgroup._replace(inode=None) if made else cgroup
+    rules = [str(rule) for rule in whitelist.rules]
+    lease = Lease("token", "j", None, None, {}, [], rules, NO_CHANGES, False, 0.0, cgroups=[cgroup])
+    filters.enforce(cgroup, lease.whitelist, accelerators, lease)
 
 
 @pytest.fixture
@@ -65,7 +76,7 @@ def test_on_new_cgroups(kernel, ask):
         whitelist = random_whitelist(random.Random(seed))
         job = kernel.parent / f"job{seed}"
         job.mkdir()
-        cgroups.apply(str(job), kernel.version, whitelist)
+        enforce(job, whitelist)
         expected = foretold(whitelist)
         assert ask(job) == expected, (seed, [str(rule) for rule in whitelist.rules])
         answers += expected.values()
@@ -77,7 +88,7 @@ def test_after_each_update_of_one_cgroup(kernel, ask):
     job.mkdir()
     for seed in range(100, 140):
         whitelist = random_whitelist(random.Random(seed))
-        cgroups.apply(str(job), kernel.version, whitelist)
+        enforce(job, whitelist)
         assert ask(job) == foretold(whitelist), seed
 
 
@@ -89,12 +100,12 @@ def test_two_whitelists_give_what_both_allow(kernel, ask, order):
         outer, inner = random_whitelist(rng), random_whitelist(rng)
         parent = kernel.parent / f"parent{seed}"
         parent.mkdir()
-        cgroups.apply(str(parent), kernel.version, outer)
+        enforce(parent, outer)
         (parent / "job").mkdir()
         if order == "below":
-            cgroups.apply(str(parent / "job"), kernel.version, inner)
+            enforce(parent / "job", inner)
         else:
-            cgroups.narrow(str(parent / "job"), kernel.version, inner, [])
+            enforce(parent / "job", inner, False, [])
         # F_OK needs any access from each list: one list on v1, but two programs on v2.
         answers, expected = ask(parent / "job"), foretold(outer, inner)
         assert [key for key in expected if key[1] and answers[key] != expected[key]] == [], seed
@@ -106,7 +117,7 @@ def test_narrowing_a_cgroup_that_allowed_everything(kernel, ask):
         job = kernel.parent / f"job{seed}"
         (job / "step").mkdir(parents=True)
         known = [(major, minor) for _, major, minor in DEVICES]
-        cgroups.narrow(str(job), kernel.version, whitelist, known)
+        enforce(job, whitelist, False, known)
         answers, expected = ask(job / "step"), foretold(whitelist)
         # On v1, denials cannot refuse F_OK, or name every minor of a block major.
         asked = [key for key in expected if key[1] and key[0][::2] != ("b", MINORS[-1])]

@@ -10,6 +10,7 @@ import cgdev
 from cgdev.cli import main
 from support import scratch
 from support.bench import CGDEV, run
+from support.marks import only_v2
 
 BAD_INPUT = [
     (["grant", "j", "--device=gpu9,npu9"], "unknown device 'gpu9', 'npu9'; this node has gpu0"),
@@ -38,7 +39,7 @@ def snapshot(kernel):
     return files, scratch.children(kernel.parent)
 
 
-@pytest.mark.parametrize("version", [2], ids=["v2"])
+@only_v2
 @pytest.mark.parametrize(("words", "said"), BAD_INPUT, ids=[said[:20] for _, said in BAD_INPUT])
 def test_bad_input_is_named_and_changes_nothing(kernel, words, said):
     kernel.node.grant("other", gpus=1)
@@ -149,7 +150,7 @@ def test_the_library_releases_on_leaving_and_runs_commands(kernel):
     assert node.run(["sh", "-c", 'test "$CUDA_VISIBLE_DEVICES" = 0 && exit 3'], gpus=1) == 3
 
 
-def test_case_4_list_and_a_grant_see_one_inventory(kernel):
+def test_list_and_a_grant_see_one_inventory(kernel):
     listed = kernel.json("list")["devices"]
     names = ",".join(device["name"] for device in listed)
     granted = kernel.json("grant", "j", "--device", names)["devices"]
@@ -157,7 +158,7 @@ def test_case_4_list_and_a_grant_see_one_inventory(kernel):
     assert granted == [{**d, **leased, "job_indexes": [d["vendor_index"]]} for d in listed]
 
 
-def test_case_4_a_gpu_job_is_refused_where_no_gpu_is_found(kernel):
+def test_a_gpu_job_is_refused_where_no_gpu_is_found(kernel):
     kernel.empty_machine().pci("0000:03:00.0", "1a03:2000", 0x0300)
     assert "this node has none" in kernel.cgdev("run", "--gpus=1", "true", status=125).stderr
     kernel.cgdev("run", "true")
@@ -170,9 +171,26 @@ def test_each_status_has_its_exception():
 
 def test_closed_streams_and_a_reader_that_has_gone_give_no_traceback(root_bench):
     run(["sh", "-c", '"$@" <&- >&- 2>&-', "-", *root_bench.command("list")])
-    assert json.loads((root_bench.state / "inventory.json").read_text())["format"] == 1
+    assert json.loads((root_bench.state / "inventory.json").read_text())["format"] == 2
     reader, writer = os.pipe()
     os.close(reader)
     done = subprocess.run(root_bench.command("list"), stdout=writer, stderr=-1, check=False)
     os.close(writer)
     assert (done.returncode, done.stderr) == (141, b"")
+
+
+def test_a_misspelt_command_is_told_of_every_command(bench):
+    said = bench.cgdev("rnu", "--gpus", "1", "--", "env", status=2).stderr
+    assert "invalid choice: 'rnu'" in said and "list" in said and "run" in said
+
+
+def test_a_hook_can_be_called_with_two_dashes(bench):
+    said = bench.cgdev("hook", "--", "slurm", "prolog", status=65, env={}).stderr
+    assert "SLURM_JOB_ID is not set" in said
+
+
+def test_a_bug_is_called_one_and_its_traceback_goes_to_syslog(bench, syslog, monkeypatch, capsys):
+    monkeypatch.setattr(cgdev.Node, "jobs", lambda self: {}["card"])
+    assert main([*bench.options, "jobs"]) == 69
+    assert capsys.readouterr().err.startswith("cgdev: internal error (KeyError: 'card')")
+    assert "Traceback" in syslog()[0] and "cli/jobs.py" in syslog()[0]

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 from pathlib import Path
 
 import pytest
@@ -12,6 +11,8 @@ from cgdev.cli import main
 from cgdev.health import reset
 from support import families, scratch
 from support.bench import run
+from support.marks import only_v2
+from support.tools import need_strace
 
 FILES = "write|(mk|rm)dir(at)?|(un)?link(at)?|rename(at2?)?|f?chmod(at)?|flock|fsync"
 CHANGES = f"/^({FILES}|bpf|pidfd_send_signal)$"
@@ -73,8 +74,7 @@ class Repair(Grant):
 
 def each_step(bench, operation):
     """Yields the operation after it was cut short at each step, with what the command said."""
-    if not shutil.which("strace"):
-        pytest.skip("needs strace")
+    need_strace()
     log, variables = bench.directory / "trace", {**os.environ, "PYTHONDONTWRITEBYTECODE": "1"}
     strace = ["strace", "-qq", "-y", "-o", log, "-e", f"trace={CHANGES}", "-e", "signal=none"]
 
@@ -99,6 +99,7 @@ def each_step(bench, operation):
 
 
 @pytest.mark.parametrize("operation", [Grant, Join, Release, Repair])
+@pytest.mark.slow
 def test_running_jobs_stay_confined_and_the_next_command_recovers(kernel, operation):
     kernel.configure('policy = "strict"')
     neighbour = kernel.start("neighbour", devices="gpu3")
@@ -114,11 +115,11 @@ def test_running_jobs_stay_confined_and_the_next_command_recovers(kernel, operat
         assert len(scratch.children(kernel.parent)) == len(kernel.node.jobs()) == 1
 
 
-@pytest.mark.parametrize("version", [2], ids=["v2"])
+@only_v2
+@pytest.mark.slow
 def test_the_next_passes_settle_a_reset_that_was_cut_short(kernel, monkeypatch):
     monkeypatch.setattr(reset, "POLL_SECONDS", 0)
-    if not shutil.which("strace"):
-        pytest.skip("needs strace")
+    need_strace()
     families.gaudis(kernel.machine, [0])
     card = kernel.machine.root / "sys/bus/pci/devices/0000:b0:00.0"
     neighbour, log = kernel.start("neighbour", devices="gpu3"), kernel.directory / "trace"

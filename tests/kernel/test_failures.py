@@ -1,9 +1,8 @@
-"""Case 2: whichever step fails, the command never runs and nothing is left."""
+"""Whichever step fails, the command never runs and nothing is left."""
 
 import errno
 import os
 import re
-import shutil
 
 import pytest
 
@@ -11,6 +10,8 @@ import cgdev
 from cgdev.cgroups import bpf
 from support import scratch
 from support.bench import run
+from support.marks import only_v1
+from support.tools import need_strace
 
 STEPS = "/^(write|bpf|mkdir(at)?|rename(at2?)?|f?chmod(at)?|flock)$"
 
@@ -22,8 +23,7 @@ def assert_nothing_is_left(kernel):
 @pytest.fixture
 def traced(kernel):
     """Runs a job under strace, and lists its system calls up to the move into the cgroup."""
-    if not shutil.which("strace"):
-        pytest.skip("needs strace")
+    need_strace()
     kernel.configure('policy = "strict"')
     log, proof = kernel.directory / "trace", kernel.directory / "it-ran"
     command = kernel.command("run", "--gpus=1", "--", "touch", proof)
@@ -44,6 +44,7 @@ def traced(kernel):
     return trace, steps, proof
 
 
+@pytest.mark.slow
 def test_each_system_call_failing_in_turn(kernel, traced):
     trace, steps, proof = traced
     for call, nth in steps:
@@ -53,6 +54,7 @@ def test_each_system_call_failing_in_turn(kernel, traced):
         assert_nothing_is_left(kernel)
 
 
+@pytest.mark.slow
 def test_killed_at_each_system_call_in_turn(kernel, traced):
     trace, steps, proof = traced
     neighbour = kernel.start("neighbour", devices="gpu3")
@@ -63,6 +65,7 @@ def test_killed_at_each_system_call_in_turn(kernel, traced):
     assert neighbour.opens(kernel.machine) == {"nvidia1", "nvidiactl", "nvidia-uvm"}
 
 
+@pytest.mark.slow
 def test_each_write_load_and_attach_of_the_default_policy_failing_in_turn(kernel, monkeypatch):
     task, node = kernel.prober(), kernel.node
     before = scratch.cgroup_name(task.pid, kernel.version)
@@ -92,7 +95,7 @@ def test_each_write_load_and_attach_of_the_default_policy_failing_in_turn(kernel
         assert_nothing_is_left(kernel)
 
 
-@pytest.mark.parametrize("version", [1], ids=["v1"])
+@only_v1
 @pytest.mark.parametrize("dropped", [b"a", b"c 195:2 rwm"])
 def test_a_write_that_the_kernel_swallows_is_caught_by_reading_back(kernel, monkeypatch, dropped):
     real = os.write

@@ -77,7 +77,7 @@ def test_amd(node):
     assert opens(node, "b") == set()
 
 
-def test_case_16_one_device_for_each_active_partition_and_no_node_without_an_owner(node):
+def test_one_device_for_each_active_partition_and_no_node_without_an_owner(node):
     for position, bus in enumerate(["05", "27"]):
         address = f"0000:{bus}:00.0"
         card = families.amd_card(node.machine, address, position, "1002:74a1", 0x1200, spare=7)
@@ -172,13 +172,13 @@ def three_fabrics(machine):
     families.slingshot(machine, "0000:13:00.0", 0)
 
 
-def test_case_21_adapters_are_shared_by_default(node):
+def test_adapters_are_shared_by_default(node):
     three_fabrics(node.machine)
     everything = {*(f"infiniband/uverbs{n}" for n in range(3)), "hfi1_0", "cxi0", MANAGER}
     assert opens(node, "a") >= everything <= opens(node, "b")
 
 
-def test_case_21_a_leased_adapter_is_one_jobs_and_its_variables_name_only_it(node):
+def test_a_leased_adapter_is_one_jobs_and_its_variables_name_only_it(node):
     three_fabrics(node.machine)
     node.configure("[rdma]\nexclusive = true")
     job = node.start("a", devices="nic1")

@@ -11,10 +11,12 @@ import pytest
 
 import cgdev
 from cgdev.jobs import holders, release
-from cgdev.state import leases, store
+from cgdev.state import ledger, store
 from cgdev.system import processes
 from support import openable, scratch
 from support.bench import run
+
+pytestmark = openable.ALONE
 
 RACER = """
 import sys
@@ -23,7 +25,6 @@ print(flush=True)
 sys.stdin.read()
 sys.exit(main(sys.argv[1:]))
 """
-# Its node is the real fuse device, so that it can be held open with no hardware.
 
 
 def jobs(kernel):
@@ -31,6 +32,7 @@ def jobs(kernel):
 
 
 @pytest.mark.parametrize("kind", ["gpu", "npu"])
+@pytest.mark.slow
 def test_16_processes_asking_at_once_for_8_devices(kernel, kind):
     machine, addresses = kernel.empty_machine(), [f"0000:1{n}:00.0" for n in range(8)]
     if kind == "npu":
@@ -254,7 +256,7 @@ def test_a_family_on_the_misc_major_leaves_its_neighbours_open(kernel):
         (lambda text: "", "is damaged"),
         (lambda text: text[:-20], "is damaged"),
         (lambda text: text.replace('"leases"', '"leashes"'), "is damaged"),
-        (lambda text: text.replace('"format": 1', '"format": 2'), "a newer cgdev"),
+        (lambda text: text.replace('"format": 2', '"format": 3'), "a newer cgdev"),
     ],
     ids=["empty", "cut", "altered", "newer"],
 )
@@ -292,7 +294,7 @@ def test_a_ledger_whose_boot_id_is_damaged_is_not_read_as_free(kernel):
 
 def test_leases_end_with_the_boot(kernel, monkeypatch):
     kernel.node.grant("a", gpus=4)
-    monkeypatch.setattr(leases, "boot_id", lambda: "the next boot")
+    monkeypatch.setattr(ledger, "boot_id", lambda: "the next boot")
     assert jobs(kernel) == []
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from cgdev.cgroups import bpf
 from cgdev.context import Context
-from cgdev.jobs import events, grant, release
+from cgdev.jobs import draft, events, grant, release
 from cgdev.model.devices import Request
 from cgdev.schedulers.installation import cgdev_command
 from cgdev.system import syslog
@@ -66,6 +66,7 @@ def is_loaded(program_id):
     return True
 
 
+@pytest.mark.slow
 def test_64_processes_leave_no_double_owner_cgroup_program_or_descriptor(kernel):
     kernel.configure('policy = "strict"')
     machine, claims = kernel.empty_machine(), kernel.directory / "claims"
@@ -100,7 +101,7 @@ def test_a_job_starts_with_var_and_tmp_full_and_syslog_blocked(kernel, monkeypat
             for _ in range(5000):
                 syslog.log(syslog.INFO, "nobody reads this")
             task = kernel.prober()
-            terms = grant.Terms(pid=task.pid, scheduler="torque")
+            terms = draft.GrantOptions(pid=task.pid, scheduler="torque")
             events.granted(grant.grant(context, "j", Request(gpus=1), terms))
             assert task.opens(kernel.machine) == {"nvidia2", "nvidiactl", "nvidia-uvm"}
             assert [card.name for card in context.recorded()][:2] == ["gpu0", "gpu1"]

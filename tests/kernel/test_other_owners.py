@@ -14,9 +14,8 @@ from cgdev.context import Context
 from cgdev.jobs import confine
 from cgdev.model.whitelist import Rule, Whitelist
 from support import filters, scratch
+from support.marks import only_v1, only_v2
 
-ONLY_V1 = pytest.mark.parametrize("version", [1], ids=["v1"])
-ONLY_V2 = pytest.mark.parametrize("version", [2], ids=["v2"])
 HAMMER = """
 import os, select, sys
 print(flush=True)
@@ -53,7 +52,7 @@ def test_not_even_a_lease_opens_what_the_parent_refuses(kernel, recwarn):
     assert ["refuses c 195:0" in str(w.message) for w in recwarn] == [True] * (kernel.version == 1)
 
 
-@ONLY_V1
+@only_v1
 def test_a_parents_denial_of_whole_majors_or_of_mknod_is_kept(kernel):
     kernel.machine.node("other", 63, 0)
     kernel.machine.node("fuse", 10, 229)
@@ -64,7 +63,7 @@ def test_a_parents_denial_of_whole_majors_or_of_mknod_is_kept(kernel):
     assert job.ask("mknod", kernel.directory / "new", "c", 10, 229) == "EPERM"
 
 
-@ONLY_V2
+@only_v2
 def test_an_ancestors_override_filter_is_not_hidden(kernel):
     filters.refuse(kernel.parent, 2, 195, 0, bpf.ALLOW_OVERRIDE)
     kernel.parent = kernel.parent / "between"
@@ -75,7 +74,7 @@ def test_an_ancestors_override_filter_is_not_hidden(kernel):
     assert filters.names(job.job.cgroup) == ["cgdev", "foreign"]
 
 
-@ONLY_V2
+@only_v2
 def test_below_a_filter_with_no_flag_the_job_is_refused(kernel):
     filters.refuse(kernel.parent, 2, 195, 0, flags=0)
     assert "with no flag" in kernel.cgdev("grant", "j", "--gpus=1", status=69).stderr
@@ -150,12 +149,12 @@ def reapply_under_fire(kernel, rounds):
         assert len(v1.read(job.cgroup)) < 20
 
 
-def test_case_7_two_hundred_updates_give_no_wrong_answer_and_leave_one_filter(kernel):
+def test_two_hundred_updates_give_no_wrong_answer_and_leave_one_filter(kernel):
     reapply_under_fire(kernel, 200)
 
 
-@ONLY_V2
-def test_case_8_updates_work_where_the_kernel_has_no_replace(kernel, monkeypatch):
+@only_v2
+def test_updates_work_where_the_kernel_has_no_replace(kernel, monkeypatch):
     real, tried = bpf.attach, []
 
     def as_before_linux_5_6(cgroup, filter_, flags=bpf.ALLOW_MULTI, replaced=0):
@@ -168,8 +167,8 @@ def test_case_8_updates_work_where_the_kernel_has_no_replace(kernel, monkeypatch
     assert tried.count(bpf.ALLOW_MULTI | bpf.REPLACE) == 70
 
 
-@ONLY_V2
-def test_case_8_a_small_memlock_limit_stops_no_job_and_is_not_passed_on_raised(kernel):
+@only_v2
+def test_a_small_memlock_limit_stops_no_job_and_is_not_passed_on_raised(kernel):
     hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
     done = kernel.cgdev(
         *("run", "--gpus=1", "--", "sh", "-c", "ulimit -l"),
@@ -178,8 +177,8 @@ def test_case_8_a_small_memlock_limit_stops_no_job_and_is_not_passed_on_raised(k
     assert done.stdout == "0\n"
 
 
-@ONLY_V2
-def test_case_8_the_limit_is_raised_for_the_load_where_it_counts(cgroup, monkeypatch):
+@only_v2
+def test_the_limit_is_raised_for_the_load_where_it_counts(cgroup, monkeypatch):
     real, limits = bpf._load, resource.getrlimit(resource.RLIMIT_MEMLOCK)
 
     def as_before_linux_5_11(code, name, log):
@@ -197,7 +196,7 @@ def test_case_8_the_limit_is_raised_for_the_load_where_it_counts(cgroup, monkeyp
         resource.setrlimit(resource.RLIMIT_MEMLOCK, limits)
 
 
-@ONLY_V2
-def test_case_8_a_refused_program_comes_with_the_verifiers_words(cgroup):
+@only_v2
+def test_a_refused_program_comes_with_the_verifiers_words(cgroup):
     with pytest.raises(OSError, match="the verifier says"):
         bpf.load(program.assemble(Whitelist([]))[:-8], "cgdev")

@@ -19,7 +19,7 @@ def elsewhere(kernel, major, minor, kind=stat.S_IFCHR):
 
 
 @POLICIES
-def test_case_1_each_job_opens_its_own_devices_and_no_other(kernel, policy):
+def test_each_job_opens_its_own_devices_and_no_other(kernel, policy):
     kernel.configure(f'policy = "{policy}"')
     first = kernel.start("a", devices="gpu1")
     second = kernel.start("b", devices=["gpu0", "npu3"])
@@ -31,7 +31,7 @@ def test_case_1_each_job_opens_its_own_devices_and_no_other(kernel, policy):
 
 
 @POLICIES
-def test_case_4_null_urandom_and_ptys_always_work(kernel, policy):
+def test_null_urandom_and_ptys_always_work(kernel, policy):
     kernel.configure(f'policy = "{policy}"')
     job = kernel.start("j", gpus=1)
     for name in ("null", "zero", "full", "random", "urandom"):
@@ -39,7 +39,7 @@ def test_case_4_null_urandom_and_ptys_always_work(kernel, policy):
     assert job.ask("pty") == "ok"
 
 
-def test_case_20_by_default_only_accelerators_are_withheld(kernel):
+def test_by_default_only_accelerators_are_withheld(kernel):
     families.slingshot(kernel.machine, "0000:c5:00.0", 0)
     families.console(kernel.machine)
     for major, name in ((63, "gdrdrv"), (10, "xpmem")):
@@ -86,18 +86,18 @@ def test_audit_mode_leases_and_refuses_nothing(kernel):
     assert kernel.devices()["gpu2"].jobs == ("j",)
 
 
-def test_case_9_the_node_that_opens_is_the_one_at_the_address(kernel):
+def test_the_node_that_opens_is_the_one_at_the_address(kernel):
     for address, node in (("18:00.0", "nvidia2"), ("00000000:3B:00.0", "nvidia0")):
         assert kernel.start(node, devices=address).opens(kernel.machine) == {node, *NVIDIA}
 
 
-def test_case_13_npus_4_and_5_open_with_the_shared_nodes(kernel):
+def test_npus_4_and_5_open_with_the_shared_nodes(kernel):
     kernel.empty_machine().ascend_npus([f"0000:{0xC8 - n:02x}:00.0" for n in range(8)])
     job = kernel.start("j", devices="npu4,npu5")
     assert job.opens(kernel.machine) == {"davinci4", "davinci5", *ASCEND}
 
 
-def test_case_22_every_task_of_a_job_opens_all_of_its_gpus(kernel):
+def test_every_task_of_a_job_opens_all_of_its_gpus(kernel):
     job = kernel.node.grant("j", gpus=4)
     for task in (kernel.prober() for _ in range(4)):
         job.join(task.pid)

@@ -27,7 +27,7 @@ def assert_released(kernel):
     assert (scratch.children(kernel.parent), kernel.node.jobs()) == ([], [])
 
 
-def test_case_1_clearing_the_variables_gains_nothing(kernel):
+def test_clearing_the_variables_gains_nothing(kernel):
     script = 'for n in 0 1 2 3; do test -r "$1/dev/nvidia$n" && echo $n; done; true'
     command = ["env", "-i", "/bin/sh", "-c", script, "-", kernel.machine.root]
     assert kernel.cgdev("run", "--device=gpu1", "--", *command).stdout == "0\n"

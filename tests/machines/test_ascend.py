@@ -62,7 +62,7 @@ def test_a_node_is_found_by_its_minor_and_not_by_its_name(root_bench):
     assert root_bench.devices()["npu1"].reason == "no /dev/davinci node has minor 1"
 
 
-def test_case_13_the_runtimes_variable_never_holds_host_ids_in_a_confined_job(bench):
+def test_the_runtimes_variable_never_holds_host_ids_in_a_confined_job(bench):
     def value():
         return bench.node.grant("j", devices="npu2,npu3", dry_run=True).env[variable]
 

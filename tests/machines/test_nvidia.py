@@ -32,7 +32,7 @@ def eight_gpus(bench):
         machine.nvidia_gpu(f"0000:{0x10 + index:02x}:00.0", minor)
 
 
-def test_case_9_the_list_shows_the_minor_and_the_vendors_index(bench):
+def test_the_list_shows_the_minor_and_the_vendors_index(bench):
     gpus = bench.json("list")["devices"][:4]
     assert [gpu["vendor_index"] for gpu in gpus] == [0, 1, 2, 3]
     assert [gpu["nodes"][0]["minor"] for gpu in gpus] == [2, 0, 3, 1]
@@ -40,7 +40,7 @@ def test_case_9_the_list_shows_the_minor_and_the_vendors_index(bench):
     assert bench.cgdev("list").stdout.splitlines()[1].split()[::4][:2] == ["gpu0", "/dev/nvidia2"]
 
 
-def test_case_10_a_job_counts_its_gpus_from_zero_unless_nothing_is_hidden(bench):
+def test_a_job_counts_its_gpus_from_zero_unless_nothing_is_hidden(bench):
     eight_gpus(bench)
     assert selection(bench, devices="gpu5,gpu0,gpu1,gpu4") == "0,1,2,3"
     assert bench.node.grant("j", gpus=1, dry_run=True).env["CUDA_DEVICE_ORDER"] == "PCI_BUS_ID"
@@ -48,7 +48,7 @@ def test_case_10_a_job_counts_its_gpus_from_zero_unless_nothing_is_hidden(bench)
     assert selection(bench, devices="gpu5,gpu0,gpu1,gpu4") == "0,1,4,5"
 
 
-def test_case_11_uuids_are_an_option_and_no_gpu_is_an_empty_value(bench):
+def test_uuids_are_an_option_and_no_gpu_is_an_empty_value(bench):
     assert (selection(bench, devices="gpu2"), selection(bench)) == ("0", "")
     bench.configure('[nvidia]\nvisible_devices = "uuid"')
     assert selection(bench, devices="gpu2") == bench.devices()["gpu2"].uuid

@@ -85,7 +85,7 @@ def test_a_format_too_new_for_hwloc_says_so(samples):
         assert_true_to(truth(samples)[FORMAT_3], json.loads(run(command).stdout)["devices"])
 
 
-def test_case_15_the_list_is_the_same_with_three_back_ends_one_or_none(samples, tmp_path):
+def test_the_list_is_the_same_with_three_back_ends_one_or_none(samples, tmp_path):
     lists = []
     for kept in ("cuda|opencl|nvml", "nvml", "nothing"):
         tree = ElementTree.parse(samples / "topologies/power8-4xp100.xml")
@@ -165,6 +165,7 @@ def exclusive_inventory(samples, tmp_path, name):
 
 
 @pytest.mark.parametrize("name", LARGE)
+@pytest.mark.slow
 def test_no_set_has_closer_links_than_the_chosen_one(samples, tmp_path, name):
     inventory, apart = exclusive_inventory(samples, tmp_path, name)
 

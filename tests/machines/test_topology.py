@@ -1,5 +1,4 @@
 import os
-import shutil
 import subprocess
 
 import pytest
@@ -9,6 +8,7 @@ from cgdev.hardware import topology
 from cgdev.hardware.sysroot import Sysroot
 from support import families
 from support.bench import CGDEV, run
+from support.tools import need
 
 
 def summary(devices):
@@ -18,8 +18,7 @@ def summary(devices):
 @pytest.fixture
 def exported(bench):
     """The sample node as lstopo exports it."""
-    if not shutil.which("lstopo-no-graphics"):
-        pytest.skip("needs lstopo")
+    need("lstopo", "lstopo-no-graphics", "--version")
     path = bench.directory / "machine.xml"
     variables = {**os.environ, "HWLOC_FSROOT": str(bench.machine.root)}
     command = ["lstopo-no-graphics", "--whole-io", "--of", "xml", path]
@@ -34,7 +33,7 @@ def test_look_alikes_are_not_accelerators(bench):
 
 
 @pytest.mark.parametrize("ids", ["1002:515e", "1002:4752", "19e5:1711", "102b:0536", "1af4:1050"])
-def test_case_15_a_console_chip_is_no_gpu(bench, ids):
+def test_a_console_chip_is_no_gpu(bench, ids):
     bench.empty_machine().pci("0000:03:00.0", ids, 0x0300)
     assert summary(bench.node.devices(all=True)) == [("other", "0000:03:00.0", (0,))]
 

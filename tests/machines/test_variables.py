@@ -29,7 +29,7 @@ def seen_by_hip(env, openable):
     return pick(devices, hip) if hip and devices else devices
 
 
-def test_case_12_an_amd_job_gets_one_selection_variable(bench):
+def test_an_amd_job_gets_one_selection_variable(bench):
     families.amd_gpus(bench.empty_machine(), ["63", "43", "03", "26"])
     env = variables(bench, devices="gpu2,gpu3")
     assert [env[name] for name in [*SELECTORS, "GPU_DEVICE_ORDINAL"]] == [None, "0,1", None, None]
@@ -38,7 +38,7 @@ def test_case_12_an_amd_job_gets_one_selection_variable(bench):
 @pytest.mark.parametrize("mode", ["enforce", "audit"])
 @pytest.mark.parametrize("names", [None, SELECTORS[:1], SELECTORS[:2]])
 @pytest.mark.parametrize("wanted", [["gpu6", "gpu7"], ["gpu1", "gpu5", "gpu7"], ["gpu1"]])
-def test_case_12_nothing_filters_twice_on_a_mixed_node(bench, mode, names, wanted):
+def test_nothing_filters_twice_on_a_mixed_node(bench, mode, names, wanted):
     families.amd_gpus(bench.machine, ["63", "43", "05", "26"])
     bench.configure(f'mode = "{mode}"\n' + (f"[amd]\nvariables = {names}" if names else ""))
     env = variables(bench, devices=wanted)

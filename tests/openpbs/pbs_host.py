@@ -88,6 +88,9 @@ class Host:
         output = self.send_launch(job, role, **settings)
         process = self.receive()
         assert process.rejected is None
+        return self.observe(process, output)
+
+    def observe(self, process, output):
         wait_until(lambda: output.read_text().endswith("ready\n"))
         lines = [line.partition(" ") for line in output.read_text().splitlines()]
         process.opens = {rest for word, _, rest in lines if word == "opens"}

@@ -46,7 +46,7 @@ def test_a_bad_call_is_named(root_bench, words, call, reason):
 
 
 def test_any_path_stays_text_in_the_hook_and_in_the_instructions():
-    command = ["/opt/a b/python", '--config=/"x", "\\n\n@MARK@é\udcff😀', "'"]
+    command = ["/opt/a b/python", '--config=/"x", "\\n\n@SIGNATURE@é\udcff😀', "'"]
     plan = setup.plan(command, "/a dir's/$HOME")
     tree = ast.parse(plan.files[0].text, feature_version=(3, 6))
     values = {n.targets[0].id: n.value for n in tree.body if isinstance(n, ast.Assign)}

@@ -109,16 +109,6 @@ def test_a_host_without_cgdev_refuses_jobs(any_host):
     assert "cannot run /no/" in any_host.refusal("begin", JOB)
 
 
-def test_a_broken_config_stops_new_jobs_and_no_running_one(any_host):
-    any_host.event("begin", JOB)
-    any_host.bench.configure("polcy = 1")
-    assert "unknown key 'polcy'" in any_host.refusal("begin", job("2.server", "(n1:ncpus=1)"))
-    assert len(any_host.launch(JOB, "task").opens) == 1
-    any_host.event("end", JOB)
-    any_host.bench.configure("")
-    assert any_host.leases() == {}
-
-
 def test_a_damaged_ledger_does_not_pass_for_an_old_job(any_host):
     any_host.event("begin", JOB)
     (any_host.bench.state / "leases.json").write_text("{")

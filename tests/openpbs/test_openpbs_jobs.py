@@ -94,7 +94,7 @@ def test_a_job_older_than_the_hook_goes_on(any_host):
     task = any_host.launch(old, "task", env={"CUDA_VISIBLE_DEVICES": "3"})
     assert task.opens == EVERY_NODE
     assert task.env["CUDA_VISIBLE_DEVICES"] == "3"
-    assert "began without cgdev" in task.log[0]
+    assert "is older than the hooks" in task.log[0]
     any_host.event("attach", old, pid=process_of(any_host, ALICE).pid)
     any_host.event("end", old)
 
@@ -133,7 +133,7 @@ def test_a_refused_begin_says_why_and_leaves_nothing(any_host):
     for refused, reason in (
         (job("2.server", "(n1:ngpus=2:nnpus=1)"), "is leased to job 1.server"),
         (job("3.server", "(n1:ngpus=9)"), "cannot give 9 GPUs: this node has 4"),
-        (job("4.server", "(n1:ngpus=1)", "no-one"), "this node has no user 'no-one'"),
+        (job("4.server", "(n1:ngpus=1)", "no-one"), "cannot look up the user 'no-one'"),
     ):
         assert reason in any_host.refusal("begin", refused)
     assert list(any_host.leases()) == ["1.server"]
@@ -179,6 +179,7 @@ def test_a_job_switches_rdma_on_and_its_variables_arrive_whole(any_host):
     assert task.memlock == "unlimited" or "memlock" in task.log[0]
 
     any_host.bench.configure("[rdma.env]\nCUT = 'a\\,X=b'")
+    any_host.event("begin", each)
     any_host.send_launch(each, "task", env={"CGDEV_RDMA": "1"})
     assert "PBS would cut the value" in any_host.receive().rejected
 

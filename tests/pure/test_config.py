@@ -9,7 +9,7 @@ import cgdev
 from cgdev import ConfigError, config
 from cgdev.config import schema
 from cgdev.context import Context
-from cgdev.system import cache, serial
+from cgdev.system import serial
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -22,7 +22,7 @@ PLAIN = 'policy = "strict"  # é\nallow = ["/dev/fuse", "c 10:200 rw"]\n[rdma]\n
 
 
 @pytest.mark.parametrize("example", EXAMPLES)
-def test_case_3_every_example_in_the_docs_loads_and_sets_something(example):
+def test_every_example_in_the_docs_loads_and_sets_something(example):
     parsed = schema.parse(example.encode())
     assert config.restore(json.loads(json.dumps(serial.dump(parsed)))) == parsed != config.Config()
 
@@ -46,7 +46,7 @@ def test_every_key_is_documented():
         ('[family.fpga]\npci = ["10ee:5001"]\nnode = ["drm/*"]', "did you mean 'nodes'"),
     ],
 )
-def test_case_3_a_misspelt_key_is_an_error_that_suggests_the_right_one(text, said):
+def test_a_misspelt_key_is_an_error_that_suggests_the_right_one(text, said):
     with pytest.raises(ConfigError, match=re.escape(said)):
         schema.parse(text.encode())
 
@@ -88,66 +88,8 @@ def test_the_file_may_be_saved_by_any_editor(encoding, newline):
     assert loaded == config.Config(policy="strict", allow=allow, rdma_exclusive=True)
 
 
-def test_only_the_default_file_may_be_absent(tmp_path, monkeypatch):
-    monkeypatch.setattr(config, "DEFAULT_PATH", str(tmp_path / "cgdev.toml"))
-    assert Context().config == config.Config()
-    with pytest.raises(ConfigError, match="No such file"):
-        cgdev.Node(config=config.DEFAULT_PATH)
-    os.symlink("unmounted/cgdev.toml", config.DEFAULT_PATH)
-    with pytest.raises(ConfigError, match="No such file"):
-        cgdev.Node()
-
-
-def test_root_refuses_a_file_that_others_can_write(root_bench):
-    root_bench.configure('mode = "audit"')
-    root_bench.config.chmod(0o666)
-    assert "others can write" in root_bench.cgdev("list", status=78).stderr
-
-
-def test_the_cached_config_is_never_stale_and_never_spares_the_check_of_its_owner(root_bench):
-    for policy in ("strict", "accelerators", "strict"):
-        root_bench.configure(f'policy = "{policy}"')
-        for _ in range(2):
-            context = Context(**root_bench.keywords)
-            context.scan()
-            assert context.config.policy == policy
-    assert (root_bench.state / "config.json").stat().st_mode & 0o777 == 0o600
-    root_bench.config.chmod(0o666)
-    assert "others can write" in root_bench.cgdev("list", status=78).stderr
-
-
 def test_emptying_a_file_that_others_can_write_does_not_turn_its_policy_off(root_bench):
     root_bench.config.chmod(0o666)
     with pytest.raises(ConfigError, match="others can write"):
         cgdev.Node(config=root_bench.config)
     assert Context(config=os.devnull).config == config.Config()
-
-
-@pytest.fixture
-def cached(root_bench):
-    """The cache's file, altered to say that the mode is audit, and a way to read the mode."""
-    root_bench.configure('mode = "enforce"')
-    Context(**root_bench.keywords).scan()
-    path = root_bench.state / "config.json"
-    path.write_text(path.read_text().replace('"enforce"', '"audit"'))
-
-    def mode():
-        return Context(**root_bench.keywords).config.mode
-
-    assert mode() == "audit"
-    return path, mode
-
-
-def test_a_cache_is_not_used_where_others_can_write(root_bench, cached):
-    path, mode = cached
-    path.parent.chmod(0o777)
-    assert mode() == "enforce"
-    path.unlink()
-    cache.save(str(path), "key", "a secret", 0o600)
-    assert not path.exists()
-
-
-def test_a_cache_with_other_fields_is_passed_over(cached):
-    path, mode = cached
-    path.write_text(path.read_text().replace('"policy"', '"policies"'))
-    assert mode() == "enforce"

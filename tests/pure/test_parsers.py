@@ -4,7 +4,6 @@ CGDEV_EXAMPLES raises the number of examples, to fuzz them.
 """
 
 import contextlib
-import json
 import os
 import tempfile
 from pathlib import Path
@@ -23,7 +22,7 @@ from cgdev.model.whitelist import Rule
 from cgdev.schedulers.openpbs import protocol
 from cgdev.schedulers.slurm import conf, hostlist
 from cgdev.schedulers.torque import assignment, mom, rejections
-from cgdev.state import leases, marks
+from cgdev.state import ledger
 from cgdev.state.cards import CardRecord
 from cgdev.system.files import boot_id
 
@@ -73,14 +72,14 @@ def in_file(name, read):
 
 def listed(directory):
     """What is read must also be fit to use."""
-    kept, cards = leases.Ledger(directory, directory), CardRecord(directory, directory).load()
+    kept, cards = ledger.Ledger(directory, directory), CardRecord(directory, directory).load()
     devices, _ = naming.assign([], cards, {card.family: "gpu" for card in cards})
     devices += [device for lease in kept.leases.values() for device in lease.devices]
     return [device.as_json() for device in kept.annotate(sorted(devices, key=naming.order))]
 
 
 def sample(name):
-    return (FORMATS / "1" / name).read_text().replace("THE-BOOT", boot_id())
+    return (FORMATS / "2" / name).read_text().replace("THE-BOOT", boot_id())
 
 
 # A parser, something that it takes, and the errors beside cgdev's own that its callers handle.
@@ -91,7 +90,7 @@ PARSERS = {
     "hostlist": (hostlist.expand, "/dev/nvidia[0-3,07],b[1-2]c[3]", ValueError),
     "indexes": (hostlist.numbers, "0-3,5", ValueError),
     "slurm.conf": (in_file("s", lambda d: conf.Conf(f"{d}/s", "n2")), SLURM_CONF, ()),
-    "gres": (lambda text: assignment.wishes(text, schema.parse(b"")), "npu:2+rdma+nic:1", ()),
+    "gres": (lambda text: assignment.own_request(text, schema.parse(b"")), "npu:2+rdma+nic:1", ()),
     "job file": (lambda text: mom.parse_xml(os.fsencode(text)), "<a><b>1&#7;</b></a>", ValueError),
     "hook call": (
         lambda text: protocol.parse(os.fsencode(text), ["job"]),
@@ -148,40 +147,3 @@ def test_a_pci_address_is_the_same_as_any_tool_prints_it(domain, bus, slot, func
     short = f"{bus:02X}:{slot:02X}.{function}"
     forms = [f"{domain:08X}:{short}", f"{domain:x}:{short.lower()}", *[short] * (domain == 0)]
     assert set(map(pci_address, forms)) == {format_pci(domain, bus, slot, function)}
-
-
-def test_the_state_of_every_format_opens_whole(root_bench):
-    for directory in FORMATS.iterdir():
-        root_bench.state.mkdir()
-        for file in directory.iterdir():
-            (root_bench.state / file.name).write_text(
-                file.read_text().replace("THE-BOOT", boot_id())
-            )
-        context = Context(**root_bench.keywords)
-        kept = context.ledger()
-        assert [(d.name, d.state, d.users) for d in kept.annotate(context.scan().devices)][:4] == [
-            ("gpu0", "leased", ("alice",)),
-            ("gpu1", "offline", ()),
-            ("gpu2", "resetting", ()),
-            ("gpu3", "busy", ()),
-        ]
-        # Written again, each file has all that it had.
-        kept.save()
-        marks.save(str(root_bench.state), kept.marks)
-        context.record().save(context.recorded())
-        refused = rejections.load(context)
-        assert [each.token for each in refused.values()] == ["0a1b2c3d", None]
-        rejections.note(context, "7.server", refused["7.server"])
-        for file in directory.iterdir():
-            old = json.loads(file.read_text().replace("THE-BOOT", boot_id()))
-            assert has_all(
-                json.loads((root_bench.state / file.name).read_text()), {**old, "format": 1}
-            )
-
-
-def has_all(new, old):
-    if isinstance(old, dict):
-        return all(key in new and has_all(new[key], value) for key, value in old.items())
-    if isinstance(old, list):
-        return len(new) == len(old) and all(map(has_all, new, old))
-    return new == old

@@ -6,7 +6,7 @@ import shlex
 from cgdev.context import Context
 from cgdev.schedulers.slurm.conf import Conf
 from cgdev.schedulers.slurm.gres import NodeGres
-from cgdev.state.leases import Ledger
+from cgdev.state.ledger import Ledger
 from support.bench import run
 
 GPUS = "Name=gpu File=/dev/nvidia[0-3]\n"

@@ -2,22 +2,20 @@
 
 import os
 import re
-import shutil
-from pathlib import Path
 
 import pytest
 from slurm_node import SlurmNode
 
 from support import families
 from support.bench import CGDEV, run
+from support.tools import need_compiler
 
 FILES = {"cgdev.so", "cgdev-job-gres", "cgdev.conf", "cgdev-prolog", "cgdev-epilog"}
 
 
 @pytest.fixture
 def headers():
-    if not (shutil.which("cc") and Path("/usr/include/slurm/spank.h").exists()):
-        pytest.skip("needs a C compiler and libslurm-dev")
+    need_compiler("slurm/spank.h")
 
 
 def exported(bench):

@@ -1,6 +1,5 @@
 """From Slurm's files to the device that an index means."""
 
-import shutil
 import subprocess
 
 import pytest
@@ -12,6 +11,7 @@ from cgdev.errors import ConfigError, NodeFaultError
 from cgdev.schedulers.slurm import controller, hostlist
 from cgdev.schedulers.slurm.conf import Conf
 from support import families
+from support.tools import need
 
 BY_MINOR = ["gpu1", "gpu3", "gpu0", "gpu2"]
 BY_BUS = ["gpu0", "gpu1", "gpu2", "gpu3"]
@@ -25,9 +25,8 @@ def slurm(root_bench):
 
 @pytest.mark.parametrize("text", LISTS)
 def test_lists_expand_as_slurms_own_do(slurm, text):
-    if not shutil.which("scontrol"):
-        pytest.skip("needs slurm-client")
     slurm.write("slurm.conf", "ClusterName=none\nSlurmctldHost=localhost\n")
+    need("slurm-client", "env", f"SLURM_CONF={slurm.etc}/slurm.conf", "scontrol", "--version")
     command = ["scontrol", "show", "hostnames", text]
     theirs = subprocess.check_output(command, env=slurm.env(), text=True).split()
     assert hostlist.expand(text) == theirs

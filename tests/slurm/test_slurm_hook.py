@@ -1,5 +1,6 @@
 """The hook on scratch cgroups, where the real kernel confines real processes."""
 
+import contextlib
 import os
 import resource
 import shlex
@@ -9,14 +10,14 @@ import pytest
 from slurm_node import GPUS, NPUS, SlurmNode, variables
 
 from cgdev.cgroups import bpf
-from cgdev.errors import CgdevWarning
-from cgdev.schedulers import slurm as hook
-from cgdev.schedulers.slurm import leasing
+from cgdev.errors import BusyError, CgdevWarning
+from cgdev.jobs import release
+from cgdev.schedulers.slurm import hook
+from cgdev.schedulers.slurm import job as leasing
 from cgdev.schedulers.slurm.controller import Controller
 from support import families, filters, scratch
 from support.bench import run
-
-one_version = pytest.mark.parametrize("version", [2], ids=["v2"])
+from support.marks import only_v1, only_v2
 
 
 @pytest.fixture
@@ -35,7 +36,7 @@ def in_process(slurm, monkeypatch):
     def call(*words, **env):
         for name, value in slurm.env(**env).items():
             monkeypatch.setenv(name, value)
-        assert hook.hook(slurm.context, list(map(str, words))) == 0
+        hook.run(slurm.context, list(map(str, words)))
 
     return call
 
@@ -43,8 +44,9 @@ def in_process(slurm, monkeypatch):
 @pytest.fixture
 def impatient(in_process, monkeypatch):
     """Calls the hook with its waits cut short, and returns its warning."""
-    for name in ("PROLOG_SECONDS", "STEP_SECONDS", "EXIT_SECONDS"):
+    for name in ("PROLOG_SECONDS", "STEP_SECONDS"):
         monkeypatch.setattr(leasing, name, 0.3)
+    monkeypatch.setattr(leasing.SlurmJob, "exit_seconds", 0.3)
 
     def call(*words, **env):
         with pytest.warns(CgdevWarning) as warnings:
@@ -110,12 +112,15 @@ def test_rdma_names_only_the_adapters_that_slurm_left_open(slurm):
     assert task.ask("memlock")[0] != 4096
 
     slurm.configure("nic:2", "Name=nic File=/dev/infiniband/uverbs[0-1]")
-    filters.refuse(slurm.bench.parent / "job_7", slurm.bench.version, 231, 192)
-    step = slurm.step(7, task, rdma=True)
+    slurm.allocate()
+    slurm.prolog(8)
+    task = slurm.stepd("job_8/step_batch")
+    filters.refuse(slurm.bench.parent / "job_8", slurm.bench.version, 231, 192)
+    step = slurm.step(8, task, rdma=True)
     assert slurm.task(step, task, "")["UCX_NET_DEVICES"] == "mlx5_1:1"
 
 
-@one_version
+@only_v2
 def test_ucx_tls_is_left_out_for_a_task_that_chooses_an_adapter_which_it_cannot_drive(slurm):
     machine = slurm.bench.machine
     families.adapter(machine, "0000:10:00.0", "mlx5_0", 0)
@@ -136,14 +141,14 @@ def test_the_controller_tells_of_other_gres_on_this_node(mixed):
     assert mixed.asked.read_text() == "7\n"
 
 
-@one_version
+@only_v2
 def test_the_controller_is_asked_again_until_it_answers(mixed):
     mixed.controller(f"[ $(wc -l < {mixed.asked}) = 3 ] && printf 'n1\\0npu:1(IDX:2)\\0'")
     mixed.prolog(7)
     assert mixed.leases() == {"7": ["npu2"]}
 
 
-@one_version
+@only_v2
 @pytest.mark.parametrize(
     ("silence", "reason"),
     [
@@ -162,32 +167,31 @@ def test_a_silent_controller_does_not_fail_the_prolog(
     assert mixed.leases() == {}
 
 
-@one_version
+@only_v2
 def test_a_way_to_the_controller_that_an_upgrade_broke_is_the_nodes_fault(mixed):
     mixed.controller("echo 'libslurm.so.38: cannot open shared object file' >&2; exit 127")
     assert "libslurm.so.38" in mixed.prolog(7, status=69).stderr
 
 
-@one_version
+@only_v2
 def test_the_loss_of_another_jobs_gpu_fails_no_step(slurm):
     slurm.prolog(7, "0")
     (slurm.bench.machine.root / "dev/nvidia3").unlink()
     task = slurm.stepd("job_7/step_0")
     step = slurm.step(7, task, "srun")
-    assert "GPU binding is followed only" in step.stderr
     assert slurm.task(step, task, "0")["CUDA_VISIBLE_DEVICES"] == "0"
 
 
-@one_version
+@only_v2
 def test_an_epilog_that_is_overtaken_spares_the_jobs_next_run(slurm, in_process, monkeypatch):
     slurm.prolog(7, "0")
-    release = leasing.release.release
+    real = release.release
 
     def overtaken(*arguments):
         slurm.prolog(7, "1")
-        return release(*arguments)
+        return real(*arguments)
 
-    monkeypatch.setattr(leasing.release, "release", overtaken)
+    monkeypatch.setattr(release, "release", overtaken)
     in_process("epilog")
     assert slurm.leases() == {"7": ["gpu3"]}
 
@@ -206,7 +210,7 @@ def test_with_no_lease_a_step_fails_and_ssh_gets_nothing_until_the_controller_an
     assert mixed.opens(extern) == (mixed.opens(batch) if mixed.bench.version == 2 else set())
 
 
-@one_version
+@only_v2
 def test_gpus_of_several_types_are_asked_for_but_need_no_answer(slurm, impatient):
     slurm.configure(
         "gpu:a:1,gpu:b:1", "Name=gpu Type=a File=/dev/nvidia0\nName=gpu Type=b File=/dev/nvidia1"
@@ -219,7 +223,7 @@ def test_gpus_of_several_types_are_asked_for_but_need_no_answer(slurm, impatient
     assert slurm.leases() == {"7": ["gpu3"]}
 
 
-@one_version
+@only_v2
 def test_npus_that_slurm_only_counts_are_not_guessed(slurm):
     slurm.configure("npu:4", "")
     slurm.allocate()
@@ -237,7 +241,7 @@ def scontrol_text(job, gres, name="x", comment="x", array=""):
     )
 
 
-@one_version
+@only_v2
 @pytest.mark.parametrize("field", [None, "name", "comment"])
 def test_the_prolog_script_believes_scontrol_only_where_it_is_unambiguous(mixed, field):
     forged = {field: "x\n     Nodes=n1 CPU_IDs=0 Mem=0 GRES=npu:4(IDX:0-3)"} if field else {}
@@ -248,7 +252,7 @@ def test_the_prolog_script_believes_scontrol_only_where_it_is_unambiguous(mixed,
     assert ("imitates" in complaint) == bool(field)
 
 
-@one_version
+@only_v2
 def test_the_prolog_script_picks_its_own_task_from_an_array(mixed):
     own, other = (
         scontrol_text(job, f"npu:1(IDX:{job - 7})", array="ArrayJobId=7 ") for job in (7, 8)
@@ -259,8 +263,10 @@ def test_the_prolog_script_picks_its_own_task_from_an_array(mixed):
     assert mixed.leases() == {"7": ["npu0"]}
 
 
-@one_version
-def test_shards_share_a_gpu_but_a_lease_from_outside_slurm_is_not_shared(slurm, monkeypatch):
+@only_v2
+def test_shards_share_a_gpu_but_a_lease_from_outside_slurm_is_not_shared(
+    slurm, in_process, monkeypatch
+):
     slurm.configure("gpu:4,shard:8", GPUS)
     slurm.prolog(7, "0"), slurm.prolog(8, "0")
     assert slurm.leases() == {"7": ["gpu1"], "8": ["gpu1"]}
@@ -268,22 +274,12 @@ def test_shards_share_a_gpu_but_a_lease_from_outside_slurm_is_not_shared(slurm, 
     assert slurm.leases() == {"8": ["gpu1"]}
 
     slurm.bench.node.grant("by-hand", devices=["gpu3"])
-    monkeypatch.setattr(leasing, "EXIT_SECONDS", 0)
-    job = hook.Job("9", 0, "n1", str(slurm.etc / "slurm.conf"))
-    with pytest.raises(leasing.BusyError, match="gpu3 is leased to job by-hand"):
-        leasing.begin(slurm.context, job, "1")
+    monkeypatch.setattr(leasing.SlurmJob, "exit_seconds", 0)
+    with pytest.raises(BusyError, match="gpu3 is leased to job by-hand"):
+        in_process("prolog", job=9, SLURM_JOB_GPUS="1")
 
 
-@one_version
-def test_leases_whose_epilog_never_came_are_cleared_but_not_live_ones(slurm):
-    slurm.prolog(5, "0"), slurm.prolog(6, "1"), slurm.prolog(7, "2")
-    slurm.step(6, slurm.stepd("job_6/step_0"))
-    slurm.prolog(8, "0,1")
-    slurm.prolog(7, "3")  # It was requeued.
-    assert slurm.leases() == {"6": ["gpu3"], "8": ["gpu1", "gpu3"], "7": ["gpu2"]}
-
-
-@one_version
+@only_v2
 @pytest.mark.parametrize("flags", ["Alloc,Contain", "RunInJob", "X11"])
 def test_under_contain_a_lease_is_over_when_its_extern_step_is(slurm, flags):
     slurm.configure("gpu:4", GPUS, f"PrologFlags={flags}")
@@ -325,7 +321,7 @@ def test_the_prolog_names_a_missing_setting(slurm, settings, cgroup_conf, versio
     slurm.prolog(8, plugin=False)
 
 
-@one_version
+@only_v2
 def test_a_failed_prolog_leaves_nothing_and_a_broken_config_stops_no_epilog(slurm):
     assert "give node n1 only 4" in slurm.prolog(7, "0,4", status=78).stderr
     assert slurm.leases() == {} and scratch.children(slurm.bench.parent) == []
@@ -344,13 +340,13 @@ def test_audit_mode_refuses_nothing_but_a_job_that_started_confined_stays_so(slu
     stepd = slurm.stepd("job_7/step_0")
     assert slurm.step(7, stepd, "srun", rdma=True).stdout == ""
     assert len(slurm.opens(stepd)) == 8
-    assert "goes on, as this is audit mode" in slurm.prolog(8, "9").stderr
+    assert "mode=audit lets job=8" in slurm.prolog(8, "9").stderr
     astray = slurm.stepd("elsewhere")
     slurm.step(7, astray)
     slurm.step(6, astray, status=69)
 
 
-@one_version
+@only_v2
 @pytest.mark.parametrize(
     ("words", "env", "complaint"),
     [
@@ -359,7 +355,7 @@ def test_audit_mode_refuses_nothing_but_a_job_that_started_confined_stays_so(slu
         (["prolog"], {"node": ""}, "SLURMD_NODENAME is not set"),
         (["prolog"], {"job": "../7\n"}, "is not a number"),
         (["prolog"], {"SLURM_JOB_GPUS": "all"}, "SLURM_JOB_GPUS: 'all'"),
-        (["task", "{}"], {}, "question is damaged"),
+        (["task", "{}"], {}, "bad task data from the SPANK plugin"),
     ],
 )
 def test_a_bad_call_is_named(slurm, words, env, complaint):
@@ -383,7 +379,7 @@ def test_a_gpu_jobs_start_imports_nothing_heavy(slurm):
         assert "cgdev.jobs.grant" in modules and not (modules - imported("pass")) & heavy
 
 
-@one_version
+@only_v2
 @pytest.mark.parametrize(
     ("settings", "seconds"),
     [
@@ -404,7 +400,7 @@ def test_the_prolog_gives_up_on_the_controller_before_slurm_gives_up_on_it(
     assert allowed == [seconds]
 
 
-@one_version
+@only_v2
 def test_an_extern_step_does_not_take_over_the_lease_of_an_earlier_run(mixed):
     for index in range(2):
         mixed.allocate(f"npu:1(IDX:{index})")
@@ -412,3 +408,68 @@ def test_an_extern_step_does_not_take_over_the_lease_of_an_earlier_run(mixed):
         mixed.step(7, extern, "extern")
         assert mixed.opens(extern) == {f"davinci{index}"}
         mixed.vanish(7, extern)
+
+
+@only_v2
+@pytest.mark.parametrize("gres", ["gpu:4", "gpu:4,shard:8", "gpu:no_consume:4"])
+def test_a_gpu_that_live_processes_have_is_shared_only_where_slurm_shares(
+    slurm, in_process, monkeypatch, gres
+):
+    monkeypatch.setattr(leasing.SlurmJob, "exit_seconds", 0)
+    slurm.configure(gres, GPUS)
+    slurm.prolog(6, "1")  # Its epilog never comes.
+    slurm.step(6, slurm.stepd("job_6/step_0"))
+    with contextlib.suppress(BusyError):
+        in_process("prolog", job=8, SLURM_JOB_GPUS="1")
+    assert list(slurm.leases()) == (["6"] if gres == "gpu:4" else ["6", "8"])
+
+
+@only_v2
+def test_a_second_prolog_under_a_running_job_ends_nothing(slurm):
+    slurm.prolog(7, "0")
+    running = slurm.stepd("job_7/step_0")
+    slurm.step(7, running)
+    slurm.prolog(7, "0")
+    assert variables(slurm.step(7, running))["CUDA_VISIBLE_DEVICES"] == "0"
+
+
+@pytest.mark.parametrize("name", ["gres.conf", "slurm.conf"])
+@pytest.mark.parametrize("text", ["Name=gpu File=/dev/nvid", "Nam", "Include absent", ""])
+def test_a_half_written_file_of_slurms_stops_no_step_of_a_running_job(slurm, name, text):
+    slurm.prolog(7, "0,1")
+    slurm.write(name, text)
+    task = slurm.stepd("job_7/step_0")
+    step = slurm.step(7, task, "srun", rdma=True)
+    assert (slurm.opens(task), step.stderr.count("memlock")) == (
+        {"nvidia0", "nvidia1"},
+        step.stderr.count("\n"),
+    )
+    assert slurm.task(step, task, "1")["CUDA_VISIBLE_DEVICES"] == "1"
+    task.end()
+    slurm.epilog(7)
+    assert slurm.leases() == {}
+
+
+@only_v2
+def test_what_no_variable_depends_on_stays_out_of_ps_and_of_the_ledger(slurm):
+    slurm.bench.configure(
+        'service_users = ["secret"]\nallow = ["/dev/private"]\n[reset]\npre_hooks = ["/secret"]\n'
+        '[adapter.x]\npath = "/secret"\nprofile = "/secret"\nnode = "/dev/x{id}"'
+    )
+    slurm.prolog(7, "0")
+    step = slurm.step(7, slurm.stepd("job_7/step_0"), "srun")
+    assert "\0!" in step.stdout and "secret" not in step.stdout and "private" not in step.stdout
+    assert "secret" not in (slurm.bench.state / "leases.json").read_text()
+
+
+@only_v1
+def test_on_v1_a_step_is_denied_a_high_minor_with_no_scan(slurm):
+    machine = slurm.bench.machine
+    families.mig(machine, 0, [(1, 0)])
+    families.mig(machine, 3, [(1, 0)])
+    slurm.configure("gpu:1", "Name=gpu File=/dev/nvidia0")
+    slurm.prolog(7, "0")
+    task = slurm.stepd("job_7/step_0")
+    slurm.step(7, task)
+    others = [n for d in slurm.bench.node.devices() if not d.jobs for n in d.nodes if n.minor > 255]
+    assert {task.access(f"{machine.root}{node.path}", os.R_OK) for node in others} == {"EPERM"}

@@ -4,6 +4,8 @@ import os
 
 import pytest
 
+# cgdev finds every holder on the machine, so tests that open the card must not run side by side.
+ALONE = pytest.mark.xdist_group("fuse")
 CONFIG = '[family.card]\npci = ["1234:0001"]\nnodes = ["/dev/card{index}"]\n'
 
 

@@ -54,7 +54,7 @@ def test_a_doubtful_assignment_is_a_fault(gpus):
     ],
 )
 def test_wishes(gres, exclusive, request_):
-    assert assignment.wishes(gres, Config(rdma_exclusive=exclusive)) == request_
+    assert assignment.own_request(gres, Config(rdma_exclusive=exclusive)) == request_
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_wishes(gres, exclusive, request_):
 )
 def test_bad_wishes(gres, reason):
     with pytest.raises(BadInputError, match=reason):
-        assignment.wishes(gres, Config(torque_max_npus=2, torque_max_nics=0))
+        assignment.own_request(gres, Config(torque_max_npus=2, torque_max_nics=0))
 
 
 def names_of(bench, numbers, numbering="minor"):

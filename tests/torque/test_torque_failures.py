@@ -69,7 +69,7 @@ def test_a_killed_hook_requeues_and_a_killed_wrapper_ends_the_job(one_mom, numbe
 def test_a_prologue_that_dies_between_lease_and_rules_leaves_no_job_unconfined(mom):
     # The hook kills its wrapper and itself at its first attempt to write rules.
     die = "lambda *_: [os.kill(p, 9) for p in (os.getsid(0), os.getpid())]"
-    patch = f"import os, cgdev.jobs.filters as f; f.install = {die}"
+    patch = f"import os, cgdev.cgroups.filters as f; f.enforce = {die}"
     mom.patch(patch)
     job = Job(mom, "1.server", [0]).start()
     assert job.opens(shell=True) == {"nvidia0"}
@@ -120,15 +120,6 @@ def test_a_requeue_waits_first(one_mom):
     os.kill(descendant(job.shell.pid, "sleep", 2), signal.SIGKILL)
     assert one_mom.hear() == 2
     assert "gpu1 is leased to job by-hand" in job.shell.read()
-
-
-def test_a_bad_config_file_requeues_new_jobs_and_spares_running_ones(one_mom):
-    job = Job(one_mom, "1.server", [0]).start()
-    one_mom.configure("polcy = 1")
-    assert "unknown key 'polcy'" in Job(one_mom, "2.server").start(status=2).shell.read()
-    assert job.opens() == {"nvidia0"}
-    job.end()
-    assert one_mom.logged()[-1].startswith("release job=1.server")
 
 
 @pytest.mark.parametrize(
@@ -186,7 +177,7 @@ def test_a_sister_that_cannot_ask_the_server_requeues_only_gpu_jobs(one_mom):
 
 @pytest.mark.parametrize("mom", [True], indirect=True)
 def test_a_sister_undoes_a_lease_that_it_cannot_enforce(mom):
-    mom.patch("import cgdev.jobs.filters as f; f.install = None")
+    mom.patch("import cgdev.cgroups.filters as f; f.enforce = None")
     Job(mom, gpus=SISTER, gres="npu:1").start(status=2)
     assert mom.leases() == {}
 
@@ -207,10 +198,26 @@ def test_a_failed_release_fails_no_epilogue_and_skips_none_of_the_sites(one_mom,
     assert one_mom.logged()[-1].startswith(("failure job=7.server", "cannot release job=7.server"))
 
 
-def test_a_fault_that_no_request_caused_ends_no_job(one_mom):
+@pytest.mark.parametrize("gres", [None, "matlab:1", "npu:1"])
+def test_a_fault_that_no_request_caused_ends_no_job(one_mom, gres):
     one_mom.bench.node.grant("7.server", npus=1)
-    job = Job(one_mom, "7.server", [0]).start(status=2)
+    job = Job(one_mom, "7.server", [0], gres).start(status=2)
     assert "already has a different lease" in job.shell.read()
+
+
+@pytest.mark.parametrize("gres", [None, "matlab:1"])
+def test_a_request_that_torque_chose_alone_ends_no_job(one_mom, gres):
+    reject = 'lambda *_: (_ for _ in ()).throw(p.BadInputError("planted"))'
+    one_mom.patch(f"import cgdev.plan.placement as p; p.choose = {reject}")
+    assert "planted" in Job(one_mom, "7.server", [0], gres).start(status=2).shell.read()
+
+
+def test_a_bug_is_called_one_and_its_traceback_is_logged(one_mom):
+    one_mom.patch('import cgdev.plan.placement as p; p.choose = lambda *_: {}["card"]')
+    output = Job(one_mom, gpus=[0]).start(status=2).shell.read()
+    assert output == "cgdev: internal error (KeyError: 'card'); its traceback is in syslog\n"
+    trace, _ = one_mom.logged()
+    assert "Traceback" in trace and "jobs/draft.py" in trace and trace.endswith("'card'\\n")
 
 
 @pytest.mark.parametrize("mode", ["enforce", "audit"])

@@ -12,6 +12,7 @@ import pytest
 from torque_rig import BOB, Job
 
 from support import families
+from support.marks import only_v1
 from support.scratch import children, members, wait_until
 
 ALL = {f"{name}{number}" for name in ("nvidia", "davinci") for number in range(4)}
@@ -74,7 +75,7 @@ def test_what_holds_a_job_that_dodges_the_starter(mom):
     assert sister.start().opens() == ({"nvidia1"} if mom.own_cgroups else ALL)
 
 
-@pytest.mark.parametrize("version", [1])
+@only_v1
 @pytest.mark.parametrize("mom", [True], indirect=True)
 def test_torques_own_rules_and_task_cgroups_stay(mom):
     job = Job(mom, gpus=[1, 2]).prepare()

@@ -4,13 +4,16 @@ import contextlib
 import os
 import pwd
 import resource
+import shutil
 import signal
 import socket
 import subprocess
 from pathlib import Path
 
+import pytest
 from torque_rig import ALICE, BOB, Job
 
+import cgdev
 from cgdev.context import Context
 from cgdev.schedulers.torque import service, tasks
 from support.bench import run
@@ -208,3 +211,47 @@ def test_a_job_can_switch_rdma_on(one_mom):
         Job(one_mom, "2.server", [1], gres="rdma", user="root").start().task(line),
     ):
         assert output in ("ib/0 unlimited", f"ib/0 {hard >> 10}")
+
+
+def test_with_the_service_down_a_confined_job_starts_no_task_though_the_mode_is_now_audit(one_mom):
+    # Root's jobs, as other users may be unable to run this Python, which is to ask the lease.
+    confined = Job(one_mom, "1.server", [3], user="root").start()
+    confined.shell.ask(":")
+    one_mom.configure('mode = "audit"')
+    audited = Job(one_mom, "2.server", [1], user="root").start()
+    audited.shell.ask(":")
+    one_mom.stop_service()
+    assert "cannot reach the join service" in confined.task("echo ran", status=69)
+    one_mom.configure("")
+    assert audited.task("echo ran") == "ran"
+
+
+@pytest.mark.parametrize("gpus", [[1], [9]], ids=["leased", "with no lease"])
+def test_another_users_audited_job_is_no_way_out_of_confinement(one_mom, gpus):
+    one_mom.configure('mode = "audit"')
+    audited = Job(one_mom, "1.server", gpus).start()
+    one_mom.configure("")
+    task = Job(one_mom, "2.server", [0], user=BOB).start().spawn("true", PBS_JOBID=audited.id)
+    assert "job 1.server" in task.read()
+    assert task.wait() in (65, 69)
+
+
+def test_the_service_exits_when_the_package_under_it_is_replaced(new_mom):
+    mom = new_mom()
+    package = shutil.copytree(Path(cgdev.__file__).parent, mom.home / "packages/cgdev")
+    first = f'import sys; sys.path.insert(0, "{package.parent}"); import gc'
+    mom.edit("import gc", first, names=["cgdev-service"])
+    job = Job(mom.serve(), gpus=[0]).start()
+    assert job.opens() == {"nvidia0"} and mom.service.poll() is None
+    module = package / "state/store.py"
+    Path(shutil.copy(module, mom.home)).rename(module)
+    assert mom.service.wait(60) == 75
+    assert "cgdev has been replaced" in mom.logged()[-1]
+    assert job.mom.serve() and job.opens() == {"nvidia0"}
+
+
+def test_a_worker_that_fails_says_so(new_mom):
+    mom = new_mom()
+    mom.patch("import cgdev.schedulers.torque.tasks as t; t.answer = None", names=["cgdev-service"])
+    Job(mom.serve(), gpus={"nodeb": [0], "nodea": [3]}).start().task("echo ran", status=69)
+    assert any("Traceback" in line and "service.py" in line for line in mom.logged())

@@ -1,7 +1,6 @@
 """cgdev setup torque"""
 
 import os
-import shutil
 import subprocess
 
 import pytest
@@ -9,6 +8,7 @@ from torque_rig import SCRIPTS, Job, Mom
 
 from cgdev.schedulers.torque import setup
 from support.bench import Bench, run
+from support.tools import need
 
 
 @pytest.fixture
@@ -86,8 +86,7 @@ def test_the_starter_gets_a_python_that_users_can_run(open_path):
 
 
 def test_systemd_accepts_the_units(root_bench, priv):
-    if not shutil.which("systemd-analyze"):
-        pytest.skip("needs systemd-analyze")
+    need("systemd-analyze", "systemd-analyze", "--version")
     root_bench.cgdev("setup", "torque", "--install", priv)
     command = ["systemd-analyze", "verify", *(priv / unit for unit in setup.UNITS)]
     done = subprocess.run(command, capture_output=True, text=True, check=True)

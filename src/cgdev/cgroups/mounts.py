@@ -8,6 +8,7 @@ import re
 from typing import NamedTuple
 
 from cgdev.errors import NodeFaultError, cause
+from cgdev.state.lease import JobCgroup
 from cgdev.system import processes
 from cgdev.system.files import read_text
 
@@ -21,6 +22,10 @@ class Hierarchy(NamedTuple):
 
     def identity(self) -> list[object]:
         return [self.mount_point, self.device, os.stat(self.mount_point).st_ino]
+
+    def foreign(self, path: str) -> JobCgroup:
+        """A cgroup of this hierarchy that a scheduler has made."""
+        return JobCgroup(path, self.version, self.identity(), os.stat(path).st_ino)
 
     def cgroup_of(self, pid: int) -> str:
         """The directory of the cgroup that a process is in."""

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from cgdev.cli import hook
-from cgdev.errors import CgdevError, NodeFaultError, cause_with_path, printable
+from cgdev.errors import printable
+from cgdev.system import syslog
 
 RUN_REFUSED = 125
 
@@ -39,10 +40,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except Exception as error:
-        say(cause_with_path(error))
-        if runs_a_job:
-            return RUN_REFUSED
-        return error.status if isinstance(error, CgdevError) else NodeFaultError.status
+        failure = syslog.explained(error)
+        say(str(failure))
+        return RUN_REFUSED if runs_a_job else failure.status
 
 
 def say(message: str) -> None:

@@ -5,6 +5,10 @@ from __future__ import annotations
 import argparse
 
 from cgdev.cli import output, parser
+from cgdev.config import InvalidConfigError
+from cgdev.diagnose import repair
+from cgdev.model.findings import fault
+from cgdev.schedulers import checks
 
 
 def add_arguments(command: argparse.ArgumentParser) -> None:
@@ -15,5 +19,14 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    findings = parser.node(arguments).check(repair=arguments.repair, accept=arguments.accept)
+    # What is accepted outlasts the boot, so it must not follow an earlier config.
+    context = parser.context(arguments, forgiving=not arguments.accept)
+    try:
+        _ = context.config
+    except InvalidConfigError as error:
+        if arguments.accept:
+            raise
+        remedy = "correct it; until then no job can start"
+        return output.report([fault("config", str(error), remedy)], arguments.json)
+    findings = repair.run(context, checks.inspect, arguments.repair, arguments.accept)
     return output.report(findings, arguments.json)

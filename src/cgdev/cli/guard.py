@@ -21,4 +21,4 @@ def main(arguments: argparse.Namespace) -> int:
         guard.turn_off(context)
     status = guard.status(context)
     print(status)
-    return int(status not in (guard.ON, guard.OFF))
+    return 0 if status.is_right else 1

@@ -1,16 +1,17 @@
 """cgdev hook
 
-A hook call never meets argparse. The scheduler's words can be empty or start with a dash, and
-the import would take a sixth of a job's start.
+A scheduler's words are in part a user's, such as a job's name. argparse would act on one that
+is "--" or starts with a dash, so it sees only the calls that `recognise` does not take.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from cgdev import schedulers
 from cgdev.context import OPTIONS, Context
+from cgdev.schedulers import interface
+from cgdev.system import syslog
 
 if TYPE_CHECKING:
     import argparse
@@ -30,13 +31,20 @@ def recognise(argv: Sequence[str]) -> Callable[[], int] | None:
         names.append(word)
         if names != ["hook"]:
             break
-    if len(names) != 2 or names[1] not in schedulers.NAMES:
+    if len(names) != 2 or names[1] not in interface.SCHEDULERS:
         return None
-    name = f"cgdev.schedulers.{names[1]}"
-    return lambda: int(__import__(name, fromlist=["hook"]).hook(Context(**options), list(words)))
+    return lambda: _run(options, names[1], list(words))
 
 
 def add_arguments(command: argparse.ArgumentParser) -> None:
-    """For help and usage errors: `recognise` takes every call that is well formed."""
-    command.add_argument("scheduler", choices=schedulers.NAMES)
+    command.add_argument("scheduler", choices=interface.SCHEDULERS)
     command.add_argument("words", nargs="*", metavar="WORD", help="as the hook script passes them")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    options = {name: value for name, value in vars(arguments).items() if name in OPTIONS}
+    return _run(options, arguments.scheduler, arguments.words)
+
+
+def _run(options: dict[str, Any], scheduler: str, words: list[str]) -> int:
+    return interface.load(scheduler).hook(Context(**options, on_fallback=syslog.complain), words)

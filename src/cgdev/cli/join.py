@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from cgdev.cli import parser
-from cgdev.jobs import grant
+from cgdev.jobs import confine
 
 
 def add_arguments(command: argparse.ArgumentParser) -> None:
@@ -14,5 +14,5 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    grant.join(parser.context(arguments), arguments.job, arguments.pid)
+    confine.join(parser.context(arguments), arguments.job, arguments.pid)
     return 0

@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 
 from cgdev.cli import parser
+from cgdev.diagnose import metrics
+from cgdev.schedulers import checks
 from cgdev.system.files import write_output
 
 
@@ -15,7 +17,7 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    text = parser.node(arguments).metrics()
+    text = metrics.render(parser.context(arguments, forgiving=True), checks.inspect)
     if arguments.file is None:
         print(text, end="")
     else:

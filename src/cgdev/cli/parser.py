@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import argparse
-import os
-from collections.abc import Iterable, Sequence
+import importlib
+from collections.abc import Container, Sequence
 from typing import Any, NoReturn
 
 import cgdev
@@ -43,17 +43,10 @@ STATUSES = (
 )
 
 
-class Formatter(argparse.HelpFormatter):
-    def __init__(self, prog: str, **settings: Any) -> None:
-        # Left to find the width itself, argparse imports shutil and three compression modules.
-        columns = os.get_terminal_size().columns if os.isatty(1) else 0
-        super().__init__(prog, **{**settings, "width": (columns or 80) - 2})
-
-
 class Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
         # An abbreviation that works today would break when a later release adds an option.
-        super().__init__(allow_abbrev=False, formatter_class=Formatter, **settings)
+        super().__init__(allow_abbrev=False, **settings)
         group = self.add_argument_group("options of every command")
         for name, (value, summary) in OPTIONS.items():
             flag = f"--{name.replace('_', '-')}"
@@ -64,26 +57,25 @@ class Parser(argparse.ArgumentParser):
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
-    # Import and build only what can be the command.
-    named = [name for name in COMMANDS if name in argv]
-    wants_all = not named or "-h" in argv or "--help" in argv
-    return build(COMMANDS if wants_all else named).parse_args(argv)
+    # A command's module imports its subsystem, so only those that may be meant are loaded.
+    return build([name for name in COMMANDS if name in argv]).parse_args(argv)
 
 
-def build(names: Iterable[str] = COMMANDS) -> Parser:
+def build(loaded: Container[str] = COMMANDS) -> Parser:
     """The man page and the shell completion are made from this too."""
     parser = Parser(prog="cgdev", description=cgdev.__doc__, epilog=STATUSES)
     parser.add_argument("--version", action="version", version=f"cgdev {cgdev.__version__}")
     commands = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
-    for name in names:
-        command = commands.add_parser(name, help=COMMANDS[name], description=COMMANDS[name])
-        module = __import__(f"cgdev.cli.{name}", fromlist=["main"])
-        module.add_arguments(command)
-        command.set_defaults(module=module)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if name in loaded:
+            module = importlib.import_module(f"cgdev.cli.{name}")
+            module.add_arguments(command)
+            command.set_defaults(module=module)
     return parser
 
 
-def options(arguments: argparse.Namespace) -> dict[str, str]:
+def options(arguments: argparse.Namespace) -> dict[str, Any]:
     """The common options that were given, as keywords for a Node or a Context."""
     return {name: value for name, value in vars(arguments).items() if name in OPTIONS}
 
@@ -92,9 +84,9 @@ def node(arguments: argparse.Namespace) -> cgdev.Node:
     return cgdev.Node(**options(arguments))
 
 
-def context(arguments: argparse.Namespace) -> Context:
-    """For the commands that must work while the config file is broken."""
-    return Context(**options(arguments))
+def context(arguments: argparse.Namespace, forgiving: bool = False) -> Context:
+    """It reads the config file only if need be. A `forgiving` one can go by the last valid one."""
+    return Context(**options(arguments), on_fallback=(lambda _: None) if forgiving else None)
 
 
 def add_request(parser: argparse.ArgumentParser) -> None:

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import argparse
-import importlib
 import os
 
-from cgdev import schedulers
 from cgdev.cli import parser
 from cgdev.errors import BadInputError
-from cgdev.schedulers import installation
+from cgdev.schedulers import installation, interface
 
 
 def add_arguments(command: argparse.ArgumentParser) -> None:
-    command.add_argument("scheduler", choices=schedulers.NAMES)
+    command.add_argument("scheduler", choices=interface.SCHEDULERS)
     action = command.add_mutually_exclusive_group()
     action.add_argument(
         "--install", metavar="DIR", help="write the hooks (for Torque, to mom_priv)"
@@ -32,8 +30,8 @@ def main(arguments: argparse.Namespace) -> int:
         )
     given = arguments.remove if arguments.install is None else arguments.install
     directory = given and os.path.abspath(given)
-    module = importlib.import_module(f"cgdev.schedulers.{arguments.scheduler}.setup")
-    plan = module.plan(installation.cgdev_command(parser.options(arguments)), directory)
+    scheduler = interface.load(arguments.scheduler)
+    plan = scheduler.installation(installation.cgdev_command(parser.options(arguments)), directory)
     if arguments.remove is not None:
         for path in installation.remove(plan, directory):
             print(f"removed {path}")

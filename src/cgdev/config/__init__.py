@@ -3,14 +3,25 @@
 from __future__ import annotations
 
 import os
+import stat
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from cgdev.errors import ConfigError, cause
+from cgdev.system import serial
 from cgdev.system.files import why_untrusted
 
 DEFAULT_PATH = "/etc/cgdev/cgdev.toml"
 MAX_BYTES = 1 << 20
+LEASE_SETTINGS = (
+    *("mode", "policy", "allow", "family", "adapter", "nvidia_visible_devices", "amd_variables"),
+    *("rdma_exclusive", "rdma_enable", "rdma_env"),
+)
+T = TypeVar("T")
+
+
+class InvalidConfigError(ConfigError):
+    """The file can be read and trusted, but is not TOML, or has a wrong key or value."""
 
 
 class SiteFamily(NamedTuple):
@@ -75,6 +86,34 @@ class Config(NamedTuple):
     def audit(self) -> bool:
         return self.mode == "audit"
 
+    def for_lease(self) -> dict[str, Any]:
+        """The settings from which a job's rules and variables follow, for `restore`.
+
+        Every user can read a lease, and a site may have closed its file to them. So nothing
+        else is kept, not even an adapter's paths.
+        """
+        adapters = tuple(adapter._replace(path="", profile="") for adapter in self.adapter)
+        families = tuple(family._replace(mounts=(), libraries=()) for family in self.family)
+        kept = self._replace(adapter=adapters, family=families)._asdict()
+        return {
+            name: serial.dump(kept[name])
+            for name in LEASE_SETTINGS
+            if kept[name] != self._field_defaults[name]
+        }
+
+
+def restore(settings: Mapping[str, Any]) -> Config:
+    def frozen(value: Any) -> Any:
+        return tuple(map(frozen, value)) if isinstance(value, (list, tuple)) else value
+
+    def load(kind: type[T], table: Mapping[str, Any]) -> T:
+        return serial.load(kind, {key: frozen(value) for key, value in table.items()})
+
+    return load(Config, settings)._replace(
+        family=tuple(load(SiteFamily, table) for table in settings.get("family", ())),
+        adapter=tuple(load(SiteAdapter, table) for table in settings.get("adapter", ())),
+    )
+
 
 def read(path: str | None) -> bytes:
     """The named file, which must exist, or else the default one, which need not."""
@@ -87,22 +126,6 @@ def read(path: str | None) -> bytes:
     return read_trusted(path or DEFAULT_PATH, "config file")
 
 
-def restore(fields: dict[str, Any]) -> Config:
-    """A Config from the JSON of its fields."""
-
-    def frozen(value: Any) -> Any:
-        return tuple(map(frozen, value)) if isinstance(value, list) else value
-
-    def record(kind: type, table: dict[str, Any]) -> Any:
-        return kind(**{key: frozen(value) for key, value in table.items()})
-
-    config: Config = record(Config, fields)
-    return config._replace(
-        family=tuple(record(SiteFamily, table) for table in fields["family"]),
-        adapter=tuple(record(SiteAdapter, table) for table in fields["adapter"]),
-    )
-
-
 def read_trusted(path: str, what: str) -> bytes:
     """A file that people edit and that root obeys."""
     try:
@@ -112,7 +135,7 @@ def read_trusted(path: str, what: str) -> bytes:
     except OSError as error:
         raise ConfigError(f"cannot read the {what} {path}: {cause(error)}") from None
     # Anyone may write to /dev/null, which stands for no file.
-    doubt = (content or not status.st_rdev) and why_untrusted(status)
+    doubt = (content or not stat.S_ISCHR(status.st_mode)) and why_untrusted(status)
     if doubt:
         raise ConfigError(f"refusing the {what} {path}: {doubt}")
     return content

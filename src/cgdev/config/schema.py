@@ -10,6 +10,11 @@ from typing import Any
 from cgdev.config import Config, SiteAdapter, SiteFamily, decoded
 from cgdev.errors import ConfigError
 
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
 # Returns the value to keep, or raises ValueError with the rest of a sentence about the key.
 Check = Callable[[Any], Any]
 
@@ -175,11 +180,6 @@ ADAPTER_KEYS: dict[str, Check] = {
 
 
 def parse(content: bytes) -> Config:
-    if sys.version_info >= (3, 11):
-        import tomllib
-    else:
-        import tomli as tomllib
-
     try:
         document = tomllib.loads(decoded(content))
     except RecursionError:
@@ -187,6 +187,15 @@ def parse(content: bytes) -> Config:
     except ValueError as error:
         raise ConfigError(f"not valid TOML: {error}") from None
     return from_table(document)
+
+
+def says_audit(content: bytes) -> bool:
+    """Does a file that cannot be parsed set the mode to audit, and to nothing else?"""
+    try:
+        modes = re.findall(r"(?m)^[ \t]*mode[ \t]*=([^#\n]*)", decoded(content))
+    except ConfigError:
+        return False
+    return {mode.strip().strip("\"'") for mode in modes} == {"audit"}
 
 
 def from_table(document: dict[str, Any]) -> Config:

@@ -37,8 +37,7 @@ def specs(context: Context) -> dict[str, dict[str, Any] | None]:
 
 
 def _spec(inventory: Inventory, devices: list[Device]) -> dict[str, Any]:
-    root = inventory.root
-    assert root is not None
+    root = inventory.machine
     usable = {}
     for device in devices:
         try:

@@ -12,8 +12,7 @@ PREPARE = "run cgdev prepare"
 
 
 def own_nodes(inventory: Inventory, device: Device) -> list[DeviceNode]:
-    root = inventory.root
-    assert root is not None
+    root = inventory.machine
     for node in inventory.providers[device.family].main_nodes(device):
         if root.node(node.path) != node:
             raise NodeFaultError(f"{node.path} of {device.name} is absent or stale; {PREPARE}")
@@ -22,8 +21,7 @@ def own_nodes(inventory: Inventory, device: Device) -> list[DeviceNode]:
 
 def of_family(inventory: Inventory, devices: list[Device]) -> DriverFiles:
     """What these devices of one family need beside their own nodes."""
-    root, family = inventory.root, devices[0].family
-    assert root is not None
+    root, family = inventory.machine, devices[0].family
     for path, node in inventory.needed_controls(family).items():
         if node is None or root.node(path) != node:
             raise NodeFaultError(f"{path} is absent or stale; {PREPARE}")

@@ -11,8 +11,7 @@ from cgdev.errors import BadInputError, NodeFaultError
 from cgdev.hardware.inventory import Inventory
 from cgdev.model.devices import Device
 from cgdev.plan import environment, policy
-from cgdev.state import leases
-from cgdev.state.leases import Lease
+from cgdev.state.lease import Lease
 
 RUNTIMES = ("runc", "crun", "runsc")
 
@@ -24,7 +23,7 @@ def edit(
     context.insist_on_this_machine("edit a bundle")
     if runtime not in RUNTIMES:
         raise BadInputError(f"unknown runtime {runtime!r}; cgdev knows {', '.join(RUNTIMES)}")
-    lease = leases.live_lease(context.ledger(), job, token)
+    lease = context.ledger().live(job, token)
     inventory = context.scan(remember=False)
     if families := inventory.skipped & {device.family for device in lease.devices}:
         inventory = context.scan(thorough=families, remember=False)
@@ -48,8 +47,7 @@ def _held(context: Context, inventory: Inventory, lease: Lease) -> list[Device]:
 def _edits(
     context: Context, inventory: Inventory, lease: Lease, runtime: str, directory: str
 ) -> spec.Edits:
-    root, held = inventory.root, _held(context, inventory, lease)
-    assert root is not None
+    root, held = inventory.machine, _held(context, inventory, lease)
     shared = [d for d in inventory.devices if lease.rdma and d.working and not d.exclusive]
     families = needs.by_family(held + shared)
     for family, (first, *_) in families.items():

@@ -1,34 +1,39 @@
-"""`cgdev check`: everything that can be wrong with a node, and the repairs that are safe."""
+"""`cgdev check`: everything that can be wrong with a node."""
 
 from __future__ import annotations
 
 import shlex
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from cgdev.context import Context
 from cgdev.diagnose import drift, hardware, strays
 from cgdev.diagnose.drift import REPAIR
-from cgdev.errors import BadInputError, CgdevError, NodeFaultError, cause_with_path
 from cgdev.hardware.inventory import Inventory
-from cgdev.jobs import filters, grant, guard, holders, release
+from cgdev.jobs import guard, release
 from cgdev.model.devices import counted
 from cgdev.model.findings import Finding, fault, ok, some, warning
-from cgdev.state.leases import (
-    Lease,
-    Ledger,
-    name_pids,
-)
-from cgdev.state.leases import recover as recover_ledger
+from cgdev.state.lease import Lease
+from cgdev.state.ledger import Ledger, name_pids
 
 # How long a lease that nothing keeps may wait for its first process.
 IDLE_SECONDS = 600
 
-# What the schedulers, which stand below this module, have to add.
-Review = Callable[[Context, Ledger], Iterable[Finding]]
+
+class Inspection(NamedTuple):
+    """What the schedulers' daemons have to add."""
+
+    findings: list[Finding]
+    # The tokens of the leases whose jobs they no longer have.
+    lost: set[str]
 
 
-def examine(context: Context, review: Review) -> tuple[list[Finding], Inventory, Ledger]:
+# The schedulers are a layer above this one, so the caller brings them.
+Inspect = Callable[[Context], Inspection]
+
+
+def examine(context: Context, inspect: Inspect) -> tuple[list[Finding], Inventory, Ledger]:
     """It changes nothing, and asks no vendor's library."""
     context.insist_on_control("check the node")
     resets = context.ledger().marks.resets
@@ -40,8 +45,8 @@ def examine(context: Context, review: Review) -> tuple[list[Finding], Inventory,
 
     def of_jobs(ledger: Ledger) -> list[Finding]:
         return [
-            *drift.of_filters(inventory, _live(ledger)),
-            *_of_guard(context, inventory, ledger),
+            *drift.of_filters(inventory, ledger.active),
+            *of_guard(context, inventory, ledger),
             *search.judge(ledger),
         ]
 
@@ -49,17 +54,19 @@ def examine(context: Context, review: Review) -> tuple[list[Finding], Inventory,
     findings = of_jobs(ledger)
     if any(finding.severity == "fault" for finding in findings):
         # A grant that is half done looks like a fault, and a false one would drain the node.
-        with context.lock():
-            ledger = context.ledger()
+        with context.transaction() as ledger:
             findings = of_jobs(ledger)
     findings += [
-        *drift.of_rules(inventory, _live(ledger)),
+        *drift.of_rules(inventory, ledger.active),
         *hardware.of_cards(inventory, context.config, marks),
-        *hardware.of_nodes(inventory, _live(ledger)),
-        *hardware.of_rdma(inventory, context.config, _live(ledger)),
+        *hardware.of_nodes(inventory, ledger.active),
+        *hardware.of_rdma(inventory, context.config, ledger.active),
         *filter(None, map(_of_lease, ledger.leases.values())),
-        *review(context, ledger),
+        *inspect(context).findings,
     ]
+    if context.config_fault:
+        message = f"using the last valid config: {context.config_fault}"
+        findings.append(fault("config", message, "correct it before the node reboots"))
     if context.config.audit:
         message = "the mode is audit, so no job is confined"
         findings.append(warning("audit", message, 'set mode = "enforce" when the trial is over'))
@@ -70,10 +77,6 @@ def summary(inventory: Inventory) -> Finding:
     """The same on like nodes whatever their jobs, so that `clush -b` folds it."""
     counts = [counted(count, kind) for kind, count in hardware.cards(inventory).items()]
     return ok("healthy", ", ".join(counts) or "no accelerators")
-
-
-def _live(ledger: Ledger) -> list[Lease]:
-    return [lease for lease in ledger.leases.values() if not lease.ending]
 
 
 def _of_lease(lease: Lease) -> Finding | None:
@@ -101,108 +104,13 @@ def _is_idle(lease: Lease) -> bool:
         return False
 
 
-def _of_guard(context: Context, inventory: Inventory, ledger: Ledger) -> Iterator[Finding]:
+def of_guard(context: Context, inventory: Inventory, ledger: Ledger) -> Iterator[Finding]:
     wanted = context.guard_is_on()
     if context.state_dir and not (wanted or ledger.guard):
         return  # A guard would be that of the node's real state directory.
-    words = guard.WORDS[wanted, guard.condition(ledger)]
-    if words not in (guard.ON, guard.OFF):
-        yield fault("guard", words, REPAIR if wanted else "run cgdev guard off")
+    status = guard.Status(wanted, guard.condition(ledger))
+    if not status.is_right:
+        yield fault("guard", str(status), REPAIR if wanted else "run cgdev guard off")
     elif wanted and not context.config.audit and (paths := guard.open_to_all(inventory, ledger)):
         message = f"a driver or the config has changed, so the guard lets anyone open {some(paths)}"
         yield fault("guard", message, REPAIR)
-
-
-def repair(context: Context, review: Review) -> list[Finding]:
-    """Reap, mark what strays hold, and restore the filters. It moves no process.
-
-    It kills only as any sweep does, to finish a release that was cut short.
-    """
-    context.insist_on_control("repair the node")
-    ledger = context.ledger()
-    forgotten = {f.job for f in review(context, ledger) if f.cause == "lease-without-job"}
-    tokens = {lease.token for lease in ledger.leases.values() if lease.job in forgotten}
-    done = [
-        ok("repaired", f"ended the lease of job {lease.job}", job=lease.job)
-        for lease in release.sweep(context, lambda lease: lease.token in tokens)
-    ]
-    inventory = context.scan()
-    seen = holders.look(context, context.ledger(), everywhere=True, scanned=inventory.devices)
-    with context.lock():
-        ledger = context.ledger()
-        marked = set(ledger.busy)
-        holders.mark(ledger, seen)
-        for device in inventory.devices:
-            if device.id in ledger.busy and device.id not in marked:
-                done.append(ok("repaired", f"marked {device.name} as busy", device=device.name))
-        outdated = {finding.job for finding in drift.of_rules(inventory, _live(ledger))}
-        drifted = {finding.job for finding in drift.of_filters(inventory, _live(ledger))}
-        for lease in _live(ledger):
-            if lease.job in outdated | drifted:
-                done += _restore(context, inventory, ledger, lease, lease.job in outdated)
-        unguarded = context.guard_is_on() and any(_of_guard(context, inventory, ledger))
-        if not grant.update_guard(context, inventory, ledger):
-            ledger.save()
-    return done + [ok("repaired", "restored the guard")] * unguarded
-
-
-def _restore(
-    context: Context, inventory: Inventory, ledger: Ledger, lease: Lease, is_outdated: bool
-) -> Iterator[Finding]:
-    try:
-        if is_outdated:
-            config = context.config._replace(policy=lease.policy)
-            lease = ledger.leases[lease.job] = grant.refreshed(config, inventory, ledger, lease)
-            # If the command is killed from here on, the next check sees a changed filter.
-            ledger.save()
-        for cgroup in lease.cgroups:
-            if cgroup.exists():
-                filters.install(lease, cgroup, inventory.exclusive_nodes())
-    except (CgdevError, OSError) as error:
-        message = f"cannot restore the filter of job {lease.job}: {cause_with_path(error)}"
-        yield warning("incomplete", message, "end the job", job=lease.job)
-    else:
-        yield ok("repaired", f"applied the filter of job {lease.job} again", job=lease.job)
-
-
-def accept(context: Context) -> list[Finding]:
-    """Record the hardware as it is now, and name it afresh in the vendors' order."""
-    context.insist_on_control("record the hardware")
-    record = context.record()
-    if record is None:
-        raise BadInputError("a sysroot's cards are recorded only with --state-dir")
-    inventory = context.scan(thorough=True, remember=False)
-    before = {device.id: device for device in inventory.devices}
-    inventory.name([])
-    after = {device.id: device for device in inventory.devices}
-    with context.lock():
-        ledger = context.ledger()
-        for lease in ledger.leases.values():
-            for device in lease.devices:
-                if device.id not in after:
-                    raise NodeFaultError(
-                        f"job {lease.job} has {device.name}, which is gone; release it first"
-                    )
-            lease.devices = [d.replace(name=after[d.id].name) for d in lease.devices]
-        record.save(inventory.record)
-        marks, cards = ledger.marks, {device.card_id for device in after.values()}
-        if marks.resets.keys() - cards:
-            context.save_marks(
-                marks._replace(resets={i: r for i, r in marks.resets.items() if i in cards})
-            )
-        ledger.save()
-    done = []
-    for identity, old in before.items():
-        if identity not in after:
-            done.append(ok("accepted", f"forgot {old.name} ({old.pci or old.model})"))
-        elif after[identity].name != old.name:
-            done.append(ok("accepted", f"{old.name} is now {after[identity].name}"))
-    return done
-
-
-def recover(context: Context) -> list[str]:
-    """Restore a damaged ledger, with the leases of the jobs that are running. Says what it did."""
-    context.insist_on_control("repair the node")
-    with context.lock():
-        kept = recover_ledger(context.run_directory)
-    return [f"restored the ledger from its twin; the damaged one is {kept}"] if kept else []

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from cgdev.cgroups import counts, probe, tree, v1, v2
+from cgdev.cgroups.program import assemble
 from cgdev.errors import NodeFaultError, cause_with_path
 from cgdev.hardware.inventory import Inventory
-from cgdev.jobs import filters
 from cgdev.model.findings import Finding, fault, some, warning
-from cgdev.state.leases import JobCgroup, Lease
+from cgdev.state.lease import JobCgroup, Lease
 from cgdev.system.files import closing
 
 REPAIR = "run cgdev check --repair"
@@ -24,7 +24,7 @@ def of_filters(inventory: Inventory, leases: Iterable[Lease]) -> list[Finding]:
     findings: list[Finding] = []
     unreadable: dict[str, Lease] = {}
     for lease in leases:
-        for cgroup in lease.cgroups if lease.rules is not None else ():
+        for cgroup in lease.cgroups if lease.enforced else ():
             try:
                 if not cgroup.exists():
                     continue
@@ -47,13 +47,13 @@ def _on_v2(lease: Lease, cgroup: JobCgroup) -> Iterator[Finding]:
         yield _removed(lease, f"{cgroup.path} has no filter of cgdev's")
         return
     with closing(counts.create()) as descriptor:
-        expected = v2.tag_of(filters.program_of(lease, descriptor))
+        expected = v2.tag_of(assemble(lease.whitelist, descriptor))
     if any(program.tag != expected for program in ours):
         yield _changed(lease, f"the program on {cgroup.path} is not the one for its lease")
 
 
 def _on_v1(lease: Lease, cgroup: JobCgroup, entries: v1.Entries) -> Iterator[Finding]:
-    excess, lacking = v1.differences(cgroup.path, entries, filters.whitelist_of(lease))
+    excess, lacking = v1.differences(cgroup.path, entries, lease.whitelist)
     if excess:
         yield _changed(lease, f"{cgroup.path} also allows {some(excess)}")
     # A scheduler narrows its own cgroups as it sees fit.
@@ -66,13 +66,12 @@ def _on_v1(lease: Lease, cgroup: JobCgroup, entries: v1.Entries) -> Iterator[Fin
 
 def _by_probing(inventory: Inventory, leases: dict[str, Lease]) -> list[Finding]:
     """v1 does not show the denials of a list that allows by default, so a process has to try."""
-    assert inventory.root is not None
-    nodes = {inventory.root.path(n.path): n for d in inventory.devices for n in d.nodes}
+    nodes = {inventory.machine.path(n.path): n for d in inventory.devices for n in d.nodes}
     numbers = {path: (node.major, node.minor) for path, node in nodes.items()}
     numbers[WITNESS[0]] = WITNESS[1:]
     questions = {}
     for cgroup, lease in leases.items():
-        whitelist = filters.whitelist_of(lease)
+        whitelist = lease.whitelist
         questions[cgroup] = [path for path, n in numbers.items() if not whitelist.access("c", *n)]
     try:
         answers = probe.open_in(questions)
@@ -110,9 +109,9 @@ def of_rules(inventory: Inventory, leases: Iterable[Lease]) -> Iterator[Finding]
     reserved = {(n.major, n.minor): n.path for d in now.values() if d.exclusive for n in d.nodes}
     on_major = {major: path for (major, _), path in sorted(reserved.items(), reverse=True)}
     for lease in leases:
-        if lease.rules is None:
+        if not lease.enforced:
             continue
-        whitelist = filters.whitelist_of(lease)
+        whitelist = lease.whitelist
         held = [now.get(device.id, device) for device in lease.devices]
         # What a lost card had is still the job's, and no one else's until the job ends.
         own = {(n.major, n.minor) for d in [*held, *lease.devices] for n in d.nodes}

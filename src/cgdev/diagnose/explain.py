@@ -8,11 +8,11 @@ import stat
 from collections.abc import Iterator
 from dataclasses import replace
 
-from cgdev.cgroups import probe
+from cgdev.cgroups import filters, probe
 from cgdev.context import Context
 from cgdev.diagnose import drift, filter_chain, hardware, target, variables
 from cgdev.errors import BadInputError
-from cgdev.jobs import denials, filters, membership
+from cgdev.jobs import denials, membership
 from cgdev.model.devices import Device, DeviceNode
 from cgdev.model.findings import Finding, fault, ok, some, warning
 from cgdev.plan import placement
@@ -41,15 +41,14 @@ class _Walk:
             self._subject = target.of_job(ledger, job)
         self._lease = self._subject.lease
         self._inventory = inventory = context.scan(remember=False)
-        assert inventory.root is not None
-        self._root = inventory.root
+        self._root = inventory.machine
         self._devices = {device.id: device for device in ledger.annotate(inventory.devices)}
         gone = {"state": "missing", "reason": "it was there when the job started"}
         leased = self._lease.devices if self._lease else []
         self._held = [self._devices.get(d.id) or d.replace(**gone) for d in leased]
         self._asked, self._path = self._choose(selector)
         self._filters = filter_chain.Filters(self._subject, ledger)
-        self._refusals = self._lease and filters.refusals(self._lease)
+        self._refusals = self._lease and filters.denials(self._lease)
         self._answers = self._probe()
 
     def _choose(self, selector: str | None) -> tuple[list[Device], str | None]:
@@ -128,7 +127,7 @@ class _Walk:
             yield warning("no-job", f"{process} is in no job, but in {places}", remedy)
             return
         names = some([device.name for device in self._held], 16) or "no accelerator"
-        mode = ", in audit mode" if lease.rules is None else ""
+        mode = ", in audit mode" if not lease.enforced else ""
         yield ok("job", f"job {lease.job} has {names}{mode}", job=lease.job)
         if who.is_inside:
             yield ok("cgroup", f"{process} is in {places}" if process else f"{places} is empty")

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 from cgdev.cgroups import bpf, v1, v2
 from cgdev.diagnose.target import Subject
-from cgdev.jobs import filters, guard
+from cgdev.jobs import guard
 from cgdev.model.devices import DeviceNode
 from cgdev.model.findings import Finding, ok
-from cgdev.state.leases import Ledger
+from cgdev.state.ledger import Ledger
 
 ROLES = {v2.NAME: "a job's lease", guard.NAME: "the guard"}
 
@@ -49,7 +49,7 @@ class Filters:
         """For a node that the kernel refused: a finding's cause, and who refused it."""
         subject, numbers = self._subject, (kind, node.major, node.minor)
         if subject.is_confined and subject.lease:
-            whitelist = filters.whitelist_of(subject.lease)
+            whitelist = subject.lease.whitelist
             if not whitelist.allows(*numbers, v1.READ_WRITE):
                 return "lease", f"the filter of job {subject.lease.job}"
         if not guard.allows(self._ledger, subject.account.uid, *numbers):

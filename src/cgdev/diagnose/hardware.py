@@ -14,7 +14,7 @@ from cgdev.hardware.sysroot import Sysroot
 from cgdev.jobs import membership, release
 from cgdev.model.devices import NOUNS, Device, DeviceNode, counted, whole_cards
 from cgdev.model.findings import Finding, fault, some, warning
-from cgdev.state.leases import Lease
+from cgdev.state.lease import Lease
 from cgdev.state.marks import Marks
 from cgdev.system import processes
 from cgdev.system.files import read_text
@@ -67,8 +67,7 @@ def of_broken_card(device: Device) -> Finding:
 
 
 def of_nodes(inventory: Inventory, leases: list[Lease]) -> Iterator[Finding]:
-    root = inventory.root
-    assert root is not None
+    root = inventory.machine
     needed: dict[str, DeviceNode | None] = {}
     for family, provider in inventory.providers.items():
         devices = inventory.working(family)
@@ -144,8 +143,7 @@ def _users_process(lease: Lease) -> int | None:
 
 
 def of_rdma(inventory: Inventory, config: Config, leases: list[Lease]) -> Iterator[Finding]:
-    root = inventory.root
-    assert root is not None
+    root = inventory.machine
     has_adapters = any(device.kind == "rdma" for device in inventory.devices)
     jobs = [lease for lease in leases if lease.rdma and has_adapters]
     everywhere = config.rdma_enable and has_adapters

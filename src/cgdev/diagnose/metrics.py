@@ -8,10 +8,11 @@ from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from cgdev.cgroups import filters
 from cgdev.context import Context
 from cgdev.diagnose import check
 from cgdev.errors import printable
-from cgdev.jobs import denials, filters
+from cgdev.jobs import denials
 from cgdev.model.devices import STATES
 
 IDENTITY = ("device", "pci", "uuid")
@@ -25,16 +26,16 @@ CAUSES = {
 }
 
 
-def render(context: Context, review: check.Review) -> str:
+def render(context: Context, inspect: check.Inspect) -> str:
     registry = CollectorRegistry()
-    registry.register(_Node(context, review))
+    registry.register(_Node(context, inspect))
     return generate_latest(registry).decode()
 
 
 class _Node(Collector):
-    def __init__(self, context: Context, review: check.Review) -> None:
+    def __init__(self, context: Context, inspect: check.Inspect) -> None:
         self._context = context
-        self._findings, self._inventory, self._ledger = check.examine(context, review)
+        self._findings, self._inventory, self._ledger = check.examine(context, inspect)
 
     def collect(self) -> Iterator[Metric]:
         yield from self._of_devices()
@@ -49,7 +50,7 @@ class _Node(Collector):
         text = "Opens that a job was refused, or in audit mode would have been"
         refused = CounterMetricFamily("cgdev_refused_opens", text, labels=(*OWNER, "path"))
         for lease in self._ledger.leases.values():
-            for each in denials.named(self._context, filters.refusals(lease) or {}):
+            for each in denials.named(self._context, filters.denials(lease) or {}):
                 refused.add_metric(_text(lease.job, lease.user, each.label), each.count)
         yield refused
 

@@ -10,9 +10,10 @@ from cgdev.config import Config
 from cgdev.errors import NodeFaultError
 from cgdev.hardware.inventory import Inventory
 from cgdev.jobs import holders, membership, release
-from cgdev.jobs.membership import JOB_VARIABLES, Whereabouts, label, user_name
+from cgdev.jobs.membership import Whereabouts, label, user_name
 from cgdev.model.findings import Finding, fault, some, warning
-from cgdev.state.leases import Lease, Ledger
+from cgdev.state.lease import Lease
+from cgdev.state.ledger import Ledger
 from cgdev.system import processes
 
 # Node Health Check gives all of its checks five seconds.
@@ -55,12 +56,13 @@ class Search:
         inside = {pid: lease.job for lease in confined for pid in release.members(lease.cgroups)}
         outside = [pid for pid in self._uids if pid not in inside] if confined else []
         for pid in outside:
-            fields = processes.status(pid)
-            if fields and int(fields[1]) in inside:
-                self._children[pid] = inside[int(fields[1])]
+            status = processes.status(pid)
+            if status and status.parent in inside:
+                self._children[pid] = inside[status.parent]
         users = {lease.uid for lease in confined if lease.scheduler}
         suspects = [pid for pid in outside if self._uids[pid] in users]
-        self._claims = membership.environments(suspects, JOB_VARIABLES) if suspects else {}
+        names = {name for lease in confined for name in lease.job_variables}
+        self._claims = membership.environments(suspects, names) if suspects else {}
 
     def judge(self, ledger: Ledger) -> list[Finding]:
         places = Whereabouts(ledger)
@@ -72,12 +74,10 @@ class Search:
 
     def _outsiders(self, ledger: Ledger, places: Whereabouts) -> Iterator[Finding]:
         # What the kernel vouches for is a fault. What a user could have set up is a warning.
-        named = membership.by_name(ledger)
         suspects = {
-            pid: (named[self._uids[pid], job].job, False)
+            pid: (lease.job, False)
             for pid, variables in self._claims.items()
-            for job in variables.values()
-            if (self._uids[pid], job) in named
+            for lease in membership.claimed(ledger, self._uids[pid], variables)
         }
         suspects.update({pid: (job, True) for pid, job in self._children.items()})
         for lease in ledger.leases.values():
@@ -90,7 +90,7 @@ class Search:
             if job in ledger.leases and ledger.leases[job].cgroups and places.jobs(pid) == []:
                 groups.setdefault((job, is_certain), []).append(pid)
         for (job, is_certain), pids in groups.items():
-            enforced = ledger.leases[job].rules is not None
+            enforced = ledger.leases[job].enforced
             yield (fault if is_certain and enforced else warning)(
                 "process-outside",
                 f"job {job} has {_labels(pids)} outside its cgroup, where no lease confines it"
@@ -117,7 +117,7 @@ class Search:
                 is_owner = owner is not None and owner.uid == uid and not around
                 if is_owner and owner and not owner.cgroups:
                     continue  # Its scheduler confines it, and cgdev only keeps track.
-                is_allowed = is_owner or self._audit or any(job.rules is None for job in around)
+                is_allowed = is_owner or self._audit or any(not job.enforced for job in around)
                 key = self._devices[number], uid, owner.job if owner else None, is_allowed
                 groups.setdefault(key, set()).add(pid)
         for (device, uid, job, is_allowed), group in sorted(groups.items(), key=lambda g: g[0][:2]):

@@ -10,8 +10,8 @@ from cgdev.cgroups import mounts, probe
 from cgdev.cgroups.probe import Account
 from cgdev.errors import BadInputError, NeedsRootError, NodeFaultError
 from cgdev.jobs import membership, release
-from cgdev.state import leases
-from cgdev.state.leases import Lease, Ledger
+from cgdev.state.lease import Lease
+from cgdev.state.ledger import Ledger
 from cgdev.system import processes
 
 
@@ -28,7 +28,7 @@ class Subject(NamedTuple):
 
     @property
     def is_confined(self) -> bool:
-        return self.is_inside and self.lease is not None and self.lease.rules is not None
+        return self.is_inside and self.lease is not None and self.lease.enforced
 
     def answers(self, modes: dict[str, int]) -> dict[str, str]:
         """What the kernel says to this process about each path, for that access(2) mode."""
@@ -58,17 +58,15 @@ def of_process(ledger: Ledger, pid: int) -> Subject:
         raise gone
     if around is None:
         raise NodeFaultError(f"the cgroup of pid {pid}, or of a job, is not mounted here")
-    named = membership.by_name(ledger)
-    keys = [(account.uid, (variables or {}).get(v, "")) for v in membership.JOB_VARIABLES]
     belongs = [lease for lease in ledger.leases.values() if process in lease.joined]
-    belongs += [named[key] for key in keys if key in named]
+    belongs += membership.claimed(ledger, account.uid, variables or {})
     lease = next(iter(around or belongs), None)
     return Subject(pid, account, lease, bool(around), cgroups, variables)
 
 
 def of_job(ledger: Ledger, job: str) -> Subject:
     """The job's youngest process stands for it, or else its cgroup and its user do."""
-    lease = leases.live_lease(ledger, job)
+    lease = ledger.live(job)
     pids = release.members(lease.cgroups)
     if os.getpid() in pids:
         return of_process(ledger, os.getpid())

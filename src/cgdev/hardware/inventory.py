@@ -40,7 +40,7 @@ class Inventory:
         # The families of which a thorough scan would find more.
         self.skipped: set[str] = set()
         self._found: list[Device] = []
-        self._config = config
+        self.config = config
         try:
             self._sort_out(functions)
             for family, provider in self.providers.items():
@@ -52,6 +52,12 @@ class Inventory:
                 f"cannot tell the devices apart: {cause_with_path(error)}"
             ) from None
         self.name(recorded)
+
+    @property
+    def machine(self) -> Sysroot:
+        """The `root`, for a caller that has ruled an XML file out."""
+        assert self.root is not None
+        return self.root
 
     def _sort_out(self, functions: list[PciFunction]) -> None:
         for function in functions:
@@ -97,7 +103,7 @@ class Inventory:
     def _lost(self, card: Device) -> Device:
         """A card that no provider found. Some are known only by what their driver offers."""
         if card.kind == "rdma":
-            card = card.replace(exclusive=self._config.rdma_exclusive)
+            card = card.replace(exclusive=self.config.rdma_exclusive)
         describe = self.providers[card.family].describe
         for function in self.unclaimed:
             if self.root and function.address == card.id and describe(function).model == card.model:
@@ -114,7 +120,7 @@ class Inventory:
     def is_bare(self) -> bool:
         """Does a job that asks for nothing get nothing here, and lose nothing?"""
         exclusive = any(device.exclusive for device in self.devices)
-        return not (exclusive or self._config.policy == "strict" or self._config.rdma_enable)
+        return not (exclusive or self.config.policy == "strict" or self.config.rdma_enable)
 
     def complaints(self, family: str, held: list[Device]) -> list[str]:
         mine = [device for device in held if device.family == family]

@@ -9,10 +9,12 @@ import glob
 import os
 import stat
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from cgdev.errors import BadInputError
 from cgdev.model.devices import DeviceNode
+from cgdev.model.whitelist import Rule
 from cgdev.system import forked
 from cgdev.system.files import read_text
 
@@ -109,6 +111,17 @@ class Sysroot:
     def nodes(self, *patterns: str) -> list[DeviceNode]:
         found = (self.node(path) for pattern in patterns for path in self.glob(pattern))
         return [node for node in found if node]
+
+    def rules(self, pattern: str) -> list[Rule]:
+        """A rule for each character or block device that matches."""
+        rules = []
+        for path in self.glob(pattern):
+            with suppress(OSError):
+                status = os.stat(self.path(path))
+                major, minor = os.major(status.st_rdev), os.minor(status.st_rdev)
+                if kind := {stat.S_IFCHR: "c", stat.S_IFBLK: "b"}.get(stat.S_IFMT(status.st_mode)):
+                    rules.append(Rule(kind, major, major, minor))
+        return rules
 
     def class_node(self, directory: str, dev_directory: str | None = None) -> DeviceNode | None:
         """The node of a sysfs class device. Its minor need not be the number in its name.

@@ -6,14 +6,21 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from cgdev.model.devices import RESTART_LEVELS, Health
-from cgdev.state.marks import Budget, Fault, Marks
+from cgdev.state.marks import (
+    BUDGET_SPENT,
+    CANNOT_RESET,
+    HOOK_FAILED,
+    ISOLATED,
+    MOST_RESETS,
+    NOT_AUTOMATIC,
+    NOT_BOOTED,
+    REFILL_SECONDS,
+    Budget,
+    Fault,
+    Marks,
+)
 
 IDLE_SECONDS = 60
-TOKENS, REFILL_SECONDS = 3, 6 * 3600
-NO_TOKEN = f"it has had {TOKENS} resets within {REFILL_SECONDS // 3600} hours"
-NOT_AUTOMATIC = "automatic reset is off"
-ISOLATED = "no reset cures this"
-OVERTURNED = "a custom hook failed a reset that had worked"
 
 # The ids of the cards that a reset takes down together. It is issued on the first.
 Group = tuple[str, ...]
@@ -76,7 +83,7 @@ def _fault(old: Fault | None, health: Health, waived: bool, has_booted: bool) ->
     awaits_boot = old is not None and old.awaits_boot and not has_booted
     if health.in_service or waived:
         # The hook knows something that the driver's health does not show.
-        return old if awaits_boot or (old and old.operator == OVERTURNED) else None
+        return old if awaits_boot or (old and old.operator == HOOK_FAILED) else None
     fault = old or Fault("", "")
     return fault._replace(level=health.level, reason=health.summary, awaits_boot=awaits_boot)
 
@@ -85,22 +92,23 @@ def _plan(card: str, fault: Fault, marks: Marks, seen: Seen, now: float, automat
     """Flag the card for an operator, or else keep its idle clock."""
     group, level = seen.groups.get(card), seen.health[card].level
     # These two wait for a person, even once the budget is refilled. The others follow the facts.
-    if level == "unknown" or fault.operator in (NO_TOKEN, OVERTURNED):
+    if level == "unknown" or fault.operator in (BUDGET_SPENT, HOOK_FAILED):
         return fault._replace(idle_since=None)
-    waiting = fault._replace(idle_since=None, operator=None)
+    waiting = fault._replace(idle_since=None, operator=None, obstacle=None)
     if level == "isolated":
         return waiting._replace(operator=ISOLATED)
     if level not in RESTART_LEVELS:
-        return waiting._replace(
-            operator="it has not booted since its reset" if fault.awaits_boot else None
-        )
-    if isinstance(group, str) or not automatic:
-        return waiting._replace(operator=group if isinstance(group, str) else NOT_AUTOMATIC)
+        return waiting._replace(operator=NOT_BOOTED if fault.awaits_boot else None)
+    if isinstance(group, str):
+        return waiting._replace(operator=CANNOT_RESET, obstacle=group)
+    if not automatic:
+        return waiting._replace(operator=NOT_AUTOMATIC)
     if group is None:
         return waiting
     for member in group:
         if _is_held_back(member, marks):
-            return waiting._replace(operator=f"its group has {member}, which must not be reset")
+            obstacle = f"its group has {member}, which must not be reset"
+            return waiting._replace(operator=CANNOT_RESET, obstacle=obstacle)
     if any(member in seen.busy or member in marks.resets for member in group):
         return waiting
     starts = [now if fault.idle_since is None else fault.idle_since]
@@ -108,7 +116,7 @@ def _plan(card: str, fault: Fault, marks: Marks, seen: Seen, now: float, automat
     # A clock that was set back must not stretch the wait.
     since = min(now, max(starts))
     if now - since >= IDLE_SECONDS and not _budget(marks, card, now).tokens:
-        return waiting._replace(operator=NO_TOKEN)
+        return waiting._replace(operator=BUDGET_SPENT)
     return waiting._replace(idle_since=since)
 
 
@@ -122,7 +130,7 @@ def _is_held_back(card: str, marks: Marks) -> bool:
 def _budget(marks: Marks, card: str, now: float) -> Budget:
     kept = marks.budgets.get(card)
     if kept is None or now - kept.refilled >= REFILL_SECONDS:
-        return Budget(TOKENS, now)
+        return Budget(MOST_RESETS, now)
     return kept
 
 

@@ -9,7 +9,7 @@ from cgdev.errors import BadInputError, cause_with_path
 from cgdev.hardware.inventory import Inventory
 from cgdev.jobs import holders
 from cgdev.model.devices import Device
-from cgdev.state.leases import Ledger, name_pids
+from cgdev.state.ledger import Ledger, name_pids
 from cgdev.state.marks import Reset
 from cgdev.system import processes
 from cgdev.system.files import boot_id
@@ -19,8 +19,7 @@ def of(
     inventory: Inventory, config: Config, cards: dict[str, Device], card: Device
 ) -> list[Device]:
     """The reset is issued on the first. BadInputError means never, and NodeFaultError not now."""
-    root, provider = inventory.root, inventory.providers[card.family]
-    assert root is not None
+    root, provider = inventory.machine, inventory.providers[card.family]
 
     def insist_on_physical(each: Device) -> None:
         is_function = each.pci and root.exists(f"{each.directory}/physfn")
@@ -58,8 +57,7 @@ def why_taken(ledger: Ledger, group: list[Device]) -> str | None:
 
 def why_in_use(inventory: Inventory, config: Config, group: list[Device]) -> str | None:
     """A query that fails counts as a process."""
-    root, provider = inventory.root, inventory.providers[group[0].family]
-    assert root is not None
+    root, provider = inventory.machine, inventory.providers[group[0].family]
     try:
         computing = provider.processes(root, [member for member in group if member.working])
     except Exception as error:

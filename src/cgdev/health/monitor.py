@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 
 from cgdev.context import Context
 from cgdev.errors import BadInputError, BusyError, CgdevError, NodeFaultError
@@ -12,7 +13,7 @@ from cgdev.health import decision, groups, offline, readings, reset
 from cgdev.jobs import release
 from cgdev.model.devices import RESTART_LEVELS, Device, Health
 from cgdev.model.findings import Finding, fault, ok, some, warning
-from cgdev.state.leases import Ledger
+from cgdev.state.ledger import Ledger
 from cgdev.state.marks import Marks, Reset
 from cgdev.system import syslog
 
@@ -60,14 +61,12 @@ def automatic(
     # A job that is refused a marked device can take the node down, so the drain comes first.
     findings = _tell(context, drain, planned, cards) if _out(planned) and not dry_run else []
 
-    with context.lock():
-        ledger = context.ledger()
+    with nullcontext(ledger) if dry_run else context.transaction() as ledger:
         taken = {i for i, card in cards.items() if groups.why_taken(ledger, [card])}
         seen = seen._replace(busy=seen.busy | taken, released=ledger.released)
         before = ledger.marks
         marks, due = decision.decide(before, seen, time.time(), context.config.reset_auto)
-        if marks != before and not dry_run:
-            context.save_marks(marks)
+        ledger.marks = marks
     findings += _unread(seen, cards)
     findings += _changes(before, marks, cards, logged=not dry_run)
 
@@ -158,7 +157,9 @@ def _changes(before: Marks, after: Marks, cards: dict[str, Device], logged: bool
         if old and not new:
             findings.append(ok("recovered", f"{card.name} is healthy again", device=card.name))
             line = findings[-1].message
-        elif new and (not old or (old.level, old.operator) != (new.level, new.operator)):
+        elif new and (
+            not old or (old.level, old.needs_operator) != (new.level, new.needs_operator)
+        ):
             line = offline.describe(after, card).message
         else:
             continue

@@ -46,9 +46,9 @@ def offline(context: Context, selector: str, reason: str) -> list[Device]:
     for device in devices:
         if not device.exclusive:
             raise BadInputError(f"every job shares {device.name}, so it cannot be taken out")
-    with context.lock():
-        marks = context.ledger().marks
-        context.save_marks(marks._replace(offline={**marks.offline, **dict.fromkeys(ids, reason)}))
+    with context.transaction() as ledger:
+        marks = ledger.marks
+        ledger.marks = marks._replace(offline={**marks.offline, **dict.fromkeys(ids, reason)})
     syslog.log(syslog.WARNING, f"offline devices={_names(devices)}: {reason}")
     return context.ledger().annotate(devices)
 
@@ -63,8 +63,8 @@ def online(context: Context, selector: str, force: bool) -> list[Device]:
     known = context.ledger().marks
     health = readings.read(inventory, [c for c in cards if c.id in {*known.faults, *known.resets}])
     well = {i for i, h in health.items() if h.in_service and has_booted(inventory, every[i])}
-    with context.lock():
-        marks = context.ledger().marks
+    with context.transaction() as ledger:
+        marks = ledger.marks
         kept = {
             marked: reason
             for marked, reason in marks.offline.items()
@@ -73,7 +73,7 @@ def online(context: Context, selector: str, force: bool) -> list[Device]:
         marks = marks._replace(offline=kept)
         for card in cards:
             marks = _cleared(marks, card, health.get(card.id), card.id in well, force)
-        context.save_marks(marks)
+        ledger.marks = marks
     syslog.log(syslog.INFO, f"online devices={_names(devices)}")
     devices = context.ledger().annotate(devices)
     for device in devices:
@@ -119,9 +119,8 @@ def _inventory_for(context: Context, selector: str) -> Inventory:
 
 
 def has_booted(inventory: Inventory, card: Device) -> bool:
-    assert inventory.root is not None
     try:
-        return inventory.providers[card.family].has_booted(inventory.root, [card])
+        return inventory.providers[card.family].has_booted(inventory.machine, [card])
     except Exception:
         return False  # A card that is starting, or is stuck, answers with any error.
 
@@ -130,8 +129,8 @@ def describe(marks: Marks, card: Device, obstacle: str | None = None) -> Finding
     """What stands against a card that a pass has taken out of service."""
     fault = marks.faults[card.id]
     message = f"{card.name} is out of service, as {fault.level}: {fault.reason}"
-    if fault.operator:
-        remedy = f"it needs an operator: {fault.operator}"
+    if fault.needs_operator:
+        remedy = fault.needs_operator
     elif fault.level in RESTART_LEVELS:
         remedy = "it is reset once its group has been idle for a minute"
         remedy += f", but {obstacle}" if obstacle else ""

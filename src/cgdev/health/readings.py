@@ -16,8 +16,7 @@ def cards(inventory: Inventory) -> dict[str, Device]:
 
 
 def read(inventory: Inventory, wanted: list[Device]) -> dict[str, Health]:
-    root = inventory.root
-    assert root is not None
+    root = inventory.machine
     found = {card.id: _of_bus(root, card) for card in wanted}
     for family, provider in inventory.providers.items():
         working = [card for card in wanted if card.family == family and card.working]

@@ -10,15 +10,16 @@ import json
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 
 from cgdev.context import Context
 from cgdev.errors import BusyError, CgdevError, cause_with_path
 from cgdev.hardware.inventory import Inventory
 from cgdev.health import decision, groups, readings
-from cgdev.jobs import grant
+from cgdev.jobs import guard
 from cgdev.model.devices import RESTART_LEVELS, Device, Health
 from cgdev.model.findings import Finding, fault, ok, warning
-from cgdev.state.marks import Fault, Marks, Reset
+from cgdev.state.marks import HOOK_FAILED, Fault, Marks, Reset
 from cgdev.system import forked, processes, programs, syslog
 from cgdev.system.files import boot_id
 
@@ -31,10 +32,15 @@ Progress = Callable[[str], None]
 
 
 def side_by_side(resets: list[GroupReset]) -> list[Finding]:
-    def work(reset: GroupReset) -> Callable[[], object]:
-        return lambda: [finding.as_json() for finding in reset.carry_out()]
+    def work(reset: GroupReset) -> object:
+        try:
+            return [finding.as_json() for finding in reset.carry_out()]
+        except Exception as error:
+            raise syslog.explained(error) from None
 
-    calls = [forked.Call(f"the reset of {r.names}", work(r), detached=True) for r in resets]
+    calls = [
+        forked.Call(f"the reset of {r.names}", partial(work, r), detached=True) for r in resets
+    ]
     findings = []
     for call in calls:
         try:
@@ -55,8 +61,7 @@ class GroupReset:
         progress: Progress,
     ) -> None:
         """Raises ConfigError for a hook that cannot be trusted, before anything is changed."""
-        assert inventory.root is not None
-        self._context, self._inventory, self._root = context, inventory, inventory.root
+        self._context, self._inventory, self._root = context, inventory, inventory.machine
         self._group, self._why, self._progress = group, why, progress
         self._provider = inventory.providers[group[0].family]
         config = context.config
@@ -92,9 +97,8 @@ class GroupReset:
                 raise BusyError(reason)
         worker = processes.find(os.getpid())
         assert worker is not None
-        with context.lock():
-            ledger, now = context.ledger(), time.time()
-            marks = ledger.marks
+        with context.transaction() as ledger:
+            marks, now = ledger.marks, time.time()
             if reason := groups.why_taken(ledger, self._group):
                 raise BusyError(reason)
             if self._why == SETTLE and not all(i in marks.resets for i in ids):
@@ -102,7 +106,7 @@ class GroupReset:
             if self._why == AUTOMATIC:
                 marks = self._take_tokens(marks, ledger.released, now)
             mine = dict.fromkeys(ids, Reset(worker, boot_id()))
-            context.save_marks(marks._replace(resets={**marks.resets, **mine}))
+            ledger.marks = marks._replace(resets={**marks.resets, **mine})
 
     def _take_tokens(self, marks: Marks, released: dict[str, float], now: float) -> Marks:
         """The pass decided a moment ago, and has not held the lock since. So it decides again."""
@@ -177,10 +181,9 @@ class GroupReset:
             for i, h in health.items()
             if not (h.in_service or decision.is_waived(known, i, h))
         ]
-        operator = decision.OVERTURNED if self._is_overturned else None
+        operator = HOOK_FAILED if self._is_overturned else None
         trouble = failure or self._why_not_booted() or "; ".join(unwell)
-        with context.lock():
-            ledger = context.ledger()
+        with context.transaction() as ledger:
             marks = ledger.marks
             faults = {i: each for i, each in marks.faults.items() if i not in ids}
             for i in health if trouble else ():
@@ -190,8 +193,9 @@ class GroupReset:
                 )
             resets = {i: each for i, each in marks.resets.items() if i not in ids}
             marks = marks._replace(faults=faults, resets=resets)
-            context.save_marks(marks)
-            grant.update_guard(context, inventory, ledger)
+            ledger.marks = marks
+            ledger.save()
+            guard.update(context, inventory, ledger)
         if trouble:
             message = f"the reset of {self.names} failed: {trouble}"
             return fault("reset-failed", message, "cgdev online puts back what is healthy")

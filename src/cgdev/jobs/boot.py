@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from cgdev.context import Context
 from cgdev.errors import CgdevError, NodeFaultError, cause_with_path, warn
-from cgdev.jobs.grant import update_guard
+from cgdev.jobs import guard
 
 pass
 
@@ -13,17 +13,16 @@ def prepare(context: Context) -> None:
     """Have the lazily made nodes created, record the inventory, and put the guard back."""
     context.insist_on_control("prepare the node")
     inventory = context.scan(remember=False)
-    assert inventory.root is not None
     faults = []
     for family, functions in inventory.claimed.items():
         try:
             if functions:
-                inventory.providers[family].prepare(inventory.root, functions)
+                inventory.providers[family].prepare(inventory.machine, functions)
         except (CgdevError, OSError, ValueError) as error:
             faults.append(f"cannot prepare the {family} devices: {cause_with_path(error)}")
     inventory = context.scan(thorough=True)
-    with context.lock():
-        update_guard(context, inventory, context.ledger())
+    with context.transaction() as ledger:
+        guard.update(context, inventory, ledger)
     for device in inventory.devices:
         if not device.working:
             warn(f"{device.name} is {device.state}: {device.reason}")

@@ -1,52 +1,71 @@
-"""Puts a lease into force: makes the job's cgroup, applies its rules, and moves a process in.
+"""Puts a lease into force: on a cgroup that cgdev makes for the job, or on its scheduler's own.
 
-The caller holds the lock. A cgroup is in the ledger before it is made, and a process is moved
-last, so a command that is killed leaves no job half confined and no cgroup that is unknown.
+A cgroup is in the ledger before it is made, and a process is moved last. So a command that is
+killed leaves no job half confined, and no cgroup that is unknown.
 """
 
 from __future__ import annotations
 
-import contextlib
 import os
+from collections.abc import Iterable
+from contextlib import suppress
 
-from cgdev.cgroups import mounts, tree
+from cgdev.cgroups import filters, mounts, tree
 from cgdev.context import Context
 from cgdev.errors import BadInputError, CgdevError, NodeFaultError, cause_with_path
-from cgdev.jobs import filters
-from cgdev.state.leases import JobCgroup, Lease, Ledger, live_lease
+from cgdev.jobs import guard
+from cgdev.jobs.draft import process_of, refreshed
+from cgdev.state.lease import JobCgroup, Lease, check_job_id
+from cgdev.state.ledger import Ledger
 from cgdev.system import processes
 from cgdev.system.processes import Process
 
 LATEST_JOINED = 31
 
 
-def confine(context: Context, job: str, path: str, *, make: bool = False) -> Lease:
-    """Enforce a job's lease on its scheduler's cgroup, and move nothing.
+def join(context: Context, job: str, pid: int, token: str | None = None) -> Lease:
+    """Move a process into the job's cgroup, which is made below the process's own if need be."""
+    check_job_id(job)
+    context.insist_on_control("move a process into a job")
+    process = process_of(pid)
+    # Until a job has a process, nothing keeps its driver from reloading under other numbers.
+    lease = context.ledger().live(job, token)
+    is_first = not lease.cgroups and lease.sysroot == context.sysroot
+    inventory = context.scan(lease=lease) if is_first else None
+    with context.transaction() as ledger:
+        lease = ledger.live(job, token)
+        if inventory and not lease.cgroups:
+            lease = ledger.leases[job] = refreshed(inventory.config, inventory, ledger, lease)
+            ledger.save()
+            guard.follow(context, ledger)
+        parent = context.cgroup_parent or lease.cgroup_parent
+        enter(ledger, lease, mounts.for_jobs(parent), parent, process)
+    return lease
 
-    With `make`, a cgroup that the scheduler has not made yet is made for it to adopt.
-    """
+
+def confine(context: Context, job: str, path: str, token: str | None = None) -> Lease:
+    """Enforce a job's lease on its scheduler's cgroup, and move nothing."""
     context.insist_on_control("confine a job")
     hierarchy = mounts.containing(os.path.dirname(path))
-    version = hierarchy.version
-    known = context.scan().exclusive_nodes() if version == 1 else set()
-    with context.lock():
-        ledger = context.ledger()
-        lease = live_lease(ledger, job)
-        # A job of many steps must not grow its lease without end.
-        lease.cgroups = [c for c in lease.cgroups if c.exists()]
-        made = any(c.path == path and c.made for c in lease.cgroups)
-        if made or (make and not os.path.exists(path)):
-            set_up(ledger, lease, JobCgroup(path, version, hierarchy.identity()), None, saved=True)
-            return lease
+    with context.transaction() as ledger:
+        lease = ledger.live(job, token)
         try:
-            cgroup = JobCgroup(path, version, hierarchy.identity(), os.stat(path).st_ino)
+            cgroup = hierarchy.foreign(path)
+            # A job of many steps must not grow its lease without end.
+            lease.cgroups = [each for each in lease.cgroups if each.exists()]
             if cgroup not in lease.cgroups:
-                lease.cgroups = [*lease.cgroups, cgroup]
+                lease.cgroups.append(cgroup)
                 ledger.save()
-            filters.install(lease, cgroup, known)
+            filters.enforce(cgroup, lease.whitelist, ledger.accelerators, lease)
         except OSError as error:
             raise NodeFaultError(f"cannot confine job {job}: {cause_with_path(error)}") from None
     return lease
+
+
+def reapply(ledger: Ledger, lease: Lease, cgroups: Iterable[JobCgroup]) -> None:
+    for cgroup in cgroups:
+        if cgroup.exists():
+            filters.enforce(cgroup, lease.whitelist, ledger.accelerators, lease)
 
 
 def enter(
@@ -55,12 +74,8 @@ def enter(
     hierarchy: mounts.Hierarchy,
     parent: str | None,
     process: Process | None,
-    saved: bool,
 ) -> None:
-    """Make a cgroup below `parent`, or below the process's own, unless it is in the job already.
-
-    `saved` says whether the ledger on disk has the lease yet.
-    """
+    """Make a cgroup below `parent`, or below the process's own, unless it is in the job already."""
     name = tree.name_for(lease.job, lease.token)
     path = f"{os.path.realpath(parent)}/{name}" if parent else ""
     if process:
@@ -70,12 +85,12 @@ def enter(
             raise BadInputError(f"no running process has pid {process.pid}") from None
         for cgroup in lease.cgroups:
             if mounts.is_within(here, cgroup.path) and cgroup.made:
-                set_up(ledger, lease, cgroup, None, saved)
+                _set_up(ledger, lease, cgroup, None)
                 _raise_limits(lease, process)
                 return
         path = path or f"{here}/{name}"
         _insist_on_narrowing(ledger, lease, here, path)
-    set_up(ledger, lease, JobCgroup(path, hierarchy.version, hierarchy.identity()), process, saved)
+    _set_up(ledger, lease, JobCgroup(path, hierarchy.version, hierarchy.identity()), process)
 
 
 def _insist_on_narrowing(ledger: Ledger, lease: Lease, source: str, target: str) -> None:
@@ -85,15 +100,13 @@ def _insist_on_narrowing(ledger: Ledger, lease: Lease, source: str, target: str)
             if not mounts.is_within(source, path):
                 continue
             foreign = {d.id for d in lease.devices} - {d.id for d in other.devices}
-            if not mounts.is_within(target, path) or (foreign and other.rules is not None):
+            if not mounts.is_within(target, path) or (foreign and other.enforced):
                 raise BadInputError(
                     f"the process is in job {other.job}, whose limits job {lease.job} cannot lift"
                 )
 
 
-def set_up(
-    ledger: Ledger, lease: Lease, cgroup: JobCgroup, process: Process | None, saved: bool
-) -> None:
+def _set_up(ledger: Ledger, lease: Lease, cgroup: JobCgroup, process: Process | None) -> None:
     """Record, make and confine a cgroup, then move the process. A new one is undone on failure."""
     earlier, joined = lease.cgroups, lease.joined
     try:
@@ -101,43 +114,26 @@ def set_up(
             lease.joined = [*joined[:1], *joined[1:][1 - LATEST_JOINED :], process]
         if cgroup not in earlier:
             lease.cgroups = [*earlier, cgroup]
-        if (lease.cgroups, lease.joined) != (earlier, joined) or not saved:
-            ledger.save()
+        ledger.save()
         tree.make(cgroup.path)
         # Always, because a command that was killed may have left the cgroup without its rules.
-        filters.install(lease, cgroup)
+        filters.enforce(cgroup, lease.whitelist, ledger.accelerators, lease)
         if process:
             _raise_limits(lease, process)
             if processes.is_gone(process):
                 raise BadInputError(f"pid {process.pid} exited before it could join the job")
             tree.enter(cgroup.path, process.pid)
     except BaseException:
+        # The first failure is the one to report.
         lease.joined = joined
-        if cgroup not in earlier and _try_to_remove(cgroup):
-            lease.cgroups = earlier
-        try_to_save(ledger)
+        with suppress(OSError):
+            if cgroup not in earlier and tree.remove(cgroup.path):
+                lease.cgroups = earlier
+        with suppress(CgdevError):
+            ledger.save()
         raise
 
 
 def _raise_limits(lease: Lease, process: Process) -> None:
     if lease.rdma:
         processes.unlimit_locked_memory(process.pid)
-
-
-def reapply(lease: Lease) -> None:
-    for cgroup in lease.cgroups:
-        if cgroup.made and cgroup.exists():
-            filters.install(lease, cgroup)
-
-
-def _try_to_remove(cgroup: JobCgroup) -> bool:
-    try:
-        return tree.remove(cgroup.path)
-    except OSError:
-        return False
-
-
-def try_to_save(ledger: Ledger) -> None:
-    """While undoing, the first failure is the one to report."""
-    with contextlib.suppress(CgdevError):
-        ledger.save()

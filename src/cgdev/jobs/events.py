@@ -3,30 +3,33 @@
 from __future__ import annotations
 
 from cgdev.jobs.denials import Refusal
-from cgdev.state.leases import Lease
+from cgdev.state.lease import Lease
 
 # The socket module would add a tenth to a hook's time, for nothing that is needed here.
 from cgdev.system.syslog import ERROR, INFO, log
 
 
 def granted(lease: Lease) -> None:
-    log(INFO, f"grant {_about(lease)}{' mode=audit' * (lease.rules is None)}")
+    log(INFO, f"grant {_about(lease)}{_mode(lease)}")
+
+
+def rejected(job: str, user: str | None, asked: str, reason: str) -> None:
+    log(ERROR, f"refusal job={job[:200]} user={user or '-'} devices={asked or '-'}: {reason}")
+
+
+def denied(lease: Lease, totals: list[Refusal]) -> None:
+    counts = ",".join(f"{each.label}={each.count}" for each in totals)
+    log(INFO, f"refused-opens job={lease.job} user={lease.user or '-'}{_mode(lease)} {counts}")
 
 
 def released(lease: Lease) -> None:
     log(INFO, f"release {_about(lease)}")
 
 
-def refused(job: str, user: str | None, asked: str, reason: str) -> None:
-    log(ERROR, f"refusal job={job} user={user or '-'} devices={asked or '-'}: {reason}")
-
-
-def refusals(lease: Lease, totals: list[Refusal]) -> None:
-    counts = ",".join(f"{each.label}={each.count}" for each in totals)
-    mode = " mode=audit" * (lease.rules is None)
-    log(INFO, f"refused-opens job={lease.job} user={lease.user or '-'}{mode} {counts}")
-
-
 def _about(lease: Lease) -> str:
     devices = ",".join(device.name for device in lease.devices)
     return f"job={lease.job} user={lease.user or '-'} devices={devices or '-'}"
+
+
+def _mode(lease: Lease) -> str:
+    return "" if lease.enforced else " mode=audit"

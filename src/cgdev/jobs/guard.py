@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from cgdev._linux import ffi, lib
 from cgdev.cgroups import mounts, program, v2
@@ -19,7 +19,7 @@ from cgdev.hardware.inventory import Inventory
 from cgdev.model.whitelist import Rule, Whitelist, everything_but
 from cgdev.plan import policy
 from cgdev.state import store
-from cgdev.state.leases import GuardTerms, Ledger
+from cgdev.state.ledger import GuardTerms, Ledger
 from cgdev.system import forked, processes
 from cgdev.system.files import read_bytes
 
@@ -29,22 +29,12 @@ NAME = "cgdev_guard"
 SUBUID = "/etc/subuid"
 LAST_UID = (1 << 32) - 2
 MOUNT_SECONDS = 10
-ON, OFF = "the guard is on", "the guard is off"
-# By whether it should be there, and its `condition`.
-WORDS = {
-    (True, "current"): ON,
-    (True, "stale"): f"{ON}, but does not match the leases",
-    (True, "absent"): f"{ON}, but the root cgroup does not have it",
-    (False, "absent"): OFF,
-    **{(False, left): f"{OFF}, but still on the root cgroup" for left in ("current", "stale")},
-}
 
 
 def turn_on(context: Context) -> None:
     context.insist_on_control("turn the guard on")
     inventory = context.scan()
-    with context.lock():
-        ledger = context.ledger()
+    with context.transaction() as ledger:
         was_on = context.guard_is_on()
         try:
             _renew(context, inventory, ledger)
@@ -65,31 +55,36 @@ def turn_off(context: Context) -> None:
         except OSError as error:
             raise NodeFaultError(f"cannot turn the guard off: {cause_with_path(error)}") from None
         _detach()
-        try:
-            ledger = context.ledger()
-        except NodeFaultError as error:
-            raise NodeFaultError(f"{OFF}, but {error}") from None
-        if ledger.guard:
-            ledger.guard = None
-            ledger.save()
+    try:
+        with context.transaction() as ledger:
+            if not context.guard_is_on():
+                ledger.guard = None
+    except NodeFaultError as error:
+        raise NodeFaultError(f"the guard is off, but {error}") from None
 
 
 def update(context: Context, inventory: Inventory, ledger: Ledger) -> None:
-    """Save the ledger, and bring the guard into line with it, the hardware and the config."""
+    """Bring the guard, if there is one, into line with the ledger, the hardware and the config."""
     if context.guard_is_on():
         _renew(context, inventory, ledger)
-    else:
+    elif ledger.guard:
         _lift(ledger)  # A command that turned it on or off was cut short.
+
+
+def follow(context: Context, ledger: Ledger) -> None:
+    """Bring the guard into line with leases that have been saved. It needs no config or scan."""
+    if ledger.guard and context.guard_is_on():
+        _attach(ledger)
 
 
 def _renew(context: Context, inventory: Inventory, ledger: Ledger) -> None:
     ledger.guard = _terms(context, inventory, ledger)
     # Saved first, the guard is never wider than the leases on disk.
     ledger.save()
-    follow(ledger)
+    _attach(ledger)
 
 
-def follow(ledger: Ledger) -> None:
+def _attach(ledger: Ledger) -> None:
     code = _program(ledger)
     _at_root(lambda root: v2.apply(root, code, NAME))
 
@@ -110,14 +105,34 @@ def _lift(ledger: Ledger) -> None:
     ledger.save()
 
 
-def status(context: Context) -> str:
-    """ON or OFF, or what is wrong. Without root it tells only the setting."""
+class Status(NamedTuple):
+    is_on: bool
+    # As from `condition`.
+    in_kernel: str
+
+    @property
+    def is_right(self) -> bool:
+        return self.in_kernel == ("current" if self.is_on else "absent")
+
+    def __str__(self) -> str:
+        setting = f"the guard is {'on' if self.is_on else 'off'}"
+        if self.is_right:
+            return setting
+        if not self.is_on:
+            return f"{setting}, but still on the root cgroup"
+        if self.in_kernel == "stale":
+            return f"{setting}, but does not match the leases"
+        return f"{setting}, but the root cgroup does not have it"
+
+
+def status(context: Context) -> Status:
+    """Without root it tells only the setting."""
     context.insist_on_this_machine("look at the guard")
-    wanted = context.guard_is_on()
+    is_on = context.guard_is_on()
     if os.geteuid() != 0:
-        return ON if wanted else OFF
+        return Status(is_on, "current" if is_on else "absent")
     with context.lock():
-        return WORDS[wanted, condition(context.ledger())]
+        return Status(is_on, condition(context.ledger()))
 
 
 def condition(ledger: Ledger) -> str:
@@ -152,8 +167,13 @@ def open_to_all(inventory: Inventory, ledger: Ledger) -> list[str]:
 
 def _terms(context: Context, inventory: Inventory, ledger: Ledger) -> GuardTerms:
     config = context.config
-    rules = everything_but(set()) if config.audit else policy.unleased(inventory, config).rules
     owners = {lease.uid: lease.user for lease in ledger.leases.values() if lease.uid is not None}
+    if context.config_fault:
+        # It bears on every user, so it takes nothing from a config that is no longer the site's.
+        if ledger.guard is None:
+            raise context.config_fault
+        return ledger.guard._replace(subuids=_subuids(owners))
+    rules = everything_but(set()) if config.audit else policy.unleased(inventory, config).rules
     return GuardTerms(
         everyone=[str(rule) for rule in rules],
         services=sorted(processes.service_uids(config.service_users)),

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from cgdev.context import Context
 from cgdev.errors import CgdevError, warn
 from cgdev.model.devices import Device
-from cgdev.state.leases import BusyMark, Ledger
+from cgdev.state.ledger import BusyMark, Ledger
 from cgdev.system import processes
 
 # A user can open millions of descriptors, and must not be able to stall a hook with them.
@@ -59,10 +59,9 @@ def look(
     return Sighting(found, devices if everywhere else [], ledger.busy if finished else {})
 
 
-def mark(ledger: Ledger, seen: Sighting) -> bool:
-    """Bring the marks up to date, under the lock. True if any changed."""
-    before = dict(ledger.busy)
-    suspects = {i: old.numbers for i, old in seen.checked.items() if before.get(i) == old}
+def mark(ledger: Ledger, seen: Sighting) -> None:
+    """Bring the busy flags up to date, in a transaction."""
+    suspects = {i: old.numbers for i, old in seen.checked.items() if ledger.busy.get(i) == old}
     for identity in suspects:
         del ledger.busy[identity]
     held = [device for device in seen.devices if seen.holders.keys() & numbers_of([device])]
@@ -76,7 +75,6 @@ def mark(ledger: Ledger, seen: Sighting) -> bool:
         alive = [process for process in map(processes.find, pids) if process]
         if alive:
             ledger.busy[identity] = BusyMark(alive, numbers)
-    return ledger.busy != before
 
 
 def numbers_of(devices: Iterable[Device]) -> set[int]:

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+
+import psutil
 
 from cgdev.cgroups import mounts, tree
 from cgdev.cgroups.probe import Account
 from cgdev.errors import NodeFaultError
-from cgdev.state.leases import Lease, Ledger
+from cgdev.state.lease import Lease
+from cgdev.state.ledger import Ledger
 from cgdev.system import forked, processes
 from cgdev.system.files import read_bytes
 
-# What the schedulers call a job in its own environment. Its owner can forge or drop them.
-JOB_VARIABLES = ("PBS_JOBID", "SLURM_JOB_ID")
 ENVIRONMENT_SECONDS = 1.5
 
 
@@ -71,22 +73,18 @@ def environments(
     def read() -> list[tuple[int, dict[str, str]]]:
         found = []
         for pid in pids:
-            try:
-                entries = os.fsdecode(read_bytes(f"/proc/{pid}/environ")).split("\0")
-            except OSError:
-                continue
-            pairs = (entry.partition("=") for entry in reversed(entries))
-            found.append((pid, {k: v for k, _, v in pairs if wanted is None or k in wanted}))
+            with suppress(psutil.Error, OSError):
+                pairs = psutil.Process(pid).environ().items()
+                found.append((pid, {k: v for k, v in pairs if wanted is None or k in wanted}))
         return found
 
     return dict(forked.call("a process's environment", read, ENVIRONMENT_SECONDS))
 
 
-def by_name(ledger: Ledger) -> dict[tuple[int | None, str], Lease]:
-    """The leases by their uid and the id that the scheduler tells the job: 7 for 7@node."""
-    return {
-        (lease.uid, name): lease
+def claimed(ledger: Ledger, uid: int, variables: Mapping[str, str]) -> list[Lease]:
+    """The jobs of this user that a process's variables name. Its owner can forge or drop them."""
+    return [
+        lease
         for lease in ledger.leases.values()
-        for name in (lease.job.partition("@")[0], lease.job)
-        if lease.scheduler and not lease.ending
-    }
+        if lease.uid == uid and not lease.ending and lease.job_variables.items() & variables.items()
+    ]

@@ -8,22 +8,15 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
-from cgdev.cgroups import tree
+from cgdev.cgroups import filters, tree
 from cgdev.context import Context
 from cgdev.errors import BadInputError, BusyError, CgdevError, NodeFaultError, cause_with_path, warn
-from cgdev.jobs import denials, events, filters, guard, holders
-from cgdev.state.leases import (
-    JobCgroup,
-    Lease,
-    Ledger,
-    check_job_id,
-    name_pids,
-)
+from cgdev.jobs import denials, events, guard, holders
+from cgdev.state.lease import JobCgroup, Lease, LeaseTest, check_job_id
+from cgdev.state.ledger import Ledger, name_pids
 from cgdev.system import processes
-
-LeaseTest = Callable[[Lease], bool]
 
 # A GPU driver can take seconds to tear down a killed process.
 EXIT_SECONDS = 10.0
@@ -35,8 +28,7 @@ def release(context: Context, job: str, only: LeaseTest | None = None) -> Lease 
     check_job_id(job)
     context.insist_on_control("release a job")
     try:
-        with context.lock():
-            ledger = context.ledger()
+        with context.transaction() as ledger:
             lease = ledger.leases.get(job)
             if lease is None or (only and not only(lease)):
                 return None
@@ -45,9 +37,9 @@ def release(context: Context, job: str, only: LeaseTest | None = None) -> Lease 
                     f"cannot release job {job} from inside it, as that would end this process too"
                 )
             lease.ending = True
-            lease.refusals = filters.refusals(lease)
+            lease.refusals = filters.denials(lease)
             ledger.save()
-            narrow_guard(context, ledger)
+            guard.follow(context, ledger)
         _destroy(lease, EXIT_SECONDS)
         _, left = _close(context, [lease], holders.look(context, ledger, everywhere=True))
     except OSError as error:
@@ -86,6 +78,17 @@ def sweep(context: Context, ended: LeaseTest | None = None) -> list[Lease]:
     return _close(context, due, holders.look(context, ledger, everywhere=bool(due)))[0]
 
 
+def current_ledger(context: Context) -> Ledger:
+    """The ledger for a reader. Root first clears away the leases that are over."""
+    if os.geteuid() == 0 and not context.is_elsewhere:
+        context.ledger()  # A damaged file is an error, and no mere warning.
+        try:
+            sweep(context)
+        except CgdevError as error:
+            warn(f"jobs that have ended may still be listed: {error}")
+    return context.ledger()
+
+
 def is_finished(lease: Lease) -> bool:
     """Would `sweep` close it? This changes nothing, and needs no root."""
     try:
@@ -94,20 +97,13 @@ def is_finished(lease: Lease) -> bool:
         return False
 
 
-def narrow_guard(context: Context, ledger: Ledger) -> None:
-    """Under the lock, after a lease has ended. Holders are looked for only once this is done."""
-    if ledger.guard and context.guard_is_on():
-        guard.follow(ledger)
-
-
 def _end_at_the_guard(context: Context, due: list[Lease]) -> None:
-    with context.lock():
-        ledger = context.ledger()
+    with context.transaction() as ledger:
         for lease in due:
             if ledger.leases.get(lease.job) == lease and not members(lease.cgroups):
                 ledger.leases[lease.job].ending = True
         ledger.save()
-        narrow_guard(context, ledger)
+        guard.follow(context, ledger)
 
 
 def _close(
@@ -115,15 +111,14 @@ def _close(
 ) -> tuple[list[Lease], list[Lease]]:
     """Drop those of the leases whose cgroups can be removed. Returns them, and those that stay."""
     closed, left = [], []
-    with context.lock():
-        ledger = context.ledger()
+    with context.transaction() as ledger:
         for earlier in due:
             lease = ledger.leases.get(earlier.job)
             if lease is None or lease.token != earlier.token:
                 continue
             if not lease.ending and lease != earlier:
                 continue  # It has been granted again, or joined, since it looked over.
-            lease.refusals = filters.refusals(lease)
+            lease.refusals = filters.denials(lease)
             if _remove(lease):
                 filters.unpin(lease)
                 ledger.released.update({d.card_id: time.time() for d in lease.devices})
@@ -131,16 +126,16 @@ def _close(
             else:
                 lease.survivors = members(lease.cgroups) if lease.ending else []
                 left.append(lease)
-        if holders.mark(ledger, seen) or closed or left:
-            ledger.save()
+        holders.mark(ledger, seen)
         # The guard may have come on, or the last process left, since the sweep began.
         if not all(lease.ending for lease in closed):
-            narrow_guard(context, ledger)
+            ledger.save()
+            guard.follow(context, ledger)
     for lease in closed:
         if lease.scheduler:
             events.released(lease)
         if lease.refusals:
-            events.refusals(lease, denials.named(context, lease.refusals))
+            events.denied(lease, denials.named(context, lease.refusals))
     return closed, left
 
 
@@ -168,14 +163,3 @@ def _remove(lease: Lease) -> bool:
     """Remove the cgroups that cgdev made, if no process is left in any of the job's."""
     made = [cgroup.path for cgroup in reversed(lease.cgroups) if cgroup.made]
     return not members(lease.cgroups) and all(map(tree.remove, made))
-
-
-def current_ledger(context: Context) -> Ledger:
-    """The ledger for a reader. Root first clears away the leases that are over."""
-    if os.geteuid() == 0 and not context.is_elsewhere:
-        context.ledger()  # A damaged file is an error, and no mere warning.
-        try:
-            sweep(context)
-        except CgdevError as error:
-            warn(f"jobs that have ended may still be listed: {error}")
-    return context.ledger()

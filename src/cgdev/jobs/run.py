@@ -17,9 +17,9 @@ from typing import NamedTuple, NoReturn
 
 from cgdev.context import Context
 from cgdev.errors import BadInputError, CgdevError, NodeFaultError, cause, printable, warn
-from cgdev.jobs import grant, release
+from cgdev.jobs import draft, grant, release
 from cgdev.model.devices import Request
-from cgdev.state import leases
+from cgdev.state import lease
 
 # All but those that cannot be caught, or that are about cgdev's own faults, files and child.
 OWN_SIGNALS = ("KILL", "STOP", "CHLD", "SEGV", "BUS", "ILL", "FPE", "PIPE", "XFSZ", "TTIN", "TTOU")
@@ -51,7 +51,7 @@ def run(
     """Return the command's exit status, or 128 plus the signal that ended it."""
     if not command or not command[0] or any("\0" in word for word in command):
         raise BadInputError("the command is empty, or holds a NUL character")
-    leases.check_job_id(job)
+    lease.check_job_id(job)
     context.insist_on_control("run a job")
     owner = None if user is None else account(user)
 
@@ -87,7 +87,7 @@ def _supervise(
         _become(command, owner, gate, mask)
     os.close(gate)
 
-    terms = grant.Terms(pid=child, keeper=os.getpid(), fresh=True)
+    terms = draft.GrantOptions(pid=child, keeper=os.getpid(), fresh=True)
     if owner:
         terms = terms._replace(user=owner.name, uid=owner.uid)
     try:

@@ -10,23 +10,22 @@ from cgdev.errors import BadInputError
 from cgdev.jobs.membership import Whereabouts
 from cgdev.model.findings import some
 from cgdev.plan import environment
-from cgdev.state import leases
-from cgdev.state.leases import Lease, Ledger
+from cgdev.state.lease import Lease
+from cgdev.state.ledger import Ledger
 
 
 def variables(context: Context, job: str | None) -> dict[str, str | None]:
     """With no job named, that of the caller: the one that it is in, or its user's only one."""
     ledger = context.ledger()
     around = Whereabouts(ledger).jobs(os.getpid()) or []
-    lease = leases.live_lease(ledger, _own_job(ledger, around) if job is None else job)
+    lease = ledger.live(_own_job(ledger, around) if job is None else job)
     # Root asks on behalf of a process that it is about to put into the job.
     if lease in around or os.getuid() == 0:
         return lease.env.changes(os.environ)
 
     # Outside, runtimes count every device that the user can open: all, or all under the guard.
-    inventory = context.scan(remember=False)
-    root, held = inventory.root, {device.id for device in lease.devices}
-    assert root is not None
+    inventory = context.scan(lease=lease)
+    root, held = inventory.machine, {device.id for device in lease.devices}
     visible = {
         device.id
         for device in inventory.devices

@@ -23,3 +23,18 @@ class Environment(NamedTuple):
         if TRANSPORTS not in {**own, **self.forced} and set(chosen) & set(self.other_adapters):
             changes.pop(TRANSPORTS, None)
         return changes
+
+    def beside(self, adapters: str) -> Environment:
+        """For a process whose own UCX_NET_DEVICES is `adapters`, or which has none."""
+        wanted = self.changes({ADAPTERS: adapters} if adapters else {})
+        return self._replace(defaults={k: v for k, v in self.defaults.items() if k in wanted})
+
+    def as_lines(self) -> list[str]:
+        """As the hooks read them: +NAME=VALUE sets if unset, =NAME=VALUE sets, -NAME unsets."""
+        return [
+            *(f"+{name}={value}" for name, value in self.defaults.items()),
+            *(f"-{name}" if v is None else f"={name}={v}" for name, v in self.forced.items()),
+        ]
+
+
+NO_CHANGES = Environment({}, {})

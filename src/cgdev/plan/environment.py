@@ -38,18 +38,23 @@ class Sight:
 
 
 def for_job(inventory: View, held: Sequence[Device], config: Config, rdma: bool) -> Environment:
+    """`config` must have the job's own mode, which decides how its devices are numbered."""
     selection = device_selection(inventory, held, confined=not config.audit)
     leased = [device for device in held if device.kind == "rdma"]
     if not (rdma or leased):
         return Environment(selection, {})
     defaults = _rdma_defaults(inventory, held, leased, rdma)
-    others = [
+    return Environment({**config.rdma_env, **selection}, defaults, other_adapters(inventory))
+
+
+def other_adapters(inventory: View) -> list[str]:
+    """Those that the default UCX_TLS cannot drive."""
+    return [
         device.details["interface"]
         for device in inventory.devices
         if device.details.get("verbs")
         and not inventory.providers[device.family].ucx_transports(device)
     ]
-    return Environment({**config.rdma_env, **selection}, defaults, others)
 
 
 def indexes(inventory: View, held: Sequence[Device], confined: bool) -> dict[str, int]:

@@ -2,29 +2,21 @@
 
 from __future__ import annotations
 
-import os
-import stat
-from collections.abc import Iterable
-
 from cgdev.config import Config
 from cgdev.errors import warn
 from cgdev.hardware.inventory import Inventory
-from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import Device, DeviceNode
 from cgdev.model.whitelist import BASELINE, Rule, Whitelist, everything_but, without
 
 
-def whitelist(
-    inventory: Inventory, held: list[Device], config: Config, also_withheld: Iterable[int] = ()
-) -> Whitelist:
-    """`also_withheld` names majors that a scheduler manages; a wildcard would undo its denials."""
+def whitelist(inventory: Inventory, held: list[Device], config: Config) -> Whitelist:
     usable = [*held, *(device for device in inventory.devices if not device.exclusive)]
     nodes: list[DeviceNode] = [node for device in usable for node in device.nodes]
     # The RDMA connection manager is every job's, whoever has the adapters.
     adapters = [device for device in inventory.devices if device.kind == "rdma"]
     for family in {device.family for device in usable + adapters}:
         nodes += inventory.control_nodes.get(family, [])
-    withheld = inventory.withheld.union(also_withheld)
+    withheld = inventory.withheld
     rules = [*BASELINE, *_site_rules(inventory, config, withheld)]
     if config.policy == "accelerators":
         nodes += inventory.bystanders()
@@ -46,7 +38,7 @@ def _site_rules(inventory: Inventory, config: Config, withheld: set[int]) -> lis
     rules = []
     reserved = None
     for entry in config.allow:
-        for rule in _at(inventory.root, entry) if entry[0] == "/" else [Rule.parse(entry)]:
+        for rule in inventory.root.rules(entry) if entry[0] == "/" else [Rule.parse(entry)]:
             if rule.minor is None:
                 rules += without(rule, withheld)
                 continue
@@ -58,18 +50,4 @@ def _site_rules(inventory: Inventory, config: Config, withheld: set[int]) -> lis
                 warn(f"allow = {entry!r} is left out: it may cover an unusable accelerator")
             else:
                 rules.append(rule)
-    return rules
-
-
-def _at(root: Sysroot, pattern: str) -> list[Rule]:
-    """Rules for the nodes that match. One file serves unlike nodes, so none need match."""
-    rules = []
-    for path in root.glob(pattern):
-        try:
-            status = os.stat(root.path(path))
-        except OSError:
-            continue
-        if stat.S_ISCHR(status.st_mode) or stat.S_ISBLK(status.st_mode):
-            major, minor = os.major(status.st_rdev), os.minor(status.st_rdev)
-            rules.append(Rule("c" if stat.S_ISCHR(status.st_mode) else "b", major, major, minor))
     return rules

@@ -1,57 +1,62 @@
 """What `cgdev check` asks about the schedulers whose daemons run on this node.
 
-Each scheduler's `review` submodule has `DAEMON`, its daemon's name, and
-`findings(site, ledger, pid)`. A daemon is found by its process, since only that tells where its
-files are.
+A daemon is found by its process, since only that tells where its files are.
 """
 
 from __future__ import annotations
 
-import importlib
 import os
 import stat
 from collections.abc import Iterator
+from contextlib import suppress
 
-from cgdev import schedulers
+import psutil
+
 from cgdev.context import Context
+from cgdev.diagnose.check import Inspection
+from cgdev.diagnose.drift import REPAIR
 from cgdev.errors import CgdevError, cause_with_path
 from cgdev.model.findings import Finding, warning
-from cgdev.schedulers.installation import MARK
-from cgdev.state.leases import Ledger
+from cgdev.schedulers import interface
+from cgdev.schedulers.installation import SIGNATURE
+from cgdev.state.lease import Lease
 from cgdev.system import processes
 from cgdev.system.files import read_bytes, read_text
 
 
-def findings(context: Context, ledger: Ledger) -> list[Finding]:
-    modules = [importlib.import_module(f"cgdev.schedulers.{n}.checks") for n in schedulers.NAMES]
-    found = []
-    for name, pid in _daemons({module.DAEMON for module in modules}):
-        for module in (module for module in modules if name == module.DAEMON):
+def inspect(context: Context) -> Inspection:
+    schedulers = [interface.load(name) for name in interface.SCHEDULERS]
+    findings, lost = [], set()
+    for name, daemon in _daemons({scheduler.daemon for scheduler in schedulers}):
+        for scheduler in (scheduler for scheduler in schedulers if scheduler.daemon == name):
             try:
-                found += module.findings(context, ledger, pid)
-            except (CgdevError, OSError, ValueError) as error:
-                if processes.find(pid):
+                for each in scheduler.inspect(context, daemon):
+                    if isinstance(each, Lease):
+                        lost.add(each.token)
+                    findings.append(_lost(name, each) if isinstance(each, Lease) else each)
+            except (CgdevError, OSError, ValueError, psutil.Error) as error:
+                if processes.find(daemon.pid):
                     message = f"cannot read the settings of {name}: {cause_with_path(error)}"
-                    found.append(warning("incomplete", message, "check them by hand"))
-    return list(dict.fromkeys(found))
+                    findings.append(warning("incomplete", message, "check them by hand"))
+    return Inspection(list(dict.fromkeys(findings)), lost)
 
 
-def _daemons(names: set[str]) -> Iterator[tuple[str, int]]:
+def _lost(daemon: str, lease: Lease) -> Finding:
+    message = f"{daemon} has no job {lease.job} any more, but its lease is still there"
+    return warning("lease-without-job", message, REPAIR, job=lease.job)
+
+
+def _daemons(names: set[str]) -> Iterator[tuple[str, psutil.Process]]:
     """Root's processes of these names, less their own children, which may be jobs in the making."""
-    roots = (pid for pid in processes.every_pid() if processes.owner(pid) == 0)
-    found = {pid: name for pid in roots if (name := processes.name_of(pid))}
+    # psutil's `name` reads a long name from the command line, and so waits for a stuck process.
+    found = {pid: processes.name_of(pid) for pid in psutil.pids() if processes.owner(pid) == 0}
     for pid, name in found.items():
-        fields = processes.status(pid) if name in names else None
-        if fields and found.get(int(fields[1])) != name and _is_roots_own(pid):
-            yield name, pid
-
-
-def _is_roots_own(pid: int) -> bool:
-    """A user chooses a setuid program's name, directory and arguments. sudo even has real uid 0."""
-    try:
-        return not os.stat(f"/proc/{pid}/exe").st_mode & stat.S_ISUID
-    except (*processes.GONE, PermissionError):
-        return False
+        with suppress(psutil.Error, *processes.GONE, PermissionError):
+            # A user chooses a setuid program's name and directory. sudo even has real uid 0.
+            if name and name in names and not os.stat(f"/proc/{pid}/exe").st_mode & stat.S_ISUID:
+                daemon = psutil.Process(pid)
+                if found.get(daemon.ppid()) != name:
+                    yield name, daemon
 
 
 def of_unit(pid: int) -> Iterator[Finding]:
@@ -83,7 +88,7 @@ def installed(path: str) -> bytes | None:
         content = read_bytes(path)
     except OSError:
         return None
-    return content if MARK.encode() in content else None
+    return content if SIGNATURE.encode() in content else None
 
 
 def is_ours(context: Context, hook: bytes | None) -> bool:

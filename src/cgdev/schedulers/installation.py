@@ -13,7 +13,7 @@ from cgdev.errors import BadInputError, NeedsRootError, NodeFaultError, cause_wi
 from cgdev.system.files import write_atomically
 
 # Every file that cgdev installs holds these words, which is how it is known again.
-MARK = "Installed by cgdev setup"
+SIGNATURE = "Installed by cgdev setup"
 DATA = Path(__file__).parents[1] / "data"
 # `-m`, garbage collection and the interpreter's teardown would make a hook a sixth slower.
 START = "import gc, os; gc.disable(); from cgdev.cli import main; os._exit(main())"
@@ -45,7 +45,7 @@ def cgdev_command(options: Mapping[str, str]) -> list[str]:
 
 def template(path: str, **values: str) -> str:
     """A shipped file with each @NAME@ filled in. The caller quotes the values for its language."""
-    filled = {"MARK": MARK, **values}
+    filled = {"SIGNATURE": SIGNATURE, **values}
     text = (DATA / path).read_text(encoding="utf-8")
     return re.sub(r"@([A-Z_]+)@", lambda found: filled[found[1]], text)
 
@@ -89,4 +89,4 @@ def _check(directory: str) -> None:
 
 def _is_ours(directory: str, file: File) -> bool:
     path = Path(directory, file.name)
-    return path.is_file() and not path.is_symlink() and MARK.encode() in path.read_bytes()
+    return path.is_file() and not path.is_symlink() and SIGNATURE.encode() in path.read_bytes()

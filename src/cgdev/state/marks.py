@@ -1,4 +1,4 @@
-"""Which devices are out of service, and their reset budgets, in a file that outlasts the boot."""
+"""marks.json: which cards are out of service, and their reset budgets. It outlasts the boot."""
 
 from __future__ import annotations
 
@@ -7,23 +7,52 @@ from typing import Any, NamedTuple
 
 from cgdev.model.devices import Device
 from cgdev.state import store
+from cgdev.system import serial
 from cgdev.system.processes import Process
+
+MOST_RESETS, REFILL_SECONDS = 3, 6 * 3600
+# Why a card waits for an operator. The codes are stored, and the sentences only shown.
+BUDGET_SPENT, HOOK_FAILED, ISOLATED = "budget-spent", "hook-failed", "isolated"
+NOT_AUTOMATIC, NOT_BOOTED, CANNOT_RESET = "not-automatic", "not-booted", "cannot-reset"
+SENTENCES = {
+    BUDGET_SPENT: f"it has had {MOST_RESETS} resets within {REFILL_SECONDS // 3600} hours",
+    HOOK_FAILED: "a custom hook failed a reset that had worked",
+    ISOLATED: "no reset cures this",
+    NOT_AUTOMATIC: "automatic reset is off",
+    NOT_BOOTED: "it has not booted since its reset",
+}
+# Format 1 stored these in place of the codes, so they must never be reworded.
+FORMAT_1_CODES = {
+    "it has had 3 resets within 6 hours": BUDGET_SPENT,
+    "a custom hook failed a reset that had worked": HOOK_FAILED,
+    "no reset cures this": ISOLATED,
+    "automatic reset is off": NOT_AUTOMATIC,
+    "it has not booted since its reset": NOT_BOOTED,
+}
 
 
 class Fault(NamedTuple):
-    """What a pass found, and keeps until the card is healthy again."""
+    """What a health check found, and keeps until the card is healthy again."""
 
     level: str
     reason: str
     # Since when its reset group has been idle without a break.
     idle_since: float | None = None
-    # Why no pass will try to reset it.
+    # The code for why it will not be reset automatically.
     operator: str | None = None
     # After a reset that failed, good health alone is not enough.
     awaits_boot: bool = False
+    # What stands in the way, for CANNOT_RESET.
+    obstacle: str | None = None
+
+    @property
+    def needs_operator(self) -> str | None:
+        why = self.operator and SENTENCES.get(self.operator, self.obstacle or self.operator)
+        return why and f"it needs an operator: {why}"
 
 
 class Budget(NamedTuple):
+    # The resets that are left.
     tokens: int
     refilled: float
 
@@ -52,8 +81,7 @@ class Marks(NamedTuple):
             return device.replace(state="resetting", reason="its reset has not finished")
         reasons = [self.offline[i] for i in dict.fromkeys((card, device.id)) if i in self.offline]
         if fault := self.faults.get(card):
-            operator = f"; it needs an operator: {fault.operator}" if fault.operator else ""
-            reasons.append(f"{fault.level}: {fault.reason}{operator}")
+            reasons += filter(None, (f"{fault.level}: {fault.reason}", fault.needs_operator))
         if reasons and device.working:
             return device.replace(state="offline", reason="; ".join(reasons))
         return device
@@ -65,12 +93,23 @@ def load(directory: str | None) -> Marks:
 
 
 def _parse(document: dict[str, Any]) -> Marks:
-    resets = document["resets"].items()
+    def fault(kept: dict[str, Any]) -> Fault:
+        found = serial.load(Fault, kept)
+        if document["format"] > 1 or found.operator is None:
+            return found
+        code = FORMAT_1_CODES.get(found.operator)
+        return found._replace(
+            operator=code or CANNOT_RESET, obstacle=None if code else found.operator
+        )
+
+    def reset(kept: dict[str, Any]) -> Reset:
+        return serial.load(Reset, kept, worker=serial.load(Process, kept["worker"]))
+
     return Marks(
-        offline={identity: str(reason) for identity, reason in document["offline"].items()},
-        faults={identity: Fault(**kept) for identity, kept in document["faults"].items()},
-        resets={identity: Reset(Process(**r["worker"]), r["boot"]) for identity, r in resets},
-        budgets={identity: Budget(**kept) for identity, kept in document["budgets"].items()},
+        offline={card: str(reason) for card, reason in document["offline"].items()},
+        faults={card: fault(kept) for card, kept in document["faults"].items()},
+        resets={card: reset(kept) for card, kept in document["resets"].items()},
+        budgets={card: serial.load(Budget, kept) for card, kept in document["budgets"].items()},
         waived=dict(document["waived"]),
     )
 

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 RUN_DIRECTORY = "/run/cgdev"
 LIB_DIRECTORY = "/var/lib/cgdev"
-FORMAT = 1
+FORMAT = 2
 LOCK_SECONDS = 15.0
 
 
@@ -27,10 +27,13 @@ class DamagedError(NodeFaultError):
 
 
 def load(path: str, parse: Callable[[dict[str, Any]], T], remedy: str) -> T | None:
-    """Read a state file. Only one that is absent gives None: a damaged one is never "empty"."""
+    """Read a state file. Only one that is absent gives None: a damaged one is never "empty".
+
+    `parse` is given every format up to today's, and passes over the keys that it does not know.
+    """
     try:
         content = read_bytes(path)
-        _insist_on_trust(path)
+        require_trust(path)
     except FileNotFoundError:
         return None
     except OSError as error:
@@ -71,7 +74,7 @@ def save(path: str, document: dict[str, Any], *, sync: bool = False, backup: str
             raise NodeFaultError(f"cannot write {each}: {cause(error)}") from None
 
 
-def _insist_on_trust(path: str) -> None:
+def require_trust(path: str) -> None:
     for part in (os.path.dirname(path), path):
         doubt = why_untrusted(os.stat(part))
         if doubt:
@@ -89,7 +92,7 @@ class Lock:
             make_directory(os.path.dirname(self._path))
             self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
             try:
-                _insist_on_trust(self._path)
+                require_trust(self._path)
                 if os.fstat(self._descriptor).st_mode & 0o077:
                     os.fchmod(self._descriptor, 0o600)  # A chmod -R has reached it.
                 self._wait()

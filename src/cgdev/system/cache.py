@@ -1,4 +1,4 @@
-"""Answers that are slow to work out, each kept with the key that it holds for. Any can be lost."""
+"""Values that cgdev can do without, each kept with the key that it holds for. Any can be lost."""
 
 from __future__ import annotations
 

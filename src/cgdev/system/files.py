@@ -15,7 +15,7 @@ def read_bytes(path: str) -> bytes:
     """Unlike a bare `read`, it names the file in any error."""
     try:
         with open(path, "rb", buffering=0) as file:
-            return file.readall()
+            return file.read()
     except OSError as error:
         error.filename = path
         raise

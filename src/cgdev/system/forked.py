@@ -9,6 +9,7 @@ import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 from cgdev.errors import NodeFaultError, cause_with_path
@@ -34,7 +35,7 @@ def call_for_each(
     except NoAnswerError as error:
         failure = error
     results = []
-    for each in [Call(what, lambda item=item: function([item])) for item in items if items[1:]]:  # type: ignore[misc]
+    for each in [Call(what, partial(function, [item])) for item in items if items[1:]]:
         try:
             results += each.result(seconds)
         except NodeFaultError:

@@ -26,24 +26,36 @@ class Process(NamedTuple):
     namespace: int
 
 
-def status(pid: int) -> list[bytes] | None:
-    """The fields of /proc/PID/stat after the name: state, parent, group, session and so on."""
+class Status(NamedTuple):
+    """From /proc/PID/stat. psutil has no flags, and gives the start by the wall clock."""
+
+    state: bytes
+    parent: int
+    session: int
+    flags: int
+    threads: int
+    # In clock ticks since the boot.
+    start: int
+
+
+def status(pid: int) -> Status | None:
     try:
         # The name is the user's, and may hold spaces and parentheses.
-        return read_bytes(f"/proc/{pid}/stat").rpartition(b")")[2].split() or None
+        fields = read_bytes(f"/proc/{pid}/stat").rpartition(b")")[2].split()
     except GONE:
         return None
+    return Status(fields[0], *(int(fields[n]) for n in (1, 3, 6, 17, 19))) if fields else None
 
 
 def find(pid: int) -> Process | None:
     """The user-space process that has this pid, unless it has exited."""
-    fields = status(pid)
-    if not fields or int(fields[6]) & KERNEL_THREAD:
+    now = status(pid)
+    if not now or now.flags & KERNEL_THREAD:
         return None
     # A leader that has exited shows as a zombie while its other threads run on.
-    if fields[0] in (b"Z", b"X") and int(fields[17]) <= 1:
+    if now.state in (b"Z", b"X") and now.threads <= 1:
         return None
-    return Process(pid, int(fields[19]), _pid_namespace())
+    return Process(pid, now.start, _pid_namespace())
 
 
 def is_gone(process: Process) -> bool:
@@ -61,7 +73,7 @@ def has_session(leader: Process) -> bool:
     # The kernel gives a session's id to no new process while the session has members.
     if find(leader.pid):
         return False
-    members = (pid for pid in every_pid() if (status(pid) or [])[3:4] == [b"%d" % leader.pid])
+    members = (pid for pid in every_pid() if (now := status(pid)) and now.session == leader.pid)
     return any(map(find, members))
 
 
@@ -77,8 +89,8 @@ def live_thread(pid: int) -> int | None:
 
 def is_live(thread: int) -> bool:
     """One that is exiting shows in the root cgroup on v1, and is left behind by a move on v2."""
-    fields = status(thread)
-    return fields is not None and not int(fields[6]) & EXITING
+    now = status(thread)
+    return now is not None and not now.flags & EXITING
 
 
 def owner(pid: int) -> int | None:

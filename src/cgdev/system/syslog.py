@@ -6,7 +6,15 @@ import os
 import socket
 from contextlib import suppress
 
-from cgdev.errors import CgdevError, NodeFaultError, cause, cause_with_path, printable, warn
+from cgdev.errors import (
+    CgdevError,
+    LoggedWarning,
+    NodeFaultError,
+    cause,
+    cause_with_path,
+    printable,
+    warn,
+)
 
 SOCKET = "/dev/log"
 DAEMON = 3 << 3
@@ -23,7 +31,7 @@ def log(level: int, message: str) -> None:
 def complain(message: str) -> None:
     """A warning from a hook, whose standard error the scheduler may throw away."""
     log(WARNING, message)
-    warn(message)
+    warn(message, LoggedWarning)
 
 
 def explained(error: Exception) -> CgdevError:

@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Iterator
 from pathlib import Path
+
+import psutil
 
 from cgdev.context import Context
 from cgdev.errors import ConfigError
 from cgdev.model.findings import Finding
 from cgdev.schedulers.checks import installed, is_ours, of_unit, setting
 from cgdev.schedulers.openpbs.setup import EVENTS
-from cgdev.state.leases import Ledger
-
-DAEMON = "pbs_mom"
 
 
-def findings(context: Context, ledger: Ledger, pid: int) -> Iterator[Finding]:
+def inspect(context: Context, daemon: psutil.Process) -> Iterator[Finding]:
     # The server copies each hook here: its script, its attributes and its configuration.
-    hooks = Path(os.readlink(f"/proc/{pid}/cwd"), "hooks")
+    hooks = Path(daemon.cwd(), "hooks")
     if not hooks.is_dir():
         return  # Torque's daemon has the same name.
     script = next((path for path in sorted(hooks.glob("*.PY")) if installed(str(path))), None)
@@ -30,7 +28,7 @@ def findings(context: Context, ledger: Ledger, pid: int) -> Iterator[Finding]:
             "OpenPBS has no hook of cgdev's, so no job is confined", "see cgdev setup openpbs"
         )
         return
-    yield from of_unit(pid)
+    yield from of_unit(daemon.pid)
     name, attributes = script.stem, _attributes(script.with_suffix(".HK"))
     absent = [e for e in EVENTS.split(",") if e not in attributes.get("event", "").split(",")]
     if not _is_enabled(attributes):

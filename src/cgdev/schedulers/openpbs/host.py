@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import time
+
 from cgdev.context import Context
 from cgdev.jobs import release
 from cgdev.model.devices import Device
-from cgdev.schedulers.openpbs import protocol, stages
+from cgdev.schedulers.openpbs import protocol
+from cgdev.state.stages import Stages
 
+# The daemon lists a job only once the server has committed it, some time after its begin.
+COMMIT_SECONDS = 600
 RESOURCES = {"ngpus": "gpu", "nnpus": "npu"}
 
 
@@ -32,6 +37,6 @@ def startup(context: Context, call: protocol.Call) -> None:
 def periodic(context: Context, call: protocol.Call) -> None:
     known, listed = protocol.known_to_hook(call), set(call.jobs)
     release.sweep(context, lambda lease: known(lease) and lease.job not in listed)
-    with context.lock():
-        stages.forget_all_but(context, listed)
+    stages = Stages(context.run_directory, protocol.SCHEDULER)
+    stages.forget_all_but(listed, before=time.time() - COMMIT_SECONDS)
     startup(context, call)

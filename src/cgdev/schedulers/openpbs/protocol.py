@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from cgdev.errors import BadInputError
 from cgdev.model.devices import Request
-from cgdev.state.leases import Lease
+from cgdev.state.lease import Lease
 from cgdev.system import processes
 
 SCHEDULER = "openpbs"
@@ -28,6 +28,8 @@ class Call(NamedTuple):
     pid: int = 0
     # The job has CGDEV_RDMA=1.
     rdma: bool = False
+    # Its own UCX_NET_DEVICES.
+    adapters: str = ""
     # The hook's own pid.
     hook: int = 0
     # The jobs that the daemon knows.

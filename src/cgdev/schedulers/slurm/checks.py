@@ -6,25 +6,26 @@ import glob
 import os
 from collections.abc import Iterator
 
+import psutil
+
 from cgdev.cgroups import mounts
 from cgdev.context import Context
 from cgdev.errors import ConfigError
 from cgdev.jobs import membership
-from cgdev.model.findings import Finding, warning
+from cgdev.model.findings import Finding
 from cgdev.schedulers.checks import installed, is_ours, setting
-from cgdev.schedulers.slurm import leasing
 from cgdev.schedulers.slurm.conf import DEEPEST_INCLUDE, Conf
-from cgdev.state.leases import Ledger
+from cgdev.schedulers.slurm.job import NAME, is_forgotten
+from cgdev.state.lease import Lease
 from cgdev.system.files import read_bytes, read_text
 
-DAEMON = "slurmd"
 # The first is slurmd's own link to what a configless node was sent.
 PLACES = ("/run/slurm/conf", "/etc/slurm", "/etc/slurm-llnl")
 SSHD = "/etc/pam.d/sshd"
 
 
-def findings(context: Context, ledger: Ledger, pid: int) -> Iterator[Finding]:
-    conf = Conf(_conf_of(pid), os.uname().nodename)
+def inspect(context: Context, daemon: psutil.Process) -> Iterator[Finding | Lease]:
+    conf = Conf(_conf_of(daemon), os.uname().nodename)
     stack = os.path.join(conf.directory, conf.settings.get("plugstackconfig", "plugstack.conf"))
     plugins = [(need, hook) for need, path in _plugins(stack) if (hook := installed(path))]
     prologs = glob.glob(conf.settings.get("prolog", ""))
@@ -37,15 +38,12 @@ def findings(context: Context, ledger: Ledger, pid: int) -> Iterator[Finding]:
     elif script is None:
         message = f"{stack} does not load cgdev's plugin, so cgdev confines no Slurm job"
         yield setting(message, "see cgdev setup slurm")
-    elif not leasing.constrains_devices(conf):
-        message = "only Slurm can confine a job without the plugin, and it is not set to"
+    elif not conf.constrains_devices():
+        message = "jobs are not confined: the plugin is not loaded and ConstrainDevices is off"
         yield setting(message, "set TaskPlugin=task/cgroup and ConstrainDevices=yes")
 
-    # With this flag a job has its extern step's cgroup from start to end.
-    for lease in ledger.leases.values() if conf.has("prologflags", "contain") else ():
-        if lease.scheduler == leasing.SCHEDULER and leasing.has_lost_its_cgroups(lease):
-            message = f"Slurm has ended job {lease.job}, but its lease is still there"
-            yield warning("lease-without-job", message, "run cgdev check --repair", job=lease.job)
+    leases = context.ledger().leases.values()
+    yield from (x for x in leases if x.scheduler == NAME and is_forgotten(conf, x))
 
 
 def _of_plugin(context: Context, conf: Conf, is_required: bool) -> Iterator[Finding]:
@@ -53,22 +51,22 @@ def _of_plugin(context: Context, conf: Conf, is_required: bool) -> Iterator[Find
         message = "cgdev's plugin is optional, so a job that it cannot confine runs all the same"
         yield setting(message, "make it required in plugstack.conf")
     try:
-        leasing.insist_on_step_cgroups(conf, mounts.for_jobs(context.cgroup_parent).version)
+        conf.insist_on_step_cgroups(mounts.for_jobs(context.cgroup_parent).version)
     except ConfigError as error:
         yield setting(str(error), "set that, and restart slurmd")
     modules = _pam_modules(SSHD)
-    if "pam_slurm_adopt.so" in modules and not conf.has("prologflags", "contain"):
+    if "pam_slurm_adopt.so" in modules and not conf.has_extern_steps:
         yield setting("ssh sessions have no step to be adopted into", "set PrologFlags=contain")
     if {"pam_slurm_adopt.so", "pam_systemd.so"} <= modules:
         message = "pam_systemd takes an adopted ssh session out of its job again"
         yield setting(message, f"take it out of {SSHD} and of the files that it includes")
 
 
-def _conf_of(pid: int) -> str:
-    words = os.fsdecode(read_bytes(f"/proc/{pid}/cmdline")).split("\0")
+def _conf_of(daemon: psutil.Process) -> str:
+    words = daemon.cmdline()
     named = [path for flag, path in zip(words, words[1:]) if flag == "-f"]
-    named += membership.environments([pid], ["SLURM_CONF"]).get(pid, {}).values()
-    prefix = os.path.dirname(os.path.dirname(os.readlink(f"/proc/{pid}/exe")))
+    named += membership.environments([daemon.pid], ["SLURM_CONF"]).get(daemon.pid, {}).values()
+    prefix = os.path.dirname(os.path.dirname(daemon.exe()))
     for path in (*named, *(f"{place}/slurm.conf" for place in (*PLACES, f"{prefix}/etc"))):
         if os.path.isabs(path) and os.path.exists(path):
             return path

@@ -81,6 +81,27 @@ class Conf:
         """Does a setting such as PrologFlags or TaskPlugin name this?"""
         return word in re.split("[,/]", self.settings.get(key, default).lower())
 
+    @property
+    def has_extern_steps(self) -> bool:
+        """Then a job has its extern step's cgroup from start to end."""
+        return any(self.has("prologflags", flag) for flag in ("contain", "runinjob", "x11"))
+
+    def constrains_devices(self) -> bool:
+        lines = self.beside("cgroup.conf")
+        settings = {key: value.lower() for line in lines for key, value in line.values.items()}
+        is_set = settings.get("constraindevices") in ("yes", "true", "up", "1")
+        return is_set and self.has("taskplugin", "cgroup")
+
+    def insist_on_step_cgroups(self, version: int) -> None:
+        """Better one drained node with a reason than every job failing on it."""
+        if not self.has("proctracktype", "cgroup", default="cgroup"):
+            raise ConfigError("the plugin needs ProctrackType=proctrack/cgroup in slurm.conf")
+        if version == 1 and not self.constrains_devices():
+            raise ConfigError(
+                "on cgroup v1 the plugin needs TaskPlugin=task/cgroup in slurm.conf "
+                "and ConstrainDevices=yes in cgroup.conf"
+            )
+
     def beside(self, name: str) -> list[Line]:
         """The lines of a file in slurm.conf's directory, which need not exist."""
         path = os.path.join(self.directory, name)

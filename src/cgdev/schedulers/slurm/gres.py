@@ -50,8 +50,11 @@ class NodeGres:
     def names(self) -> list[str]:
         return list(self._listed if self._counts is None else self._counts)
 
-    def slices_gpus(self) -> bool:
-        return any(name in GPU_SLICES for name in self.names)
+    def shares_gpus(self) -> bool:
+        """Can Slurm give one GPU to several jobs?"""
+        listed = self._conf.node_line.values.get("gres", "") if self._conf.node_line else ""
+        is_unconsumed = re.search(r"(?i)(^|,)gpu:[^,]*no_consume", listed) is not None
+        return is_unconsumed or any(name in GPU_SLICES for name in self.names)
 
     def has_gpu_types(self) -> bool:
         if self._counts is None:

@@ -9,40 +9,57 @@ from __future__ import annotations
 
 import os
 
-from cgdev import cgroups
-from cgdev.cgroups import mounts
+from cgdev.cgroups import filters, mounts
 from cgdev.context import Context
 from cgdev.errors import CgdevError, NodeFaultError, cause_with_path, warn
 from cgdev.jobs import confine
-from cgdev.plan import environment, policy
-from cgdev.schedulers.slurm import Job, leasing, tasks
-from cgdev.schedulers.slurm.gres import GPU
-from cgdev.state.leases import Lease
+from cgdev.model.variables import NO_CHANGES
+from cgdev.plan import policy
+from cgdev.schedulers.slurm import tasks
+from cgdev.schedulers.slurm.job import SlurmJob, has_lost_its_cgroups
 from cgdev.system import processes
 
 
-def begin(context: Context, job: Job, program: str, kind: str, stepd: int, rdma: bool) -> None:
-    path = _cgroup_of(context, stepd)
-    try:
-        lease = leasing.for_step(context, job, program, kind == "extern")
-        lease = confine.confine(context, lease.job, path)
-    except CgdevError:
-        if kind == "extern":
-            _shut(context, path)
-        raise
-    # It is older than the plugin, or failed and Slurm went on.
-    extern = f"{os.path.dirname(path)}/step_extern"
-    if os.path.isdir(extern) and all(cgroup.path != extern for cgroup in lease.cgroups):
-        confine.confine(context, lease.job, extern)
-    if kind == "extern" or lease.rules is None:
+def begin(job: SlurmJob, kind: str, stepd: int, rdma: bool) -> None:
+    if kind == "extern":
+        _extern(job, _cgroup_of(job.context, stepd))
+        return
+    lease = job.lease_for_step()
+    path = _cgroup_of(job.context, stepd) if lease else None
+    variables = job.admit(lease, stepd, path, rdma)
+    if lease and path:
+        # It is older than the plugin, or failed and Slurm went on.
+        extern = f"{os.path.dirname(path)}/step_extern"
+        if os.path.isdir(extern) and all(cgroup.path != extern for cgroup in lease.cgroups):
+            confine.confine(job.context, job.id, extern, lease.token)
+    if variables is NO_CHANGES:
         return
 
-    records = _variables(context, job, program, lease, kind == "srun", rdma)
-    if rdma or lease.rdma:
+    rdma = rdma or bool(lease and lease.rdma)
+    lines = variables.as_lines()
+    is_narrowed = kind == "srun" and bool(lease and lease.devices)
+    notes = job.notes(lease) if lease and (is_narrowed or rdma) else {}
+    if lease and notes and (is_narrowed or notes["adapters_vary"]):
+        lines = tasks.question(lease, notes, is_narrowed, rdma)
+    if rdma:
         # The tasks inherit the limit, unless Slurm then sets that of the shell that submitted them.
-        processes.unlimit_locked_memory(stepd)
-        records.append("-SLURM_RLIMIT_MEMLOCK")
-    tasks.reply(records)
+        lines.append("-SLURM_RLIMIT_MEMLOCK")
+    tasks.reply(lines)
+
+
+def _extern(job: SlurmJob, path: str) -> None:
+    try:
+        lease = job.lease()
+        # It is the first step of a run, and under PrologFlags=RunInJob no prolog came before it.
+        if lease is None or has_lost_its_cgroups(lease):
+            job.start()
+            lease = job.without_lease(None)
+        if lease:
+            confine.confine(job.context, job.id, path, lease.token)
+    except CgdevError:
+        if not job.is_audited():
+            _shut(job.context, path)
+        raise
 
 
 def _cgroup_of(context: Context, stepd: int) -> str:
@@ -63,44 +80,8 @@ def _cgroup_of(context: Context, stepd: int) -> str:
 def _shut(context: Context, path: str) -> None:
     """Slurm 22.05 lets a failed extern step adopt ssh sessions. Give those no accelerator."""
     try:
-        if not context.config.audit:
-            inventory = context.scan(remember=False)
-            nothing = policy.whitelist(inventory, [], context.config)
-            version = mounts.containing(path).version
-            cgroups.narrow(path, version, nothing, inventory.exclusive_nodes())
+        inventory = context.scan(remember=False)
+        nothing = policy.whitelist(inventory, [], context.config)
+        filters.enforce(mounts.containing(path).foreign(path), nothing, inventory.exclusive_nodes())
     except (CgdevError, OSError) as error:
         warn(f"adopted processes will not be confined: {cause_with_path(error)}")
-
-
-def _variables(
-    context: Context, job: Job, program: str, lease: Lease, narrowed: bool, rdma: bool
-) -> list[str]:
-    """The step's variables, or the question that each task must put if they may differ."""
-    narrowed = narrowed and bool(lease.devices)
-    rdma = rdma or lease.rdma
-    if not (narrowed or rdma):
-        return tasks.records(lease.env)
-
-    # Only its UUID picks one partition out of several, and only the vendor's library knows that.
-    partitions = sum(device.card is not None for device in lease.devices)
-    setting = leasing.Setting(context, job, program, thorough=narrowed and partitions > 1)
-    inventory = setting.inventory
-    leased = {device.id for device in lease.devices}
-    adapters = {device.id for device in inventory.devices if rdma and not device.exclusive}
-    held, shared = (environment.Sight.of(inventory, ids).devices for ids in (leased, adapters))
-    if not (narrowed or setting.gres.lists_any(shared)):
-        variables = environment.for_job(inventory, held, context.config, rdma)
-        # With adapters of several kinds, UCX_TLS depends on those that the task itself chooses.
-        if not variables.other_adapters:
-            return tasks.records(variables)
-
-    indexes: dict[str, int] = {}
-    try:
-        for index, slot in enumerate(setting.gres.slots(GPU) if narrowed else []):
-            indexes.update({device.id: index for device in setting.gres.at(slot)})
-    except CgdevError as error:
-        # Another job's GPU may have failed since the prolog, which is no reason to end this one.
-        warn(f"GPU binding is followed only as far as the cgroups enforce it: {error}")
-        indexes = {}
-    assert inventory.root is not None
-    return tasks.question(held + shared, indexes, context.config, rdma, inventory.root.prefix)

@@ -11,13 +11,13 @@ from cgdev.hardware.inventory import Inventory
 from cgdev.hardware.providers import BUILT_IN
 from cgdev.model.devices import Device, Request
 from cgdev.schedulers.torque import qstat
-from cgdev.state.leases import Lease
+from cgdev.state.lease import Lease
 from cgdev.system.files import read_text
 
 COUNTED = {"npu": "npus", "npus": "npus", "nic": "nics", "nics": "nics", "rdma": "nics"}
 
 
-def wishes(gres: str, config: Config) -> Request:
+def own_request(gres: str, config: Config) -> Request:
     """Read a value like "npu:2+rdma". Torque checks none of it, and other names are the site's."""
     counts = {"npus": 0, "nics": 0}
     rdma = False

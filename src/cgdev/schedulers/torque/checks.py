@@ -5,17 +5,18 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 
+import psutil
+
 from cgdev.context import Context
-from cgdev.model.findings import Finding, some, warning
+from cgdev.model.findings import Finding, some
 from cgdev.schedulers.checks import installed, is_ours, of_unit, setting
-from cgdev.schedulers.torque import SOCKET, STARTER, mom, scripts, setup
-from cgdev.state.leases import Ledger
+from cgdev.schedulers.torque import SOCKET, STARTER, mom, setup
+from cgdev.schedulers.torque.job import NAME, is_forgotten
+from cgdev.state.lease import Lease
 
-DAEMON = "pbs_mom"
 
-
-def findings(context: Context, ledger: Ledger, pid: int) -> Iterator[Finding]:
-    mom_priv = os.readlink(f"/proc/{pid}/cwd")
+def inspect(context: Context, daemon: psutil.Process) -> Iterator[Finding | Lease]:
+    mom_priv = daemon.cwd()
     hooks = {name: installed(f"{mom_priv}/{name}") for name in setup.SCRIPTS}
     # OpenPBS's daemon has the same name.
     if os.path.isdir(f"{mom_priv}/hooks") or not is_ours(
@@ -31,7 +32,7 @@ def findings(context: Context, ledger: Ledger, pid: int) -> Iterator[Finding]:
     if len(absent) == len(hooks):
         return
 
-    yield from of_unit(pid)
+    yield from of_unit(daemon.pid)
     settings = mom.settings(mom_priv)
     if not settings.has_starter:
         message = f"{mom_priv}/config has no $job_starter, so TM tasks are not confined"
@@ -48,7 +49,5 @@ def findings(context: Context, ledger: Ledger, pid: int) -> Iterator[Finding]:
         )
         yield setting(message, "remove it, or see cgdev setup torque")
 
-    for lease in ledger.leases.values():
-        if lease.scheduler == scripts.SCHEDULER and scripts.is_forgotten(mom_priv, lease):
-            message = f"pbs_mom has no job {lease.job} any more, but its lease is still there"
-            yield warning("lease-without-job", message, "run cgdev check --repair", job=lease.job)
+    leases = context.ledger().leases.values()
+    yield from (x for x in leases if x.scheduler == NAME and is_forgotten(mom_priv, x))

@@ -62,14 +62,14 @@ def insist_on_starter(mom_priv: str, pid: int) -> None:
     and the release would kill them all.
     """
     known = daemons(mom_priv)
-    fields = processes.status(pid)
-    if not fields:
+    status = processes.status(pid)
+    if not status:
         fault = "has exited"
     elif pid in known:
         fault = "is pbs_mom itself"
-    elif int(fields[1]) not in known:
+    elif status.parent not in known:
         fault = f"is no child of the pbs_mom in {mom_priv}/mom.lock"
-    elif int(fields[3]) != pid:
+    elif status.session != pid:
         fault = "leads no session"
     elif processes.uids(pid) != {0}:
         fault = "is not root's"

@@ -1,8 +1,9 @@
-"""Remembers the jobs whose request this node can never meet, for the job starter to end them.
+"""The jobs whose request this node can never meet, which the job starter ends.
 
 A prologue cannot do that well. When it ends a job, Torque delivers none of the job's output, and so
-not the reason. And on a sister it can only requeue the job, for ever. So such a job is confined
-with no device, and the starter stops it. A sister first requeues it once: another node may do.
+not the reason. And on a sister it can only requeue the job, for ever. So such a job gets a lease
+with no device and with the reason in its notes. A sister first requeues it once, as another node
+may do, and remembers that in torque-refusals.json.
 """
 
 from __future__ import annotations
@@ -11,28 +12,39 @@ from typing import Any, NamedTuple
 
 from cgdev.context import Context
 from cgdev.state import store
+from cgdev.state.lease import Lease
+from cgdev.system import serial
 
+NOTE = "rejected"
 MOST_KEPT = 256
 
 
-class Refusal(NamedTuple):
+class Rejection(NamedTuple):
     reason: str
-    # That of the empty lease, once the job has one.
+    # That of a lease of format 1, which has no notes.
     token: str | None = None
 
 
-def load(context: Context) -> dict[str, Refusal]:
-    def parse(document: dict[str, Any]) -> dict[str, Refusal]:
-        return {job: Refusal(**kept) for job, kept in document["jobs"].items()}
+def reason_for(context: Context, lease: Lease) -> str | None:
+    kept = load(context).get(lease.job) if lease.settings is None else None
+    return kept.reason if kept and kept.token == lease.token else lease.notes.get(NOTE)
+
+
+def is_first(context: Context, job: str, reason: str) -> bool:
+    """True only once for each job."""
+    with context.lock():
+        jobs = load(context)
+        if job not in jobs:
+            newest = [*jobs.items(), (job, Rejection(reason))][-MOST_KEPT:]
+            store.save(_path(context), {"jobs": dict(newest)})
+    return job not in jobs
+
+
+def load(context: Context) -> dict[str, Rejection]:
+    def parse(document: dict[str, Any]) -> dict[str, Rejection]:
+        return {job: serial.load(Rejection, kept) for job, kept in document["jobs"].items()}
 
     return store.load(_path(context), parse, "remove it") or {}
-
-
-def note(context: Context, job: str, refusal: Refusal) -> None:
-    with context.lock():
-        jobs = {other: kept for other, kept in load(context).items() if other != job}
-        jobs[job] = refusal
-        store.save(_path(context), {"jobs": dict([*jobs.items()][-MOST_KEPT:])})
 
 
 def _path(context: Context) -> str:

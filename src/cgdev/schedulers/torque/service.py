@@ -8,25 +8,27 @@ The service keeps no state, and can be restarted under running jobs.
 from __future__ import annotations
 
 import gc
-import importlib
 import os
 import resource
 import selectors
 import signal
 import socket
 import struct
+import sys
 import time
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 
-from cgdev.cgroups import mounts
 from cgdev.context import Context
 from cgdev.errors import BusyError, NodeFaultError, cause
 from cgdev.schedulers.torque import SOCKET, tasks
-from cgdev.state import leases
+from cgdev.state.lease import LONGEST_JOB_ID
+from cgdev.system import syslog
 from cgdev.system.files import make_directory
 
-LONGEST_REQUEST = 4 * leases.LONGEST_JOB_ID + 64
+# The job's id, two flags, and as much of UCX_NET_DEVICES as the starter sends.
+LONGEST_REQUEST = 4 * LONGEST_JOB_ID + 64 + 4096
 MOST_CALLERS = 512
 MOST_WORKERS = 8
 SILENT_SECONDS = 10.0
@@ -49,15 +51,22 @@ def serve(context: Context, mom_priv: str) -> int:
     context.insist_on_control("run the join service")
     gc.enable()  # Hooks start without it, but this one lives long.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    try:
-        # Import once what the workers need.
-        importlib.import_module(f"cgdev.cgroups.v{mounts.for_jobs(context.cgroup_parent).version}")
-        context.scan(remember=False)
-    except Exception:
-        pass  # They report it, to those whom it concerns.
     with _listen(context.run_directory) as listener:
         Service(context, os.path.abspath(mom_priv), listener).run()
-    return 0
+    syslog.log(syslog.WARNING, "the join service exits, as cgdev has been replaced; start it again")
+    # Not 0, so that a supervisor which restarts only after a failure does so.
+    return BusyError.status
+
+
+def _code() -> list[object]:
+    """Changes when the files of the modules in use do. A new release's state may be beyond them."""
+    found: list[object] = []
+    for name, module in sys.modules.items():
+        if name.partition(".")[0] == "cgdev":
+            with suppress(OSError):
+                status = os.stat(getattr(module, "__file__", None) or "")
+                found.append((status.st_ino, status.st_mtime_ns))
+    return found
 
 
 def _listen(directory: str) -> socket.socket:
@@ -98,10 +107,15 @@ class Service:
         self._room = max(1, min(MOST_CALLERS, descriptors - SPARE_DESCRIPTORS))
 
     def run(self) -> None:
+        """Until the package is replaced. A starter that is cut off asks again."""
+        code = _code()
         self._listener.setblocking(False)
         self._selector.register(self._listener, selectors.EVENT_READ, self._accept)
         while True:
-            for key, _ in self._selector.select(1.0 if self._connections else None):
+            ready = self._selector.select(1.0)
+            if _code() != code:
+                return
+            for key, _ in ready:
                 key.data()
             now = time.monotonic()
             for connection in list(self._connections.values()):
@@ -185,9 +199,12 @@ class Service:
                 config=self._context.config_file,
                 state_dir=self._context.state_dir,
                 cgroup_parent=self._context.cgroup_parent,
+                on_fallback=syslog.complain,
             )
             reply = tasks.answer(context, self._mom_priv, connection.caller, connection.message)
             connection.channel.settimeout(1.0)
             connection.channel.sendall(reply)
+        except Exception as error:
+            syslog.log(syslog.ERROR, f"the join service gave no answer: {syslog.explained(error)}")
         finally:
             os._exit(0)

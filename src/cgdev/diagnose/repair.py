@@ -1,0 +1,104 @@
+"""`cgdev check --repair` and `--accept`: the changes that are safe to make to a node."""
+
+from __future__ import annotations
+
+from cgdev.context import Context
+from cgdev.diagnose import check, drift
+from cgdev.errors import BadInputError, CgdevError, NodeFaultError, cause_with_path
+from cgdev.hardware.inventory import Inventory
+from cgdev.jobs import confine, draft, guard, holders, release
+from cgdev.model.findings import Finding, ok, warning
+from cgdev.state.lease import Lease
+from cgdev.state.ledger import Ledger, recover
+
+
+def run(context: Context, inspect: check.Inspect, repair: bool, accept: bool) -> list[Finding]:
+    """What was done, if anything, then the faults and warnings, or else one "ok"."""
+    done = []
+    if repair:
+        context.insist_on_control("repair the node")
+        if kept := recover(context.run_directory):
+            message = f"restored the ledger from its backup; the damaged one is {kept}"
+            done.append(ok("repaired", message))
+    done += _accept(context) if accept else []
+    done += _repair(context, inspect) if repair else []
+    findings, inventory, _ = check.examine(context, inspect)
+    return done + (findings or [check.summary(inventory)])
+
+
+def _repair(context: Context, inspect: check.Inspect) -> list[Finding]:
+    """Reap, flag what strays hold, and restore the filters. It moves no process.
+
+    It kills only as any sweep does, to finish a release that was cut short.
+    """
+    lost = inspect(context).lost
+    done = [
+        ok("repaired", f"ended the lease of job {lease.job}", job=lease.job)
+        for lease in release.sweep(context, lambda lease: lease.token in lost)
+    ]
+    inventory = context.scan()
+    seen = holders.look(context, context.ledger(), everywhere=True, scanned=inventory.devices)
+    with context.transaction() as ledger:
+        flagged = set(ledger.busy)
+        holders.mark(ledger, seen)
+        for device in inventory.devices:
+            if device.id in ledger.busy and device.id not in flagged:
+                done.append(ok("repaired", f"marked {device.name} as busy", device=device.name))
+        ledger.accelerators |= inventory.exclusive_nodes()
+        outdated = {finding.job for finding in drift.of_rules(inventory, ledger.active)}
+        drifted = {finding.job for finding in drift.of_filters(inventory, ledger.active)}
+        for lease in ledger.active:
+            if lease.job in outdated | drifted:
+                done.append(_restore(inventory, ledger, lease, lease.job in outdated))
+        was_wrong = context.guard_is_on() and any(check.of_guard(context, inventory, ledger))
+        guard.update(context, inventory, ledger)
+        if was_wrong and not any(check.of_guard(context, inventory, ledger)):
+            done.append(ok("repaired", "restored the guard"))
+    return done
+
+
+def _restore(inventory: Inventory, ledger: Ledger, lease: Lease, is_outdated: bool) -> Finding:
+    try:
+        if is_outdated:
+            config = inventory.config._replace(policy=lease.policy)
+            lease = ledger.leases[lease.job] = draft.refreshed(config, inventory, ledger, lease)
+            # If the command is killed from here on, the next check sees a changed filter.
+            ledger.save()
+        confine.reapply(ledger, lease, lease.cgroups)
+    except (CgdevError, OSError) as error:
+        message = f"cannot restore the filter of job {lease.job}: {cause_with_path(error)}"
+        return warning("incomplete", message, "end the job", job=lease.job)
+    return ok("repaired", f"applied the filter of job {lease.job} again", job=lease.job)
+
+
+def _accept(context: Context) -> list[Finding]:
+    """Record the hardware as it is now, and name it afresh in the vendors' order."""
+    context.insist_on_control("record the hardware")
+    record = context.record()
+    if record is None:
+        raise BadInputError("a sysroot's cards are recorded only with --state-dir")
+    inventory = context.scan(thorough=True, remember=False)
+    before = {device.id: device for device in inventory.devices}
+    inventory.name([])
+    after = {device.id: device for device in inventory.devices}
+    with context.transaction() as ledger:
+        for lease in ledger.leases.values():
+            for device in lease.devices:
+                if device.id not in after:
+                    raise NodeFaultError(
+                        f"job {lease.job} has {device.name}, which is gone; release it first"
+                    )
+            lease.devices = [d.replace(name=after[d.id].name) for d in lease.devices]
+        record.save(inventory.record)
+        marks, cards = ledger.marks, {device.card_id for device in after.values()}
+        if marks.resets.keys() - cards:
+            ledger.marks = marks._replace(
+                resets={i: r for i, r in marks.resets.items() if i in cards}
+            )
+    done = []
+    for identity, old in before.items():
+        if identity not in after:
+            done.append(ok("accepted", f"forgot {old.name} ({old.pci or old.model})"))
+        elif after[identity].name != old.name:
+            done.append(ok("accepted", f"{old.name} is now {after[identity].name}"))
+    return done

@@ -1,0 +1,230 @@
+"""A batch job's life on this node, which is the same under every scheduler: begin, admit, end.
+
+A scheduler's package turns a hook's call into a BatchJob and a request. What follows is decided
+here. Once a job has begun, nothing here reads the config for it: it goes by its lease.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, TypeVar
+
+from cgdev.context import Context
+from cgdev.errors import BadInputError, BusyError, CgdevError, NodeFaultError, warn
+from cgdev.jobs import confine, events, grant, release
+from cgdev.jobs.draft import GrantOptions
+from cgdev.model.devices import Request
+from cgdev.model.variables import NO_CHANGES, Environment
+from cgdev.plan import environment
+from cgdev.state.lease import Lease, LeaseTest
+from cgdev.state.stages import AUDIT, CLOSED, EXEMPT, LEASED, Stages
+from cgdev.system import processes, syslog
+from cgdev.system.waiting import attempts
+
+if TYPE_CHECKING:
+    from cgdev.hardware.inventory import Inventory
+
+T = TypeVar("T")
+USUAL = GrantOptions()
+
+
+class UnsafeError(CgdevError):
+    """A failure that not even audit mode lets a job go past."""
+
+
+class BatchJob:
+    """One job, as one call of a hook sees it. A scheduler's subclass sets the first two."""
+
+    scheduler: str
+    # The variable in which the job's processes have its id.
+    variable: str
+    # How long to wait for an earlier job's last processes, where its end can overlap a start.
+    exit_seconds = 0.0
+
+    def __init__(self, context: Context, job: str, user: str | None, uid: int | None = None):
+        """Either the owner's name or the uid is enough."""
+        self.context, self.id, self.user, self.uid = context, job, user, uid
+        # The id as the job's own variable has it.
+        self.own_id = job
+        # The request in the scheduler's words, for the log line of a rejection.
+        self.asked = ""
+        self._stages = Stages(context.run_directory, self.scheduler)
+        self._is_starting = False
+
+    def is_this_run(self, lease: Lease) -> bool:
+        """At a start: is a lease of this id from a hook that was called twice, not a requeue?"""
+        return False
+
+    def without_lease(self, stage: str | None) -> Lease | None:
+        """For a step of a job that should have a lease. A scheduler that can, begins it late."""
+        if stage is not None:
+            raise BadInputError(f"job {self.id} has no lease on this node")
+        syslog.complain(f"job={self.id} is older than the hooks, so it is not confined")
+        return None
+
+    def lease(self) -> Lease | None:
+        """Never another owner's lease of the same id."""
+        lease = self.context.ledger().leases.get(self.id)
+        return lease if lease and lease.scheduler == self.scheduler else None
+
+    def stage(self) -> str | None:
+        return self._stages.read(self.id)
+
+    def is_audited(self) -> bool:
+        """A job keeps the mode that it began in. Today's is only for one that never began."""
+        with suppress(CgdevError, OSError):
+            if lease := self.lease():
+                return not lease.enforced and (not self._is_starting or self.context.config.audit)
+        with suppress(CgdevError, OSError):
+            if stage := self.stage():
+                return stage == AUDIT
+        with suppress(CgdevError):
+            return self.context.config.audit
+        return False
+
+    @contextmanager
+    def failing_closed(self) -> Iterator[None]:
+        """Log a failure, and raise it as one of cgdev's, unless this job is in audit mode."""
+        try:
+            yield
+        except Exception as error:
+            failure, user = syslog.explained(error), self.user or str(self.uid)
+            if isinstance(failure, UnsafeError) or not self.is_audited():
+                events.rejected(self.id, user, self.asked, str(failure))
+                raise failure from None
+            syslog.complain(f"mode=audit lets job={self.id} user={user} go on: {failure}")
+
+    def start(self) -> None:
+        """A new run comes to this node. Call it before anything that can fail: it sets the mode."""
+        self._is_starting = True
+        self.context.insist_on_control("start a job")
+        self._stages.write(self.id, AUDIT if self.context.config.audit else CLOSED)
+
+    def is_exempt(self, request: Request, inventory: Inventory, options: GrantOptions) -> bool:
+        """Has the job nothing to gain or lose on this node? Then it gets no lease and no cgroup."""
+        return request == Request() and not options.notes and inventory.is_bare()
+
+    def begin(
+        self,
+        request: Request,
+        inventory: Inventory,
+        options: GrantOptions = USUAL,
+        cgroup: str | None = None,
+    ) -> Lease | None:
+        """Lease the devices, and confine the scheduler's `cgroup` if there is one yet."""
+        self.end_earlier_run()
+        stage = self.stage()
+        is_audited = stage == AUDIT if stage else self.context.config.audit
+        if self.is_exempt(request, inventory, options):
+            self._stages.write(self.id, AUDIT if is_audited else EXEMPT)
+            return None
+        uid = processes.uid_of(self.user or "") if self.uid is None else self.uid
+        if uid is None:
+            raise NodeFaultError(f"this node cannot look up the user {self.user!r}")
+        options = options._replace(
+            user=self.user or processes.user_of(uid) or str(uid),
+            uid=uid,
+            mode="audit" if is_audited else "enforce",
+            scheduler=self.scheduler,
+            job_variables={self.variable: self.own_id},
+        )
+        lease = self._patiently(
+            lambda: grant.grant(self.context, self.id, request, options, inventory)
+        )
+        try:
+            if cgroup:
+                lease = confine.confine(self.context, self.id, cgroup, lease.token)
+            self._stages.write(self.id, LEASED if lease.enforced else AUDIT)
+        except BaseException:
+            # No scheduler is sure to end a job whose start failed.
+            with suppress(CgdevError):
+                self._release(lease)
+            raise
+        events.granted(lease)
+        return lease
+
+    def end_earlier_run(self) -> None:
+        """The job was requeued, and the end of its last run is lost or still on its way."""
+        earlier = self.lease() if self._is_starting else None
+        if earlier and not earlier.ending and not self.is_this_run(earlier):
+            self._release(earlier)
+
+    def clear_away(self, is_over: LeaseTest, kill: bool = False) -> None:
+        """End the leases of other jobs that the scheduler has lost.
+
+        Unless it is sure enough to `kill`, a lease that still has processes stays.
+        """
+        leases = self.context.ledger().leases.values()
+        others = (x for x in leases if x.scheduler == self.scheduler and x.job != self.id)
+        lost = [lease for lease in others if not lease.ending and is_over(lease)]
+        if lost and not kill:
+            release.sweep(self.context, lambda lease: lease in lost)
+        for lease in lost if kill else ():
+            try:
+                self._release(lease)
+            except CgdevError as error:
+                warn(str(error))  # It matters to this job only if it needs those devices.
+
+    def lease_for_step(self) -> Lease | None:
+        """The lease that a new process of the job must come under, or None if it needs none."""
+        if lease := self.lease():
+            return lease
+        stage = self.stage()
+        return None if stage in (EXEMPT, AUDIT) else self.without_lease(stage)
+
+    def admit(
+        self, lease: Lease | None, pid: int, cgroup: str | None = None, rdma: bool = False
+    ) -> Environment:
+        """Confine a process, or the scheduler's `cgroup` that it is in. Returns its variables."""
+        if lease and cgroup:
+            lease = confine.confine(self.context, self.id, cgroup, lease.token)
+        elif lease:
+            lease = confine.join(self.context, self.id, pid, lease.token)
+        if lease is None:
+            rdma = rdma and self.stage() == EXEMPT
+        elif not lease.enforced:
+            return NO_CHANGES
+        # A join has done it for a lease that has RDMA on.
+        if cgroup if lease and lease.rdma else rdma:
+            processes.unlimit_locked_memory(pid)
+        if rdma and not (lease and lease.rdma):
+            return (lease and lease.rdma_env) or self._rdma_variables(lease)
+        return lease.env if lease else NO_CHANGES
+
+    def _rdma_variables(self, lease: Lease | None) -> Environment:
+        """For a job with no lease, or with one of format 1, they must be worked out now."""
+        try:
+            inventory = self.context.scan(remember=False, lease=lease)
+        except CgdevError as error:
+            syslog.complain(f"job={self.id} gets no variables for RDMA: {error}")
+            return lease.env if lease else NO_CHANGES
+        return environment.for_job(
+            inventory, lease.devices if lease else [], inventory.config, True
+        )
+
+    def end(self, is_this_run: LeaseTest | None = None) -> None:
+        """Kill what is left in cgdev's own cgroups, and free the devices. It may come twice."""
+        self.context.insist_on_control("release a job")
+        lease = self.lease()
+        if lease and is_this_run and not is_this_run(lease):
+            return  # The job has been requeued, and has begun here again.
+        try:
+            # First, so that a step which is under way does not lease the devices again.
+            self._stages.write(self.id, CLOSED if self.stage() in (LEASED, CLOSED) else None)
+        finally:
+            if lease:
+                self._release(lease)
+
+    def _release(self, lease: Lease) -> None:
+        """By its token, so as to spare a later run."""
+        self._patiently(
+            lambda: release.release(self.context, lease.job, lambda now: now.token == lease.token)
+        )
+
+    def _patiently(self, action: Callable[[], T]) -> T:
+        for left in attempts(self.exit_seconds, 0.02, 1.0):
+            if left > 0:
+                with suppress(BusyError):
+                    return action()
+        return action()

@@ -1,0 +1,53 @@
+"""Torque, as the rest of cgdev sees it."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from cgdev.context import Context
+from cgdev.errors import BadInputError, LoggedWarning
+from cgdev.schedulers.interface import Scheduler
+from cgdev.schedulers.torque import MOM_PRIV, scripts, service, tasks
+from cgdev.state.lease import Lease
+
+if TYPE_CHECKING:
+    import psutil
+
+    from cgdev.model.findings import Finding
+    from cgdev.schedulers.installation import Installation
+
+
+class Torque(Scheduler):
+    daemon = "pbs_mom"
+
+    def hook(self, context: Context, words: list[str]) -> int:
+        # A prologue's standard error is the job's, and not a log.
+        warnings.simplefilter("ignore", LoggedWarning)
+        if words[:1] == ["script"] and len(words) > 2 and words[2].isdecimal():
+            scripts.run(context, words[1], int(words[2]), words[3:])
+            return 0
+        if words[:1] == ["serve"] and len(words) <= 2:
+            return service.serve(context, words[1] if words[1:] else MOM_PRIV)
+        if words == ["exempt"]:
+            return 0 if tasks.is_exempt(context) else 1
+        raise BadInputError(
+            "hook torque takes `serve [MOM_PRIV]`; its other words come from the scripts that "
+            "`cgdev setup torque` installs"
+        )
+
+    def installation(self, command: list[str], directory: str | None) -> Installation:
+        from cgdev.schedulers.torque import setup
+
+        return setup.plan(command, directory)
+
+    def inspect(self, context: Context, daemon: psutil.Process) -> Iterator[Finding | Lease]:
+        from cgdev.schedulers.torque import checks
+
+        return checks.inspect(context, daemon)
+
+    def drain(self, node: str, reason: str | None) -> bool:
+        from cgdev.schedulers import pbsnodes
+
+        return pbsnodes.drain(node, reason, is_torque=True)

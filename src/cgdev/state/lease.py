@@ -1,0 +1,139 @@
+"""A lease: one job's devices, and all that its steps need to be confined to them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from cgdev.errors import BadInputError, NodeFaultError
+from cgdev.model.devices import Device, load_device
+from cgdev.model.variables import Environment
+from cgdev.model.whitelist import Rule, Whitelist
+from cgdev.system import serial
+from cgdev.system.processes import Process
+
+# Torque's server names can be 1,024 characters long.
+LONGEST_JOB_ID = 2048
+
+
+class JobCgroup(NamedTuple):
+    path: str
+    version: int
+    # The hierarchy's mount point, device and inode. Seen from where they differ, the cgroup's
+    # absence proves nothing.
+    mount: list[Any]
+    # None for one that cgdev makes, and so may empty and remove. For a scheduler's own, its
+    # inode: the scheduler may use the same path again for another job.
+    inode: int | None = None
+
+    @property
+    def made(self) -> bool:
+        return self.inode is None
+
+    def exists(self) -> bool:
+        """Raises NodeFaultError where the hierarchy is out of sight: absence proves nothing."""
+        point, device, inode = self.mount
+        try:
+            status = os.stat(point)
+        except FileNotFoundError:
+            status = None
+        if status is None or (status.st_dev, status.st_ino) != (device, inode):
+            raise NodeFaultError(f"cannot see the cgroup {self.path}: {point} is not mounted here")
+        try:
+            return self.inode in (None, os.stat(self.path).st_ino)
+        except FileNotFoundError:
+            return False
+
+
+@dataclass
+class Lease:
+    # Random. It tells this run from an earlier one under the same id.
+    token: str
+    job: str
+    user: str | None
+    uid: int | None
+    # The request with its devices as ids, to tell a repeated grant from a different one.
+    request: dict[str, Any]
+    devices: list[Device]
+    # The whitelist, the same for each of the job's cgroups. In audit mode it is in `audited`.
+    rules: list[str] | None
+    env: Environment
+    rdma: bool
+    granted: float
+    audited: list[str] | None = None
+    # The process whose exit ends the lease, once its cgroups are empty.
+    keeper: Process | None = None
+    scheduler: str | None = None
+    sysroot: str | None = None
+    cgroup_parent: str | None = None
+    cgroups: list[JobCgroup] = field(default_factory=list)
+    # Set by release. The lease then lasts only until its cgroups are empty.
+    ending: bool = False
+    survivors: list[int] = field(default_factory=list)
+    # The policy that the rules follow, which a repair keeps whatever the config says by then.
+    policy: str = "accelerators"
+    # Where the map of denials may be pinned, and what it held when the job ended.
+    pin: str | None = None
+    refusals: dict[str, int] | None = None
+    # The number that each accelerator has inside the job, by its id.
+    indexes: dict[str, int] = field(default_factory=dict)
+    # The first process that was moved in and the latest ones, for `check` to look for.
+    joined: list[Process] = field(default_factory=list)
+    # From `Config.for_lease`. It is None in a lease that was granted in format 1.
+    settings: dict[str, Any] | None = None
+    # The variables of a scheduler's step that switches RDMA on.
+    rdma_env: Environment | None = None
+    # The variables by which the scheduler tells a process its job. The owner can forge them.
+    job_variables: dict[str, str] = field(default_factory=dict)
+    # Whatever else its scheduler's steps need, as JSON values.
+    notes: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def enforced(self) -> bool:
+        """False for a job that began in audit mode."""
+        return self.rules is not None
+
+    @property
+    def whitelist(self) -> Whitelist:
+        try:
+            return Whitelist(map(Rule.parse, self.rules or self.audited or ()))
+        except (ValueError, TypeError) as error:
+            raise NodeFaultError(f"the lease of job {self.job} is damaged: {error}") from None
+
+
+LeaseTest = Callable[[Lease], bool]
+
+
+def load_lease(kept: dict[str, Any], state_format: int) -> Lease:
+    lease = serial.load(
+        Lease,
+        kept,
+        devices=[load_device(device) for device in kept["devices"]],
+        env=serial.load(Environment, kept["env"]),
+        rdma_env=kept.get("rdma_env") and serial.load(Environment, kept["rdma_env"]),
+        keeper=kept["keeper"] and serial.load(Process, kept["keeper"]),
+        cgroups=[serial.load(JobCgroup, cgroup) for cgroup in kept["cgroups"]],
+        joined=[serial.load(Process, process) for process in kept["joined"]],
+    )
+    if state_format == 1 and lease.scheduler:
+        # Format 1 knew any scheduler's job by either of these.
+        lease.job_variables = {"PBS_JOBID": lease.job, "SLURM_JOB_ID": lease.job.partition("@")[0]}
+    return lease
+
+
+def check_job_id(job: str) -> None:
+    if not isinstance(job, str) or not job:
+        fault = "is empty or is not text"
+    elif len(job) > LONGEST_JOB_ID:
+        fault = f"is longer than {LONGEST_JOB_ID} characters"
+    elif "/" in job:
+        fault = "has a slash"
+    elif not job.strip("."):
+        fault = "is only dots"
+    elif not job.isprintable():
+        fault = "has a control character"
+    else:
+        return
+    raise BadInputError(f"the job id {str(job)[:80]!r} {fault}")

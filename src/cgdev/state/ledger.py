@@ -1,0 +1,237 @@
+"""leases.json, the ledger: which job has which device. It ends with the boot."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from cgdev.errors import BadInputError, NodeFaultError, cause_with_path
+from cgdev.model.devices import Device
+from cgdev.state import marks, store
+from cgdev.state.lease import Lease, check_job_id, load_lease
+from cgdev.state.marks import Marks
+from cgdev.system import serial
+from cgdev.system.files import boot_id
+from cgdev.system.processes import Process
+
+NAME, BACKUP = "leases.json", "leases-twin.json"
+RESTORE = "run cgdev check --repair to restore it from the backup; until then no job can start"
+START_AGAIN = f"end this node's jobs, and then move {NAME} and {BACKUP} away"
+
+
+class BusyMark(NamedTuple):
+    """Processes that hold a device with no lease."""
+
+    holders: list[Process]
+    # The device numbers of its nodes, so that the holders can be checked again without a scan.
+    numbers: list[int]
+
+
+class GuardTerms(NamedTuple):
+    """With the leases, all that the guard's program is made from."""
+
+    # The whitelist of a user with no lease.
+    everyone: list[str]
+    # The uids, beyond the system's own, that are refused nothing.
+    services: list[int]
+    # The first and last of each range of subordinate uids, by their owner's uid.
+    subuids: dict[str, list[list[int]]]
+
+
+class Ledger:
+    """The leases and the marks as they were read. Change them only in a `transaction`."""
+
+    def __init__(
+        self, directory: str | None, lib_directory: str | None = None, from_backup: bool = False
+    ) -> None:
+        """With no directory the ledger is empty, and cannot be saved."""
+        self.leases: dict[str, Lease] = {}
+        self.busy: dict[str, BusyMark] = {}
+        self.guard: GuardTerms | None = None
+        # When the last lease on each card ended.
+        self.released: dict[str, float] = {}
+        # The numbers of every accelerator's device files that a grant has seen. In a scheduler's
+        # v1 cgroup they must be denied one by one, and a step makes no scan to find them.
+        self.accelerators: set[tuple[int, int]] = set()
+        self._path, self._backup = f"{directory}/{NAME}", f"{directory}/{BACKUP}"
+        self._lib_directory = lib_directory
+        self._marks: Marks | None = None
+        self._has_new_marks = False
+        # Not even a ledger that is gone, or whose boot id is damaged, means "everything is free".
+        if directory and (from_backup or not store.load(self._path, self._parse, RESTORE)):
+            store.load(self._backup, self._parse, START_AGAIN)
+
+    def _parse(self, document: dict[str, Any]) -> bool:
+        """False for another boot's. A state directory on disk outlasts a boot, but no job does."""
+        if document["boot"] != boot_id():
+            return False
+        leases = [load_lease(kept, document["format"]) for kept in document["leases"]]
+        self.leases = {lease.job: lease for lease in leases}
+        self.released = dict(document["released"])
+        self.guard = document["guard"] and serial.load(GuardTerms, document["guard"])
+        for identity, kept in document["busy"].items():
+            holders = [serial.load(Process, holder) for holder in kept["holders"]]
+            self.busy[identity] = serial.load(BusyMark, kept, holders=holders)
+        if document["format"] == 1:
+            devices = [device for lease in leases for device in lease.devices]
+            self.accelerators = {(n.major, n.minor) for device in devices for n in device.nodes}
+        else:
+            self.accelerators = {(major, minor) for major, minor in document["accelerators"]}
+        return True
+
+    def save(self) -> None:
+        """The transaction ends with this. Call it earlier to put a change on disk before acting."""
+        if self._has_new_marks:
+            if self._lib_directory is None:
+                raise BadInputError("a sysroot's devices can be marked only with --state-dir")
+            marks.save(self._lib_directory, self.marks)
+            self._has_new_marks = False
+        document = {
+            "boot": boot_id(),
+            "leases": list(self.leases.values()),
+            "busy": self.busy,
+            "guard": self.guard,
+            "released": self.released,
+            "accelerators": sorted(self.accelerators),
+        }
+        # The backup goes first. It may be a step ahead, as the ledger itself is of the kernel.
+        store.save(self._path, document, backup=self._backup)
+
+    @property
+    def marks(self) -> Marks:
+        """Read at first use, so that a damaged file stops no release."""
+        if self._marks is None:
+            self._marks = marks.load(self._lib_directory)
+        return self._marks
+
+    @marks.setter
+    def marks(self, new: Marks) -> None:
+        self._has_new_marks = self._has_new_marks or new != self.marks
+        self._marks = new
+
+    @property
+    def active(self) -> list[Lease]:
+        return [lease for lease in self.leases.values() if not lease.ending]
+
+    def live(self, job: str, token: str | None = None) -> Lease:
+        check_job_id(job)
+        lease = self.leases.get(job)
+        if lease is None or lease.ending or token not in (None, lease.token):
+            raise BadInputError(f"job {job} has no lease on this node")
+        return lease
+
+    def owners(self, devices: Iterable[Device]) -> dict[str, list[Lease]]:
+        """The leases on each device, by its id.
+
+        A card can be split or made whole under a lease, so a lease on a card also covers its
+        partitions, and a lease on a partition covers the whole card.
+        """
+        exact: dict[str, list[Lease]] = {}
+        parts: dict[str, list[Lease]] = {}
+        for lease in self.leases.values():
+            for device in lease.devices:
+                exact.setdefault(device.id, []).append(lease)
+            for card in {device.card for device in lease.devices if device.card}:
+                parts.setdefault(card, []).append(lease)
+        return {
+            d.id: exact.get(d.id, []) + (exact.get(d.card, []) if d.card else parts.get(d.id, []))
+            for d in devices
+        }
+
+    def annotate(self, devices: list[Device], with_holders: bool = True) -> list[Device]:
+        """Give each device its jobs and its state."""
+        owners, busy = self.owners(devices), self.busy if with_holders else {}
+        clashes = self.clashes(devices)
+        marks = self.marks
+        annotated = [marks.applied_to(with_state(d, owners[d.id], busy.get(d.id))) for d in devices]
+        return [
+            d.replace(state="busy", reason=clashes[d.id])
+            if d.id in clashes and d.state == "free"
+            else d
+            for d in annotated
+        ]
+
+    def clashes(self, devices: Iterable[Device], ignored: str | None = None) -> dict[str, str]:
+        """The devices whose nodes a job can open as another card's, each with the reason.
+
+        A driver hands out its minors afresh when it reloads or loses a card.
+        """
+        given = {
+            (node.major, node.minor): (lease.job, device)
+            for lease in self.leases.values()
+            if lease.job != ignored
+            for device in lease.devices
+            for node in device.nodes
+        }
+        reasons = {}
+        for device in devices if given else ():
+            for node in device.nodes:
+                job, old = given.get((node.major, node.minor), ("", device))
+                if old.card_id != device.card_id:
+                    reasons[device.id] = f"job {job} was given {node.path} when it was {old.name}"
+        return reasons
+
+
+@contextmanager
+def transaction(directory: str, lib_directory: str | None) -> Iterator[Ledger]:
+    """Lock, load, and save what has changed. After an exception nothing more is saved."""
+    with store.Lock(directory):
+        ledger = Ledger(directory, lib_directory)
+        yield ledger
+        ledger.save()
+
+
+def recover(directory: str) -> str | None:
+    """Replace a damaged ledger with its backup. Returns where the damaged one is kept."""
+    with store.Lock(directory):
+        try:
+            Ledger(directory)
+            return None
+        except store.DamagedError:
+            if not os.path.exists(f"{directory}/{BACKUP}"):
+                message = f"{directory}/{NAME} is damaged, and has no backup; {START_AGAIN}"
+                raise NodeFaultError(message) from None
+        backup = Ledger(directory, from_backup=True)
+        kept = f"{directory}/{NAME}.damaged-{os.urandom(4).hex()}"
+        try:
+            # It is linked and then replaced, so that there is no moment with no ledger.
+            os.link(f"{directory}/{NAME}", kept)
+        except OSError as error:
+            reason = cause_with_path(error)
+            raise NodeFaultError(f"cannot keep the damaged ledger: {reason}") from None
+        backup.save()
+        return kept
+
+
+def with_state(device: Device, leases: list[Lease], mark: BusyMark | None) -> Device:
+    if not (leases or mark):
+        return device
+    device = device.replace(
+        jobs=tuple(lease.job for lease in leases),
+        users=tuple(lease.user for lease in leases),
+        job_indexes=tuple(lease.indexes.get(device.id) for lease in leases),
+    )
+    if not device.working:
+        return device
+    for lease in leases:
+        was = next((old.uuid for old in lease.devices if old.id == device.id), None)
+        if was and device.uuid and was != device.uuid:
+            return device.unusable(f"it was {was} when job {lease.job} was given it")
+    if not all(lease.ending for lease in leases):
+        return device.replace(state="leased")
+    reasons = [
+        f"job {lease.job} has ended, but {name_pids(lease.survivors)} has not exited"
+        for lease in leases
+    ]
+    if mark:
+        reasons.append(f"{name_pids([p.pid for p in mark.holders])} holds it with no lease")
+    return device.replace(state="busy", reason="; ".join(reasons))
+
+
+def name_pids(pids: list[int]) -> str:
+    if not pids:
+        return "a process"
+    others = ", ".join(map(str, pids[1:8])) + (", ..." if len(pids) > 8 else "")
+    return f"pid {pids[0]}" + (f" (with {others})" if others else "")

@@ -1,0 +1,68 @@
+"""How each scheduler's job began on this node, in one small file a job.
+
+A step that finds no lease must tell a job that needs none, or that is older than the hooks, from
+one that has lost its lease. And the mode in which a job began must hold without the ledger.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from cgdev.errors import NodeFaultError, cause_with_path
+from cgdev.state import store
+from cgdev.state.lease import check_job_id
+from cgdev.system import files
+
+# It has had a lease; it needs none; it began in audit mode; it was rejected or has ended.
+LEASED, EXEMPT, AUDIT, CLOSED = "leased", "exempt", "audit", "closed"
+# No scheduler ends every job, so the oldest files go. A job with a lease does without its own.
+MOST_KEPT = 1000
+
+
+class Stages:
+    def __init__(self, run_directory: str, scheduler: str) -> None:
+        self._run_directory = run_directory
+        self._directory = f"{run_directory}/{scheduler}"
+
+    def read(self, job: str) -> str | None:
+        try:
+            store.require_trust(self._directory)
+            return files.read_text(self._path(job))
+        except FileNotFoundError:
+            return None
+
+    def write(self, job: str, stage: str | None) -> None:
+        """None forgets the job."""
+        if self.read(job) == stage:
+            return
+        with self._changing() as paths:
+            if len(paths) >= MOST_KEPT:
+                for path in sorted(paths, key=os.path.getmtime)[: MOST_KEPT // 2]:
+                    os.unlink(path)
+            if stage:
+                files.write_atomically(self._path(job), stage.encode(), locked=True)
+            elif os.path.exists(self._path(job)):
+                os.unlink(self._path(job))
+
+    def forget_all_but(self, jobs: Iterable[str], before: float) -> None:
+        kept = set(map(self._path, jobs))
+        with self._changing() as paths:
+            for path in paths:
+                if path not in kept and os.path.getmtime(path) < before:
+                    os.unlink(path)
+
+    @contextmanager
+    def _changing(self) -> Iterator[list[str]]:
+        try:
+            with store.Lock(self._run_directory):
+                files.make_directory(self._directory)
+                yield [f"{self._directory}/{name}" for name in os.listdir(self._directory)]
+        except OSError as error:
+            raise NodeFaultError(f"cannot record the job: {cause_with_path(error)}") from None
+
+    def _path(self, job: str) -> str:
+        check_job_id(job)
+        # An id can be longer than a file's name, but it starts with the number that sets it apart.
+        return f"{self._directory}/{job[:200]}.job"

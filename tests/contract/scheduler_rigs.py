@@ -1,0 +1,219 @@
+"""One handle on each scheduler's stand-in, with the installed hooks where it has any.
+
+begin(job, gpus, user)    True if the job may start. `gpus` are minors, or only their number
+step(job, **variables)    what a new process of the job sees, or None if it is not started
+kill(job)                 the scheduler ends the job's processes
+forget(job)               and the job itself, with no word to cgdev
+end(job)                  the scheduler ends the job in the usual way
+before_install(job, gpus) the job was running when the hooks came
+log                       what the hooks have logged
+"""
+
+import contextlib
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pbs_host
+import torque_rig
+from slurm_node import SlurmNode, variables
+
+from support.bench import run
+from support.scratch import wait_until
+
+
+class Rig:
+    def __init__(self, bench):
+        self.bench, self.log, self.jobs, self.processes = bench, "", {}, {}
+
+    def configure(self, text):
+        self.bench.configure(text)
+
+    def leases(self):
+        """Read from the file, which no config can stand in the way of."""
+        path = self.bench.state / "leases.json"
+        leases = json.loads(path.read_text())["leases"] if path.exists() else []
+        return {
+            lease["job"]: {Path(n["path"]).name for d in lease["devices"] for n in d["nodes"]}
+            for lease in leases
+        }
+
+    def seen(self, opens, env):
+        return SimpleNamespace(gpus={n for n in opens if n[:-1] == "nvidia"}, env=env)
+
+    def kill(self, job):
+        for process in self.processes.pop(job, ()):
+            process.end()
+
+    def close(self):
+        pass
+
+
+class Fourth(Rig):
+    def hook(self, *words):
+        script = Path(__file__).with_name("fourth_scheduler.py")
+        done = run([sys.executable, script, *self.bench.options, "hook", "fourth", *words], None)
+        self.log += done.stderr
+        return None if done.returncode else done.stdout
+
+    def begin(self, job, gpus, user="nobody"):
+        self.jobs[job] = gpus
+        return self.hook("begin", job, user, str(len(gpus)), *self.jobs) is not None
+
+    def step(self, job, CGDEV_RDMA="0", UCX_NET_DEVICES=""):
+        process = self.bench.prober()
+        self.processes.setdefault(job, []).append(process)
+        said = self.hook("step", job, str(process.pid), CGDEV_RDMA, UCX_NET_DEVICES)
+        if said is None:
+            return None
+        return self.seen(process.opens(self.bench.machine), json.loads(said or "{}"))
+
+    def forget(self, job):
+        del self.jobs[job]
+
+    def end(self, job):
+        self.kill(job)
+        assert self.hook("end", job) is not None
+
+    def before_install(self, job, gpus):
+        self.jobs[job] = gpus
+
+
+class Slurm(Rig):
+    def __init__(self, bench):
+        super().__init__(bench)
+        self.node, self.steps = SlurmNode(bench), 0
+
+    def _succeeded(self, done):
+        self.log += done.stderr
+        return done.returncode == 0
+
+    def begin(self, job, gpus, user="nobody"):
+        self.jobs[job] = ",".join(map(str, gpus))
+        return self._succeeded(
+            self.node.prolog(job, self.jobs[job], status=None, SLURM_JOB_USER=user)
+        )
+
+    def step(self, job, CGDEV_RDMA="0", UCX_NET_DEVICES=""):
+        self.steps += 1
+        stepd = self.node.stepd(f"job_{job}/step_{self.steps}")
+        self.processes.setdefault(job, []).append(stepd)
+        done = self.node.step(job, stepd, "srun", CGDEV_RDMA == "1", status=None)
+        if not self._succeeded(done):
+            return None
+        env = variables(done)
+        if "\0!" in done.stdout:
+            env.update(self.node.task(done, stepd, self.jobs[job], UCX_NET_DEVICES))
+        return self.seen(self.node.opens(stepd), env)
+
+    def forget(self, job):
+        pass
+
+    def end(self, job):
+        self.kill(job)
+        self.node.epilog(job)
+
+    def before_install(self, job, gpus):
+        self.jobs[job] = ",".join(map(str, gpus))
+        self.node.allocate(f"gpu:{len(gpus)}(IDX:{self.jobs[job]})")
+
+
+class Torque(Rig):
+    own_cgroups = False
+
+    def __init__(self, bench):
+        super().__init__(bench)
+        self.mom = torque_rig.Mom(bench, "nodea", bench.parent, self.own_cgroups).serve()
+
+    def _listen(self):
+        self.log += "".join(f"{line}\n" for line in self.mom.logged())
+
+    def begin(self, job, gpus, user="nobody"):
+        self.jobs[job] = each = torque_rig.Job(self.mom, job, gpus)
+        if self.own_cgroups:
+            # A requeued job gets a new one.
+            with contextlib.suppress(FileNotFoundError):
+                (self.bench.parent / "torque" / job).rmdir()
+        script = each.prepare().script("prologue")
+        script["argv"][2] = user
+        each.launch(script=script)
+        status = self.mom.hear()
+        self._listen()
+        assert status in (0, 2), self.log  # 1 would destroy the job.
+        return not status and each.shell.ask("echo up") == "up"
+
+    def step(self, job, **own):
+        dev = self.bench.machine.root / "dev"
+        line = f'env; for n in {dev}/*[0-9]; do [ -r "$n" ] && echo "${{n##*/}}"; done; :'
+        task = self.jobs[job].spawn("bash", "-c", line, **own)
+        lines = task.read().splitlines()
+        self._listen()
+        env = dict(line.split("=", 1) for line in lines if "=" in line)
+        return None if task.wait() else self.seen(lines, env)
+
+    def kill(self, job):
+        self.jobs[job].kill()
+
+    def forget(self, job):
+        self.jobs[job].forget()
+
+    def end(self, job):
+        each = self.jobs[job]
+        each.end() if each.shell else each.epilogue(session=0)
+        self._listen()
+
+    def before_install(self, job, gpus):
+        self.jobs[job] = torque_rig.Job(self.mom, job, gpus)
+        self.jobs[job].started -= 3600
+        self.jobs[job].save()
+
+    def close(self):
+        self.mom.close()
+
+
+class TorqueWithCgroups(Torque):
+    own_cgroups = True
+
+
+class OpenPbs(Rig):
+    def __init__(self, bench):
+        super().__init__(bench)
+        self.host = pbs_host.Host(bench, "n1")
+
+    def _accepted(self, result):
+        self.log += "".join(f"{line}\n" for line in (*result.log, result.rejected or ""))
+        return result.rejected is None
+
+    def before_install(self, job, gpus, user="nobody"):
+        self.jobs[job] = pbs_host.job(job, f"(n1:ngpus={len(gpus)})", user)
+
+    def begin(self, job, gpus, user="nobody"):
+        self.before_install(job, gpus, user)
+        self.host.send("begin", job=self.jobs[job])
+        return self._accepted(self.host.receive())
+
+    def step(self, job, **own):
+        output = self.host.send_launch(self.jobs[job], "task", env=own)
+        process = self.host.receive()
+        if not self._accepted(process):
+            return None
+        self.processes.setdefault(job, []).append(self.host.observe(process, output).pid)
+        return self.seen(process.opens, process.env)
+
+    def kill(self, job):
+        for pid in self.processes.pop(job, ()):
+            os.kill(pid, signal.SIGKILL)
+            wait_until(lambda pid=pid: not pbs_host.is_running(pid))
+
+    def forget(self, job):
+        del self.jobs[job]
+        self.host.event("periodic", jobs=list(self.jobs.values()))
+
+    def end(self, job):
+        self.host.event("end", self.jobs[job])
+
+    def close(self):
+        self.host.close()
