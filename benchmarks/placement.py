@@ -10,12 +10,12 @@ import statistics
 import time
 
 from cgdev.config import Config
-from cgdev.hardware import providers
+from cgdev.hardware.providers import registry
 from cgdev.model.devices import Device, Request
 from cgdev.plan import placement
 
 ROUNDS = 41
-PROVIDERS = {provider.family: provider for provider in providers.for_config(Config())}
+PROVIDERS = {provider.family: provider for provider in registry.for_config(Config())}
 
 
 def partitions(cards: int, leased: float, rng: random.Random) -> list[Device]:
@@ -24,7 +24,7 @@ def partitions(cards: int, leased: float, rng: random.Random) -> list[Device]:
     for number in range(8 * cards):
         card, switch = number // 8, number // 16
         device = Device(str(number), "amd", "gpu", "amd", "MI300X CPX", f"{card:04x}:01:00.0")
-        device = device.replace(
+        device = device._replace(
             card=str(card),
             hive=str(card // 8),
             numa=(card // 4,),

@@ -11,11 +11,11 @@ from cgdev.errors import (
     NeedsRootError,
     NodeFaultError,
 )
-from cgdev.model.devices import Device, DeviceNode, Health
-from cgdev.model.findings import Finding
 
 if TYPE_CHECKING:
     from cgdev.api import Job, Node
+    from cgdev.model.findings import Finding
+    from cgdev.public import Device, DeviceNode, Health
 
 __version__ = "0.1.0"
 
@@ -38,8 +38,8 @@ __all__ = [
 
 def __getattr__(name: str) -> object:
     """Hooks import this package, and have no use for the library."""
-    if name not in ("Job", "Node"):
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from cgdev import api
+    from cgdev import api, public
 
-    return getattr(api, name)
+    return getattr(api if hasattr(api, name) else public, name)

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from cgdev.cgroups import filters
 from cgdev.context import Context, PathArgument
 from cgdev.errors import BadInputError
-from cgdev.jobs import boot, confine, denials, draft, grant, guard, release
-from cgdev.model.devices import Device, Health, Request
+from cgdev.health import monitor, offline, readings
+from cgdev.jobs import boot, confine, denials, draft, grant, guard, release, run
+from cgdev.model.devices import Request
 from cgdev.model.findings import Finding
+from cgdev.public import Device, Health, published
 from cgdev.state.lease import Lease
 from cgdev.state.ledger import with_state
-from cgdev.system import processes
+from cgdev.system import accounts
 
 
 class Job:
@@ -40,7 +41,9 @@ class Job:
 
     @property
     def devices(self) -> list[Device]:
-        return [with_state(device, [self._lease], None) for device in self._lease.devices]
+        return published(
+            [with_state(device, [self._lease], None) for device in self._lease.devices]
+        )
 
     @property
     def env(self) -> dict[str, str | None]:
@@ -56,9 +59,11 @@ class Job:
         return self._lease.cgroups[0].path if self._lease.cgroups else None
 
     def refusals(self) -> list[dict[str, Any]] | None:
-        """The opens that the job has been refused so far. Only root, on cgroup v2, is told."""
+        """The opens that the job has been denied so far. Only root, on cgroup v2, is told."""
         counts = filters.denials(self._lease)
-        return None if counts is None else [vars(r) for r in denials.named(self._context, counts)]
+        return (
+            None if counts is None else [r._asdict() for r in denials.named(self._context, counts)]
+        )
 
     def join(self, pid: int) -> None:
         """Confine a process, and the children that it starts from now on."""
@@ -125,7 +130,7 @@ class Node:
         """Accelerators and RDMA adapters; with `all`, every other PCI function too."""
         inventory = self._context.scan(thorough=True)
         devices = release.current_ledger(self._context).annotate(inventory.devices)
-        return devices + inventory.others() if all else devices
+        return published(devices + inventory.others() if all else devices)
 
     def grant(
         self,
@@ -143,13 +148,13 @@ class Node:
     ) -> Job:
         """Lease devices. `pid` joins the job at once, and its exit lets the lease be reaped."""
         request = Request(gpus, npus, nics, model, bool(rdma), _selectors(devices))
-        terms = draft.GrantOptions(user=user, uid=_uid(user), pid=pid, keeper=pid)
+        options = draft.GrantOptions(user=user, uid=_uid(user), pid=pid, keeper=pid)
         if dry_run:
             # With no token, a plan can neither join nor release the live job of its id.
             return Job(
-                self._context, replace(grant.plan(self._context, job, request, terms), token="")
+                self._context, grant.plan(self._context, job, request, options)._replace(token="")
             )
-        return Job(self._context, grant.grant(self._context, job, request, terms))
+        return Job(self._context, grant.grant(self._context, job, request, options))
 
     def run(
         self,
@@ -165,8 +170,6 @@ class Node:
         user: str | None = None,
     ) -> int:
         """Grant, run the command confined, release. Returns the status as a shell gives it."""
-        from cgdev.jobs import run
-
         if isinstance(command, str):
             raise BadInputError("give the command as a list of words")
         request = Request(gpus, npus, nics, model, bool(rdma), _selectors(devices))
@@ -188,15 +191,15 @@ class Node:
         release.release(self._context, job)
 
     def prepare(self) -> None:
-        """At boot: have lazily made driver nodes created, and record the inventory."""
+        """At boot: have lazily made device files created, and record the inventory."""
         boot.prepare(self._context)
 
     def check(self, *, repair: bool = False, accept: bool = False) -> list[Finding]:
         """What was done, if anything, then the faults and warnings, or else one "ok"."""
-        from cgdev.diagnose.repair import run
+        from cgdev.diagnose import repair as repairs
         from cgdev.schedulers import checks
 
-        return run(self._context, checks.inspect, repair, accept)
+        return repairs.run(self._context, checks.inspect, repair, accept)
 
     def explain(
         self, job: str | None = None, *, pid: int | None = None, device: str | None = None
@@ -221,38 +224,29 @@ class Node:
 
     def health(self) -> list[tuple[Device, Health]]:
         """Each device with its health. A partition has its card's."""
-        from cgdev.health import readings
-
-        self._context.insist_on_this_machine("read the devices' health")
+        self._context.require_this_machine("read the devices' health")
         inventory = self._context.scan(remember=False)
         found = readings.read(inventory, list(readings.cards(inventory).values()))
         devices = self._context.ledger().annotate(inventory.devices)
-        return [(device, found[device.card_id]) for device in devices]
+        return [(device, Health(*found[device.card_id])) for device in published(devices)]
 
     def offline(self, device: str, *, reason: str) -> list[Device]:
         """Keep a device from new jobs, across reboots. Returns it, or all of its parts."""
-        from cgdev.health import offline
-
-        return offline.offline(self._context, device, reason)
+        return published(offline.offline(self._context, device, reason))
 
     def online(self, device: str, *, force: bool = False) -> list[Device]:
         """Undo `offline`, and clear a fault's mark if it has passed, or with `force` anyway."""
-        from cgdev.health import offline
-
-        return offline.online(self._context, device, force)
+        return published(offline.online(self._context, device, force))
 
     def reset(self, device: str, *, dry_run: bool = False) -> list[Finding]:
         """Reset a device and its group."""
-        from cgdev.health import monitor
-
-        return monitor.by_hand(self._context, device, dry_run, _quiet)
+        return monitor.by_hand(self._context, device, dry_run, lambda step: None)
 
     def tend(self, *, dry_run: bool = False) -> list[Finding]:
-        """One pass of `cgdev reset --auto`."""
-        from cgdev.health import monitor
+        """One automatic health check, as by `cgdev reset --auto`."""
         from cgdev.schedulers import drain
 
-        return monitor.automatic(self._context, dry_run, drain.tell, _quiet)
+        return monitor.automatic(self._context, dry_run, drain.tell, lambda step: None)
 
     def cdi(self, output: PathArgument = None) -> list[dict[str, Any]]:
         """A CDI spec for each family. They are also written to the directory `output`, if given."""
@@ -272,10 +266,6 @@ class Node:
         return self._context.guard_is_on()
 
 
-def _quiet(step: str) -> None:
-    pass
-
-
 def _selectors(devices: str | Iterable[str]) -> tuple[str, ...]:
     given = [devices] if isinstance(devices, str) else devices
     return tuple(part.strip() for item in given for part in str(item).split(","))
@@ -287,4 +277,4 @@ def _uid(user: str | None) -> int | None:
         return None
     if not (isinstance(user, str) and user and user.isprintable()):
         raise BadInputError(f"the user name {user!r} is empty or has a control character")
-    return int(user) if user.isdecimal() else processes.uid_of(user)
+    return int(user) if user.isdecimal() else accounts.uid_of(user)

@@ -6,21 +6,19 @@ import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cached_property
-from typing import TYPE_CHECKING, Union
+from typing import Union
 
 from cgdev import config
-from cgdev.config import Config, InvalidConfigError
+from cgdev.config import DEFAULT_PATH, Config, InvalidConfigError
 from cgdev.errors import BadInputError, CgdevError, ConfigError, NeedsRootError, warn
+from cgdev.hardware import topology
+from cgdev.hardware.inventory import Inventory, Thorough
 from cgdev.hardware.sysroot import MANIFEST, Sysroot
 from cgdev.model.devices import Device
 from cgdev.state import last_config, store
 from cgdev.state.cards import CardRecord
 from cgdev.state.lease import Lease
 from cgdev.state.ledger import Ledger, transaction
-
-if TYPE_CHECKING:
-    from cgdev.hardware.inventory import Inventory, Thorough
-    from cgdev.hardware.replay import Snapshot
 
 PathArgument = Union[str, os.PathLike[str], None]
 
@@ -52,7 +50,7 @@ class Context:
         self.cgroup_parent = _absolute("cgroup-parent", cgroup_parent)
         if self.sysroot and self.topology:
             raise BadInputError("give a sysroot or a topology, not both")
-        self._snapshot: Snapshot | None = None
+        self._snapshot = None
         if self.sysroot and any(map(os.path.isfile, (self.sysroot, f"{self.sysroot}/{MANIFEST}"))):
             from cgdev.hardware import replay
 
@@ -63,7 +61,9 @@ class Context:
         self.lib_directory = self.state_dir or store.LIB_DIRECTORY
         self.pin_directory = f"{self.state_dir}/bpf" if self.state_dir else "/sys/fs/bpf"
         self.guard_file = f"{self.lib_directory}/guard.json"
+        self._lasting = self.lib_directory if self.record() and not self.is_elsewhere else None
         self._on_fallback = on_fallback
+        self._config_path = self.config_file or DEFAULT_PATH
         # What is wrong with the config file, if the last valid one is in use.
         self.config_fault: ConfigError | None = None
         # The file's content, from when it is found valid until it has been kept.
@@ -75,35 +75,25 @@ class Context:
         if self._snapshot and not self.config_file:
             return self._snapshot.config
         content = config.read(self.config_file)
-        if not content:
-            self._valid_config = content
-            return Config()
+        kept, earlier = last_config.load(self.run_directory, self._config_path) or (None, None)
+        if earlier and content == kept:
+            return earlier
         from cgdev.config import schema
 
         try:
             parsed = schema.parse(content)
-        except ConfigError as error:
-            fault = InvalidConfigError(f"{self._config_path}: {error}")
-        else:
             self._valid_config = content
             return parsed
-        kept = last_config.load(self.run_directory, self._config_path)
-        if self._on_fallback is None or kept is None:
+        except ConfigError as error:
+            fault = InvalidConfigError(f"{self._config_path}: {error}")
+        if self._on_fallback is None or earlier is None:
             raise fault
-        try:
-            earlier = schema.parse(kept)
-        except ConfigError:
-            raise fault from None  # Another release took it for valid.
         # The broken edit may be the one that was to end the trial.
         if earlier.audit and not schema.says_audit(content):
             raise fault
         self.config_fault = fault
         self._on_fallback(f"using the last valid config: {fault}")
         return earlier
-
-    @property
-    def _config_path(self) -> str:
-        return self.config_file or config.DEFAULT_PATH
 
     def config_of(self, lease: Lease) -> Config:
         """The settings that a job began with, as far as its lease has them."""
@@ -119,23 +109,19 @@ class Context:
     def transaction(self) -> AbstractContextManager[Ledger]:
         return transaction(self.run_directory, self._lasting)
 
-    def lock(self) -> store.Lock:
-        return store.Lock(self.run_directory)
-
-    @property
-    def _lasting(self) -> str | None:
-        return self.lib_directory if self.record() and not self.is_elsewhere else None
+    def lock(self) -> AbstractContextManager[None]:
+        return store.lock(self.run_directory)
 
     def guard_is_on(self) -> bool:
         return os.path.exists(self.guard_file)
 
-    def insist_on_this_machine(self, action: str) -> None:
+    def require_this_machine(self, action: str) -> None:
         if self.is_elsewhere:
             source = "a topology file" if self.topology else "a snapshot"
             raise BadInputError(f"cannot {action} with {source}, which only lists and plans")
 
-    def insist_on_control(self, action: str) -> None:
-        self.insist_on_this_machine(action)
+    def require_control(self, action: str) -> None:
+        self.require_this_machine(action)
         if os.geteuid() != 0:
             raise NeedsRootError(f"only root can {action}")
 
@@ -157,24 +143,22 @@ class Context:
 
         For a `lease`, it goes by that job's settings and records nothing.
         """
-        from cgdev.hardware import inventory, topology
-
         settings = self.config_of(lease) if lease else self.config
         if self.topology:
-            return inventory.Inventory(None, topology.read(self.topology), settings, [])
+            return Inventory(None, topology.read(self.topology), settings, [])
         if self._snapshot:
             return self._snapshot.scan(settings, thorough)
         root, record = Sysroot(self.sysroot), self.record()
         if record is None:
-            return inventory.Inventory(root, topology.read(root), settings, [], thorough=thorough)
+            return Inventory(root, topology.read(root), settings, [], thorough=thorough)
 
         remember = remember and lease is None and os.geteuid() == 0
         if remember and self._valid_config is not None:
-            last_config.save(self.run_directory, self._config_path, self._valid_config)
+            last_config.save(self.run_directory, self._config_path, self._valid_config, settings)
             self._valid_config = None
         recorded = record.load()
         functions = topology.read(root, f"{self.run_directory}/pci.json", refill=remember)
-        found = inventory.Inventory(root, functions, settings, recorded, thorough=thorough)
+        found = Inventory(root, functions, settings, recorded, thorough=thorough)
         if remember and found.record != recorded:
             try:
                 with self.lock():

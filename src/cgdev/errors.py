@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import errno
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class CgdevError(Exception):
-    """cgdev refused. `status` is what the command exits with."""
+    """cgdev could not do it. `status` is what the command exits with."""
 
     status = 69
 
@@ -46,10 +48,6 @@ class CgdevWarning(UserWarning):
     """The step was done, but an administrator should know something about it."""
 
 
-class LoggedWarning(CgdevWarning):
-    """One that has gone to syslog too."""
-
-
 def warn(message: str, category: type[CgdevWarning] = CgdevWarning) -> None:
     warnings.warn(message, category, stacklevel=2)
 
@@ -69,8 +67,24 @@ def cause_with_path(error: BaseException) -> str:
     return f"{path}: {cause(error)}" if path else cause(error)
 
 
+@contextmanager
+def failing_as(
+    what: str, kind: type[CgdevError] = NodeFaultError, with_path: bool = False
+) -> Iterator[None]:
+    """Turn an OSError into `kind`, with the message "WHAT: CAUSE"."""
+    try:
+        yield
+    except OSError as error:
+        raise kind(f"{what}: {(cause_with_path if with_path else cause)(error)}") from None
+
+
 def printable(text: str) -> str:
     """Escape whatever a terminal or a log would act on."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def some(names: list[str], most: int = 4) -> str:
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest

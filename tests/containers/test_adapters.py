@@ -136,7 +136,7 @@ def test_an_adapter_lists_devices_that_are_leased_confined_and_put_in_a_bundle(
     before = len(adapter.calls())
     assert "davinci1" not in kernel.start("gpu-job", devices="gpu0").opens(kernel.machine)
     assert len(adapter.calls()) == before
-    with store.Lock(kernel.state):
+    with store.lock(kernel.state):
         assert kernel.cgdev("health").stdout.count("npu") == 3
 
 
@@ -204,12 +204,15 @@ REFUSED = {
     "a block device": (device(type="b"), "does not have the type c"),
     "other permissions": (device(permissions="rw"), "the permissions rwm"),
     "a renamed node": (device(container_path="/dev/null"), "cannot be /dev/null"),
-    "a linked node": (linked("/dev/davinci2", "chip"), "no device node of its own"),
+    "a linked node": (linked("/dev/davinci2", "chip"), "no device file of its own"),
     "a linked shared node": (linked("/dev/davinci_manager", "m"), "is a symbolic link"),
-    "a chip as shared": (change("edits", "shared_devices", to=[FOREIGN]), "is not a shared node"),
+    "a chip as shared": (
+        change("edits", "shared_devices", to=[FOREIGN]),
+        "is not a shared device file",
+    ),
     "a GPU as shared": (
         change("edits", "shared_devices", to=[node_entry("nvidia0", 195, 0)]),
-        "/dev/nvidia0 is not a shared node",
+        "/dev/nvidia0 is not a shared device file",
     ),
     "a writable mount": (mount(options=["bind"]), "is not read-only"),
     "ro beside rw": (mount(options=["ro", "rw"]), "is not read-only"),
@@ -249,10 +252,10 @@ REFUSED = {
     "a repeated logic id": (chip(logic_id=0), "the logic_id 0 to 2 devices"),
     "a repeated scheduler id": (chip(scheduler_id=2), "the scheduler_id 2 to 2 devices"),
     "a repeated physical id": (chip(physical_id=1), "the physical_id 1 to 2 devices"),
-    "another chip's node id": (chip(device_node_id=3), "no device node of its own"),
+    "another chip's node id": (chip(device_node_id=3), "no device file of its own"),
     "an id that names a GPU": (chip(stable_id="gpu0"), "is no plain id"),
     "a changed identity": (chip(stable_id="DIE-9"), "npu1 of job 7 is missing"),
-    "a moved identity": (chip(physical_id=0), "has other nodes than job 7 was given"),
+    "a moved identity": (chip(physical_id=0), "has other device files than job 7 was given"),
     "an unhealthy chip": (chip(healthy=False), "says that it is unhealthy"),
     "a null device": (change("discover", "devices", to=[None]), "its scheduler_id is None"),
     "null devices": (change("discover", "devices", to=None), "npu1 of job 7 is missing"),

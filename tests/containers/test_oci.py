@@ -202,10 +202,10 @@ def mounting(source, destination, *options):
         (allowing(), "allows all devices"),
         (allowing(type="a", major=1, minor=3, access="m"), "allows all devices"),
         (allowing(type="c", major=-1, minor=-1), "allows all devices"),
-        (allowing(type="c", major=195), "grants the nodes 195:*, which job 7 does not have"),
+        (allowing(type="c", major=195), "grants the devices 195:*, which job 7 does not have"),
         (allowing(type="c", minor=1), "already grants npu1"),
         (allowing(type="c", major=195, minor=0, access="w"), "already grants gpu1"),
-        (allowing(type="c", major=195, minor=77), "already grants the nodes 195:77"),
+        (allowing(type="c", major=195, minor=77), "already grants the devices 195:77"),
         (allowing(type="c", major="195"), "is '195', which is not a number"),
         # To runc and crun a negative number is a wildcard, and crun keeps 32 bits of a long one.
         (allowing(type="c", major=-2, minor=-2), "major is -2"),

@@ -31,7 +31,7 @@ class Fourth(interface.Scheduler):
             elif event == "step":
                 pid, rdma, adapters = rest
                 variables = job.admit(job.lease_for_step(), int(pid), rdma=rdma == "1")
-                print(json.dumps(variables.beside(adapters).changes({})))
+                print(json.dumps(variables.for_adapters(adapters).changes({})))
             else:
                 job.end()
         return 0

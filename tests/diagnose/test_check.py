@@ -135,9 +135,9 @@ def test_a_schedulers_own_cgroup_is_checked_and_repaired(kernel):
 
 
 def test_a_task_that_only_says_that_it_is_of_a_job_is_a_warning(kernel):
-    terms = draft.GrantOptions("4242", 4242, kernel.prober().pid, scheduler="torque")
-    terms = terms._replace(job_variables={"PBS_JOBID": "7.server"})
-    steps.grant(Context(**kernel.keywords), "7.server", Request(), terms)
+    options = draft.GrantOptions("4242", 4242, kernel.prober().pid, scheduler="torque")
+    options = options._replace(job_variables={"PBS_JOBID": "7.server"})
+    steps.grant(Context(**kernel.keywords), "7.server", Request(), options)
     kernel.prober(PBS_JOBID="7.server").ask("become", 4243)
     assert causes(kernel) == [("ok", "healthy")]
     kernel.prober(PBS_JOBID="7.server").ask("become", 4242)

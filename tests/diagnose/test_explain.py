@@ -57,7 +57,7 @@ def test_a_user_runs_it_inside_their_job_with_no_argument(kernel):
         "ok: gpu0 is at 0000:18:00.0 with the driver nvidia, and /dev/nvidia2 can be opened",
         "ok: gpu1 is at 0000:3b:00.0 with the driver nvidia, and /dev/nvidia0 can be opened",
         "ok: the shared /dev/nvidiactl and /dev/nvidia-uvm can be opened",
-        "ok: it is refused every other accelerator",
+        "ok: it is denied every other accelerator",
         "ok: CUDA_VISIBLE_DEVICES=0,1",
     ]
     assert "not leased to job 7" in as_alice(kernel, "explain", "gpu2", job=job, status=1)
@@ -81,7 +81,7 @@ def test_an_absent_node_a_mode_a_filter_and_a_variable_are_told_apart(kernel):
     ]
     assert verdicts(kernel.node.explain("7", device="gpu3"))[0] == (
         "not-leased",
-        "gpu3 is not leased to job 7 (job 8 has it), so its cgroup refuses it (EPERM)",
+        "gpu3 is not leased to job 7 (job 8 has it), so its cgroup denies it (EPERM)",
     )
 
 
@@ -91,7 +91,7 @@ def test_a_second_filter_that_refuses_is_named(kernel):
     filters.refuse(Path(job.job.cgroup), 2, 195, 2, name="sd_devices")
     fault = kernel.cgdev("explain", "--pid", job.pid, "gpu0", status=1).stdout.partition("fault: ")
     named = rf"by the eBPF filter sd_devices \(program \d+\) on {job.job.cgroup};"
-    assert re.match(rf"/dev/nvidia2 is refused \(EPERM\) {named}", fault[2])
+    assert re.match(rf"/dev/nvidia2 is denied \(EPERM\) {named}", fault[2])
 
 
 @only_v1
@@ -99,7 +99,7 @@ def test_the_v1_list_that_refuses_is_named(kernel):
     (kernel.parent / "devices.deny").write_text("a")
     for rule in ("c 1:* rwm", "c 195:255 rwm", "c 120:* rwm"):
         (kernel.parent / "devices.allow").write_text(rule)
-    with pytest.warns(cgdev.CgdevWarning, match="parent cgroup refuses"):
+    with pytest.warns(cgdev.CgdevWarning, match="parent cgroup denies"):
         kernel.start("7", devices="gpu0")
     ((cause, message),) = verdicts(kernel.node.explain("7"))
     assert (cause, f"the device list of {kernel.parent}," in message) == ("foreign-filter", True)
@@ -111,7 +111,7 @@ def test_an_ordinary_device_under_the_strict_policy(kernel):
     kernel.machine.node("null", 1, 3)
     kernel.start("7")
     shown = kernel.cgdev("explain", "7", "/dev/fuse", status=1).stdout
-    assert "/dev/fuse is refused (EPERM) by the filter of job 7; add it to allow" in shown
+    assert "/dev/fuse is denied (EPERM) by the filter of job 7; add it to allow" in shown
     assert "ok: /dev/null can be opened" in kernel.cgdev("explain", "7", "/dev/null").stdout
     assert "/dev/no is no device" in kernel.cgdev("explain", "7", "/dev/no", status=1).stdout
 
@@ -157,7 +157,7 @@ def test_a_mig_instance_needs_only_to_read_its_capabilities(kernel):
     findings = kernel.node.explain("7")
     assert (verdicts(findings), str(findings[-1])) == (
         [],
-        "ok: it is refused every other accelerator",
+        "ok: it is denied every other accelerator",
     )
 
 

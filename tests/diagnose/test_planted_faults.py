@@ -191,7 +191,7 @@ FAULTS = [
     (one_chip_closed_by_its_mode, EXPLAIN, "fault", "node-mode", "keeps uid 4242 out (EACCES)"),
     (host_numbers_in_the_variable, EXPLAIN, "fault", "variable", "DEVICES=2 does not name"),
     (physical_id_in_the_variable, EXPLAIN, "fault", "variable", "DEVICES=4 does not name"),
-    (foreign_filter_above, EXPLAIN, "fault", "foreign-filter", "/dev/nvidia2 is refused (EPERM)"),
+    (foreign_filter_above, EXPLAIN, "fault", "foreign-filter", "/dev/nvidia2 is denied (EPERM)"),
 ]
 
 

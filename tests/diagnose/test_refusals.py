@@ -37,7 +37,7 @@ def test_refused_opens_are_counted_by_device_on_v2_alone(kernel):
         {"type": "c", "major": 195, "minor": 0, "path": "/dev/nvidia0", "count": 3},
         {"type": "c", "major": 121, "minor": 1, "path": "/dev/davinci1", "count": 1},
     ]
-    assert "the job was refused /dev/nvidia0 3 times\n" in shown
+    assert "the job was denied /dev/nvidia0 3 times\n" in shown
 
 
 @only_v2
@@ -48,7 +48,7 @@ def test_audit_mode_counts_what_the_strict_policy_would_refuse(kernel, syslog, e
     kernel.machine.write("sys/dev/char/10:229/uevent", "DEVNAME=fuse")
     job = kernel.start("7", 4242, devices="gpu0")
     assert [job.access(path) for path in (fuse, fuse, "/dev/null")] == ["ok"] * 3
-    assert "would have been refused /dev/fuse 2 times" in kernel.cgdev("explain", "7").stdout
+    assert "would have been denied /dev/fuse 2 times" in kernel.cgdev("explain", "7").stdout
     assert counted(job.job) == {"/dev/fuse": 2}
     if ending == "release":
         job.job.release()

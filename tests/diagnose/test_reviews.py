@@ -61,7 +61,7 @@ def test_torque(kernel):
         steps.grant(context, "7.server", Request(gpus=1), draft.GrantOptions(scheduler="torque"))
         assert warnings(kernel) == ""
         ledger = context.ledger()
-        ledger.leases["7.server"].granted -= 3600
+        ledger.put(ledger.leases["7.server"]._replace(granted=0.0))
         ledger.save()
         assert "pbs_mom has no job 7.server any more" in warnings(kernel)
         assert (warnings(kernel, repair=True), kernel.node.jobs()) == ("", [])

@@ -75,7 +75,7 @@ os.execvp(command[0], command)
 """
 
 
-class Seen:
+class Observations:
     """What one process found."""
 
     def __init__(self, text):
@@ -223,7 +223,7 @@ class Cluster:
     def seen(self, name):
         """What `probe NAME` found, once it has run."""
         self.wait((HOME / name).exists)
-        return Seen((HOME / name).read_text())
+        return Observations((HOME / name).read_text())
 
     def adopted(self, job):
         prefix = Path(shutil.which("slurmd")).parents[1]

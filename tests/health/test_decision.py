@@ -7,9 +7,9 @@ import pytest
 import cgdev
 from cgdev.hardware.providers.ascend import faults
 from cgdev.hardware.providers.ascend.health import reset_group
-from cgdev.health.decision import BUDGET_SPENT, Seen, decide, spend
+from cgdev.health.decision import Observations, decide, spend
 from cgdev.model.devices import LEVELS, Device, Health
-from cgdev.state.marks import Fault, Marks, Reset
+from cgdev.state.marks import Fault, Marks, Reset, Why
 
 HOUR = 3600
 RING = ("a", "b")
@@ -64,7 +64,9 @@ def passes(level, times, marks=None, automatic=True, **seen):
     health = {"a": Health(level, ("code",)), "b": Health("healthy")}
     result = marks or Marks(), []
     for now in times:
-        result = decide(result[0], Seen(health, **{"groups": {"a": RING}, **seen}), now, automatic)
+        result = decide(
+            result[0], Observations(health, **{"groups": {"a": RING}, **seen}), now, automatic
+        )
     return result
 
 
@@ -131,13 +133,13 @@ def test_a_member_that_is_offline_or_resetting_holds_its_group_back(marks):
 
 @pytest.mark.parametrize("level", ["pre-isolated", "isolated"])
 def test_a_member_that_gets_no_reset_gets_none_through_its_group(level):
-    seen = Seen({"a": Health("restart-job"), "b": Health(level)}, {"a": RING})
+    seen = Observations({"a": Health("restart-job"), "b": Health(level)}, {"a": RING})
     marks, due = decide(decide(Marks(), seen, 0, True)[0], seen, 60, True)
     assert (due, "must not be reset" in marks.faults["a"].needs_operator) == ([], True)
 
 
 def test_two_faults_in_one_group_make_one_reset():
-    seen = Seen(
+    seen = Observations(
         dict.fromkeys("abc", Health("restart-job")), {"a": RING, "b": RING[::-1], "c": ("c",)}
     )
     assert decide(decide(Marks(), seen, 0, True)[0], seen, 60, True)[1] == [RING, ("c",)]
@@ -150,12 +152,12 @@ def test_three_tokens_and_a_refill_after_six_hours():
         marks = spend(marks, ["a"], hour * HOUR)
     assert passes("restart-device", [6 * HOUR - 60, 6 * HOUR], marks)[1] == [RING]
     marks, due = passes("restart-device", [6 * HOUR - 61, 6 * HOUR - 1, 9 * HOUR, 10 * HOUR], marks)
-    assert (due, marks.faults["a"].operator) == ([], BUDGET_SPENT)
+    assert (due, marks.faults["a"].operator) == ([], Why.BUDGET_SPENT)
 
 
 def test_health_clears_what_a_pass_set_and_never_an_administrators_mark():
-    before = Marks(offline={"a": "cable"}, faults={"a": Fault("isolated", "", 5, BUDGET_SPENT)})
-    assert passes("unknown", [9], before)[0].faults["a"].operator == BUDGET_SPENT
+    before = Marks(offline={"a": "cable"}, faults={"a": Fault("isolated", "", 5, Why.BUDGET_SPENT)})
+    assert passes("unknown", [9], before)[0].faults["a"].operator == Why.BUDGET_SPENT
     assert passes("sub-healthy", [9], before)[0] == Marks(offline={"a": "cable"})
 
 

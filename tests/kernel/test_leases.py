@@ -230,7 +230,7 @@ def test_the_search_for_holders_has_a_time_limit_and_holds_no_lock(kernel, monke
     real = processes.open_devices
 
     def with_the_lock_free(*arguments):
-        with store.Lock(kernel.state):
+        with store.lock(str(kernel.state)):
             return real(*arguments)
 
     monkeypatch.setattr(store, "LOCK_SECONDS", 0)

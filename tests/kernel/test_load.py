@@ -101,8 +101,8 @@ def test_a_job_starts_with_var_and_tmp_full_and_syslog_blocked(kernel, monkeypat
             for _ in range(5000):
                 syslog.log(syslog.INFO, "nobody reads this")
             task = kernel.prober()
-            terms = draft.GrantOptions(pid=task.pid, scheduler="torque")
-            events.granted(grant.grant(context, "j", Request(gpus=1), terms))
+            options = draft.GrantOptions(pid=task.pid, scheduler="torque")
+            events.granted(grant.grant(context, "j", Request(gpus=1), options))
             assert task.opens(kernel.machine) == {"nvidia2", "nvidiactl", "nvidia-uvm"}
             assert [card.name for card in context.recorded()][:2] == ["gpu0", "gpu1"]
             release.release(context, "j")

@@ -59,7 +59,7 @@ def test_a_node_is_found_by_its_minor_and_not_by_its_name(root_bench):
         "/dev/davinci0",
     ]
     (dev / "davinci0").unlink()
-    assert root_bench.devices()["npu1"].reason == "no /dev/davinci node has minor 1"
+    assert root_bench.devices()["npu1"].reason == "no /dev/davinci device file has minor 1"
 
 
 def test_the_runtimes_variable_never_holds_host_ids_in_a_confined_job(bench):

@@ -155,7 +155,7 @@ def distances(path):
 
 def occupied(devices, rng):
     share = rng.choice([0, 0.2, 0.4])
-    return [d.replace(state="leased", jobs=("x",)) if rng.random() < share else d for d in devices]
+    return [d._replace(state="leased", jobs=("x",)) if rng.random() < share else d for d in devices]
 
 
 def exclusive_inventory(samples, tmp_path, name):
@@ -218,4 +218,4 @@ def test_jobs_in_a_row_each_get_a_gpu_whose_nearest_adapter_is_free(samples, tmp
         gpu, adapter = placement.choose(devices, Request(gpus=1, nics=1), inventory.providers)
         nearest = min(apart[gpu.pci, other.pci] for other in devices if other.kind == "rdma")
         assert apart[gpu.pci, adapter.pci] == nearest
-        devices = [d.replace(state="leased") if d in (gpu, adapter) else d for d in devices]
+        devices = [d._replace(state="leased") if d in (gpu, adapter) else d for d in devices]

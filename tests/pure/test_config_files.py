@@ -7,8 +7,7 @@ import pytest
 from pyfakefs.fake_filesystem import set_uid
 
 from cgdev import ConfigError
-from cgdev.config import DEFAULT_PATH, Config
-from cgdev.config import schema as schema  # Imported before the file system is faked.
+from cgdev.config import DEFAULT_PATH, Config, schema
 from cgdev.context import Context
 from cgdev.state import last_config
 from cgdev.system.files import BOOT_ID
@@ -26,7 +25,9 @@ def node(fs, monkeypatch):
 
 
 def for_a_hook(last_valid, text):
-    last_config.save("/run/cgdev", DEFAULT_PATH, last_valid.encode())
+    last_config.save(
+        "/run/cgdev", DEFAULT_PATH, last_valid.encode(), schema.parse(last_valid.encode())
+    )
     Path(DEFAULT_PATH).write_text(text)
     return Context(on_fallback=lambda message: None)
 
@@ -76,19 +77,22 @@ def test_no_other_broken_file_falls_back_into_audit_mode(text):
         _ = for_a_hook(AUDIT, text).config
 
 
-@pytest.mark.parametrize("change", ["reboot", "open directory", "other release"])
+@pytest.mark.parametrize("change", ["reboot", "open directory", "damage"])
 def test_a_kept_config_that_cannot_be_relied_on_is_not_used(change):
-    context = for_a_hook("gone = 1" if change == "other release" else STRICT, TYPO)
+    context = for_a_hook(STRICT, TYPO)
     if change == "reboot":
         Path(BOOT_ID).write_text("the next boot")
     elif change == "open directory":
         os.chmod("/run/cgdev", 0o777)
+    else:
+        (kept,) = Path("/run/cgdev").iterdir()
+        kept.write_text(kept.read_text().replace("settings", "sittings"))
     with pytest.raises(ConfigError, match="polcy"):
         _ = context.config
 
 
 def test_a_trial_of_another_file_leaves_the_hooks_own_alone_and_only_root_can_read_either():
     context = for_a_hook(STRICT, TYPO)
-    last_config.save("/run/cgdev", "/root/trial.toml", AUDIT.encode())
+    last_config.save("/run/cgdev", "/root/trial.toml", AUDIT.encode(), Config(mode="audit"))
     assert context.config == Config(policy="strict")
     assert [path.stat().st_mode & 0o777 for path in Path("/run/cgdev").iterdir()] == [0o600] * 2

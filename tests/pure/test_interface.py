@@ -2,6 +2,8 @@
 
 import argparse
 import inspect
+import json
+import pickle
 from pathlib import Path
 
 import pytest
@@ -10,7 +12,7 @@ import cgdev
 from cgdev.cli import parser
 from cgdev.cli.list import COLUMNS
 from cgdev.config import schema
-from cgdev.jobs.denials import Refusal
+from cgdev.jobs.denials import Denial
 from cgdev.model import devices
 
 PROMISED = Path(__file__).with_name("interface.txt").read_text().splitlines()
@@ -55,7 +57,7 @@ def vocabulary():
         "config family": schema.FAMILY_KEYS,
         "config adapter": schema.ADAPTER_KEYS,
         "key DeviceNode": RECORDS[0].as_json()["nodes"][0],
-        "key refusal": Refusal.__annotations__,
+        "key refusal": Denial.__annotations__,
         "column": COLUMNS,
         "kind": devices.KINDS,
         "state": devices.STATES,
@@ -106,3 +108,17 @@ def test_a_value_of_the_wrong_type_is_bad_input(root_bench):
     ):
         with pytest.raises(cgdev.BadInputError, match=r"text|reason"):
             call()
+
+
+def test_what_the_library_hands_out_is_no_tuple_to_json_or_to_the_percent_operator(root_bench):
+    node = root_bench.node
+    device, health = node.health()[0]
+    planned = node.grant("j", gpus=1, dry_run=True).devices[0]
+    for each in (device, health, planned, node.offline("gpu0", reason="fan")[0], node.check()[0]):
+        assert json.loads(json.dumps(each, default=lambda o: o.as_json())) == each.as_json()
+        assert "%s" % each == str(each)  # noqa: UP031
+        assert {pickle.loads(pickle.dumps(each))} == {each}
+    assert vars(device.nodes[0]) == {"path": "/dev/nvidia2", "major": 195, "minor": 2}
+    assert (type(device), type(health)) == (cgdev.Device, cgdev.Health)
+    with pytest.raises(TypeError):
+        cgdev.DeviceNode("/dev/x", 1, 2, 3)

@@ -16,7 +16,7 @@ def random_devices(rng):
         path = f"{numa}{host}{port}{switch}"
         bridges = (path[:2], path[:3], f"up{path}", f"down{path}{card}")
         device = Device(str(number), "f", "gpu", "v", "m", f"{path}{card}", numa=(numa,))
-        devices.append(device.replace(bridges=bridges, hive=rng.choice([None, "0", str(hive)])))
+        devices.append(device._replace(bridges=bridges, hive=rng.choice([None, "0", str(hive)])))
     return devices
 
 

@@ -4,11 +4,11 @@ import pytest
 
 from cgdev import BadInputError, BusyError, NodeFaultError
 from cgdev.config import Config
-from cgdev.hardware import providers
+from cgdev.hardware.providers import registry
 from cgdev.model.devices import Device, Request
 from cgdev.plan import placement
 
-PROVIDERS = {provider.family: provider for provider in providers.for_config(Config())}
+PROVIDERS = {provider.family: provider for provider in registry.for_config(Config())}
 BOARDS = {
     "910A": ("ascend", "Ascend 910A", 8),
     "910B": ("ascend", "Ascend 910B", 8),
@@ -27,9 +27,9 @@ def board(name, taken=()):
         card = n // 2 if name == "Duo" else n
         device = Device(str(n), family, "npu", "v", model, f"0000:{card:02x}:00.0", f"npu{n}")
         # NUMA nodes alternate, so that links alone would choose across every rule.
-        device = device.replace(numa=(card % 2,), vendor_index=n)
-        device = device.replace(details={"physical_id": n, "module_id": n})
-        devices.append(device.replace(state="leased", jobs=(f"j{n}",)) if n in taken else device)
+        device = device._replace(numa=(card % 2,), vendor_index=n)
+        device = device._replace(details={"physical_id": n, "module_id": n})
+        devices.append(device._replace(state="leased", jobs=(f"j{n}",)) if n in taken else device)
     return devices
 
 
@@ -116,16 +116,16 @@ def test_an_unknown_model_lists_the_known():
 
 def test_whole_cards_go_before_partitions_and_integrated_gpus_last():
     part, inside, whole = gpus("A100 MIG", "UHD", "A100")
-    devices = [part.replace(card="c"), inside.replace(integrated=True), whole]
+    devices = [part._replace(card="c"), inside._replace(integrated=True), whole]
     assert choose(devices, gpus=1) == [2]
     assert choose(devices[1:2], gpus=1) == [1]
     with pytest.raises(BusyError):
-        choose([devices[1], whole.replace(state="leased", jobs=("j",))], gpus=1)
+        choose([devices[1], whole._replace(state="leased", jobs=("j",))], gpus=1)
 
 
 def test_never_comes_before_fault_and_fault_before_busy():
     leased, lost = gpus("A100", "A100")
-    devices = [leased.replace(state="leased", jobs=("7",)), lost.replace(state="missing")]
+    devices = [leased._replace(state="leased", jobs=("7",)), lost._replace(state="missing")]
     with pytest.raises(BusyError, match="gpu0 is leased to job 7"):
         choose(devices, gpus=1)
     with pytest.raises(NodeFaultError, match="gpu1 is missing"):
@@ -141,7 +141,7 @@ def test_a_count_comes_on_top_of_named_devices():
 
 
 def test_a_count_stays_near_the_named_devices():
-    devices = [d.replace(numa=(n // 2,)) for n, d in enumerate(gpus(*["A100"] * 4))]
+    devices = [d._replace(numa=(n // 2,)) for n, d in enumerate(gpus(*["A100"] * 4))]
     assert choose(devices, gpus=1, devices=("gpu3",)) == [2, 3]
 
 

@@ -60,7 +60,7 @@ def change_every_file(context):
         ledger.released["another card"] = 1.0
         ledger.marks = ledger.marks._replace(waived={**ledger.marks.waived, "another card": []})
         cards = context.recorded()
-        context.record().save([*cards, cards[0].replace(id="another card", name="gpu9")])
+        context.record().save([*cards, cards[0]._replace(id="another card", name="gpu9")])
     assert rejections.is_first(context, "9.server", "no NPU")
 
 
@@ -106,7 +106,7 @@ def test_a_later_key_goes_with_its_lease_and_does_not_pass_to_the_next_run(conte
     put(documents)
     with context.transaction() as ledger:
         (lease,) = ledger.leases.values()
-        lease.token = "the next run"
+        ledger.put(lease._replace(token="the next run"))
     assert "later" not in stored("leases.json")["leases"][0]
 
 

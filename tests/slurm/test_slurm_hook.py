@@ -369,6 +369,7 @@ def test_a_gpu_jobs_start_imports_nothing_heavy(slurm):
     start = "import sys; from cgdev.cli import main; sys.exit(main())"
     command = [sys.executable, "-I", "-X", "importtime", "-c"]
     heavy = {"pathlib", "logging", "subprocess", "argparse", "shutil", "tempfile", "psutil", "cffi"}
+    heavy |= {"dataclasses", "tomllib", "tomli"}
 
     def imported(*words):
         log = run([*command, *map(os.fspath, words)], env=slurm.env(SLURM_JOB_GPUS="0")).stderr

@@ -7,7 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-from cgdev.cgroups import counts, mounts, v1, v2
+from cgdev.cgroups import filters, mounts, v1, v2
 from cgdev.model.whitelist import Rule, Whitelist
 from cgdev.system import processes
 from cgdev.system.files import boot_id
@@ -63,7 +63,7 @@ def _confine(lease):
             v1.apply(cgroup["path"], Whitelist(map(Rule.parse, lease["rules"])))
         return
     code = bytes.fromhex(json.loads((DATA / "programs.json").read_text())[lease["job"]])
-    descriptor = counts.create()
+    descriptor = filters.new_counts()
     code = code.replace(struct.pack("<I", 0x7777), struct.pack("<I", descriptor))
     for cgroup in lease["cgroups"]:
         v2.apply(cgroup["path"], code, "cgdev")

@@ -10,7 +10,7 @@ import pytest
 from torque_rig import Job
 
 from cgdev import NodeFaultError
-from cgdev.schedulers.torque.mom import insist_on_starter
+from cgdev.schedulers.torque.mom import require_starter
 from support.scratch import wait_until
 
 SISTER = {"nodeb": [0], "nodea": [1]}
@@ -86,7 +86,7 @@ def test_a_prologue_that_outlives_its_wrapper_moves_no_process_of_a_user(one_mom
     job = Job(one_mom, gpus=[0]).start()
     job.shell.ask(":")
     with pytest.raises(NodeFaultError, match="is not root's"):
-        insist_on_starter(str(one_mom.priv), job.shell.pid)
+        require_starter(str(one_mom.priv), job.shell.pid)
 
 
 def test_a_hook_that_hangs_is_killed_and_the_job_requeued(one_mom):

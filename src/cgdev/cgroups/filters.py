@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import os
+import struct
 from collections.abc import Iterable
 from contextlib import suppress
 
-from cgdev.cgroups import bpf, counts, program, tree, v1, v2
-from cgdev.errors import NodeFaultError, cause, warn
+from cgdev.cgroups import bpf, program, tree, v1, v2
+from cgdev.errors import NodeFaultError, failing_as, warn
 from cgdev.model.whitelist import Whitelist
 from cgdev.state.lease import JobCgroup, Lease
 from cgdev.system.files import closing
+
+# Further devices go uncounted. An LRU map of this size would drop entries long before it is full.
+MOST_DEVICES = 256
+SIZES = struct.calcsize(program.KEY), struct.calcsize(program.COUNT)
 
 
 def enforce(
@@ -44,12 +49,10 @@ def _is_open_and_in_use(path: str) -> bool:
 
 
 def _attach(cgroup: JobCgroup, whitelist: Whitelist, lease: Lease | None) -> None:
-    try:
+    with failing_as(f"cannot count denials in {cgroup.path}"):
         # All of a job's programs count in one map, which an update carries over.
         found = _counts(lease) if lease else None
-        descriptor = counts.create() if found is None else found
-    except OSError as error:
-        raise NodeFaultError(f"cannot count denials in {cgroup.path}: {cause(error)}") from None
+        descriptor = new_counts() if found is None else found
     with closing(descriptor):
         enforced = lease is None or lease.enforced
         v2.apply(cgroup.path, program.assemble(whitelist, descriptor, enforced))
@@ -59,8 +62,33 @@ def _attach(cgroup: JobCgroup, whitelist: Whitelist, lease: Lease | None) -> Non
                 bpf.pin(descriptor, lease.pin)
 
 
+def new_counts() -> int:
+    return bpf.create_map(*SIZES, MOST_DEVICES, v2.NAME)
+
+
 def _counts(lease: Lease) -> int | None:
-    return counts.find(lease.pin, (c.path for c in lease.cgroups if c.version == 2 and c.exists()))
+    """A descriptor for the job's map, if it has one yet. It lives as long as a program uses it.
+
+    A scheduler removes its cgroups before the job's release, so for those it is also pinned.
+    """
+    if lease.pin and os.path.exists(lease.pin):
+        return bpf.open_pinned(lease.pin)
+    for cgroup in (each for each in lease.cgroups if each.version == 2 and each.exists()):
+        with suppress(FileNotFoundError):
+            for each in v2.programs(cgroup.path):
+                if each.name == v2.NAME and each.map_id:
+                    return bpf.open_map(each.map_id)
+    return None
+
+
+def _read(counts: int) -> dict[str, int]:
+    """The count for each device, which is spelt as in a rule: 'c 195:1'."""
+    kinds = {number: letter for letter, number in program.TYPES.items()}
+    rows = sorted(
+        (*struct.unpack(program.KEY, key), *struct.unpack(program.COUNT, value))
+        for key, value in bpf.map_items(counts, *SIZES)
+    )
+    return {f"{kinds[kind]} {major}:{minor}": count for kind, major, minor, count in rows if count}
 
 
 def denials(lease: Lease) -> dict[str, int] | None:
@@ -70,7 +98,7 @@ def denials(lease: Lease) -> dict[str, int] | None:
     with suppress(OSError, NodeFaultError):
         if is_counted and (descriptor := _counts(lease)) is not None:
             with closing(descriptor):
-                return counts.read(descriptor)
+                return _read(descriptor)
     return lease.refusals
 
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import errno
 import os
 import re
+from contextlib import suppress
 from typing import NamedTuple
 
-from cgdev.errors import NodeFaultError, cause
+from cgdev.errors import NodeFaultError, failing_as
 from cgdev.state.lease import JobCgroup
 from cgdev.system import processes
 from cgdev.system.files import read_text
@@ -67,10 +68,8 @@ def for_jobs(parent: str | None) -> Hierarchy:
 
 def containing(directory: str) -> Hierarchy:
     """The hierarchy of a directory, by its file system: files of the right names prove nothing."""
-    try:
+    with failing_as(f"cannot use the cgroup {directory}"):
         device = os.stat(f"{directory}/").st_dev
-    except OSError as error:
-        raise NodeFaultError(f"cannot use the cgroup {directory}: {cause(error)}") from None
     for hierarchy in reversed(mounted()):
         if hierarchy.device == device and is_within(directory, hierarchy.mount_point):
             return hierarchy
@@ -98,17 +97,11 @@ def mounted() -> list[Hierarchy]:
                 root=_unescape(mount[3]),
                 device=os.makedev(*map(int, mount[2].split(":"))),
             )
-            if _is_visible(hierarchy):
-                found[hierarchy.mount_point] = hierarchy
+            # A mount stays listed when another is mounted over it.
+            with suppress(OSError):
+                if os.stat(hierarchy.mount_point).st_dev == hierarchy.device:
+                    found[hierarchy.mount_point] = hierarchy
     return list(found.values())
-
-
-def _is_visible(hierarchy: Hierarchy) -> bool:
-    """A mount stays listed when another is mounted over it."""
-    try:
-        return os.stat(hierarchy.mount_point).st_dev == hierarchy.device
-    except OSError:
-        return False
 
 
 def _unescape(field: str) -> str:

@@ -5,38 +5,31 @@ from __future__ import annotations
 import errno
 import os
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from cgdev._linux import ffi, lib
 from cgdev.cgroups import tree
 from cgdev.errors import NodeFaultError
 from cgdev.system import forked
+from cgdev.system.accounts import Account
 
 T = TypeVar("T")
 
 # The job's cgroup may be frozen, and the probe with it.
 SECONDS = 3
-OPENS, REFUSED = "ok", "EPERM"
-
-
-class Account(NamedTuple):
-    """The real ids, which are the ones that access(2) and the guard go by."""
-
-    uid: int
-    gid: int
-    groups: list[int]
+OPENS, DENIED = "ok", "EPERM"
 
 
 def answer(path: str, mode: int) -> str:
-    """OPENS, REFUSED by a filter, or another errno's name, such as EACCES for the file's mode.
+    """OPENS, DENIED by a filter, or another errno's name, such as EACCES for the file's mode.
 
     F_OK goes first: no file mode hides its answer, and cgdev's filter does not count it.
     """
-    first = _access(path, os.F_OK)
-    return _access(path, mode) if mode and first == OPENS else first
+    first = access(path, os.F_OK)
+    return access(path, mode) if mode and first == OPENS else first
 
 
-def _access(path: str, mode: int) -> str:
+def access(path: str, mode: int) -> str:
     return OPENS if lib.access(os.fsencode(path), mode) == 0 else errno.errorcode[ffi.errno]
 
 
@@ -58,7 +51,7 @@ def inside(cgroups: Iterable[str], account: Account | None, question: Callable[[
 
 
 def open_in(questions: dict[str, list[str]]) -> dict[str, list[str]]:
-    """For each cgroup, those of its nodes that root may read or write there."""
+    """For each cgroup, those of its device files that root may read or write there."""
 
     def visit() -> dict[str, list[str]]:
         found = {}
@@ -70,7 +63,7 @@ def open_in(questions: dict[str, list[str]]) -> dict[str, list[str]]:
                     raise
                 continue  # Its job has just ended.
             modes = (os.R_OK, os.W_OK)
-            found[cgroup] = [p for p in paths if any(_access(p, m) == OPENS for m in modes)]
+            found[cgroup] = [p for p in paths if any(access(p, m) == OPENS for m in modes)]
         return found
 
     return inside([], None, visit) if questions else {}

@@ -1,6 +1,6 @@
 """Assembles cgroup v2 device programs. It makes no system call.
 
-Each rule becomes one block that falls through to the next, and the last block refuses. Jumps
+Each rule becomes one block that falls through to the next, and the last block denies. Jumps
 never leave a block, so their 16-bit offsets hold for any number of rules.
 
 `cgdev check` knows a program by its instructions, and jobs outlive an upgrade. So a change to
@@ -29,13 +29,13 @@ MAP_DESCRIPTOR, ONLY_IF_ABSENT = 1, 1
 RESULT, FIRST, SECOND, THIRD, FOURTH = range(5)
 TYPE, ACCESS, MAJOR, MINOR, STACK = range(6, 11)
 TYPES = {"b": 1, "c": 2}
-# The map of refusals, from type, major and minor to a count, and their places on the stack.
+# The map of denials, from type, major and minor to a count, and their places on the stack.
 KEY, COUNT = "=III", "=Q"
 KEY_AT, COUNT_AT = -12, -24
 
 
 def assemble(whitelist: Whitelist, counts: int | None = None, enforce: bool = True) -> bytes:
-    """A job's program. `counts` is the descriptor of the map in which it counts its refusals."""
+    """A job's program. `counts` is the descriptor of the map in which it counts its denials."""
     code = [*_request(), *(_allow_if(_mismatches(rule)) for rule in whitelist.rules)]
     if counts is not None:
         code += _count(counts)
@@ -123,7 +123,7 @@ def _count(counts: int) -> list[bytes]:
         _instruction(MOVE, FIRST, value=1),
         _instruction(ADD_TO_LONG, RESULT, source=FIRST),
     ]
-    # Neither mknod nor a test of whether the node exists is a refused open.
+    # Neither mknod nor a test of whether the device file exists is a denied open.
     return [
         _instruction(AND, ACCESS, value=READ | WRITE),
         _instruction(JUMP_IF_EQUAL, ACCESS, offset=len(code)),

@@ -7,8 +7,9 @@ import os
 import signal
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack, suppress
 
-from cgdev.errors import NodeFaultError, cause
+from cgdev.errors import failing_as
 from cgdev.system.files import closing, read_bytes
 from cgdev.system.waiting import attempts
 
@@ -24,7 +25,7 @@ def name_for(job: str, token: str) -> str:
 
 
 def make(path: str) -> None:
-    try:
+    with failing_as(f"cannot make the cgroup {path}"):
         try:
             os.mkdir(path, 0o755)
         except FileExistsError:
@@ -33,8 +34,6 @@ def make(path: str) -> None:
                 raise
         # A hook runs under the job's umask, and the job must be able to read its own cgroup.
         os.chmod(path, 0o755)
-    except OSError as error:
-        raise NodeFaultError(f"cannot make the cgroup {path}: {cause(error)}") from None
 
 
 def write(path: str, text: str) -> None:
@@ -44,10 +43,8 @@ def write(path: str, text: str) -> None:
 
 def enter(path: str, pid: int) -> None:
     """Move a process with all of its threads. Its children stay where they are."""
-    try:
+    with failing_as(f"cannot move pid {pid} into {path}"):
         write(f"{path}/cgroup.procs", str(pid))
-    except OSError as error:
-        raise NodeFaultError(f"cannot move pid {pid} into {path}: {cause(error)}") from None
 
 
 def walk(path: str, upwards: bool = False) -> Iterator[str]:
@@ -153,24 +150,17 @@ def _kill(path: str) -> None:
 def _kill_members(path: str, pids: list[int]) -> None:
     """Pin each pid, then check that it is still inside, so that no reused pid is hit."""
     pinned: dict[int, int | None] = {}
-    try:
+    with ExitStack() as stack:
         for pid in pids:
             try:
-                pinned[pid] = os.pidfd_open(pid)
+                pinned[pid] = stack.enter_context(closing(os.pidfd_open(pid)))
             except ProcessLookupError:
                 continue
             except (OSError, AttributeError):
                 pinned[pid] = None  # Before Linux 5.3 the second look is all there is.
         for pid in pinned.keys() & set(members(path)):
-            pidfd = pinned[pid]
-            try:
-                if pidfd is None:
+            with suppress(ProcessLookupError):
+                if (pidfd := pinned[pid]) is None:
                     os.kill(pid, signal.SIGKILL)
                 else:
                     signal.pidfd_send_signal(pidfd, signal.SIGKILL)
-            except ProcessLookupError:
-                continue
-    finally:
-        for pidfd in pinned.values():
-            if pidfd is not None:
-                os.close(pidfd)

@@ -1,7 +1,7 @@
 """Enforces a whitelist through cgroup v1's devices.allow and devices.deny.
 
 The kernel accepts many writes that do nothing, so the list is read back afterwards. A list is
-changed by its difference alone: resetting it would refuse a running job /dev/null for a moment.
+changed by its difference alone: resetting it would deny a running job /dev/null for a moment.
 """
 
 from __future__ import annotations
@@ -12,17 +12,9 @@ from collections.abc import Iterable
 from typing import Optional
 
 from cgdev.cgroups import tree
-from cgdev.errors import NodeFaultError, cause, warn
-from cgdev.model.whitelist import (
-    ALL,
-    LAST_DRIVER_MAJOR,
-    LAST_MAJOR,
-    LETTERS,
-    MKNOD,
-    Whitelist,
-    access_bits,
-    access_letters,
-)
+from cgdev.errors import NodeFaultError, cause, failing_as, warn
+from cgdev.model import whitelist as model
+from cgdev.model.whitelist import ALL, LAST_DRIVER_MAJOR, LAST_MAJOR, MKNOD, Whitelist
 from cgdev.system.files import closing, read_text
 
 # Type, major and minor, with None for "*".
@@ -35,7 +27,7 @@ COMMON_MAJORS = (1, 5, 136, 10)
 USUAL_MINORS = range(256)
 UNUSED_MINOR = (1 << 20) - 1
 READ_WRITE = ALL & ~MKNOD
-WORDS = [access_letters(access) for access in range(ALL + 1)]
+WORDS = [model.access_letters(access) for access in range(ALL + 1)]
 
 
 def apply(path: str, whitelist: Whitelist) -> None:
@@ -47,10 +39,10 @@ def apply(path: str, whitelist: Whitelist) -> None:
     inherited = read(os.path.dirname(path))
     target = wanted if inherited is None else _intersect(wanted, inherited)
     # A parent that allows by default does not show its denials. They appear as EPERM.
-    refused = _allow(path, _lacking(target, current), tolerant=inherited is None)
-    if refused:
-        target = {key: access for key, access in target.items() if key not in refused}
-        for key, access in refused.items():
+    denied = _allow(path, _lacking(target, current), tolerant=inherited is None)
+    if denied:
+        target = {key: access for key, access in target.items() if key not in denied}
+        for key, access in denied.items():
             target.update(_around_denials(path, key, access | current.get(key, 0)))
         current = read(path) or {}
     _deny(path, _lacking(current, target))
@@ -60,7 +52,7 @@ def apply(path: str, whitelist: Whitelist) -> None:
     }
     lost = [_line(key, bits) for key, bits in nodes.items() if bits & READ_WRITE]
     if lost:
-        warn(f"the job's parent cgroup refuses {', '.join(lost[:8])}, which stays refused")
+        warn(f"the job's parent cgroup denies {', '.join(lost[:8])}, which stays denied")
 
 
 def narrow(path: str, whitelist: Whitelist, known: Iterable[tuple[int, int]]) -> None:
@@ -81,10 +73,8 @@ def narrow(path: str, whitelist: Whitelist, known: Iterable[tuple[int, int]]) ->
 
 def read(path: str) -> Entries | None:
     """A cgroup's list, or None if it allows by default."""
-    try:
+    with failing_as(f"cannot read {path}/devices.list"):
         lines = read_text(f"{path}/devices.list").splitlines()
-    except OSError as error:
-        raise NodeFaultError(f"cannot read {path}/devices.list: {cause(error)}") from None
     entries: Entries = {}
     for line in lines:
         kind, numbers, letters = line.split(" ")
@@ -92,12 +82,12 @@ def read(path: str) -> Entries | None:
             return None
         major, minor = numbers.split(":")
         key = kind, None if major == "*" else int(major), None if minor == "*" else int(minor)
-        entries[key] = ALL if letters == "rwm" else access_bits(letters)
+        entries[key] = ALL if letters == "rwm" else model.access_bits(letters)
     return entries
 
 
 def differences(path: str, entries: Entries, whitelist: Whitelist) -> tuple[list[str], list[str]]:
-    """What a cgroup's list allows beyond the whitelist, and which single nodes it has lost."""
+    """What a cgroup's list allows beyond the whitelist, and which single files it has lost."""
     wanted = _spell(whitelist)
     excess = {key: bits & ~_granted(wanted, key) for key, bits in entries.items()}
     nodes = {key: bits for key, bits in wanted.items() if key[2] is not None}
@@ -170,15 +160,15 @@ def _complement(whitelist: Whitelist, known: Iterable[tuple[int, int]]) -> Entri
 
 
 def _around_denials(path: str, key: Key, access: int) -> Entries:
-    """Allow as much of a refused entry as the parent's hidden denials leave."""
+    """Allow as much of a denied entry as the parent's hidden denials leave."""
 
     def attempt(keys: list[Key], bits: int) -> Entries:
-        refused = _allow(path, dict.fromkeys(keys, bits), tolerant=True)
-        got = {key: bits for key in keys if key not in refused}
-        for bit in LETTERS.values():
-            if bits & bit and refused:
-                again = _allow(path, dict.fromkeys(refused, bit), tolerant=True)
-                got.update({key: got.get(key, 0) | bit for key in refused if key not in again})
+        denied = _allow(path, dict.fromkeys(keys, bits), tolerant=True)
+        got = {key: bits for key in keys if key not in denied}
+        for bit in model.LETTERS.values():
+            if bits & bit and denied:
+                again = _allow(path, dict.fromkeys(denied, bit), tolerant=True)
+                got.update({key: got.get(key, 0) | bit for key in denied if key not in again})
         return got
 
     kind, major, minor = key
@@ -214,7 +204,7 @@ def _deny(path: str, entries: Entries) -> None:
 
 
 def _write(path: str, verb: str, lines: Iterable[str], tolerant: bool = False) -> list[str]:
-    refused: list[str] = []
+    denied: list[str] = []
     file = f"{path}/devices.{verb}"
     line = None
     try:
@@ -226,11 +216,11 @@ def _write(path: str, verb: str, lines: Iterable[str], tolerant: bool = False) -
                 except OSError as error:
                     if not (tolerant and error.errno == errno.EPERM):
                         raise
-                    refused.append(line)
+                    denied.append(line)
     except OSError as error:
         step = f"write {line!r} to" if line else "open"
         raise NodeFaultError(f"cannot {step} {file}: {cause(error)}") from None
-    return refused
+    return denied
 
 
 def _verify(path: str, target: Entries) -> None:

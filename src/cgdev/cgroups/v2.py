@@ -3,14 +3,12 @@
 The program is attached, not linked: a link vanishes with the process that made it.
 """
 
-from __future__ import annotations
-
 import errno
 import os
 from contextlib import AbstractContextManager, ExitStack
 
 from cgdev.cgroups import bpf
-from cgdev.errors import NodeFaultError, cause
+from cgdev.errors import NodeFaultError, cause, failing_as
 from cgdev.system.files import closing
 
 NAME = "cgdev"
@@ -57,14 +55,11 @@ def apply(path: str, code: bytes, name: str = NAME) -> None:
 
 
 def remove(path: str, name: str) -> None:
-    try:
-        with _opened(path) as cgroup:
-            for program in _described(bpf.query(cgroup)[0]):
-                if program.name == name:
-                    with closing(bpf.open_program(program.id)) as descriptor:
-                        bpf.detach(cgroup, descriptor)
-    except OSError as error:
-        raise NodeFaultError(f"cannot detach {name} from {path}: {cause(error)}") from None
+    with failing_as(f"cannot detach {name} from {path}"), _opened(path) as cgroup:
+        for program in _described(bpf.query(cgroup)[0]):
+            if program.name == name:
+                with closing(bpf.open_program(program.id)) as descriptor:
+                    bpf.detach(cgroup, descriptor)
 
 
 def programs(path: str, effective: bool = False) -> list[bpf.Program]:

@@ -1,7 +1,8 @@
-"""The cgdev command. Each subcommand is a module with `add_arguments` and `main`."""
+"""The cgdev command. `parser.COMMANDS` says which module has each subcommand."""
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 import warnings
@@ -12,7 +13,7 @@ from cgdev.cli import hook
 from cgdev.errors import printable
 from cgdev.system import syslog
 
-RUN_REFUSED = 125
+RUN_FAILED = 125
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -30,8 +31,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
                 arguments = parser.parse(words)
                 runs_a_job = arguments.subcommand == "run"
-                status = arguments.module.main(arguments)
+                status = arguments.main(arguments)
         sys.stdout.flush()
+        if argv is None:
+            gc.freeze()  # The process is about to exit, and need not look for garbage first.
         return status
     except BrokenPipeError:
         # The reader has gone, as `head` does. Python would complain again as it exits.
@@ -42,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         failure = syslog.explained(error)
         say(str(failure))
-        return RUN_REFUSED if runs_a_job else failure.status
+        return RUN_FAILED if runs_a_job else failure.status
 
 
 def say(message: str) -> None:

@@ -1,19 +1,16 @@
 """cgdev demo"""
 
-from __future__ import annotations
-
 import argparse
-import json
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import cgdev
+from cgdev.cgroups import probe
 from cgdev.cli import output, parser
 from cgdev.cli.list import USUAL, print_devices
 from cgdev.demo import machine
@@ -21,11 +18,12 @@ from cgdev.demo import machine
 REQUESTS: dict[str, dict[str, Any]] = {"job-a": {"gpus": 2}, "job-b": {"gpus": 1, "npus": 2}}
 
 
-def add_arguments(command: argparse.ArgumentParser) -> None:
+def add_commands(add: parser.Add) -> None:
+    command = add("demo", _demo)
     command.epilog = "It brings its own hardware and state, so only --cgroup-parent has an effect."
 
 
-def main(arguments: argparse.Namespace) -> int:
+def _demo(arguments: argparse.Namespace) -> int:
     # Unwind on SIGTERM too, so that nothing is left behind.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="cgdev-demo-") as scratch:
@@ -61,20 +59,18 @@ def _plan(node: cgdev.Node) -> None:
 def _confine(node: cgdev.Node, root: Path) -> None:
     paths = {f"/dev/{path.name}": str(path) for path in sorted((root / "dev").iterdir())}
     paths["/dev/null"] = os.devnull
+
+    def ask() -> dict[str, str]:
+        said = {name: probe.access(path, os.R_OK | os.W_OK) for name, path in paths.items()}
+        return {name: "open" if word == probe.OPENS else word for name, word in said.items()}
+
     answers = {}
     with ExitStack() as stack:
         for name, request in REQUESTS.items():
-            command = [sys.executable, "-m", "cgdev.demo.probe", *paths.values()]
-            process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd="/"
-            )
-            stack.enter_context(process)
+            process = stack.enter_context(subprocess.Popen(["cat"], stdin=subprocess.PIPE))
             job = stack.enter_context(node.grant(name, pid=process.pid, **request))
             output.print_grant(job, planned=False)
-            assert process.stdin
-            assert process.stdout
-            print(file=process.stdin, flush=True)
-            answers[name] = dict(zip(paths, json.loads(process.stdout.readline())))
+            answers[name] = probe.inside([str(job.cgroup)], None, ask)
         devices = node.devices()
 
     print("\nWhat the real kernel answered, with both jobs running:\n")
@@ -92,4 +88,4 @@ def _confine(node: cgdev.Node, root: Path) -> None:
         for name, answer in answers.items():
             if answer[path] != ("open" if name in device.jobs else "EPERM"):
                 raise cgdev.NodeFaultError(f"the kernel gave {name} {answer[path]!r} for {path}")
-    print("\nEach job could open its own devices, and was refused all others. Both are released.")
+    print("\nEach job could open its own devices, and was denied all others. Both are released.")

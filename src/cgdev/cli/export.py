@@ -1,22 +1,27 @@
-"""cgdev export"""
-
-from __future__ import annotations
+"""The commands that write for other programs: export and oci."""
 
 import argparse
 
 from cgdev.cli import parser
 from cgdev.containers import cdi
+from cgdev.containers.oci import RUNTIMES
 from cgdev.errors import BadInputError
 from cgdev.schedulers.slurm.export import gres_conf
 
 
-def add_arguments(command: argparse.ArgumentParser) -> None:
+def add_commands(add: parser.Add) -> None:
+    command = add("export", _export)
     formats = "cdi: specs for container runtimes; gres: lines for Slurm's gres.conf"
     command.add_argument("format", choices=("cdi", "gres"), help=formats)
     command.add_argument("--output", metavar="DIR", help="for cdi: write a file for each family")
 
+    command = add("oci", _oci)
+    command.add_argument("job", metavar="JOB")
+    command.add_argument("--bundle", metavar="DIR", required=True, help="holds the config.json")
+    command.add_argument("--runtime", choices=RUNTIMES, default="runc", help="by default, runc")
 
-def main(arguments: argparse.Namespace) -> int:
+
+def _export(arguments: argparse.Namespace) -> int:
     if arguments.format == "cdi":
         specs = parser.node(arguments).cdi(arguments.output)
         if arguments.output is None:
@@ -25,4 +30,9 @@ def main(arguments: argparse.Namespace) -> int:
         print(gres_conf(parser.context(arguments).scan(thorough=True)), end="")
     else:
         raise BadInputError("--output is for cdi; the gres lines are printed")
+    return 0
+
+
+def _oci(arguments: argparse.Namespace) -> int:
+    parser.node(arguments).job(arguments.job).oci(arguments.bundle, runtime=arguments.runtime)
     return 0

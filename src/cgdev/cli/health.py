@@ -1,19 +1,45 @@
-"""cgdev health"""
-
-from __future__ import annotations
+"""The commands that take devices out of service and back: health, offline, online and reset."""
 
 import argparse
+import os
 
 from cgdev.cli import output, parser
+from cgdev.errors import NodeFaultError, printable
+from cgdev.health import monitor
 from cgdev.model.devices import Device, Health
+from cgdev.schedulers import drain
+
+CLEAR_LINE = "\r\x1b[K"
 
 
-def add_arguments(command: argparse.ArgumentParser) -> None:
+def add_commands(add: parser.Add) -> None:
+    command = add("health", _health)
     command.add_argument("--json", action="store_true", help="print JSON")
     command.epilog = "It only reads. cgdev reset --auto acts on what it shows."
 
+    command = add("offline", _offline)
+    command.add_argument("device", metavar="DEVICE")
+    command.add_argument("--reason", metavar="TEXT", required=True, help="shown by cgdev list")
+    command.epilog = "A job that has the device keeps it. The mark stays across reboots."
 
-def main(arguments: argparse.Namespace) -> int:
+    command = add("online", _online)
+    command.add_argument("device", metavar="DEVICE")
+    command.add_argument("--force", action="store_true", help="even though it is still faulty")
+
+    command = add("reset", _reset)
+    which = command.add_mutually_exclusive_group(required=True)
+    which.add_argument("device", metavar="DEVICE", nargs="?", help="reset it and its group now")
+    which.add_argument(
+        "--auto",
+        action="store_true",
+        help="a health check: take faulty devices out of service, put healthy ones back, and "
+        "reset those that are due if [reset] auto is true",
+    )
+    command.add_argument("--dry-run", action="store_true", help="show the plan and change nothing")
+    command.add_argument("--json", action="store_true", help="print JSON")
+
+
+def _health(arguments: argparse.Namespace) -> int:
     devices = parser.node(arguments).health()
     if arguments.json:
         output.print_json(devices=[{**d.as_json(), **health.as_json()} for d, health in devices])
@@ -28,3 +54,31 @@ def _detail(device: Device, health: Health) -> str:
     marked = "" if device.in_service else device.reason or ""
     now = health.message or ""
     return "; ".join(filter(None, ("" if now in marked else now, marked)))
+
+
+def _offline(arguments: argparse.Namespace) -> int:
+    output.print_states(parser.node(arguments).offline(arguments.device, reason=arguments.reason))
+    return 0
+
+
+def _online(arguments: argparse.Namespace) -> int:
+    output.print_states(parser.node(arguments).online(arguments.device, force=arguments.force))
+    return 0
+
+
+def _reset(arguments: argparse.Namespace) -> int:
+    context = parser.context(arguments)
+    if arguments.auto:
+        findings = monitor.automatic(context, arguments.dry_run, drain.tell, _show)
+    else:
+        findings = monitor.by_hand(context, arguments.device, arguments.dry_run, _show)
+    _show("")
+    return NodeFaultError.status * output.report(findings, arguments.json)
+
+
+def _show(text: str) -> None:
+    try:
+        if os.isatty(2):
+            os.write(2, (CLEAR_LINE + printable(text)).encode())
+    except OSError:
+        pass  # The terminal has gone, and the reset goes on.

@@ -36,12 +36,13 @@ def recognise(argv: Sequence[str]) -> Callable[[], int] | None:
     return lambda: _run(options, names[1], list(words))
 
 
-def add_arguments(command: argparse.ArgumentParser) -> None:
+def add_commands(add: Callable[..., argparse.ArgumentParser]) -> None:
+    command = add("hook", _hook)
     command.add_argument("scheduler", choices=interface.SCHEDULERS)
     command.add_argument("words", nargs="*", metavar="WORD", help="as the hook script passes them")
 
 
-def main(arguments: argparse.Namespace) -> int:
+def _hook(arguments: argparse.Namespace) -> int:
     options = {name: value for name, value in vars(arguments).items() if name in OPTIONS}
     return _run(options, arguments.scheduler, arguments.words)
 

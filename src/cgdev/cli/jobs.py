@@ -1,17 +1,93 @@
-"""cgdev jobs"""
-
-from __future__ import annotations
+"""The commands of a job's life: run, grant, join, release and jobs."""
 
 import argparse
+import os
 
 from cgdev.cli import output, parser
+from cgdev.jobs import confine, release, run
+from cgdev.system.files import read_bytes
 
 
-def add_arguments(command: argparse.ArgumentParser) -> None:
+def add_commands(add: parser.Add) -> None:
+    command = add("run", _run)
+    command.usage = "%(prog)s [REQUEST] [--job ID] [--user NAME] [--dry-run] -- COMMAND..."
+    parser.add_request(command)
+    command.add_argument("--job", metavar="ID", help="the job's id; by default one is made up")
+    command.add_argument("--user", metavar="NAME", help="run the command as this user")
+    command.add_argument("command", nargs=argparse.REMAINDER, help="the command and its arguments")
+    command.set_defaults(usage_error=command.error)
+
+    command = add("grant", _grant)
+    command.add_argument("job", metavar="JOB")
+    parser.add_request(command)
+    command.add_argument("--user", metavar="NAME", help="the job's owner")
+    command.add_argument(
+        "--pid",
+        type=int,
+        help="move this process into the job, which ends when it and its descendants do",
+    )
+    command.add_argument("--json", action="store_true", help="print JSON")
+
+    command = add("join", _join)
+    command.add_argument("job", metavar="JOB")
+    command.add_argument("--pid", type=int, required=True, help="the process to move")
+
+    command = add("release", _release)
+    command.add_argument("job", metavar="JOB")
+
+    command = add("jobs", _jobs)
     command.add_argument("--json", action="store_true", help="print JSON")
 
 
-def main(arguments: argparse.Namespace) -> int:
+def _run(arguments: argparse.Namespace) -> int:
+    words = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    if not (words or arguments.dry_run):
+        arguments.usage_error("give the command to run, after --")
+    node, request = parser.node(arguments), parser.request(arguments)
+    if arguments.dry_run:
+        if arguments.user is not None:
+            run.account(arguments.user)
+        job = "run" if arguments.job is None else arguments.job
+        output.print_grant(node.grant(job, dry_run=True, **request), planned=True)
+        return 0
+    _undo_locale_coercion()
+    return node.run(words, job=arguments.job, **request)
+
+
+def _undo_locale_coercion() -> None:
+    """In the C locale Python sets LC_CTYPE for itself, and the job would inherit that."""
+    try:
+        original = read_bytes("/proc/self/environ")
+    except OSError:
+        return
+    os.environ.pop("LC_CTYPE", None)
+    for entry in original.split(b"\0"):
+        if entry.startswith(b"LC_CTYPE="):
+            os.environb[b"LC_CTYPE"] = entry.partition(b"=")[2]
+
+
+def _grant(arguments: argparse.Namespace) -> int:
+    job = parser.node(arguments).grant(
+        arguments.job, pid=arguments.pid, dry_run=arguments.dry_run, **parser.request(arguments)
+    )
+    if arguments.json:
+        output.print_json(**job.as_json())
+    else:
+        output.print_grant(job, planned=arguments.dry_run)
+    return 0
+
+
+def _join(arguments: argparse.Namespace) -> int:
+    confine.join(parser.context(arguments), arguments.job, arguments.pid)
+    return 0
+
+
+def _release(arguments: argparse.Namespace) -> int:
+    release.release(parser.context(arguments), arguments.job)
+    return 0
+
+
+def _jobs(arguments: argparse.Namespace) -> int:
     jobs = [job.as_json() for job in parser.node(arguments).jobs()]
     if arguments.json:
         output.print_json(jobs=jobs)

@@ -46,7 +46,8 @@ WHERE_FILLED = ["PORTS", "REASON"]
 AND_USUAL = "+"
 
 
-def add_arguments(command: argparse.ArgumentParser) -> None:
+def add_commands(add: parser.Add) -> None:
+    command = add("list", _list)
     command.add_argument("--all", action="store_true", help="add every other PCI function")
     form = command.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print JSON")
@@ -69,7 +70,7 @@ def _titles(text: str) -> list[str]:
     return [AND_USUAL, *titles] if text.startswith("+") else titles
 
 
-def main(arguments: argparse.Namespace) -> int:
+def _list(arguments: argparse.Namespace) -> int:
     devices = parser.node(arguments).devices(all=arguments.all)
     if arguments.json:
         output.print_json(devices=[device.as_json() for device in devices])
@@ -97,6 +98,6 @@ def _with_cards(devices: list[Device]) -> Iterator[Device]:
         if device.card != before:
             name = device.card_name
             card = Device(device.card, device.family, device.kind, device.vendor, "", device.pci)
-            yield card.replace(name=name, numa=device.numa, state="")
+            yield card._replace(name=name, numa=device.numa, state="")
         twig = ("├─" if after == device.card else "└─") if fancy else "  "
-        yield device.replace(name=twig + device.name)
+        yield device._replace(name=twig + device.name)

@@ -4,37 +4,38 @@ from __future__ import annotations
 
 import argparse
 import importlib
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import cgdev
 from cgdev.context import OPTIONS, Context
 from cgdev.errors import printable
 
+# The module in this package that has each command, and its summary.
 COMMANDS = {
-    "list": "show the accelerators and RDMA adapters",
-    "run": "grant devices, run a command confined to them, release them",
-    "grant": "lease devices to a job and set up its cgroup",
-    "join": "move a process into a job",
-    "env": "print a job's variables, for a shell to eval",
-    "release": "end what is left of a job and free its devices",
-    "jobs": "show the jobs that have a lease",
-    "prepare": "at boot: have driver nodes created, and record the inventory",
-    "check": "hold the kernel, the processes and the hardware against the leases",
-    "explain": "say why a job or a process can or cannot use a device",
-    "topo": "show the links between the devices, and their PCI tree",
-    "metrics": "write owners, states and faults for Prometheus",
-    "snapshot": "save what discovery reads, to replay it elsewhere",
-    "guard": "refuse accelerators to users who have no lease, in or out of jobs",
-    "health": "show each device's fault level and codes",
-    "offline": "take a device out of service",
-    "online": "put a device back into service",
-    "reset": "reset a device, or make one pass over all of them",
-    "oci": "give a container's bundle the devices of a job",
-    "export": "write the inventory in another program's format",
-    "setup": "print, install or remove a scheduler's hooks",
-    "hook": "what the hook scripts call",
-    "demo": "confine two jobs on a built-in sample node",
+    "list": ("list", "show the accelerators and RDMA adapters"),
+    "run": ("jobs", "grant devices, run a command confined to them, release them"),
+    "grant": ("jobs", "lease devices to a job and set up its cgroup"),
+    "join": ("jobs", "move a process into a job"),
+    "env": ("diagnosis", "print a job's variables, for a shell to eval"),
+    "release": ("jobs", "end what is left of a job and free its devices"),
+    "jobs": ("jobs", "show the jobs that have a lease"),
+    "prepare": ("setup", "at boot: have device files created, and record the inventory"),
+    "check": ("diagnosis", "compare the kernel, the processes and the hardware with the leases"),
+    "explain": ("diagnosis", "say why a job or a process can or cannot use a device"),
+    "topo": ("diagnosis", "show the links between the devices, and their PCI tree"),
+    "metrics": ("diagnosis", "write owners, states and faults for Prometheus"),
+    "snapshot": ("diagnosis", "save what discovery reads, to replay it elsewhere"),
+    "guard": ("setup", "deny accelerators to users who have no lease, in or out of jobs"),
+    "health": ("health", "show each device's fault level and codes"),
+    "offline": ("health", "take a device out of service"),
+    "online": ("health", "put a device back into service"),
+    "reset": ("health", "reset a device, or check and reset all that are due"),
+    "oci": ("export", "give a container's bundle the devices of a job"),
+    "export": ("export", "write the inventory in another program's format"),
+    "setup": ("setup", "print, install or remove a scheduler's hooks"),
+    "hook": ("hook", "what the hook scripts call"),
+    "demo": ("demo", "confine two jobs on a built-in sample node"),
 }
 STATUSES = (
     "Exit status: 0 done; 1 a fault was found; 2 usage; 65 bad input, or a request that this node "
@@ -56,22 +57,35 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {printable(message)}\nSee '{self.prog} --help'.\n")
 
 
+Add = Callable[[str, Callable[[argparse.Namespace], int]], argparse.ArgumentParser]
+
+
 def parse(argv: Sequence[str]) -> argparse.Namespace:
-    # A command's module imports its subsystem, so only those that may be meant are loaded.
-    return build([name for name in COMMANDS if name in argv]).parse_args(argv)
+    # A module imports the subsystems of its commands, so only the one that is meant is loaded.
+    first = Parser(prog="cgdev", add_help=False)
+    first.add_argument("words", nargs=argparse.REMAINDER)
+    known, other_options = first.parse_known_args(argv)
+    name = "" if other_options or not known.words else known.words[0]
+    return build(COMMANDS[name][0] if name in COMMANDS else None).parse_args(argv)
 
 
-def build(loaded: Container[str] = COMMANDS) -> Parser:
+def build(only: str | None = None) -> Parser:
     """The man page and the shell completion are made from this too."""
     parser = Parser(prog="cgdev", description=cgdev.__doc__, epilog=STATUSES)
     parser.add_argument("--version", action="version", version=f"cgdev {cgdev.__version__}")
-    commands = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
-    for name, summary in COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=summary)
-        if name in loaded:
-            module = importlib.import_module(f"cgdev.cli.{name}")
-            module.add_arguments(command)
-            command.set_defaults(module=module)
+    chooser = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
+    commands = {
+        name: chooser.add_parser(name, help=summary, description=summary)
+        for name, (module, summary) in COMMANDS.items()
+        if only in (None, module)
+    }
+
+    def add(name: str, main: Callable[[argparse.Namespace], int]) -> argparse.ArgumentParser:
+        commands[name].set_defaults(main=main)
+        return commands[name]
+
+    for module in dict.fromkeys(COMMANDS[name][0] for name in commands):
+        importlib.import_module(f"cgdev.cli.{module}").add_commands(add)
     return parser
 
 
@@ -100,7 +114,7 @@ def add_request(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="D",
-        help="a name, UUID, node path or PCI address; repeat it, or separate with commas",
+        help="a name, UUID, device file or PCI address; repeat it, or separate with commas",
     )
     parser.add_argument("--dry-run", action="store_true", help="show the plan and change nothing")
 

@@ -1,16 +1,16 @@
-"""cgdev setup"""
-
-from __future__ import annotations
+"""The commands that set a node up: setup, prepare and guard."""
 
 import argparse
 import os
 
 from cgdev.cli import parser
 from cgdev.errors import BadInputError
+from cgdev.jobs import guard
 from cgdev.schedulers import installation, interface
 
 
-def add_arguments(command: argparse.ArgumentParser) -> None:
+def add_commands(add: parser.Add) -> None:
+    command = add("setup", _setup)
     command.add_argument("scheduler", choices=interface.SCHEDULERS)
     action = command.add_mutually_exclusive_group()
     action.add_argument(
@@ -19,13 +19,20 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
     action.add_argument("--remove", metavar="DIR", help="remove the hooks that were written there")
     command.epilog = "The options of every command, where given, are written into the hooks."
 
+    command = add("prepare", _prepare)
+    command.epilog = "cgdev-prepare.service runs this before the scheduler's daemon starts."
 
-def main(arguments: argparse.Namespace) -> int:
+    command = add("guard", _guard)
+    command.add_argument("action", choices=("on", "off", "status"))
+    command.epilog = "It stays on across reboots. The status is 1 if the kernel's guard is wrong."
+
+
+def _setup(arguments: argparse.Namespace) -> int:
     if arguments.remove is None:
         parser.node(arguments)  # A wrong option or config file would fail every job.
     elif parser.context(arguments).guard_is_on():
         raise BadInputError(
-            "with no hooks no job gets a lease, and the guard would refuse them all; "
+            "with no hooks no job gets a lease, and the guard would deny them all; "
             "run cgdev guard off first"
         )
     given = arguments.remove if arguments.install is None else arguments.install
@@ -44,3 +51,19 @@ def main(arguments: argparse.Namespace) -> int:
             print(f"===== {file.name} (mode {file.mode:04o})\n{file.text}")
     print(f"\n{plan.instructions.strip()}")
     return 0
+
+
+def _prepare(arguments: argparse.Namespace) -> int:
+    parser.node(arguments).prepare()
+    return 0
+
+
+def _guard(arguments: argparse.Namespace) -> int:
+    context = parser.context(arguments)
+    if arguments.action == "on":
+        guard.turn_on(context)
+    elif arguments.action == "off":
+        guard.turn_off(context)
+    status = guard.status(context)
+    print(status)
+    return 0 if status.is_right else 1

@@ -7,7 +7,7 @@ import stat
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from cgdev.errors import ConfigError, cause
+from cgdev.errors import ConfigError, failing_as
 from cgdev.system import serial
 from cgdev.system.files import why_untrusted
 
@@ -24,7 +24,7 @@ class InvalidConfigError(ConfigError):
     """The file can be read and trusted, but is not TOML, or has a wrong key or value."""
 
 
-class SiteFamily(NamedTuple):
+class CustomFamily(NamedTuple):
     """Devices that the site describes itself, in a [family.NAME] table."""
 
     name: str
@@ -39,7 +39,7 @@ class SiteFamily(NamedTuple):
     libraries: tuple[str, ...] = ()
 
 
-class SiteAdapter(NamedTuple):
+class ExternalSettings(NamedTuple):
     """A vendor's executable and what it may ask for, in an [adapter.NAME] table."""
 
     name: str
@@ -65,8 +65,8 @@ class Config(NamedTuple):
     rdma_exclusive: bool = False
     rdma_enable: bool = False
     rdma_env: Mapping[str, str] = {}
-    family: tuple[SiteFamily, ...] = ()
-    adapter: tuple[SiteAdapter, ...] = ()
+    family: tuple[CustomFamily, ...] = ()
+    adapter: tuple[ExternalSettings, ...] = ()
     expect_gpus: int | None = None
     expect_npus: int | None = None
     expect_nics: int | None = None
@@ -86,20 +86,21 @@ class Config(NamedTuple):
     def audit(self) -> bool:
         return self.mode == "audit"
 
+    def settings(self) -> dict[str, Any]:
+        """Those that differ from the defaults, as JSON values, for `restore`."""
+        defaults = self._field_defaults
+        return {k: serial.dump(v) for k, v in self._asdict().items() if v != defaults[k]}
+
     def for_lease(self) -> dict[str, Any]:
-        """The settings from which a job's rules and variables follow, for `restore`.
+        """The settings from which a job's rules and variables follow.
 
         Every user can read a lease, and a site may have closed its file to them. So nothing
         else is kept, not even an adapter's paths.
         """
         adapters = tuple(adapter._replace(path="", profile="") for adapter in self.adapter)
         families = tuple(family._replace(mounts=(), libraries=()) for family in self.family)
-        kept = self._replace(adapter=adapters, family=families)._asdict()
-        return {
-            name: serial.dump(kept[name])
-            for name in LEASE_SETTINGS
-            if kept[name] != self._field_defaults[name]
-        }
+        kept = self._replace(adapter=adapters, family=families).settings()
+        return {name: value for name, value in kept.items() if name in LEASE_SETTINGS}
 
 
 def restore(settings: Mapping[str, Any]) -> Config:
@@ -110,8 +111,8 @@ def restore(settings: Mapping[str, Any]) -> Config:
         return serial.load(kind, {key: frozen(value) for key, value in table.items()})
 
     return load(Config, settings)._replace(
-        family=tuple(load(SiteFamily, table) for table in settings.get("family", ())),
-        adapter=tuple(load(SiteAdapter, table) for table in settings.get("adapter", ())),
+        family=tuple(load(CustomFamily, table) for table in settings.get("family", ())),
+        adapter=tuple(load(ExternalSettings, table) for table in settings.get("adapter", ())),
     )
 
 
@@ -128,12 +129,9 @@ def read(path: str | None) -> bytes:
 
 def read_trusted(path: str, what: str) -> bytes:
     """A file that people edit and that root obeys."""
-    try:
-        with open(path, "rb") as file:
-            status = os.fstat(file.fileno())
-            content = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise ConfigError(f"cannot read the {what} {path}: {cause(error)}") from None
+    with failing_as(f"cannot read the {what} {path}", ConfigError), open(path, "rb") as file:
+        status = os.fstat(file.fileno())
+        content = file.read(MAX_BYTES + 1)
     # Anyone may write to /dev/null, which stands for no file.
     doubt = (content or not stat.S_ISCHR(status.st_mode)) and why_untrusted(status)
     if doubt:

@@ -1,13 +1,12 @@
 """The config file's keys, and the checks of their values. An unknown key is an error."""
 
-from __future__ import annotations
-
+import difflib
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from cgdev.config import Config, SiteAdapter, SiteFamily, decoded
+from cgdev.config import Config, CustomFamily, ExternalSettings, decoded
 from cgdev.errors import ConfigError
 
 if sys.version_info >= (3, 11):
@@ -118,14 +117,14 @@ def _named_tables(
 
 def _families(value: Any) -> Any:
     tables = _named_tables(value, "family", FAMILY_KEYS, ("pci", "nodes"))
-    return tuple(SiteFamily(**table) for table in tables)
+    return tuple(CustomFamily(**table) for table in tables)
 
 
 def _adapters(value: Any) -> Any:
     tables = _named_tables(value, "adapter", ADAPTER_KEYS, ("path", "profile"))
-    adapters = tuple(SiteAdapter(**table) for table in tables)
+    adapters = tuple(ExternalSettings(**table) for table in tables)
     if len({adapter.node for adapter in adapters}) < len(adapters):
-        raise ValueError("has two adapters for the same nodes")
+        raise ValueError("has two adapters for the same device files")
     return adapters
 
 
@@ -227,8 +226,6 @@ def _checked(table: dict[str, Any], keys: dict[str, Check], prefix: str = "") ->
 
 
 def _suggestion(key: str, known: Iterable[str]) -> str:
-    import difflib
-
     known = list(known)
     leaf = key.rpartition(".")[2]
     # TOML gives a key to the table above it, so a top-level key added at the end goes astray.

@@ -1,7 +1,5 @@
 """A bundle's config.json, read and replaced as its owner wrote it. The owner need not be root."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

@@ -9,7 +9,7 @@ from typing import Any
 
 from cgdev.containers import needs
 from cgdev.context import Context
-from cgdev.errors import BadInputError, CgdevError, NodeFaultError, cause_with_path, warn
+from cgdev.errors import BadInputError, CgdevError, NodeFaultError, failing_as, warn
 from cgdev.hardware.inventory import Inventory
 from cgdev.model.devices import Device, DeviceNode
 from cgdev.system.files import make_directory, write_output
@@ -22,7 +22,7 @@ PLAIN, WITH_HOST_PATHS = "0.3.0", "0.5.0"
 
 def specs(context: Context) -> dict[str, dict[str, Any] | None]:
     """By file name. A family that fails costs only its own, which is None."""
-    context.insist_on_this_machine("export CDI specs")
+    context.require_this_machine("export CDI specs")
     inventory = context.scan(thorough=True)
     found: dict[str, dict[str, Any] | None] = {}
     for family, devices in needs.by_family([d for d in inventory.devices if d.working]).items():
@@ -41,15 +41,15 @@ def _spec(inventory: Inventory, devices: list[Device]) -> dict[str, Any]:
     usable = {}
     for device in devices:
         try:
-            usable[device.name] = needs.own_nodes(inventory, device)
+            usable[device.name] = needs.own_files(inventory, device)
         except NodeFaultError as error:
             warn(f"leaving out {device.name}: {error}")
     if not usable:
-        raise NodeFaultError("none of them has its nodes")
-    files = needs.of_family(inventory, [device for device in devices if device.name in usable])
+        raise NodeFaultError("none of them has its device files")
+    files = needs.for_family(inventory, [device for device in devices if device.name in usable])
 
     def entry(node: DeviceNode, path: str) -> dict[str, str]:
-        # With no numbers here the runtime reads them afresh, and a driver can reload.
+        # With no numbers here the runtime reads them again, and a driver can reload.
         source = root.path(node.path)
         return {"path": path} if source == path else {"path": path, "hostPath": source}
 
@@ -75,7 +75,7 @@ def text(spec: dict[str, Any]) -> str:
 
 def write(found: dict[str, dict[str, Any] | None], directory: str) -> None:
     """An earlier spec of cgdev's that is not renewed is removed: its names may be others' now."""
-    try:
+    with failing_as("cannot write the specs", BadInputError, with_path=True):
         make_directory(os.path.abspath(directory))
         for name, spec in found.items():
             path = Path(directory, name)
@@ -84,8 +84,6 @@ def write(found: dict[str, dict[str, Any] | None], directory: str) -> None:
         for path in Path(directory).glob("cgdev-*.json"):
             if not found.get(path.name) and _is_ours(path):
                 path.unlink()
-    except OSError as error:
-        raise BadInputError(f"cannot write the specs: {cause_with_path(error)}") from None
     for name, spec in found.items():
         if spec:
             write_output(os.path.join(directory, name), text(spec).encode())

@@ -1,6 +1,4 @@
-"""All that a container needs for some devices, each node checked against a fresh stat."""
-
-from __future__ import annotations
+"""All that a container needs for some devices, each file checked against a fresh stat."""
 
 from cgdev.errors import NodeFaultError
 from cgdev.hardware.inventory import Inventory
@@ -11,21 +9,21 @@ MOUNT_OPTIONS = ["ro", "bind", "nosuid", "nodev"]
 PREPARE = "run cgdev prepare"
 
 
-def own_nodes(inventory: Inventory, device: Device) -> list[DeviceNode]:
+def own_files(inventory: Inventory, device: Device) -> list[DeviceNode]:
     root = inventory.machine
-    for node in inventory.providers[device.family].main_nodes(device):
+    for node in inventory.providers[device.family].main_files(device):
         if root.node(node.path) != node:
             raise NodeFaultError(f"{node.path} of {device.name} is absent or stale; {PREPARE}")
     return [node for node in device.nodes if root.node(node.path) == node]
 
 
-def of_family(inventory: Inventory, devices: list[Device]) -> DriverFiles:
-    """What these devices of one family need beside their own nodes."""
+def for_family(inventory: Inventory, devices: list[Device]) -> DriverFiles:
+    """What these devices of one family need beside their own files."""
     root, family = inventory.machine, devices[0].family
     for path, node in inventory.needed_controls(family).items():
         if node is None or root.node(path) != node:
             raise NodeFaultError(f"{path} is absent or stale; {PREPARE}")
-    controls = [n for n in inventory.control_nodes.get(family, []) if root.node(n.path) == n]
+    controls = [n for n in inventory.control_files.get(family, []) if root.node(n.path) == n]
     return inventory.providers[family].driver_files(root, devices, controls)
 
 

@@ -20,7 +20,7 @@ def edit(
     context: Context, job: str, directory: str, runtime: str, token: str | None = None
 ) -> None:
     """It takes no lock and changes no lease, so the job's own user can run it."""
-    context.insist_on_this_machine("edit a bundle")
+    context.require_this_machine("edit a bundle")
     if runtime not in RUNTIMES:
         raise BadInputError(f"unknown runtime {runtime!r}; cgdev knows {', '.join(RUNTIMES)}")
     lease = context.ledger().live(job, token)
@@ -40,7 +40,9 @@ def _held(context: Context, inventory: Inventory, lease: Lease) -> list[Device]:
             reason = f"{device.state}: {device.reason}" if device else "gone"
             raise NodeFaultError(f"{leased.name} of job {lease.job} is {reason}")
         if device.nodes != leased.nodes:
-            raise NodeFaultError(f"{leased.name} has other nodes than job {lease.job} was given")
+            raise NodeFaultError(
+                f"{leased.name} has other device files than job {lease.job} was given"
+            )
     return [now[leased.id] for leased in lease.devices]
 
 
@@ -58,11 +60,11 @@ def _edits(
                 f"the {family} devices work with {' and '.join(supported)}"
             )
 
-    nodes = {n.path: n for device in held + shared for n in needs.own_nodes(inventory, device)}
+    nodes = {n.path: n for device in held + shared for n in needs.own_files(inventory, device)}
     mounts, libraries = {}, []
     variables: dict[str, str] = {}
     for devices in families.values():
-        files = needs.of_family(inventory, devices)
+        files = needs.for_family(inventory, devices)
         nodes.update(files.nodes)
         mounts.update({path: root.path(source) for path, source in files.mounts.items()})
         libraries += files.libraries
@@ -77,7 +79,7 @@ def _edits(
     def foreign(major: int, minor: int | None) -> str | None:
         if major not in inventory.withheld or allowed.access("c", major, minor):
             return None
-        return names.get((major, minor), f"the nodes {major}:{'*' if minor is None else minor}")
+        return names.get((major, minor), f"the devices {major}:{'*' if minor is None else minor}")
 
     def foreign_at(source: str) -> str | None:
         number = _device_at(os.path.join(directory, source))

@@ -16,21 +16,12 @@ ANNOTATION = "cgdev.lease"
 LIBRARY_PATH = "LD_LIBRARY_PATH"
 DENY_ALL = {"allow": False, "access": "rwm"}
 NAMES: dict[type, str] = {dict: "an object", list: "a list"}
-ENTRY_KEYS = (
-    "allow",
-    "access",
-    "type",
-    "major",
-    "minor",
-    "path",
-    "source",
-    "destination",
-    "options",
-)
+RULE_KEYS = ("allow", "access", "type", "major", "minor")
+ENTRY_KEYS = (*RULE_KEYS, "path", "source", "destination", "options")
 
 
 class Edits(NamedTuple):
-    # By their paths in the container: the nodes, and the sources of the mounts.
+    # By their paths in the container: the device files, and the sources of the mounts.
     nodes: dict[str, DeviceNode]
     mounts: dict[str, str]
     libraries: list[str]
@@ -54,7 +45,7 @@ def apply(spec: dict[str, Any], edits: Edits) -> None:
         if not all(isinstance(entry, dict) for entry in entries):
             raise ValueError(f"its {name} are not all objects")
         for entry in entries:
-            _insist_on_spelling(entry, *ENTRY_KEYS)
+            _require_spelling(entry, *ENTRY_KEYS)
     env, annotations = _at(spec, list, "process", "env"), _at(spec, dict, "annotations")
     if not all(isinstance(entry, str) for entry in env):
         raise ValueError("its process.env is not all text")
@@ -92,7 +83,7 @@ def _at(spec: dict[str, Any], kind: type, *keys: str) -> Any:
     here: Any = spec
     for depth, key in enumerate(keys, 1):
         wanted = kind if depth == len(keys) else dict
-        _insist_on_spelling(here, key)
+        _require_spelling(here, key)
         if here.get(key) is None:
             here[key] = wanted()
         here = here[key]
@@ -101,7 +92,7 @@ def _at(spec: dict[str, Any], kind: type, *keys: str) -> Any:
     return here
 
 
-def _insist_on_spelling(table: dict[str, Any], *keys: str) -> None:
+def _require_spelling(table: dict[str, Any], *keys: str) -> None:
     """Go matches keys in any case, so to runc "Allow": true allows."""
     for key in table:
         if key not in keys and key.casefold() in keys:

@@ -8,12 +8,12 @@ import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
-# These majors are set aside for local use, so no real driver is behind the stand-in nodes.
+# These majors are set aside for local use, so no real driver is behind the stand-in device files.
 NVIDIA_UVM, DAVINCI, DAVINCI_MANAGER, DEVMM_SVM, HISI_HDC = 120, 121, 122, 123, 124
 
 
 class Machine:
-    """A sysroot with one CPU for each NUMA node. Without root it gets no device nodes."""
+    """A sysroot with one CPU for each NUMA node. Without root it gets no device files."""
 
     def __init__(self, root: Path, numa_nodes: int = 2) -> None:
         self.root = root
@@ -51,7 +51,7 @@ class Machine:
         return path
 
     def class_device(self, directory: str | Path, name: str, major: int, minor: int) -> Path:
-        """A sysfs class device in `directory`, and its node, /dev/`name`."""
+        """A sysfs class device in `directory`, and its file, /dev/`name`."""
         entry = Path(directory, Path(name).name)
         self.write(entry / "dev", f"{major}:{minor}")
         self.write(entry / "uevent", f"MAJOR={major}\nMINOR={minor}\nDEVNAME={name}")

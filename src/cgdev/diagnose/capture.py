@@ -115,8 +115,8 @@ def _public(answer: Any) -> Any:
 
 
 def take(context: Context, path: str) -> None:
-    context.insist_on_this_machine("take a snapshot")
-    _insist_on_nothing_to_lose(path)
+    context.require_this_machine("take a snapshot")
+    _require_nothing_to_lose(path)
     root, recorded = _Recorder(context.sysroot), context.recorded()
     functions = topology.read(Sysroot(context.sysroot))
     inventory = Inventory(root, functions, context.config, recorded, thorough=True)
@@ -138,7 +138,7 @@ def take(context: Context, path: str) -> None:
         warn(f"{path} does not replay to this node's list; was a driver's file unreadable?")
 
 
-def _insist_on_nothing_to_lose(path: str) -> None:
+def _require_nothing_to_lose(path: str) -> None:
     if os.path.isfile(path) and os.path.getsize(path):
         try:
             replay.Snapshot(path)

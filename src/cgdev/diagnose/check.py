@@ -10,10 +10,11 @@ from typing import NamedTuple
 from cgdev.context import Context
 from cgdev.diagnose import drift, hardware, strays
 from cgdev.diagnose.drift import REPAIR
+from cgdev.errors import some
 from cgdev.hardware.inventory import Inventory
 from cgdev.jobs import guard, release
 from cgdev.model.devices import counted
-from cgdev.model.findings import Finding, fault, ok, some, warning
+from cgdev.model.findings import Finding, fault, ok, warning
 from cgdev.state.lease import Lease
 from cgdev.state.ledger import Ledger, name_pids
 
@@ -35,7 +36,7 @@ Inspect = Callable[[Context], Inspection]
 
 def examine(context: Context, inspect: Inspect) -> tuple[list[Finding], Inventory, Ledger]:
     """It changes nothing, and asks no vendor's library."""
-    context.insist_on_control("check the node")
+    context.require_control("check the node")
     resets = context.ledger().marks.resets
     inventory = context.scan(remember=False)
     ledger = context.ledger()
@@ -43,25 +44,25 @@ def examine(context: Context, inspect: Inspect) -> tuple[list[Finding], Inventor
     marks = ledger.marks._replace(resets={**resets, **ledger.marks.resets})
     search = strays.Search(context.config, inventory, ledger)
 
-    def of_jobs(ledger: Ledger) -> list[Finding]:
+    def check_jobs(ledger: Ledger) -> list[Finding]:
         return [
-            *drift.of_filters(inventory, ledger.active),
-            *of_guard(context, inventory, ledger),
+            *drift.check_filters(inventory, ledger.active),
+            *check_guard(context, inventory, ledger),
             *search.judge(ledger),
         ]
 
     ledger = context.ledger()
-    findings = of_jobs(ledger)
+    findings = check_jobs(ledger)
     if any(finding.severity == "fault" for finding in findings):
         # A grant that is half done looks like a fault, and a false one would drain the node.
         with context.transaction() as ledger:
-            findings = of_jobs(ledger)
+            findings = check_jobs(ledger)
     findings += [
-        *drift.of_rules(inventory, ledger.active),
-        *hardware.of_cards(inventory, context.config, marks),
-        *hardware.of_nodes(inventory, ledger.active),
-        *hardware.of_rdma(inventory, context.config, ledger.active),
-        *filter(None, map(_of_lease, ledger.leases.values())),
+        *drift.check_rules(inventory, ledger.active),
+        *hardware.check_cards(inventory, context.config, marks),
+        *hardware.check_files(inventory, ledger.active),
+        *hardware.check_rdma(inventory, context.config, ledger.active),
+        *filter(None, map(_check_lease, ledger.leases.values())),
         *inspect(context).findings,
     ]
     if context.config_fault:
@@ -79,7 +80,7 @@ def summary(inventory: Inventory) -> Finding:
     return ok("healthy", ", ".join(counts) or "no accelerators")
 
 
-def _of_lease(lease: Lease) -> Finding | None:
+def _check_lease(lease: Lease) -> Finding | None:
     devices = some([device.name for device in lease.devices]) or "no device"
     if release.is_finished(lease):
         message, remedy = f"job {lease.job} is over, but still has its lease on {devices}", REPAIR
@@ -104,7 +105,7 @@ def _is_idle(lease: Lease) -> bool:
         return False
 
 
-def of_guard(context: Context, inventory: Inventory, ledger: Ledger) -> Iterator[Finding]:
+def check_guard(context: Context, inventory: Inventory, ledger: Ledger) -> Iterator[Finding]:
     wanted = context.guard_is_on()
     if context.state_dir and not (wanted or ledger.guard):
         return  # A guard would be that of the node's real state directory.

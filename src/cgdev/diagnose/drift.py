@@ -1,25 +1,23 @@
-"""Holds each job's filters against its lease, and its lease's rules against today's hardware."""
-
-from __future__ import annotations
+"""Compares each job's filters with its lease, and its lease's rules with today's hardware."""
 
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from cgdev.cgroups import counts, probe, tree, v1, v2
+from cgdev.cgroups import filters, probe, tree, v1, v2
 from cgdev.cgroups.program import assemble
-from cgdev.errors import NodeFaultError, cause_with_path
+from cgdev.errors import NodeFaultError, cause_with_path, some
 from cgdev.hardware.inventory import Inventory
-from cgdev.model.findings import Finding, fault, some, warning
+from cgdev.model.findings import Finding, fault, warning
 from cgdev.state.lease import JobCgroup, Lease
 from cgdev.system.files import closing
 
 REPAIR = "run cgdev check --repair"
-# Every machine has it, and the strict policy refuses it.
+# Every machine has it, and the strict policy denies it.
 WITNESS = "/dev/kmsg", 1, 11
 
 
-def of_filters(inventory: Inventory, leases: Iterable[Lease]) -> list[Finding]:
+def check_filters(inventory: Inventory, leases: Iterable[Lease]) -> list[Finding]:
     """Only root can look at the kernel's filters."""
     findings: list[Finding] = []
     unreadable: dict[str, Lease] = {}
@@ -46,7 +44,7 @@ def _on_v2(lease: Lease, cgroup: JobCgroup) -> Iterator[Finding]:
     if not ours:
         yield _removed(lease, f"{cgroup.path} has no filter of cgdev's")
         return
-    with closing(counts.create()) as descriptor:
+    with closing(filters.new_counts()) as descriptor:
         expected = v2.tag_of(assemble(lease.whitelist, descriptor))
     if any(program.tag != expected for program in ours):
         yield _changed(lease, f"the program on {cgroup.path} is not the one for its lease")
@@ -59,7 +57,7 @@ def _on_v1(lease: Lease, cgroup: JobCgroup, entries: v1.Entries) -> Iterator[Fin
     # A scheduler narrows its own cgroups as it sees fit.
     elif lacking and cgroup.made:
         # The job is still confined, and no repair undoes a denial that was handed down.
-        found = _changed(lease, f"{cgroup.path} refuses {some(lacking)}, which the job should have")
+        found = _changed(lease, f"{cgroup.path} denies {some(lacking)}, which the job should have")
         remedy = f"{REPAIR}; if it stays, a cgroup above denies it"
         yield replace(found, severity="warning", remedy=remedy)
 
@@ -100,7 +98,7 @@ def _unknown(jobs: str, error: Exception) -> Finding:
     return warning("incomplete", message, "run the check again, as root on the host itself")
 
 
-def of_rules(inventory: Inventory, leases: Iterable[Lease]) -> Iterator[Finding]:
+def check_rules(inventory: Inventory, leases: Iterable[Lease]) -> Iterator[Finding]:
     """A driver that loads, or reloads, after a grant has numbers that the rules do not know.
 
     So has a family that the config adds, or makes exclusive.
@@ -122,7 +120,7 @@ def of_rules(inventory: Inventory, leases: Iterable[Lease]) -> Iterator[Finding]
         exposed = [on_major[major] for major in wide if major in on_major]
         exposed += sorted(reserved[n] for n in single if n in reserved and n not in own)
         needed = [n for device in held for n in device.nodes]
-        needed += [n for f in {d.family for d in held} for n in inventory.control_nodes.get(f, [])]
+        needed += [n for f in {d.family for d in held} for n in inventory.control_files.get(f, [])]
         lost = [n.path for n in needed if not whitelist.access("c", n.major, n.minor)]
 
         start = f"a driver or the config has changed since job {lease.job} started, so the job"
@@ -131,8 +129,8 @@ def of_rules(inventory: Inventory, leases: Iterable[Lease]) -> Iterator[Finding]
             yield fault("filter-outdated", message, REPAIR, job=lease.job)
         elif lost:
             yield warning(
-                "filter-outdated", f"{start} is refused {some(lost)}", REPAIR, job=lease.job
+                "filter-outdated", f"{start} is denied {some(lost)}", REPAIR, job=lease.job
             )
         elif wide:
-            message = f"{start} can open every node of major {some([*map(str, wide)])}"
+            message = f"{start} can open every device of major {some([*map(str, wide)])}"
             yield warning("filter-outdated", message, REPAIR, job=lease.job)

@@ -11,11 +11,12 @@ from dataclasses import replace
 from cgdev.cgroups import filters, probe
 from cgdev.context import Context
 from cgdev.diagnose import drift, filter_chain, hardware, target, variables
-from cgdev.errors import BadInputError
+from cgdev.errors import BadInputError, some
 from cgdev.jobs import denials, membership
 from cgdev.model.devices import Device, DeviceNode
-from cgdev.model.findings import Finding, fault, ok, some, warning
+from cgdev.model.findings import Finding, fault, ok, warning
 from cgdev.plan import placement
+from cgdev.system import accounts
 
 READ_WRITE = os.R_OK | os.W_OK
 
@@ -23,7 +24,7 @@ READ_WRITE = os.R_OK | os.W_OK
 def explain(
     context: Context, job: str | None, pid: int | None, device: str | None
 ) -> list[Finding]:
-    context.insist_on_this_machine("explain a job")
+    context.require_this_machine("explain a job")
     if job is not None and pid is not None:
         raise BadInputError("give a job or a pid, not both")
     return list(_Walk(context, job, pid, device).findings())
@@ -36,23 +37,25 @@ class _Walk:
         self._context = context
         self._ledger = ledger = context.ledger()
         if job is None:
-            self._subject = target.of_process(ledger, os.getpid() if pid is None else pid)
+            self._target = target.for_process(ledger, os.getpid() if pid is None else pid)
         else:
-            self._subject = target.of_job(ledger, job)
-        self._lease = self._subject.lease
+            self._target = target.for_job(ledger, job)
+        self._lease = self._target.lease
         self._inventory = inventory = context.scan(remember=False)
         self._root = inventory.machine
         self._devices = {device.id: device for device in ledger.annotate(inventory.devices)}
-        gone = {"state": "missing", "reason": "it was there when the job started"}
+        gone = "it was there when the job started"
         leased = self._lease.devices if self._lease else []
-        self._held = [self._devices.get(d.id) or d.replace(**gone) for d in leased]
+        self._held = [
+            self._devices.get(d.id) or d._replace(state="missing", reason=gone) for d in leased
+        ]
         self._asked, self._path = self._choose(selector)
-        self._filters = filter_chain.Filters(self._subject, ledger)
-        self._refusals = self._lease and filters.denials(self._lease)
+        self._filters = filter_chain.Filters(self._target, ledger)
+        self._denials = self._lease and filters.denials(self._lease)
         self._answers = self._probe()
 
     def _choose(self, selector: str | None) -> tuple[list[Device], str | None]:
-        """The devices that were asked about, or else the path of an ordinary node."""
+        """The devices that were asked about, or else the path of an ordinary file."""
         if selector is None:
             return [], None
         try:
@@ -63,56 +66,56 @@ class _Walk:
             return [], selector
 
     def _probe(self) -> dict[str, str]:
-        # In audit mode a full probe of a foreign node would count as a refusal.
-        counted = self._subject.is_inside and self._lease and self._lease.cgroups[0].version == 2
+        # In audit mode a full probe of a foreign device file would count as a denial.
+        counted = self._target.is_inside and self._lease and self._lease.cgroups[0].version == 2
         modes = {}
         for device in self._devices.values():
-            for node in self._main_nodes(device):
-                # A partition's further nodes are tokens, which are only ever read.
+            for node in self._main_files(device):
+                # A partition's further files are capabilities, which are only ever read.
                 mode = READ_WRITE if node == device.nodes[0] else os.R_OK
                 modes[node.path] = os.F_OK if counted and not self._is_ours(device) else mode
         for family in {device.family for device in [*self._held, *self._asked] if device.working}:
             modes.update(dict.fromkeys(self._inventory.needed_controls(family), READ_WRITE))
         modes.update({self._path: READ_WRITE} if self._path else {})
-        answers = self._subject.answers({self._root.path(p): mode for p, mode in modes.items()})
+        answers = self._target.answers({self._root.path(p): mode for p, mode in modes.items()})
         return {path: answers[self._root.path(path)] for path in modes}
 
-    def _main_nodes(self, device: Device) -> tuple[DeviceNode, ...]:
-        return self._inventory.providers[device.family].main_nodes(device)
+    def _main_files(self, device: Device) -> tuple[DeviceNode, ...]:
+        return self._inventory.providers[device.family].main_files(device)
 
     def _opens(self, device: Device) -> bool:
         return device.working and self._answers_for(device) == {probe.OPENS}
 
     def _answers_for(self, device: Device) -> set[str]:
-        return {self._answers[node.path] for node in self._main_nodes(device)}
+        return {self._answers[node.path] for node in self._main_files(device)}
 
     def findings(self) -> Iterator[Finding]:
         lease = self._lease
-        yield from self._of_subject()
+        yield from self._check_target()
         yield from self._filters.listed()
         if lease and os.geteuid() == 0:
-            yield from drift.of_filters(self._inventory, [lease])
-        yield from drift.of_rules(self._inventory, [lease] if lease else [])
+            yield from drift.check_filters(self._inventory, [lease])
+        yield from drift.check_rules(self._inventory, [lease] if lease else [])
         if self._path:
-            yield self._of_other_node(self._path)
+            yield self._check_other_file(self._path)
         focus = [] if self._path else self._asked or self._held
         for device in focus:
-            yield from self._of_device(device)
+            yield from self._check_device(device)
         for family in dict.fromkeys(device.family for device in focus if self._is_ours(device)):
-            yield from self._of_controls(family)
-        yield from self._of_the_rest()
-        if self._subject.variables is not None:
+            yield from self._check_controls(family)
+        yield from self._check_the_rest()
+        if self._target.variables is not None:
             visible = {device.id for device in self._devices.values() if self._opens(device)}
             held = [device for device in self._held if device.working]
-            yield from variables.judge(self._inventory, held, visible, self._subject.variables)
-        for each in denials.named(self._context, self._refusals or {}):
-            verb = "was" if self._subject.is_confined else "would have been"
+            yield from variables.judge(self._inventory, held, visible, self._target.variables)
+        for each in denials.named(self._context, self._denials or {}):
+            verb = "was" if self._target.is_confined else "would have been"
             times = "once" if each.count == 1 else f"{each.count} times"
-            yield ok("refusal-count", f"the job {verb} refused {each.label} {times}")
+            yield ok("refusal-count", f"the job {verb} denied {each.label} {times}")
 
-    def _of_subject(self) -> Iterator[Finding]:
-        who, lease = self._subject, self._lease
-        user = membership.user_name(who.account.uid)
+    def _check_target(self) -> Iterator[Finding]:
+        who, lease = self._target, self._lease
+        user = accounts.user_name(who.account.uid)
         process = f"{membership.label(who.pid)} of {user}" if who.pid else ""
         places = " and ".join(path for _, path in who.cgroups)
         if lease is None:
@@ -142,20 +145,20 @@ class _Walk:
         mine = self._lease is None or not device.exclusive or device in self._held
         return device.working and mine
 
-    def _of_device(self, device: Device) -> Iterator[Finding]:
+    def _check_device(self, device: Device) -> Iterator[Finding]:
         if not device.working:
-            yield replace(hardware.of_broken_card(device), severity="fault")
+            yield replace(hardware.describe_broken(device), severity="fault")
             return
         if not self._is_ours(device):
             assert self._lease is not None
             owner = f"job {some(list(device.jobs))} has it" if device.jobs else "no job has it"
             message = f"{device.name} is not leased to job {self._lease.job} ({owner})"
-            if probe.REFUSED in self._answers_for(device):
-                message += ", so its cgroup refuses it (EPERM)"
+            if probe.DENIED in self._answers_for(device):
+                message += ", so its cgroup denies it (EPERM)"
             yield fault("not-leased", message, "ask the scheduler for it", device=device.name)
             return
-        main = self._main_nodes(device)
-        problems = [found for node in main if (found := self._of_node(node.path, node))]
+        main = self._main_files(device)
+        problems = [found for node in main if (found := self._check_file(node.path, node))]
         # A scheduler may bind one step or task to some of its job's devices.
         is_scheduled = self._lease is not None and self._lease.scheduler is not None
         is_bound = is_scheduled and not self._asked and any(map(self._opens, self._held))
@@ -172,14 +175,16 @@ class _Walk:
             message = f"{device.name} {place}" + (f" with the driver {driver}" if driver else "")
             yield ok("device", f"{message}, and {paths} can be opened", device=device.name)
 
-    def _of_controls(self, family: str) -> Iterator[Finding]:
+    def _check_controls(self, family: str) -> Iterator[Finding]:
         needed = self._inventory.needed_controls(family)
-        problems = [found for path, node in needed.items() if (found := self._of_node(path, node))]
+        problems = [
+            found for path, node in needed.items() if (found := self._check_file(path, node))
+        ]
         yield from problems
         if needed and not problems:
             yield ok("shared-node", f"the shared {' and '.join(needed)} can be opened")
 
-    def _of_node(self, path: str, node: DeviceNode | None, kind: str = "c") -> Finding | None:
+    def _check_file(self, path: str, node: DeviceNode | None, kind: str = "c") -> Finding | None:
         """`node` has the driver's numbers for the path, if the driver is loaded."""
         answer = self._answers[path]
         if node is None or (kind == "c" and self._root.node(path) is None):
@@ -187,7 +192,7 @@ class _Walk:
         if kind == "c" and self._root.node(path) != node:
             message = f"{path} does not have the driver's numbers, {node.major}:{node.minor}"
             return fault("node-missing", message, hardware.PREPARE)
-        if answer == probe.REFUSED:
+        if answer == probe.DENIED:
             cause, who = self._filters.culprit(node, kind)
             remedies = {
                 "lease": drift.REPAIR if path != self._path else "add it to allow in the config",
@@ -195,33 +200,33 @@ class _Walk:
                 "foreign-filter": "allow the device in that filter's own configuration",
             }
             cause_name = "refused" if cause == "lease" else cause
-            return fault(cause_name, f"{path} is refused (EPERM) by {who}", remedies[cause])
+            return fault(cause_name, f"{path} is denied (EPERM) by {who}", remedies[cause])
         if answer != probe.OPENS:
-            user = membership.user_name(self._subject.account.uid)
+            user = accounts.user_name(self._target.account.uid)
             mode = hardware.Mode.of(self._root, path) or "and its ACL"
             message = f"the file mode of {path} ({mode}) keeps {user} out ({answer})"
             return fault("node-mode", message, "add the user to its group, or change the mode")
         return None
 
-    def _of_other_node(self, path: str) -> Finding:
+    def _check_other_file(self, path: str) -> Finding:
         try:
             status = os.stat(self._root.path(path))
         except OSError:
             status = None
         if status is None or not (stat.S_ISCHR(status.st_mode) or stat.S_ISBLK(status.st_mode)):
-            return fault("node-missing", f"{path} is no device node", "load its driver")
+            return fault("node-missing", f"{path} is no device file", "load its driver")
         node = DeviceNode(path, os.major(status.st_rdev), os.minor(status.st_rdev))
         kind = "c" if stat.S_ISCHR(status.st_mode) else "b"
-        return self._of_node(path, node, kind) or ok("device", f"{path} can be opened")
+        return self._check_file(path, node, kind) or ok("device", f"{path} can be opened")
 
-    def _of_the_rest(self) -> Iterator[Finding]:
+    def _check_the_rest(self) -> Iterator[Finding]:
         """Unlike a look at the filters, this proof needs no root."""
         others = [d for d in self._devices.values() if d.exclusive and d not in self._held]
         opened = some([device.name for device in others if self._opens(device)], 16)
         if self._lease is None:
             yield ok("confinement", f"it can open {opened or 'no accelerator'}")
-        elif opened and self._subject.is_confined:
+        elif opened and self._target.is_confined:
             message = f"job {self._lease.job} is not confined: it can also open {opened}"
             yield fault("filter-removed", message, drift.REPAIR, job=self._lease.job)
         elif others and not opened:
-            yield ok("confinement", "it is refused every other accelerator")
+            yield ok("confinement", "it is denied every other accelerator")

@@ -1,12 +1,10 @@
-"""The device filters above a process, and which of them refuses a device."""
-
-from __future__ import annotations
+"""The device filters above a process, and which of them denies a device."""
 
 import os
 from collections.abc import Iterator
 
 from cgdev.cgroups import bpf, v1, v2
-from cgdev.diagnose.target import Subject
+from cgdev.diagnose.target import Target
 from cgdev.jobs import guard
 from cgdev.model.devices import DeviceNode
 from cgdev.model.findings import Finding, ok
@@ -18,12 +16,12 @@ ROLES = {v2.NAME: "a job's lease", guard.NAME: "the guard"}
 class Filters:
     """Read from the process's cgroup up to the root. Only root can list those of v2."""
 
-    def __init__(self, subject: Subject, ledger: Ledger) -> None:
-        self._subject, self._ledger = subject, ledger
+    def __init__(self, target: Target, ledger: Ledger) -> None:
+        self._target, self._ledger = target, ledger
         self._lists: list[tuple[str, v1.Entries]] = []
         self._programs: list[tuple[str, bpf.Program]] = []
         self._is_complete = True
-        for hierarchy, leaf in subject.cgroups:
+        for hierarchy, leaf in target.cgroups:
             paths = [leaf]
             while len(paths[-1]) > len(hierarchy.mount_point):
                 paths.append(os.path.dirname(paths[-1]))
@@ -46,13 +44,13 @@ class Filters:
             yield ok("filter", f"{_program(program, path)} is {role}")
 
     def culprit(self, node: DeviceNode, kind: str = "c") -> tuple[str, str]:
-        """For a node that the kernel refused: a finding's cause, and who refused it."""
-        subject, numbers = self._subject, (kind, node.major, node.minor)
-        if subject.is_confined and subject.lease:
-            whitelist = subject.lease.whitelist
+        """For a device file that the kernel denied: a finding's cause, and who denied it."""
+        target, numbers = self._target, (kind, node.major, node.minor)
+        if target.is_confined and target.lease:
+            whitelist = target.lease.whitelist
             if not whitelist.allows(*numbers, v1.READ_WRITE):
-                return "lease", f"the filter of job {subject.lease.job}"
-        if not guard.allows(self._ledger, subject.account.uid, *numbers):
+                return "lease", f"the filter of job {target.lease.job}"
+        if not guard.allows(self._ledger, target.account.uid, *numbers):
             return "guard", "the guard"
         # A denial is handed down, so the list that is highest up had it first.
         for path, entries in reversed(self._lists):

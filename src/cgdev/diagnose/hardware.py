@@ -1,4 +1,4 @@
-"""The node's devices: cards against the record and the config, their nodes, and what RDMA needs."""
+"""The node's devices: cards against the record and the config, their files, and what RDMA needs."""
 
 from __future__ import annotations
 
@@ -7,16 +7,17 @@ import os
 import stat
 from collections.abc import Iterator
 
-from cgdev.cgroups.probe import Account
 from cgdev.config import Config
+from cgdev.errors import some
 from cgdev.hardware.inventory import Inventory
 from cgdev.hardware.sysroot import Sysroot
 from cgdev.jobs import membership, release
 from cgdev.model.devices import NOUNS, Device, DeviceNode, counted, whole_cards
-from cgdev.model.findings import Finding, fault, some, warning
+from cgdev.model.findings import Finding, fault, warning
 from cgdev.state.lease import Lease
 from cgdev.state.marks import Marks
-from cgdev.system import processes
+from cgdev.system import accounts, processes
+from cgdev.system.accounts import Account
 from cgdev.system.files import read_text
 
 ACCEPT = "repair it, or run cgdev check --accept if the change is planned"
@@ -31,16 +32,16 @@ def cards(inventory: Inventory) -> dict[str, int]:
     return {kind: count for kind, count in counts.items() if count}
 
 
-def of_cards(inventory: Inventory, config: Config, marks: Marks) -> Iterator[Finding]:
+def check_cards(inventory: Inventory, config: Config, marks: Marks) -> Iterator[Finding]:
     have = cards(inventory)
     for card in whole_cards(inventory.devices):
         if card.id in marks.resets:
-            # A reset takes a card's nodes away for a while.
+            # A reset takes a card's device files away for a while.
             have[card.kind] = have.get(card.kind, 0) + (not card.working)
             remedy = "wait, or if it was cut short, run cgdev reset --auto"
             yield warning("device-offline", f"{card.name} is resetting", remedy, device=card.name)
         elif not card.working:
-            yield of_broken_card(card)
+            yield describe_broken(card)
     for device in map(marks.applied_to, inventory.devices):
         if device.state == "offline":
             message, remedy = f"{device.name} is offline: {device.reason}", "see cgdev health"
@@ -55,32 +56,30 @@ def of_cards(inventory: Inventory, config: Config, marks: Marks) -> Iterator[Fin
             )
 
 
-def of_broken_card(device: Device) -> Finding:
+def describe_broken(device: Device) -> Finding:
     message = f"{device.name} ({device.pci or device.model}) is {device.state}: {device.reason}"
     if device.state == "missing":
         return fault("card-missing", message, ACCEPT, device=device.name)
     if device.has_worked:
         return fault("card-unusable", message, ACCEPT, device=device.name)
-    return warning(
-        "card-unusable", message, "see to its driver, if jobs need it", device=device.name
-    )
+    return warning("card-unusable", message, "fix its driver, if jobs need it", device=device.name)
 
 
-def of_nodes(inventory: Inventory, leases: list[Lease]) -> Iterator[Finding]:
+def check_files(inventory: Inventory, leases: list[Lease]) -> Iterator[Finding]:
     root = inventory.machine
     needed: dict[str, DeviceNode | None] = {}
     for family, provider in inventory.providers.items():
         devices = inventory.working(family)
-        needed.update({n.path: n for device in devices for n in provider.main_nodes(device)})
+        needed.update({n.path: n for device in devices for n in provider.main_files(device)})
         needed.update(inventory.needed_controls(family) if devices else {})
-        yield from _of_modes(root, [d for d in devices if d.nodes and d.exclusive], leases)
+        yield from _check_modes(root, [d for d in devices if d.nodes and d.exclusive], leases)
     absent = [path for path, node in needed.items() if node is None or root.node(path) != node]
     if absent:
-        message = f"the driver's nodes are absent, or have the wrong numbers: {some(absent)}"
+        message = f"the driver's device files are absent, or have the wrong numbers: {some(absent)}"
         yield warning("node-missing", message, PREPARE)
 
 
-def _of_modes(root: Sysroot, devices: list[Device], leases: list[Lease]) -> Iterator[Finding]:
+def _check_modes(root: Sysroot, devices: list[Device], leases: list[Lease]) -> Iterator[Finding]:
     """Ascend's driver silently drops a chip that its user cannot write, and renumbers the rest."""
     modes = {d.id: (d, mode) for d in devices if (mode := Mode.of(root, d.nodes[0].path))}
     is_open = any(mode.bits & 0o002 for _, mode in modes.values())
@@ -115,7 +114,7 @@ class Mode:
 
     @classmethod
     def of(cls, root: Sysroot, path: str) -> Mode | None:
-        """None where the mode alone does not decide: the node is absent, or has an ACL."""
+        """None where the mode alone does not decide: the device file is absent, or has an ACL."""
         try:
             has_acl = "system.posix_acl_access" in os.listxattr(root.path(path))
             return None if has_acl else cls(os.stat(root.path(path)))
@@ -131,7 +130,7 @@ class Mode:
             group = grp.getgrgid(self.gid).gr_name
         except KeyError:
             group = f"gid {self.gid}"
-        return f"{self.bits:04o} {membership.user_name(self.uid)}:{group}"
+        return f"{self.bits:04o} {accounts.user_name(self.uid)}:{group}"
 
 
 def _users_process(lease: Lease) -> int | None:
@@ -142,7 +141,7 @@ def _users_process(lease: Lease) -> int | None:
     return next((pid for pid in pids if processes.owner(pid) and processes.find(pid)), None)
 
 
-def of_rdma(inventory: Inventory, config: Config, leases: list[Lease]) -> Iterator[Finding]:
+def check_rdma(inventory: Inventory, config: Config, leases: list[Lease]) -> Iterator[Finding]:
     root = inventory.machine
     has_adapters = any(device.kind == "rdma" for device in inventory.devices)
     jobs = [lease for lease in leases if lease.rdma and has_adapters]

@@ -1,6 +1,4 @@
-"""`cgdev metrics`: owners, states, findings and refusals, in Prometheus's text format."""
-
-from __future__ import annotations
+"""`cgdev metrics`: owners, states, findings and denials, in Prometheus's text format."""
 
 from collections.abc import Iterator
 
@@ -38,7 +36,7 @@ class _Node(Collector):
         self._findings, self._inventory, self._ledger = check.examine(context, inspect)
 
     def collect(self) -> Iterator[Metric]:
-        yield from self._of_devices()
+        yield from self._device_metrics()
         yield GaugeMetricFamily("cgdev_jobs", "Jobs with a lease", len(self._ledger.leases))
         for severity in ("fault", "warning"):
             count = sum(finding.severity == severity for finding in self._findings)
@@ -47,14 +45,14 @@ class _Node(Collector):
             subjects = {f.device or f.job for f in self._findings if f.cause.startswith(cause)}
             yield GaugeMetricFamily(f"cgdev_{name}", text, len(subjects))
 
-        text = "Opens that a job was refused, or in audit mode would have been"
-        refused = CounterMetricFamily("cgdev_refused_opens", text, labels=(*OWNER, "path"))
+        text = "Opens that a job was denied, or in audit mode would have been"
+        denied = CounterMetricFamily("cgdev_refused_opens", text, labels=(*OWNER, "path"))
         for lease in self._ledger.leases.values():
             for each in denials.named(self._context, filters.denials(lease) or {}):
-                refused.add_metric(_text(lease.job, lease.user, each.label), each.count)
-        yield refused
+                denied.add_metric(_text(lease.job, lease.user, each.label), each.count)
+        yield denied
 
-    def _of_devices(self) -> Iterator[Metric]:
+    def _device_metrics(self) -> Iterator[Metric]:
         info = _gauge("device_info", "Each device's numberings", *IDENTITY, *FACTS)
         states = _gauge("device_state", "1 for the state that the device is in", "device", "state")
         owners = _gauge("device_job", "1 for each job that has the device", *IDENTITY, *OWNER)

@@ -1,7 +1,5 @@
 """`cgdev check --repair` and `--accept`: the changes that are safe to make to a node."""
 
-from __future__ import annotations
-
 from cgdev.context import Context
 from cgdev.diagnose import check, drift
 from cgdev.errors import BadInputError, CgdevError, NodeFaultError, cause_with_path
@@ -16,7 +14,7 @@ def run(context: Context, inspect: check.Inspect, repair: bool, accept: bool) ->
     """What was done, if anything, then the faults and warnings, or else one "ok"."""
     done = []
     if repair:
-        context.insist_on_control("repair the node")
+        context.require_control("repair the node")
         if kept := recover(context.run_directory):
             message = f"restored the ledger from its backup; the damaged one is {kept}"
             done.append(ok("repaired", message))
@@ -40,19 +38,19 @@ def _repair(context: Context, inspect: check.Inspect) -> list[Finding]:
     seen = holders.look(context, context.ledger(), everywhere=True, scanned=inventory.devices)
     with context.transaction() as ledger:
         flagged = set(ledger.busy)
-        holders.mark(ledger, seen)
+        holders.flag(ledger, seen)
         for device in inventory.devices:
             if device.id in ledger.busy and device.id not in flagged:
                 done.append(ok("repaired", f"marked {device.name} as busy", device=device.name))
-        ledger.accelerators |= inventory.exclusive_nodes()
-        outdated = {finding.job for finding in drift.of_rules(inventory, ledger.active)}
-        drifted = {finding.job for finding in drift.of_filters(inventory, ledger.active)}
+        ledger.accelerators |= inventory.exclusive_files()
+        outdated = {finding.job for finding in drift.check_rules(inventory, ledger.active)}
+        drifted = {finding.job for finding in drift.check_filters(inventory, ledger.active)}
         for lease in ledger.active:
             if lease.job in outdated | drifted:
                 done.append(_restore(inventory, ledger, lease, lease.job in outdated))
-        was_wrong = context.guard_is_on() and any(check.of_guard(context, inventory, ledger))
+        was_wrong = context.guard_is_on() and any(check.check_guard(context, inventory, ledger))
         guard.update(context, inventory, ledger)
-        if was_wrong and not any(check.of_guard(context, inventory, ledger)):
+        if was_wrong and not any(check.check_guard(context, inventory, ledger)):
             done.append(ok("repaired", "restored the guard"))
     return done
 
@@ -61,7 +59,7 @@ def _restore(inventory: Inventory, ledger: Ledger, lease: Lease, is_outdated: bo
     try:
         if is_outdated:
             config = inventory.config._replace(policy=lease.policy)
-            lease = ledger.leases[lease.job] = draft.refreshed(config, inventory, ledger, lease)
+            lease = ledger.put(draft.refreshed(config, inventory, ledger, lease))
             # If the command is killed from here on, the next check sees a changed filter.
             ledger.save()
         confine.reapply(ledger, lease, lease.cgroups)
@@ -72,8 +70,8 @@ def _restore(inventory: Inventory, ledger: Ledger, lease: Lease, is_outdated: bo
 
 
 def _accept(context: Context) -> list[Finding]:
-    """Record the hardware as it is now, and name it afresh in the vendors' order."""
-    context.insist_on_control("record the hardware")
+    """Record the hardware as it is now, and name it again in the vendors' order."""
+    context.require_control("record the hardware")
     record = context.record()
     if record is None:
         raise BadInputError("a sysroot's cards are recorded only with --state-dir")
@@ -88,7 +86,8 @@ def _accept(context: Context) -> list[Finding]:
                     raise NodeFaultError(
                         f"job {lease.job} has {device.name}, which is gone; release it first"
                     )
-            lease.devices = [d.replace(name=after[d.id].name) for d in lease.devices]
+            devices = [device._replace(name=after[device.id].name) for device in lease.devices]
+            ledger.put(lease._replace(devices=devices))
         record.save(inventory.record)
         marks, cards = ledger.marks, {device.card_id for device in after.values()}
         if marks.resets.keys() - cards:

@@ -7,14 +7,15 @@ import time
 from collections.abc import Iterator
 
 from cgdev.config import Config
-from cgdev.errors import NodeFaultError
+from cgdev.errors import NodeFaultError, some
 from cgdev.hardware.inventory import Inventory
 from cgdev.jobs import holders, membership, release
-from cgdev.jobs.membership import Whereabouts, label, user_name
-from cgdev.model.findings import Finding, fault, some, warning
+from cgdev.jobs.membership import Membership, label
+from cgdev.model.findings import Finding, fault, warning
 from cgdev.state.lease import Lease
 from cgdev.state.ledger import Ledger
-from cgdev.system import processes
+from cgdev.system import accounts, processes
+from cgdev.system.accounts import user_name
 
 # Node Health Check gives all of its checks five seconds.
 SEARCH_SECONDS = 2.5
@@ -26,17 +27,17 @@ class Search:
     def __init__(self, config: Config, inventory: Inventory, ledger: Ledger) -> None:
         deadline = time.monotonic() + SEARCH_SECONDS
         self._audit = config.audit
-        # A card's node is named for the card, and not for one of the partitions that share it.
+        # A card's file is named for the card, and not for one of the partitions that share it.
         self._devices: dict[int, str] = {}
         for device in (device for device in inventory.devices if device.exclusive):
             for number in holders.numbers_of([device]):
                 shared = number in self._devices
                 self._devices[number] = device.card_name if shared else device.name
 
-        exempt = processes.service_uids(config.service_users)
+        exempt = accounts.service_uids(config.service_users)
         owners = ((pid, processes.owner(pid) or 0) for pid in processes.every_pid())
         self._uids = {
-            p: u for p, u in owners if u >= processes.FIRST_ORDINARY_UID and u not in exempt
+            p: u for p, u in owners if u >= accounts.FIRST_ORDINARY_UID and u not in exempt
         }
         self._holders = processes.open_devices(set(self._devices), exempt, deadline, self._uids)
         self._trouble = None
@@ -65,14 +66,14 @@ class Search:
         self._claims = membership.environments(suspects, names) if suspects else {}
 
     def judge(self, ledger: Ledger) -> list[Finding]:
-        places = Whereabouts(ledger)
+        places = Membership(ledger)
         findings = [*self._outsiders(ledger, places), *self._strangers(ledger, places)]
         if self._trouble:
             remedy = "look for a process that is stuck, or has very many files open"
             findings.append(warning("incomplete", self._trouble, remedy))
         return findings
 
-    def _outsiders(self, ledger: Ledger, places: Whereabouts) -> Iterator[Finding]:
+    def _outsiders(self, ledger: Ledger, places: Membership) -> Iterator[Finding]:
         # What the kernel vouches for is a fault. What a user could have set up is a warning.
         suspects = {
             pid: (lease.job, False)
@@ -99,7 +100,7 @@ class Search:
                 job=job,
             )
 
-    def _strangers(self, ledger: Ledger, places: Whereabouts) -> Iterator[Finding]:
+    def _strangers(self, ledger: Ledger, places: Membership) -> Iterator[Finding]:
         leases: dict[int, list[Lease]] = {}
         for lease in ledger.leases.values():
             for number in holders.numbers_of(lease.devices):

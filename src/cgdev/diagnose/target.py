@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 import os
-import pwd
+from contextlib import suppress
 from typing import NamedTuple
 
 from cgdev.cgroups import mounts, probe
-from cgdev.cgroups.probe import Account
 from cgdev.errors import BadInputError, NeedsRootError, NodeFaultError
 from cgdev.jobs import membership, release
 from cgdev.state.lease import Lease
 from cgdev.state.ledger import Ledger
-from cgdev.system import processes
+from cgdev.system import accounts, processes
+from cgdev.system.accounts import Account
 
 
-class Subject(NamedTuple):
+class Target(NamedTuple):
     # None for a job that has no process.
     pid: int | None
     account: Account
     lease: Lease | None
     # False for a process that belongs to the lease, but is in none of its cgroups.
     is_inside: bool
-    # Its cgroup in each hierarchy that can refuse a device.
+    # Its cgroup in each hierarchy that can deny a device.
     cgroups: list[tuple[mounts.Hierarchy, str]]
     variables: dict[str, str] | None
 
@@ -42,7 +42,7 @@ class Subject(NamedTuple):
         return probe.inside(others, self.account, question)
 
 
-def of_process(ledger: Ledger, pid: int) -> Subject:
+def for_process(ledger: Ledger, pid: int) -> Target:
     if pid != os.getpid() and os.geteuid() != 0:
         raise NeedsRootError("only root can explain another process; run cgdev explain in the job")
     process = processes.find(pid) if type(pid) is int and pid > 0 else None
@@ -50,7 +50,7 @@ def of_process(ledger: Ledger, pid: int) -> Subject:
     gone = BadInputError(f"no running process has pid {pid!r}")
     if not thread:
         raise gone
-    account, around = membership.account(thread), membership.Whereabouts(ledger).jobs(thread)
+    account, around = membership.account(thread), membership.Membership(ledger).jobs(thread)
     variables = dict(os.environ) if pid == os.getpid() else _environment(thread)
     cgroups = _cgroups(thread)
     # Had it exited meanwhile, the probe would answer for some other cgroup.
@@ -61,37 +61,35 @@ def of_process(ledger: Ledger, pid: int) -> Subject:
     belongs = [lease for lease in ledger.leases.values() if process in lease.joined]
     belongs += membership.claimed(ledger, account.uid, variables or {})
     lease = next(iter(around or belongs), None)
-    return Subject(pid, account, lease, bool(around), cgroups, variables)
+    return Target(pid, account, lease, bool(around), cgroups, variables)
 
 
-def of_job(ledger: Ledger, job: str) -> Subject:
+def for_job(ledger: Ledger, job: str) -> Target:
     """The job's youngest process stands for it, or else its cgroup and its user do."""
     lease = ledger.live(job)
     pids = release.members(lease.cgroups)
     if os.getpid() in pids:
-        return of_process(ledger, os.getpid())
+        return for_process(ledger, os.getpid())
     if os.geteuid() != 0:
         raise NeedsRootError(f"only root can explain job {job} from outside; run this in the job")
     alive = [process for process in map(processes.find, pids) if process]
     alive.sort(key=lambda process: (bool(processes.owner(process.pid)), process.start))
     for process in reversed(alive):
-        try:
-            return of_process(ledger, process.pid)._replace(lease=lease)
-        except BadInputError:
-            continue  # The youngest is also the likeliest to exit.
+        with suppress(BadInputError):  # The youngest is also the likeliest to exit.
+            return for_process(ledger, process.pid)._replace(lease=lease)
     made = [cgroup.path for cgroup in lease.cgroups if cgroup.made and cgroup.exists()][:1]
     cgroups = [(mounts.containing(path), path) for path in made]
-    return Subject(None, _account_of(lease.uid or 0), lease, bool(made), cgroups, None)
+    uid = lease.uid or 0
+    account = accounts.find(str(uid)) or Account(uid, uid, [])
+    return Target(None, account, lease, bool(made), cgroups, None)
 
 
 def _cgroups(pid: int) -> list[tuple[mounts.Hierarchy, str]]:
     """A hybrid host applies the filters of both hierarchies."""
     found = {}
     for hierarchy in sorted(mounts.mounted(), key=lambda each: -len(each.root)):
-        try:
+        with suppress(*processes.GONE, NodeFaultError):
             found[hierarchy.version] = hierarchy, hierarchy.cgroup_of(pid)
-        except (*processes.GONE, NodeFaultError):
-            continue
     return [found[version] for version in sorted(found)]
 
 
@@ -100,11 +98,3 @@ def _environment(pid: int) -> dict[str, str] | None:
         return membership.environments([pid]).get(pid)
     except NodeFaultError:
         return None
-
-
-def _account_of(uid: int) -> Account:
-    try:
-        entry = pwd.getpwuid(uid)
-    except KeyError:
-        return Account(uid, uid, [])
-    return Account(uid, entry.pw_gid, os.getgrouplist(entry.pw_name, entry.pw_gid))

@@ -1,7 +1,5 @@
 """`cgdev topo`: how the accelerators and adapters are linked, and their PCI tree."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from cgdev.model.devices import Device, whole_cards

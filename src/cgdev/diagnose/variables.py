@@ -1,4 +1,4 @@
-"""Holds a process's variables against the devices that it can really open."""
+"""Compares a process's variables with the devices that it can really open."""
 
 from __future__ import annotations
 
@@ -14,19 +14,21 @@ def judge(
     inventory: Inventory, held: list[Device], visible: set[str], actual: Mapping[str, str]
 ) -> Iterator[Finding]:
     """`held` are the job's devices, and `visible` the ids of all that the process can open."""
-    sight = environment.Sight.of(inventory, visible)
-    expected = environment.device_selection(sight, held, confined=False)
+    openable = environment.Visible.of(inventory, visible)
+    expected = environment.device_selection(openable, held, confined=False)
     judged = set()
     for family in dict.fromkeys(device.family for device in held):
-        seen = sight.working(family)
+        seen = openable.working(family)
         mine = [device for device in seen if device.id in {each.id for each in held}]
         for name in inventory.providers[family].variables(mine, seen) if mine else ():
             if name in actual and name not in judged:
                 judged.add(name)
-                yield _of(name, actual[name], expected[name], mine, len(seen))
+                yield _check_variable(name, actual[name], expected[name], mine, len(seen))
 
 
-def _of(name: str, value: str, expected: str | None, mine: list[Device], seen: int) -> Finding:
+def _check_variable(
+    name: str, value: str, expected: str | None, mine: list[Device], seen: int
+) -> Finding:
     entries = value.split(",")
     right = {*(expected or "").split(","), *(device.uuid for device in mine)} - {""}
     # A scheduler or a launcher may bind a task to some of its job's devices.

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Union
 
 from cgdev.config import Config
-from cgdev.errors import NodeFaultError, cause_with_path, warn
-from cgdev.hardware import naming, pci_ids, providers
+from cgdev.errors import cause_with_path, failing_as, warn
+from cgdev.hardware import naming, pci_ids
 from cgdev.hardware.providers import non_accelerators
-from cgdev.hardware.providers.base import Provider, Survey
+from cgdev.hardware.providers.base import Provider, ScanInput
 from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import Device, DeviceNode, PciFunction
 
@@ -17,7 +17,7 @@ Thorough = Union[bool, set[str]]
 
 
 class Inventory:
-    """One scan. With no `root` the functions come from an XML file and have no nodes."""
+    """One scan. With no `root` the functions come from an XML file and have no device files."""
 
     def __init__(
         self,
@@ -28,29 +28,28 @@ class Inventory:
         *,
         thorough: Thorough = False,
     ) -> None:
+        # A job's steps and its end import this class, and make no scan.
+        from cgdev.hardware.providers import registry
+
         self.root = root
-        self.providers = {p.family: p for p in providers.for_config(config)}
+        self.providers = {p.family: p for p in registry.for_config(config)}
         self.claimed: dict[str, list[PciFunction]] = {family: [] for family in self.providers}
         self.unclaimed: list[PciFunction] = []
-        self.control_nodes: dict[str, list[DeviceNode]] = {}
+        self.control_files: dict[str, list[DeviceNode]] = {}
         # Majors on which a job may open only what it was given.
         self.withheld: set[int] = set()
-        # Of those, the ones with nodes that could not be traced to their devices.
+        # Of those, the ones with files that could not be traced to their devices.
         self.untraced: set[int] = set()
         # The families of which a thorough scan would find more.
         self.skipped: set[str] = set()
         self._found: list[Device] = []
         self.config = config
-        try:
+        with failing_as("cannot tell the devices apart", with_path=True):
             self._sort_out(functions)
             for family, provider in self.providers.items():
                 cards = [card for card in recorded if card.family == family]
                 asked = thorough if isinstance(thorough, bool) else family in thorough
-                self._survey(provider, cards, asked)
-        except OSError as error:
-            raise NodeFaultError(
-                f"cannot tell the devices apart: {cause_with_path(error)}"
-            ) from None
+                self._discover(provider, cards, asked)
         self.name(recorded)
 
     @property
@@ -68,19 +67,19 @@ class Inventory:
             else:
                 self.unclaimed.append(function)
 
-    def _survey(self, provider: Provider, recorded: list[Device], thorough: bool) -> None:
+    def _discover(self, provider: Provider, recorded: list[Device], thorough: bool) -> None:
         functions = self.claimed[provider.family]
         if self.root is None:
             self._found += map(provider.describe, functions)
             return
         majors = provider.withheld_majors(self.root, present=bool(functions or recorded))
         try:
-            survey = Survey(self.root, functions, recorded, thorough)
-            devices = provider.discover(survey)
-            if survey.skipped:
+            scan = ScanInput(self.root, functions, recorded, thorough)
+            devices = provider.discover(scan)
+            if scan.skipped:
                 self.skipped.add(provider.family)
-            self.control_nodes[provider.family] = (
-                provider.control_nodes(self.root) if devices else []
+            self.control_files[provider.family] = (
+                provider.control_files(self.root) if devices else []
             )
         # Whatever a driver's files do to one provider, the other families go on working.
         except Exception as error:
@@ -103,13 +102,13 @@ class Inventory:
     def _lost(self, card: Device) -> Device:
         """A card that no provider found. Some are known only by what their driver offers."""
         if card.kind == "rdma":
-            card = card.replace(exclusive=self.config.rdma_exclusive)
+            card = card._replace(exclusive=self.config.rdma_exclusive)
         describe = self.providers[card.family].describe
         for function in self.unclaimed:
             if self.root and function.address == card.id and describe(function).model == card.model:
                 if card.kind == "rdma" and self.root.driver(function.directory):
                     # A bond does that on purpose, to all of its ports but one.
-                    return card.unusable("it has no RDMA device now").replace(has_worked=False)
+                    return card.unusable("it has no RDMA device now")._replace(has_worked=False)
                 return card.unusable("it is on the bus, but no driver offers it")
         return card
 
@@ -127,33 +126,33 @@ class Inventory:
         return self.providers[family].complaints(self.root, mine) if self.root else []
 
     def needed_controls(self, family: str) -> dict[str, DeviceNode | None]:
-        """The shared nodes that a family cannot do without. None is for one with no driver."""
-        nodes = {node.path: node for node in self.control_nodes.get(family, [])}
+        """The shared files that a family cannot do without. None is for one with no driver."""
+        nodes = {node.path: node for node in self.control_files.get(family, [])}
         return {path: nodes.get(path) for path in self.providers[family].needed_paths}
 
-    def exclusive_nodes(self) -> set[tuple[int, int]]:
-        """The numbers of every node that only a lease may open."""
+    def exclusive_files(self) -> set[tuple[int, int]]:
+        """The numbers of every device file that only a lease may open."""
         return {(n.major, n.minor) for d in self.devices if d.exclusive for n in d.nodes}
 
-    def reserved_nodes(self) -> set[tuple[int, int]]:
+    def reserved_files(self) -> set[tuple[int, int]]:
         """As `exclusive_nodes`, with those that reach an accelerator but have no owner."""
         nodes: list[DeviceNode] = []
         for family, functions in self.claimed.items():
-            if self.root and family in self.control_nodes:  # Or else its provider failed.
-                nodes += self.providers[family].reserved_nodes(self.root, functions)
-        return self.exclusive_nodes() | {(node.major, node.minor) for node in nodes}
+            if self.root and family in self.control_files:  # Or else its provider failed.
+                nodes += self.providers[family].reserved_files(self.root, functions)
+        return self.exclusive_files() | {(node.major, node.minor) for node in nodes}
 
-    def bystanders(self) -> list[DeviceNode]:
-        """Nodes on the withheld majors that are no accelerator's."""
+    def non_accelerators(self) -> list[DeviceNode]:
+        """Device files on the withheld majors that are no accelerator's."""
         if self.root is None:
             return []
         shared = [f for family, fs in self.claimed.items() if self._shares(family) for f in fs]
         try:
             nodes = non_accelerators.find(self.root, self.unclaimed + shared, self.withheld)
         except (OSError, ValueError) as error:
-            warn(f"some ordinary devices will be refused: {cause_with_path(error)}")
+            warn(f"some ordinary devices will be denied: {cause_with_path(error)}")
             return []
-        owned = self.exclusive_nodes()
+        owned = self.exclusive_files()
         return [node for node in nodes if (node.major, node.minor) not in owned]
 
     def _shares(self, family: str) -> bool:
@@ -185,10 +184,10 @@ class Inventory:
 def _as_unusable(
     provider: Provider, functions: list[PciFunction], recorded: list[Device], reason: str
 ) -> list[Device]:
-    """Rows for a family whose provider failed. The record knows its second chips and its nodes."""
+    """Rows for a family whose provider failed. The record knows its second chips and its files."""
     on_bus = {None, *(function.address for function in functions)}
     described = [provider.describe(function) for function in functions]
     exclusive = all(device.exclusive for device in described)
-    known = [card.replace(exclusive=exclusive) for card in recorded if card.pci in on_bus]
+    known = [card._replace(exclusive=exclusive) for card in recorded if card.pci in on_bus]
     new = [device for device in described if device.pci not in {card.pci for card in known}]
     return [device.unusable(reason) for device in known + new]

@@ -1,7 +1,5 @@
 """The record of the node's cards, which keeps a name with its card for good."""
 
-from __future__ import annotations
-
 from cgdev.model.devices import KINDS, Device, load_device
 from cgdev.system import serial
 
@@ -36,24 +34,24 @@ def assign(
                 counters[prefix] += 1
             names[key] = known.name if known else f"{prefix}{counters[prefix]}"
             taken.add(names[key])
-        named = device.replace(name=names[key])
+        named = device._replace(name=names[key])
         if device.card:
-            devices.append(named.replace(name=".".join([named.name, *map(str, device.partition)])))
+            devices.append(named._replace(name=".".join([named.name, *map(str, device.partition)])))
             # Partitions come and go, so only their card is recorded.
             if not (known and _has_worked(known)):
-                cards[key] = _as_recorded(named.replace(id=key, card=None, uuid=None, nodes=()))
+                cards[key] = _as_recorded(named._replace(id=key, card=None, uuid=None, nodes=()))
         else:
             devices.append(named if device.working or not known else _as_it_was(named, known))
             if device.working or (not known and device.family in settled):
                 # A UUID that only the vendor's library knows is not forgotten at a job's start.
                 uuid = device.uuid or (known.uuid if known else None)
-                kept = named if device.working else named.replace(nodes=(), vendor_index=None)
-                cards[key] = _as_recorded(kept.replace(uuid=uuid))
+                kept = named if device.working else named._replace(nodes=(), vendor_index=None)
+                cards[key] = _as_recorded(kept._replace(uuid=uuid))
     # A card that was recorded before its driver had told its identity is not lost once it has.
     slots = {device.pci for device in found if device.pci}
     cards = {i: c for i, c in cards.items() if i in names or c.nodes or c.pci not in slots}
     lost = [
-        _as_it_was(card.replace(state="missing", reason=GONE, nodes=()), card)
+        _as_it_was(card._replace(state="missing", reason=GONE, nodes=()), card)
         for card in cards.values()
         if card.id not in names and card.family in prefixes
     ]
@@ -61,7 +59,7 @@ def assign(
 
 
 def _has_worked(known: Device) -> bool:
-    """Only a working card's numbers are recorded. One that was always split has no nodes."""
+    """Only a working card's numbers are recorded. One that was always split has no device files."""
     return bool(known.nodes) or known.vendor_index is not None
 
 
@@ -69,7 +67,7 @@ def _as_it_was(device: Device, known: Device) -> Device:
     """A request for a broken card is the node's fault, so the card must still answer to it."""
     paths = tuple(node.path for node in known.nodes)
     uuid, worked = device.uuid or known.uuid, _has_worked(known)
-    return device.replace(model=known.model, uuid=uuid, former_paths=paths, has_worked=worked)
+    return device._replace(model=known.model, uuid=uuid, former_paths=paths, has_worked=worked)
 
 
 def _as_recorded(device: Device) -> Device:

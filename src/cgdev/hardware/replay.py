@@ -1,6 +1,6 @@
 """Replays a snapshot: an archive of what discovery read on some machine, or that archive unpacked.
 
-Unpacking needs no root, so device nodes are empty files, and their numbers are in the manifest.
+Unpacking needs no root, so device files are empty files, and their numbers are in the manifest.
 """
 
 from __future__ import annotations

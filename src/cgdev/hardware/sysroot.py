@@ -123,10 +123,10 @@ class Sysroot:
                     rules.append(Rule(kind, major, major, minor))
         return rules
 
-    def class_node(self, directory: str, dev_directory: str | None = None) -> DeviceNode | None:
-        """The node of a sysfs class device. Its minor need not be the number in its name.
+    def class_file(self, directory: str, dev_directory: str | None = None) -> DeviceNode | None:
+        """The file of a sysfs class device. Its minor need not be the number in its name.
 
-        Without `dev_directory`, the kernel is asked where the node is.
+        Without `dev_directory`, the kernel is asked where the file is.
         """
         numbers = self.text(f"{directory}/dev")
         if not numbers:
@@ -137,10 +137,10 @@ class Sysroot:
             name = self.fields(f"{directory}/uevent", "=").get("DEVNAME", name)
         return DeviceNode(f"{dev_directory or '/dev'}/{name}", int(major), int(minor))
 
-    def class_nodes(
+    def class_files(
         self, directory: str, dev_directory: str | None, *stems: str
     ) -> list[DeviceNode]:
-        """The nodes of the class devices in a directory whose names are a stem plus a number."""
+        """The files of the class devices in a directory whose names are a stem plus a number."""
         names = [name for name in self.names(directory) if name.rstrip("0123456789") in stems]
-        found = (self.class_node(f"{directory}/{name}", dev_directory) for name in names)
+        found = (self.class_file(f"{directory}/{name}", dev_directory) for name in names)
         return [node for node in found if node]

@@ -73,23 +73,23 @@ def _from_sysfs(root: Sysroot, address: str) -> list[object] | None:
 def _from_xml(path: str) -> Any:
     from xml.etree import ElementTree
 
-    refusal = f"cannot read the topology {path}"
+    failure = f"cannot read the topology {path}"
     try:
         with open(path, "rb") as file:
             content = file.read(MAX_XML_BYTES + 1)
         if len(content) > MAX_XML_BYTES:
-            raise BadInputError(f"{refusal}: it is larger than the limit of 64 MiB")
+            raise BadInputError(f"{failure}: it is larger than the limit of 64 MiB")
         # hwloc's built-in parser reads only its own output: no comments, no byte-order mark,
         # no single quotes. So a real parser reads the file, and hwloc gets a plain copy.
         # Not even that parser takes a licence comment that was pasted above the declaration.
         document = ElementTree.fromstring(re.sub(PREAMBLE, b"", content))
         plain = ElementTree.tostring(document, encoding="unicode").replace(" />", "/>")
     except OSError as error:
-        raise BadInputError(f"{refusal}: {cause(error)}") from None
+        raise BadInputError(f"{failure}: {cause(error)}") from None
     except (ElementTree.ParseError, ValueError, LookupError, RecursionError) as error:
-        raise BadInputError(f"{refusal}: it is not well-formed XML ({error})") from None
+        raise BadInputError(f"{failure}: it is not well-formed XML ({error})") from None
     if document.tag != "topology":
-        raise BadInputError(f"{refusal}: it is not hwloc's XML; write one with lstopo --whole-io")
+        raise BadInputError(f"{failure}: it is not hwloc's XML; write one with lstopo --whole-io")
     try:
         return _load("", plain.replace("&#09;", "&#9;").encode())
     except NodeFaultError as error:
@@ -98,11 +98,11 @@ def _from_xml(path: str) -> Any:
             from cgdev._hwloc import ffi, lib
 
             raise BadInputError(
-                f"{refusal}: its format, version {version}, is too new for hwloc "
+                f"{failure}: its format, version {version}, is too new for hwloc "
                 f"{ffi.string(lib.cgdev_hwloc_version()).decode()}; upgrade hwloc, or export "
                 "it again with lstopo --export-xml-flags v2"
             ) from None
-        raise BadInputError(f"{refusal}: {error}") from None
+        raise BadInputError(f"{failure}: {error}") from None
 
 
 def _load(sysroot: str, xml: bytes | None) -> Any:

@@ -1,4 +1,4 @@
-"""What a pass does about each card: a pure function of the marks, what was seen, and the time."""
+"""What a health check does: a pure function of the marks, the observations and the time."""
 
 from __future__ import annotations
 
@@ -6,19 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from cgdev.model.devices import RESTART_LEVELS, Health
-from cgdev.state.marks import (
-    BUDGET_SPENT,
-    CANNOT_RESET,
-    HOOK_FAILED,
-    ISOLATED,
-    MOST_RESETS,
-    NOT_AUTOMATIC,
-    NOT_BOOTED,
-    REFILL_SECONDS,
-    Budget,
-    Fault,
-    Marks,
-)
+from cgdev.state.marks import MOST_RESETS, REFILL_SECONDS, Budget, Fault, Marks, Why
 
 IDLE_SECONDS = 60
 
@@ -26,7 +14,7 @@ IDLE_SECONDS = 60
 Group = tuple[str, ...]
 
 
-class Seen(NamedTuple):
+class Observations(NamedTuple):
     """By card id. A card that is not in `health` is no longer part of the node."""
 
     health: dict[str, Health]
@@ -34,13 +22,15 @@ class Seen(NamedTuple):
     groups: Mapping[str, Group | str] = {}
     # Those with a lease or a process, or whose processes could not be listed.
     busy: frozenset[str] = frozenset()
-    # When each one's last lease ended. A short job can come and go between two passes.
+    # When each one's last lease ended. A short job can come and go between two checks.
     released: Mapping[str, float] = {}
     # Of those that await their boot, the ones that have finished it.
     booted: frozenset[str] = frozenset()
 
 
-def decide(marks: Marks, seen: Seen, now: float, automatic: bool) -> tuple[Marks, list[Group]]:
+def decide(
+    marks: Marks, seen: Observations, now: float, automatic: bool
+) -> tuple[Marks, list[Group]]:
     """The new marks, and the groups that are due for a reset."""
     waived = {
         card: codes
@@ -83,32 +73,34 @@ def _fault(old: Fault | None, health: Health, waived: bool, has_booted: bool) ->
     awaits_boot = old is not None and old.awaits_boot and not has_booted
     if health.in_service or waived:
         # The hook knows something that the driver's health does not show.
-        return old if awaits_boot or (old and old.operator == HOOK_FAILED) else None
+        return old if awaits_boot or (old and old.operator == Why.HOOK_FAILED) else None
     fault = old or Fault("", "")
     return fault._replace(level=health.level, reason=health.summary, awaits_boot=awaits_boot)
 
 
-def _plan(card: str, fault: Fault, marks: Marks, seen: Seen, now: float, automatic: bool) -> Fault:
+def _plan(
+    card: str, fault: Fault, marks: Marks, seen: Observations, now: float, automatic: bool
+) -> Fault:
     """Flag the card for an operator, or else keep its idle clock."""
     group, level = seen.groups.get(card), seen.health[card].level
     # These two wait for a person, even once the budget is refilled. The others follow the facts.
-    if level == "unknown" or fault.operator in (BUDGET_SPENT, HOOK_FAILED):
+    if level == "unknown" or fault.operator in (Why.BUDGET_SPENT, Why.HOOK_FAILED):
         return fault._replace(idle_since=None)
     waiting = fault._replace(idle_since=None, operator=None, obstacle=None)
     if level == "isolated":
-        return waiting._replace(operator=ISOLATED)
+        return waiting._replace(operator=Why.ISOLATED)
     if level not in RESTART_LEVELS:
-        return waiting._replace(operator=NOT_BOOTED if fault.awaits_boot else None)
+        return waiting._replace(operator=Why.NOT_BOOTED if fault.awaits_boot else None)
     if isinstance(group, str):
-        return waiting._replace(operator=CANNOT_RESET, obstacle=group)
+        return waiting._replace(operator=Why.CANNOT_RESET, obstacle=group)
     if not automatic:
-        return waiting._replace(operator=NOT_AUTOMATIC)
+        return waiting._replace(operator=Why.NOT_AUTOMATIC)
     if group is None:
         return waiting
     for member in group:
         if _is_held_back(member, marks):
             obstacle = f"its group has {member}, which must not be reset"
-            return waiting._replace(operator=CANNOT_RESET, obstacle=obstacle)
+            return waiting._replace(operator=Why.CANNOT_RESET, obstacle=obstacle)
     if any(member in seen.busy or member in marks.resets for member in group):
         return waiting
     starts = [now if fault.idle_since is None else fault.idle_since]
@@ -116,7 +108,7 @@ def _plan(card: str, fault: Fault, marks: Marks, seen: Seen, now: float, automat
     # A clock that was set back must not stretch the wait.
     since = min(now, max(starts))
     if now - since >= IDLE_SECONDS and not _budget(marks, card, now).tokens:
-        return waiting._replace(operator=BUDGET_SPENT)
+        return waiting._replace(operator=Why.BUDGET_SPENT)
     return waiting._replace(idle_since=since)
 
 

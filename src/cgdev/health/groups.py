@@ -11,7 +11,7 @@ from cgdev.jobs import holders
 from cgdev.model.devices import Device
 from cgdev.state.ledger import Ledger, name_pids
 from cgdev.state.marks import Reset
-from cgdev.system import processes
+from cgdev.system import accounts, processes
 from cgdev.system.files import boot_id
 
 
@@ -21,7 +21,7 @@ def of(
     """The reset is issued on the first. BadInputError means never, and NodeFaultError not now."""
     root, provider = inventory.machine, inventory.providers[card.family]
 
-    def insist_on_physical(each: Device) -> None:
+    def require_physical(each: Device) -> None:
         is_function = each.pci and root.exists(f"{each.directory}/physfn")
         if is_function or provider.is_virtual(each):
             raise BadInputError(f"{each.name} is virtual, or is split so, and is never reset")
@@ -30,10 +30,10 @@ def of(
         raise BadInputError(f"every job shares {card.name}, so it is never reset")
     if not (provider.can_reset or config.reset_custom_hooks):
         raise BadInputError(f"cgdev knows no reset for {card.name}; a custom hook could do one")
-    insist_on_physical(card)
+    require_physical(card)
     group = provider.reset_group(root, card, [c for c in cards.values() if c.family == card.family])
     for member in group:
-        insist_on_physical(member)
+        require_physical(member)
     return group
 
 
@@ -63,7 +63,7 @@ def why_in_use(inventory: Inventory, config: Config, group: list[Device]) -> str
     except Exception as error:
         return f"its processes cannot be listed: {cause_with_path(error)}"
     deadline = time.monotonic() + holders.SEARCH_SECONDS
-    services = processes.service_uids(config.service_users)
+    services = accounts.service_uids(config.service_users)
     # Where the vendor cannot say who computes, root's own programs may be doing so.
     exempt = None if computing is None else services
     found = processes.open_devices(holders.numbers_of(group), exempt, deadline)

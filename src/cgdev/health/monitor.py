@@ -1,4 +1,4 @@
-"""`cgdev reset`: one pass over the node's cards, or one group's reset by hand."""
+"""`cgdev reset`: a health check of the node's cards, or one group's reset by hand."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from collections.abc import Callable
 from contextlib import nullcontext
 
 from cgdev.context import Context
-from cgdev.errors import BadInputError, BusyError, CgdevError, NodeFaultError
+from cgdev.errors import BadInputError, BusyError, CgdevError, NodeFaultError, some
 from cgdev.hardware.inventory import Inventory
 from cgdev.health import decision, groups, offline, readings, reset
 from cgdev.jobs import release
 from cgdev.model.devices import RESTART_LEVELS, Device, Health
-from cgdev.model.findings import Finding, fault, ok, some, warning
+from cgdev.model.findings import Finding, fault, ok, warning
 from cgdev.state.ledger import Ledger
 from cgdev.state.marks import Marks, Reset
 from cgdev.system import syslog
@@ -24,8 +24,8 @@ Drain = Callable[[Context, "str | None"], "str | None"]
 def by_hand(
     context: Context, selector: str, dry_run: bool, progress: reset.Progress
 ) -> list[Finding]:
-    """It needs no token and no idle time, and works at any level. It ends no job."""
-    context.insist_on_control("reset a device")
+    """It needs no budget and no idle time, and works at any level. It ends no job."""
+    context.require_control("reset a device")
     inventory = context.scan(thorough=True, remember=not dry_run)
     cards = readings.cards(inventory)
     device = offline.select(inventory.devices, selector)[0]
@@ -48,7 +48,7 @@ def by_hand(
 def automatic(
     context: Context, dry_run: bool, drain: Drain, progress: reset.Progress
 ) -> list[Finding]:
-    context.insist_on_control("make a pass over the devices")
+    context.require_control("check and reset the devices")
     inventory = context.scan(remember=not dry_run)
     # A card that has never worked here, or that every job shares, is not cgdev's to take out.
     every = readings.cards(inventory)
@@ -58,7 +58,7 @@ def automatic(
     ledger = context.ledger() if dry_run else release.current_ledger(context)
     seen, obstacles = _look(context, inventory, ledger, cards)
     planned, _ = decision.decide(ledger.marks, seen, time.time(), context.config.reset_auto)
-    # A job that is refused a marked device can take the node down, so the drain comes first.
+    # A job that is rejected for a marked device can take the node down, so the drain comes first.
     findings = _tell(context, drain, planned, cards) if _out(planned) and not dry_run else []
 
     with nullcontext(ledger) if dry_run else context.transaction() as ledger:
@@ -91,7 +91,7 @@ def automatic(
 
 def _look(
     context: Context, inventory: Inventory, ledger: Ledger, cards: dict[str, Device]
-) -> tuple[decision.Seen, dict[str, str | None]]:
+) -> tuple[decision.Observations, dict[str, str | None]]:
     """What is seen, and what each card's reset waits for. It is slow, and so needs no lock."""
     marks, every = ledger.marks, readings.cards(inventory)
     health = dict.fromkeys(cards, Health("unknown"))
@@ -106,7 +106,7 @@ def _look(
             found[identity] = str(error)
             continue
         except NodeFaultError as error:
-            obstacles[identity] = str(error)  # The next pass asks again.
+            obstacles[identity] = str(error)  # The next health check asks again.
             continue
         if strangers := [member for member in group if member.id not in cards]:
             found[identity] = f"{groups.names(strangers)}, in its reset group, does not work"
@@ -118,7 +118,7 @@ def _look(
             busy[key] = reason or groups.why_in_use(inventory, context.config, group)
         obstacles[identity] = busy.get(key)
     waiting = [i for i, each in marks.faults.items() if each.awaits_boot and i in cards]
-    seen = decision.Seen(
+    seen = decision.Observations(
         health,
         found,
         busy=frozenset(i for key, reason in busy.items() if reason for i in key),
@@ -128,7 +128,7 @@ def _look(
     return seen, obstacles
 
 
-def _unread(seen: decision.Seen, cards: dict[str, Device]) -> list[Finding]:
+def _unread(seen: decision.Observations, cards: dict[str, Device]) -> list[Finding]:
     names: dict[str, list[str]] = {}
     for identity, health in seen.health.items():
         if health.level == "unknown" and health.message:
@@ -185,7 +185,9 @@ def _tell(context: Context, drain: Drain, marks: Marks, cards: dict[str, Device]
         done = drain(context, some(names) if names else None)
     except CgdevError as error:
         message = f"cannot {'drain' if names else 'resume'} the node: {error}"
-        return [(fault if names else warning)("drain", message, "the next pass tries again")]
+        return [
+            (fault if names else warning)("drain", message, "the next health check tries again")
+        ]
     if done:
         syslog.log(syslog.WARNING, done)
     return [ok("drain", done)] if done else []

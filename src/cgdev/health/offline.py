@@ -36,7 +36,7 @@ def _marked_as(inventory: Inventory, selector: str) -> tuple[list[Device], list[
 
 
 def offline(context: Context, selector: str, reason: str) -> list[Device]:
-    context.insist_on_control("take a device out of service")
+    context.require_control("take a device out of service")
     is_line = isinstance(reason, str) and reason.strip() and reason.isprintable()
     if not (is_line and len(reason) <= LONGEST_REASON):
         raise BadInputError(f"give a reason of one line, with up to {LONGEST_REASON} characters")
@@ -55,7 +55,7 @@ def offline(context: Context, selector: str, reason: str) -> list[Device]:
 
 def online(context: Context, selector: str, force: bool) -> list[Device]:
     """It also gives a card that waits for an operator a full budget of resets."""
-    context.insist_on_control("put a device back into service")
+    context.require_control("put a device back into service")
     inventory = _inventory_for(context, selector)
     devices, ids = _marked_as(inventory, selector)
     every = readings.cards(inventory)
@@ -126,7 +126,7 @@ def has_booted(inventory: Inventory, card: Device) -> bool:
 
 
 def describe(marks: Marks, card: Device, obstacle: str | None = None) -> Finding:
-    """What stands against a card that a pass has taken out of service."""
+    """What stands against a card that a health check has taken out of service."""
     fault = marks.faults[card.id]
     message = f"{card.name} is out of service, as {fault.level}: {fault.reason}"
     if fault.needs_operator:

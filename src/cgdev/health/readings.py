@@ -1,7 +1,5 @@
 """Each card's health: what its provider says, and what PCI says of every family."""
 
-from __future__ import annotations
-
 from cgdev.errors import ConfigError, cause_with_path
 from cgdev.hardware.inventory import Inventory
 from cgdev.hardware.sysroot import Sysroot
@@ -17,7 +15,7 @@ def cards(inventory: Inventory) -> dict[str, Device]:
 
 def read(inventory: Inventory, wanted: list[Device]) -> dict[str, Health]:
     root = inventory.machine
-    found = {card.id: _of_bus(root, card) for card in wanted}
+    found = {card.id: _bus_health(root, card) for card in wanted}
     for family, provider in inventory.providers.items():
         working = [card for card in wanted if card.family == family and card.working]
         try:
@@ -32,7 +30,7 @@ def read(inventory: Inventory, wanted: list[Device]) -> dict[str, Health]:
     return {identity: Health.worst(parts) for identity, parts in found.items()}
 
 
-def _of_bus(root: Sysroot, card: Device) -> list[Health]:
+def _bus_health(root: Sysroot, card: Device) -> list[Health]:
     if not card.working:
         return [Health("isolated", (card.state,), card.reason)]
     found = []

@@ -1,7 +1,7 @@
 """The reset of one group, from marking it to putting it back into service.
 
 It runs in a worker that leads a session of its own. So Ctrl-C stops no reset half way, and the
-next pass can tell whether anything of a killed one is still at work.
+next health check can tell whether anything of a killed one is still at work.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from cgdev.health import decision, groups, readings
 from cgdev.jobs import guard
 from cgdev.model.devices import RESTART_LEVELS, Device, Health
 from cgdev.model.findings import Finding, fault, ok, warning
-from cgdev.state.marks import HOOK_FAILED, Fault, Marks, Reset
+from cgdev.state.marks import Fault, Marks, Reset, Why
 from cgdev.system import forked, processes, programs, syslog
 from cgdev.system.files import boot_id
 
@@ -75,8 +75,8 @@ class GroupReset:
     def carry_out(self) -> list[Finding]:
         try:
             self._mark()
-        except BusyError as refusal:
-            return [ok("reset-put-off", f"{self.names} not reset: {refusal}")]
+        except BusyError as error:
+            return [ok("reset-put-off", f"{self.names} not reset: {error}")]
         syslog.log(syslog.WARNING, f"reset devices={self.names.replace(' ', '')}: {self._why}")
         if self._why == SETTLE:
             failure = self._wait_for_boot()
@@ -102,19 +102,19 @@ class GroupReset:
             if reason := groups.why_taken(ledger, self._group):
                 raise BusyError(reason)
             if self._why == SETTLE and not all(i in marks.resets for i in ids):
-                raise BusyError("another pass has settled it")
+                raise BusyError("another health check has settled it")
             if self._why == AUTOMATIC:
-                marks = self._take_tokens(marks, ledger.released, now)
+                marks = self._spend_budget(marks, ledger.released, now)
             mine = dict.fromkeys(ids, Reset(worker, boot_id()))
             ledger.marks = marks._replace(resets={**marks.resets, **mine})
 
-    def _take_tokens(self, marks: Marks, released: dict[str, float], now: float) -> Marks:
-        """The pass decided a moment ago, and has not held the lock since. So it decides again."""
+    def _spend_budget(self, marks: Marks, released: dict[str, float], now: float) -> Marks:
+        """The health check has not held the lock since it decided, so it decides again."""
         faulty = [i for i, health in self._health.items() if health.level in RESTART_LEVELS]
         if not faulty:
             raise BusyError("its health has changed")
         ids = tuple(member.id for member in self._group)
-        seen = decision.Seen(self._health, dict.fromkeys(faulty, ids), released=released)
+        seen = decision.Observations(self._health, dict.fromkeys(faulty, ids), released=released)
         if not decision.decide(marks, seen, now, automatic=True)[1]:
             raise BusyError("it is no longer due")
         return decision.spend(marks, faulty, now)
@@ -163,7 +163,7 @@ class GroupReset:
             except CgdevError as error:
                 result = str(error)
                 message = f"the {stage} hook failed for {self.names}: {error}"
-                self._findings.append(warning("reset-hook", message, f"see to {hook}"))
+                self._findings.append(warning("reset-hook", message, f"fix {hook}"))
             if stage == "custom":
                 self._is_overturned = bool(result) and (self._is_overturned or not failure)
                 failure = result
@@ -181,7 +181,7 @@ class GroupReset:
             for i, h in health.items()
             if not (h.in_service or decision.is_waived(known, i, h))
         ]
-        operator = HOOK_FAILED if self._is_overturned else None
+        operator = Why.HOOK_FAILED if self._is_overturned else None
         trouble = failure or self._why_not_booted() or "; ".join(unwell)
         with context.transaction() as ledger:
             marks = ledger.marks

@@ -1,7 +1,5 @@
 """`cgdev prepare`: what a node needs once after each boot."""
 
-from __future__ import annotations
-
 from cgdev.context import Context
 from cgdev.errors import CgdevError, NodeFaultError, cause_with_path, warn
 from cgdev.jobs import guard
@@ -10,8 +8,8 @@ pass
 
 
 def prepare(context: Context) -> None:
-    """Have the lazily made nodes created, record the inventory, and put the guard back."""
-    context.insist_on_control("prepare the node")
+    """Have the lazily made device files created, record the inventory, and put the guard back."""
+    context.require_control("prepare the node")
     inventory = context.scan(remember=False)
     faults = []
     for family, functions in inventory.claimed.items():

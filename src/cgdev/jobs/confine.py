@@ -12,7 +12,7 @@ from contextlib import suppress
 
 from cgdev.cgroups import filters, mounts, tree
 from cgdev.context import Context
-from cgdev.errors import BadInputError, CgdevError, NodeFaultError, cause_with_path
+from cgdev.errors import BadInputError, CgdevError, failing_as
 from cgdev.jobs import guard
 from cgdev.jobs.draft import process_of, refreshed
 from cgdev.state.lease import JobCgroup, Lease, check_job_id
@@ -26,7 +26,7 @@ LATEST_JOINED = 31
 def join(context: Context, job: str, pid: int, token: str | None = None) -> Lease:
     """Move a process into the job's cgroup, which is made below the process's own if need be."""
     check_job_id(job)
-    context.insist_on_control("move a process into a job")
+    context.require_control("move a process into a job")
     process = process_of(pid)
     # Until a job has a process, nothing keeps its driver from reloading under other numbers.
     lease = context.ledger().live(job, token)
@@ -35,30 +35,27 @@ def join(context: Context, job: str, pid: int, token: str | None = None) -> Leas
     with context.transaction() as ledger:
         lease = ledger.live(job, token)
         if inventory and not lease.cgroups:
-            lease = ledger.leases[job] = refreshed(inventory.config, inventory, ledger, lease)
+            lease = ledger.put(refreshed(inventory.config, inventory, ledger, lease))
             ledger.save()
             guard.follow(context, ledger)
         parent = context.cgroup_parent or lease.cgroup_parent
-        enter(ledger, lease, mounts.for_jobs(parent), parent, process)
-    return lease
+        return enter(ledger, lease, mounts.for_jobs(parent), parent, process)
 
 
 def confine(context: Context, job: str, path: str, token: str | None = None) -> Lease:
     """Enforce a job's lease on its scheduler's cgroup, and move nothing."""
-    context.insist_on_control("confine a job")
+    context.require_control("confine a job")
     hierarchy = mounts.containing(os.path.dirname(path))
     with context.transaction() as ledger:
         lease = ledger.live(job, token)
-        try:
+        with failing_as(f"cannot confine job {job}", with_path=True):
             cgroup = hierarchy.foreign(path)
-            # A job of many steps must not grow its lease without end.
-            lease.cgroups = [each for each in lease.cgroups if each.exists()]
             if cgroup not in lease.cgroups:
-                lease.cgroups.append(cgroup)
+                # A job of many steps must not grow its lease without end.
+                kept = [each for each in lease.cgroups if each.exists()]
+                lease = ledger.put(lease._replace(cgroups=[*kept, cgroup]))
                 ledger.save()
             filters.enforce(cgroup, lease.whitelist, ledger.accelerators, lease)
-        except OSError as error:
-            raise NodeFaultError(f"cannot confine job {job}: {cause_with_path(error)}") from None
     return lease
 
 
@@ -74,7 +71,7 @@ def enter(
     hierarchy: mounts.Hierarchy,
     parent: str | None,
     process: Process | None,
-) -> None:
+) -> Lease:
     """Make a cgroup below `parent`, or below the process's own, unless it is in the job already."""
     name = tree.name_for(lease.job, lease.token)
     path = f"{os.path.realpath(parent)}/{name}" if parent else ""
@@ -85,18 +82,17 @@ def enter(
             raise BadInputError(f"no running process has pid {process.pid}") from None
         for cgroup in lease.cgroups:
             if mounts.is_within(here, cgroup.path) and cgroup.made:
-                _set_up(ledger, lease, cgroup, None)
                 _raise_limits(lease, process)
-                return
+                return _set_up(ledger, lease, cgroup, None)
         path = path or f"{here}/{name}"
-        _insist_on_narrowing(ledger, lease, here, path)
-    _set_up(ledger, lease, JobCgroup(path, hierarchy.version, hierarchy.identity()), process)
+        _require_narrowing(ledger, lease, here, path)
+    return _set_up(ledger, lease, JobCgroup(path, hierarchy.version, hierarchy.identity()), process)
 
 
-def _insist_on_narrowing(ledger: Ledger, lease: Lease, source: str, target: str) -> None:
+def _require_narrowing(ledger: Ledger, lease: Lease, source: str, target: str) -> None:
     """A process in another job can only go deeper, where it gains none of this job's devices."""
     for other in ledger.leases.values():
-        for path in (cgroup.path for cgroup in other.cgroups if other is not lease):
+        for path in (cgroup.path for cgroup in other.cgroups if other.job != lease.job):
             if not mounts.is_within(source, path):
                 continue
             foreign = {d.id for d in lease.devices} - {d.id for d in other.devices}
@@ -106,14 +102,15 @@ def _insist_on_narrowing(ledger: Ledger, lease: Lease, source: str, target: str)
                 )
 
 
-def _set_up(ledger: Ledger, lease: Lease, cgroup: JobCgroup, process: Process | None) -> None:
+def _set_up(ledger: Ledger, before: Lease, cgroup: JobCgroup, process: Process | None) -> Lease:
     """Record, make and confine a cgroup, then move the process. A new one is undone on failure."""
-    earlier, joined = lease.cgroups, lease.joined
+    cgroups, joined = before.cgroups, before.joined
+    if process and process not in joined:
+        joined = [*joined[:1], *joined[1:][1 - LATEST_JOINED :], process]
+    if cgroup not in cgroups:
+        cgroups = [*cgroups, cgroup]
+    lease = ledger.put(before._replace(cgroups=cgroups, joined=joined))
     try:
-        if process and process not in joined:
-            lease.joined = [*joined[:1], *joined[1:][1 - LATEST_JOINED :], process]
-        if cgroup not in earlier:
-            lease.cgroups = [*earlier, cgroup]
         ledger.save()
         tree.make(cgroup.path)
         # Always, because a command that was killed may have left the cgroup without its rules.
@@ -125,13 +122,14 @@ def _set_up(ledger: Ledger, lease: Lease, cgroup: JobCgroup, process: Process | 
             tree.enter(cgroup.path, process.pid)
     except BaseException:
         # The first failure is the one to report.
-        lease.joined = joined
+        ledger.put(before._replace(cgroups=cgroups))
         with suppress(OSError):
-            if cgroup not in earlier and tree.remove(cgroup.path):
-                lease.cgroups = earlier
+            if cgroup not in before.cgroups and tree.remove(cgroup.path):
+                ledger.put(before)
         with suppress(CgdevError):
             ledger.save()
         raise
+    return lease
 
 
 def _raise_limits(lease: Lease, process: Process) -> None:

@@ -5,21 +5,18 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from cgdev.config import Config
 from cgdev.context import Context
 from cgdev.errors import BadInputError, BusyError, NodeFaultError, warn
+from cgdev.hardware.inventory import Inventory
 from cgdev.model.devices import Device, Request
 from cgdev.plan import environment, placement, policy
 from cgdev.state.lease import Lease, check_job_id
 from cgdev.state.ledger import Ledger, name_pids
 from cgdev.system import processes
 from cgdev.system.processes import Process
-
-if TYPE_CHECKING:
-    from cgdev.hardware.inventory import Inventory
 
 
 class GrantOptions(NamedTuple):
@@ -82,7 +79,7 @@ def draft(
         _require_repeat(earlier, asked, options)
         if earlier.keeper and not (keeper and processes.is_gone(earlier.keeper)):
             keeper = earlier.keeper
-        return replace(refreshed(config, inventory, ledger, earlier), keeper=keeper)
+        return refreshed(config, inventory, ledger, earlier)._replace(keeper=keeper)
 
     held = placement.choose(
         devices, request, inventory.providers, _shareable(ledger, named, options)
@@ -130,15 +127,14 @@ def refreshed(config: Config, inventory: Inventory, ledger: Ledger, lease: Lease
     if any(device is None or device.state == "unusable" for device in held):
         return lease
     # The vendor's index stays as granted: it is what the job's scheduler knows the device by.
-    devices = [now[old.id].replace(vendor_index=old.vendor_index) for old in lease.devices]
+    devices = [now[old.id]._replace(vendor_index=old.vendor_index) for old in lease.devices]
     if clashes := ledger.clashes(devices, ignored=lease.job):
         reason = next(iter(clashes.values()))
         raise BusyError(f"cannot confine job {lease.job} to its devices: {reason}")
     rules = [str(rule) for rule in policy.whitelist(inventory, devices, config).rules]
     # A job that began confined stays so, and one that began in audit mode is left alone.
     settings = config._replace(mode="enforce" if lease.enforced else "audit").for_lease()
-    return replace(
-        lease,
+    return lease._replace(
         devices=devices,
         rules=lease.rules and rules,
         audited=lease.audited and rules,

@@ -1,8 +1,8 @@
-"""One syslog line for each grant, release and refusal of a scheduler's job, and for each fault."""
+"""One syslog line for each grant, release and rejection of a job, and for its denials."""
 
 from __future__ import annotations
 
-from cgdev.jobs.denials import Refusal
+from cgdev.jobs.denials import Denial
 from cgdev.state.lease import Lease
 
 # The socket module would add a tenth to a hook's time, for nothing that is needed here.
@@ -17,7 +17,7 @@ def rejected(job: str, user: str | None, asked: str, reason: str) -> None:
     log(ERROR, f"refusal job={job[:200]} user={user or '-'} devices={asked or '-'}: {reason}")
 
 
-def denied(lease: Lease, totals: list[Refusal]) -> None:
+def denied(lease: Lease, totals: list[Denial]) -> None:
     counts = ",".join(f"{each.label}={each.count}" for each in totals)
     log(INFO, f"refused-opens job={lease.job} user={lease.user or '-'}{_mode(lease)} {counts}")
 

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from cgdev.cgroups import mounts
 from cgdev.context import Context
 from cgdev.errors import CgdevError, warn
+from cgdev.hardware.inventory import Inventory
 from cgdev.jobs import confine, guard, release
 from cgdev.jobs.draft import GrantOptions, draft, inventory_for, process_of
 from cgdev.model.devices import Request
 from cgdev.state.lease import Lease, check_job_id
 from cgdev.system import processes
-
-if TYPE_CHECKING:
-    from cgdev.hardware.inventory import Inventory
 
 
 def plan(context: Context, job: str, request: Request, options: GrantOptions) -> Lease:
@@ -37,7 +34,7 @@ def grant(
 ) -> Lease:
     """Lease all of the request or none. A caller that has just scanned passes its `inventory`."""
     check_job_id(job)
-    context.insist_on_control("grant devices")
+    context.require_control("grant devices")
     inventory = inventory_for(context, job, request, inventory, remember=True)
     # Even with no process to move yet, a lease that cannot be enforced is not given.
     hierarchy = mounts.for_jobs(context.cgroup_parent)
@@ -45,18 +42,18 @@ def grant(
     release.sweep(context)
     with context.transaction() as ledger:
         earlier = ledger.leases.get(job)
-        lease = ledger.leases[job] = draft(context, inventory, ledger, job, request, options)
-        ledger.accelerators |= inventory.exclusive_nodes()
+        lease = ledger.put(draft(context, inventory, ledger, job, request, options))
+        ledger.accelerators |= inventory.exclusive_files()
         if earlier:
             confine.reapply(ledger, lease, [cgroup for cgroup in lease.cgroups if cgroup.made])
         try:
             guard.update(context, inventory, ledger)
             if process or (lease.cgroup_parent and not any(c.exists() for c in lease.cgroups)):
-                confine.enter(ledger, lease, hierarchy, lease.cgroup_parent, process)
+                lease = confine.enter(ledger, lease, hierarchy, lease.cgroup_parent, process)
             else:
                 ledger.save()
         except BaseException:
-            if not earlier and not lease.cgroups:
+            if not earlier and not ledger.leases[job].cgroups:
                 del ledger.leases[job]
                 # The first failure is the one to report.
                 with suppress(CgdevError):

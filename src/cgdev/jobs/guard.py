@@ -14,13 +14,13 @@ from typing import NamedTuple, TypeVar
 from cgdev._linux import ffi, lib
 from cgdev.cgroups import mounts, program, v2
 from cgdev.context import Context
-from cgdev.errors import NodeFaultError, cause, cause_with_path
+from cgdev.errors import NodeFaultError, cause, failing_as
 from cgdev.hardware.inventory import Inventory
 from cgdev.model.whitelist import Rule, Whitelist, everything_but
 from cgdev.plan import policy
 from cgdev.state import store
-from cgdev.state.ledger import GuardTerms, Ledger
-from cgdev.system import forked, processes
+from cgdev.state.ledger import GuardSettings, Ledger
+from cgdev.system import accounts, forked
 from cgdev.system.files import read_bytes
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ MOUNT_SECONDS = 10
 
 
 def turn_on(context: Context) -> None:
-    context.insist_on_control("turn the guard on")
+    context.require_control("turn the guard on")
     inventory = context.scan()
     with context.transaction() as ledger:
         was_on = context.guard_is_on()
@@ -47,13 +47,11 @@ def turn_on(context: Context) -> None:
 
 def turn_off(context: Context) -> None:
     """This works with a damaged ledger too, which is when it may be needed most."""
-    context.insist_on_control("turn the guard off")
+    context.require_control("turn the guard off")
     with context.lock():
-        try:
+        with failing_as("cannot turn the guard off", with_path=True):
             if context.guard_is_on():
                 os.unlink(context.guard_file)
-        except OSError as error:
-            raise NodeFaultError(f"cannot turn the guard off: {cause_with_path(error)}") from None
         _detach()
     try:
         with context.transaction() as ledger:
@@ -78,7 +76,7 @@ def follow(context: Context, ledger: Ledger) -> None:
 
 
 def _renew(context: Context, inventory: Inventory, ledger: Ledger) -> None:
-    ledger.guard = _terms(context, inventory, ledger)
+    ledger.guard = _settings(context, inventory, ledger)
     # Saved first, the guard is never wider than the leases on disk.
     ledger.save()
     _attach(ledger)
@@ -127,7 +125,7 @@ class Status(NamedTuple):
 
 def status(context: Context) -> Status:
     """Without root it tells only the setting."""
-    context.insist_on_this_machine("look at the guard")
+    context.require_this_machine("look at the guard")
     is_on = context.guard_is_on()
     if os.geteuid() != 0:
         return Status(is_on, "current" if is_on else "absent")
@@ -141,13 +139,11 @@ def condition(ledger: Ledger) -> str:
     def tags(root: str) -> list[str]:
         return [each.tag.hex() for each in v2.programs(root) if each.name == NAME]
 
-    try:
+    with failing_as("cannot look for the guard", with_path=True):
         attached = _could_be_attached() and _at_root(tags)
         if not attached:
             return "absent"
         expected = ledger.guard and [v2.tag_of(_program(ledger)).hex()]
-    except OSError as error:
-        raise NodeFaultError(f"cannot look for the guard: {cause_with_path(error)}") from None
     return "current" if attached == expected else "stale"
 
 
@@ -159,13 +155,13 @@ def allows(ledger: Ledger, uid: int, kind: str, major: int, minor: int) -> bool:
 
 
 def open_to_all(inventory: Inventory, ledger: Ledger) -> list[str]:
-    """The accelerators' nodes that the guard did not know as such at its last update."""
+    """The accelerators' device files that the guard did not know as such at its last update."""
     everyone = _everyone(ledger)
     nodes = [node for device in inventory.devices if device.exclusive for node in device.nodes]
     return list(dict.fromkeys(n.path for n in nodes if everyone.access("c", n.major, n.minor)))
 
 
-def _terms(context: Context, inventory: Inventory, ledger: Ledger) -> GuardTerms:
+def _settings(context: Context, inventory: Inventory, ledger: Ledger) -> GuardSettings:
     config = context.config
     owners = {lease.uid: lease.user for lease in ledger.leases.values() if lease.uid is not None}
     if context.config_fault:
@@ -174,9 +170,9 @@ def _terms(context: Context, inventory: Inventory, ledger: Ledger) -> GuardTerms
             raise context.config_fault
         return ledger.guard._replace(subuids=_subuids(owners))
     rules = everything_but(set()) if config.audit else policy.unleased(inventory, config).rules
-    return GuardTerms(
+    return GuardSettings(
         everyone=[str(rule) for rule in rules],
-        services=sorted(processes.service_uids(config.service_users)),
+        services=sorted(accounts.service_uids(config.service_users)),
         subuids=_subuids(owners),
     )
 
@@ -200,7 +196,7 @@ def _subuids(owners: dict[int, str | None]) -> dict[str, list[list[int]]]:
 
 def _names(uid: int, user: str | None) -> set[str]:
     """The directory service is asked only for a user who was given by number."""
-    name = user if user and not user.isdecimal() else processes.user_of(uid)
+    name = user if user and not user.isdecimal() else accounts.user_of(uid)
     return {str(uid), name or str(uid)}
 
 
@@ -211,7 +207,7 @@ def _everyone(ledger: Ledger) -> Whitelist:
 
 def _users(ledger: Ledger) -> list[tuple[int, int, Rule | None]]:
     assert ledger.guard is not None
-    users: list[tuple[int, int, Rule | None]] = [(0, processes.FIRST_ORDINARY_UID - 1, None)]
+    users: list[tuple[int, int, Rule | None]] = [(0, accounts.FIRST_ORDINARY_UID - 1, None)]
     users += [(uid, uid, None) for uid in ledger.guard.services if uid <= LAST_UID]
     for lease in ledger.leases.values():
         if lease.uid is not None and lease.uid <= LAST_UID and not lease.ending:

@@ -1,4 +1,4 @@
-"""Finds processes that hold a device with no lease, and marks those devices busy."""
+"""Finds processes that hold a device with no lease, and flags those devices as busy."""
 
 from __future__ import annotations
 
@@ -10,28 +10,28 @@ from typing import NamedTuple
 from cgdev.context import Context
 from cgdev.errors import CgdevError, warn
 from cgdev.model.devices import Device
-from cgdev.state.ledger import BusyMark, Ledger
-from cgdev.system import processes
+from cgdev.state.ledger import BusyFlag, Ledger
+from cgdev.system import accounts, processes
 
 # A user can open millions of descriptors, and must not be able to stall a hook with them.
 SEARCH_SECONDS = 5.0
 
 
-class Sighting(NamedTuple):
+class HolderScan(NamedTuple):
     """What a search without the lock found."""
 
     # The pids that have each device number open.
     holders: dict[int, set[int]]
-    # The devices that may need a mark.
+    # The devices that may need a flag.
     devices: list[Device]
-    # The marks from before the search. Only those can be cleared by it.
-    checked: dict[str, BusyMark]
+    # The flags from before the search. Only those can be cleared by it.
+    checked: dict[str, BusyFlag]
 
 
 def look(
     context: Context, ledger: Ledger, everywhere: bool, scanned: Iterable[Device] = ()
-) -> Sighting:
-    """Search every process, or else only the holders that the marks name.
+) -> HolderScan:
+    """Search every process, or else only the holders that the flags name.
 
     The record has no partitions, so a caller that has `scanned` the devices passes them.
     """
@@ -41,32 +41,32 @@ def look(
         cards = [card for card in context.recorded() if adapters_too or card.kind != "rdma"]
     except CgdevError:
         services, cards = (), []  # A broken file stops no release. The next grant reports it.
-    exempt = processes.service_uids(services)
+    exempt = accounts.service_uids(services)
     leased = [device for lease in ledger.leases.values() for device in lease.devices]
     devices = [*cards, *leased, *(device for device in scanned if device.exclusive)]
     if not (devices or ledger.busy):
-        return Sighting({}, [], {})
+        return HolderScan({}, [], {})
 
-    pids = {holder.pid for mark in ledger.busy.values() for holder in mark.holders}
-    wanted = numbers_of(devices).union(*(mark.numbers for mark in ledger.busy.values()))
+    pids = {holder.pid for busy in ledger.busy.values() for holder in busy.holders}
+    wanted = numbers_of(devices).union(*(busy.numbers for busy in ledger.busy.values()))
     found = processes.open_devices(wanted, exempt, deadline, None if everywhere else pids)
     # A holder that has gone may have left its descriptor to a child.
-    if not everywhere and not all(found.keys() & mark.numbers for mark in ledger.busy.values()):
+    if not everywhere and not all(found.keys() & busy.numbers for busy in ledger.busy.values()):
         found = processes.open_devices(wanted, exempt, deadline)
     finished = time.monotonic() < deadline
     if not finished:
         warn(f"the search for processes that hold a device was cut off after {SEARCH_SECONDS:g} s")
-    return Sighting(found, devices if everywhere else [], ledger.busy if finished else {})
+    return HolderScan(found, devices if everywhere else [], ledger.busy if finished else {})
 
 
-def mark(ledger: Ledger, seen: Sighting) -> None:
+def flag(ledger: Ledger, seen: HolderScan) -> None:
     """Bring the busy flags up to date, in a transaction."""
     suspects = {i: old.numbers for i, old in seen.checked.items() if ledger.busy.get(i) == old}
     for identity in suspects:
         del ledger.busy[identity]
     held = [device for device in seen.devices if seen.holders.keys() & numbers_of([device])]
     if held:
-        # A partition shares its card's node with its siblings, whose jobs hold that rightly.
+        # A partition shares its card's device file with its siblings, whose jobs hold that rightly.
         leased = numbers_of(device for lease in ledger.leases.values() for device in lease.devices)
         owners = ledger.owners(held)
         suspects.update({d.id: sorted(numbers_of([d]) - leased) for d in held if not owners[d.id]})
@@ -74,7 +74,7 @@ def mark(ledger: Ledger, seen: Sighting) -> None:
         pids = sorted({pid for number in numbers for pid in seen.holders.get(number, ())})
         alive = [process for process in map(processes.find, pids) if process]
         if alive:
-            ledger.busy[identity] = BusyMark(alive, numbers)
+            ledger.busy[identity] = BusyFlag(alive, numbers)
 
 
 def numbers_of(devices: Iterable[Device]) -> set[int]:

@@ -9,17 +9,16 @@ from contextlib import suppress
 import psutil
 
 from cgdev.cgroups import mounts, tree
-from cgdev.cgroups.probe import Account
 from cgdev.errors import NodeFaultError
 from cgdev.state.lease import Lease
 from cgdev.state.ledger import Ledger
 from cgdev.system import forked, processes
-from cgdev.system.files import read_bytes
+from cgdev.system.accounts import Account
 
 ENVIRONMENT_SECONDS = 1.5
 
 
-class Whereabouts:
+class Membership:
     def __init__(self, ledger: Ledger) -> None:
         self._leases = {c.path: lease for lease in ledger.leases.values() for c in lease.cgroups}
         used = {tuple(c.mount) for lease in ledger.leases.values() for c in lease.cgroups}
@@ -50,18 +49,9 @@ def label(pid: int) -> str:
     return f"pid {pid}" if name is None else f"pid {pid} ({name})"
 
 
-def user_name(uid: int) -> str:
-    return processes.user_of(uid) or f"uid {uid}"
-
-
 def account(pid: int) -> Account | None:
-    try:
-        # The kernel escapes a newline in the process's name, so no user can forge a line.
-        lines = read_bytes(f"/proc/{pid}/status").split(b"\n")
-    except processes.GONE:
-        return None
-    rows = {key: values.split() for key, _, values in (line.partition(b":") for line in lines)}
-    return Account(int(rows[b"Uid"][0]), int(rows[b"Gid"][0]), [*map(int, rows[b"Groups"])])
+    ids = processes.ids(pid)
+    return Account(ids["Uid"][0], ids["Gid"][0], ids["Groups"]) if ids else None
 
 
 def environments(

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 
 from cgdev.cgroups import filters, tree
 from cgdev.context import Context
-from cgdev.errors import BadInputError, BusyError, CgdevError, NodeFaultError, cause_with_path, warn
+from cgdev.errors import BadInputError, BusyError, CgdevError, NodeFaultError, failing_as, warn
 from cgdev.jobs import denials, events, guard, holders
 from cgdev.state.lease import JobCgroup, Lease, LeaseTest, check_job_id
 from cgdev.state.ledger import Ledger, name_pids
@@ -26,8 +26,8 @@ UNKNOWN = (OSError, NodeFaultError)
 def release(context: Context, job: str, only: LeaseTest | None = None) -> Lease | None:
     """End a job and return its lease, or None if it has none, or none that `only` accepts."""
     check_job_id(job)
-    context.insist_on_control("release a job")
-    try:
+    context.require_control("release a job")
+    with failing_as(f"cannot release job {job}", with_path=True):
         with context.transaction() as ledger:
             lease = ledger.leases.get(job)
             if lease is None or (only and not only(lease)):
@@ -36,14 +36,11 @@ def release(context: Context, job: str, only: LeaseTest | None = None) -> Lease 
                 raise BadInputError(
                     f"cannot release job {job} from inside it, as that would end this process too"
                 )
-            lease.ending = True
-            lease.refusals = filters.denials(lease)
+            lease = ledger.put(lease._replace(ending=True, refusals=filters.denials(lease)))
             ledger.save()
             guard.follow(context, ledger)
         _destroy(lease, EXIT_SECONDS)
         _, left = _close(context, [lease], holders.look(context, ledger, everywhere=True))
-    except OSError as error:
-        raise NodeFaultError(f"cannot release job {job}: {cause_with_path(error)}") from None
     if left:
         raise BusyError(
             f"job {job} has ended, but {name_pids(left[0].survivors)} has not exited; "
@@ -53,7 +50,7 @@ def release(context: Context, job: str, only: LeaseTest | None = None) -> Lease 
 
 
 def sweep(context: Context, ended: LeaseTest | None = None) -> list[Lease]:
-    """Close the leases that are over, and recheck the busy marks. Call it without the lock.
+    """Close the leases that are over, and recheck the busy flags. Call it without the lock.
 
     `ended` is a scheduler's word that a job is gone. Nothing is killed on that word.
     """
@@ -69,7 +66,7 @@ def sweep(context: Context, ended: LeaseTest | None = None) -> list[Lease]:
             pids = members(lease.cgroups)
         except UNKNOWN:
             continue  # Unknown means alive.
-        if not pids or (lease.ending and pids != lease.survivors):
+        if not pids or (lease.ending and pids != [*lease.survivors]):
             due.append(lease)
     if not (due or ledger.busy):
         return []
@@ -101,13 +98,13 @@ def _end_at_the_guard(context: Context, due: list[Lease]) -> None:
     with context.transaction() as ledger:
         for lease in due:
             if ledger.leases.get(lease.job) == lease and not members(lease.cgroups):
-                ledger.leases[lease.job].ending = True
+                ledger.put(lease._replace(ending=True))
         ledger.save()
         guard.follow(context, ledger)
 
 
 def _close(
-    context: Context, due: list[Lease], seen: holders.Sighting
+    context: Context, due: list[Lease], seen: holders.HolderScan
 ) -> tuple[list[Lease], list[Lease]]:
     """Drop those of the leases whose cgroups can be removed. Returns them, and those that stay."""
     closed, left = [], []
@@ -118,15 +115,15 @@ def _close(
                 continue
             if not lease.ending and lease != earlier:
                 continue  # It has been granted again, or joined, since it looked over.
-            lease.refusals = filters.denials(lease)
+            lease = ledger.put(lease._replace(refusals=filters.denials(lease)))
             if _remove(lease):
                 filters.unpin(lease)
                 ledger.released.update({d.card_id: time.time() for d in lease.devices})
                 closed.append(ledger.leases.pop(lease.job))
             else:
-                lease.survivors = members(lease.cgroups) if lease.ending else []
-                left.append(lease)
-        holders.mark(ledger, seen)
+                survivors = members(lease.cgroups) if lease.ending else []
+                left.append(ledger.put(lease._replace(survivors=survivors)))
+        holders.flag(ledger, seen)
         # The guard may have come on, or the last process left, since the sweep began.
         if not all(lease.ending for lease in closed):
             ledger.save()

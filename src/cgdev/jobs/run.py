@@ -9,40 +9,30 @@ from __future__ import annotations
 import errno
 import json
 import os
-import pwd
 import signal
-import warnings  # noqa: F401 - execvpe imports it, by when the user may be unable to.
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
+from cgdev import errors
 from cgdev.context import Context
-from cgdev.errors import BadInputError, CgdevError, NodeFaultError, cause, printable, warn
+from cgdev.errors import BadInputError, CgdevError, failing_as, warn
 from cgdev.jobs import draft, grant, release
 from cgdev.model.devices import Request
 from cgdev.state import lease
+from cgdev.system import accounts
+from cgdev.system.accounts import Account
 
 # All but those that cannot be caught, or that are about cgdev's own faults, files and child.
 OWN_SIGNALS = ("KILL", "STOP", "CHLD", "SEGV", "BUS", "ILL", "FPE", "PIPE", "XFSZ", "TTIN", "TTOU")
 PASSED_ON = signal.valid_signals() - {signal.Signals[f"SIG{name}"] for name in OWN_SIGNALS}
 SI_KERNEL = 0x80
-REFUSED, NOT_EXECUTABLE, NOT_FOUND = 125, 126, 127
-
-
-class Account(NamedTuple):
-    name: str
-    uid: int
-    gid: int
-    groups: list[int]
-    home: str
+NOT_STARTED, NOT_EXECUTABLE, NOT_FOUND = 125, 126, 127
 
 
 def account(user: str) -> Account:
-    try:
-        entry = pwd.getpwuid(int(user)) if user.isdecimal() else pwd.getpwnam(user)
-    except (KeyError, ValueError, OverflowError):
-        raise BadInputError(f"unknown user {user!r}") from None
-    groups = os.getgrouplist(entry.pw_name, entry.pw_gid)
-    return Account(entry.pw_name, entry.pw_uid, entry.pw_gid, groups, entry.pw_dir)
+    if found := accounts.find(user):
+        return found
+    raise BadInputError(f"unknown user {user!r}")
 
 
 def run(
@@ -52,7 +42,7 @@ def run(
     if not command or not command[0] or any("\0" in word for word in command):
         raise BadInputError("the command is empty, or holds a NUL character")
     lease.check_job_id(job)
-    context.insist_on_control("run a job")
+    context.require_control("run a job")
     owner = None if user is None else account(user)
 
     # From here a signal waits its turn, so that none can cut the grant or the release short.
@@ -77,21 +67,19 @@ def _supervise(
     command: Sequence[str],
     mask: Iterable[int],
 ) -> int:
-    try:
+    with failing_as(f"cannot start a process for job {job}"):
         gate, opener = os.pipe()
         child = os.fork()
-    except OSError as error:
-        raise NodeFaultError(f"cannot start a process for job {job}: {cause(error)}") from None
     if child == 0:
         os.close(opener)
         _become(command, owner, gate, mask)
     os.close(gate)
 
-    terms = draft.GrantOptions(pid=child, keeper=os.getpid(), fresh=True)
+    options = draft.GrantOptions(pid=child, keeper=os.getpid(), fresh=True)
     if owner:
-        terms = terms._replace(user=owner.name, uid=owner.uid)
+        options = options._replace(user=owner.name, uid=owner.uid)
     try:
-        lease = grant.grant(context, job, request, terms)
+        lease = grant.grant(context, job, request, options)
     except BaseException:
         os.kill(child, signal.SIGKILL)
         os.waitpid(child, 0)
@@ -116,7 +104,7 @@ def _become(
     command: Sequence[str], owner: Account | None, gate: int, mask: Iterable[int]
 ) -> NoReturn:
     """Wait until confined, then turn into the command. If the parent dies first, just exit."""
-    status = REFUSED
+    status = NOT_STARTED
     try:
         with open(gate, "rb") as pipe:
             changes = json.load(pipe)
@@ -139,7 +127,12 @@ def _become(
     except OSError as error:
         if status == NOT_EXECUTABLE and error.errno == errno.ENOENT:
             status = NOT_FOUND
-        os.write(2, os.fsencode(f"cgdev: cannot run {printable(command[0])}: {cause(error)}\n"))
+        os.write(
+            2,
+            os.fsencode(
+                f"cgdev: cannot run {errors.printable(command[0])}: {errors.cause(error)}\n"
+            ),
+        )
     finally:
         os._exit(status)
 

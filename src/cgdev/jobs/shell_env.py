@@ -6,9 +6,8 @@ import os
 
 from cgdev.cgroups import probe
 from cgdev.context import Context
-from cgdev.errors import BadInputError
-from cgdev.jobs.membership import Whereabouts
-from cgdev.model.findings import some
+from cgdev.errors import BadInputError, some
+from cgdev.jobs.membership import Membership
 from cgdev.plan import environment
 from cgdev.state.lease import Lease
 from cgdev.state.ledger import Ledger
@@ -17,7 +16,7 @@ from cgdev.state.ledger import Ledger
 def variables(context: Context, job: str | None) -> dict[str, str | None]:
     """With no job named, that of the caller: the one that it is in, or its user's only one."""
     ledger = context.ledger()
-    around = Whereabouts(ledger).jobs(os.getpid()) or []
+    around = Membership(ledger).jobs(os.getpid()) or []
     lease = ledger.live(_own_job(ledger, around) if job is None else job)
     # Root asks on behalf of a process that it is about to put into the job.
     if lease in around or os.getuid() == 0:
@@ -29,12 +28,12 @@ def variables(context: Context, job: str | None) -> dict[str, str | None]:
     visible = {
         device.id
         for device in inventory.devices
-        for nodes in [inventory.providers[device.family].main_nodes(device)]
-        if all(probe.answer(root.path(n.path), os.R_OK) != probe.REFUSED for n in nodes)
+        for nodes in [inventory.providers[device.family].main_files(device)]
+        if all(probe.answer(root.path(n.path), os.R_OK) != probe.DENIED for n in nodes)
     }
-    sight = environment.Sight.of(inventory, visible | held)
-    mine = [device for device in sight.devices if device.id in held]
-    selection = environment.device_selection(sight, mine, confined=False)
+    openable = environment.Visible.of(inventory, visible | held)
+    mine = [device for device in openable.devices if device.id in held]
+    selection = environment.device_selection(openable, mine, confined=False)
     return {**lease.env.changes(os.environ), **selection}
 
 

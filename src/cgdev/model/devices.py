@@ -1,13 +1,9 @@
-"""Devices, their health, and a request for some.
-
-The public classes are dataclasses. The others, here and elsewhere, are named tuples, which take
-Python a fraction of the time to define.
-"""
+"""Devices, their health, and a request for some."""
 
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from cgdev.system import serial
@@ -22,8 +18,7 @@ IN_SERVICE = ("healthy", "not-handled", "sub-healthy")
 LEVELS = (*IN_SERVICE, "unknown", *RESTART_LEVELS, "pre-isolated", "isolated")
 
 
-@dataclass(unsafe_hash=True)
-class DeviceNode:
+class DeviceNode(NamedTuple):
     """A character device. `path` is as a job sees it, never below a sysroot."""
 
     path: str
@@ -50,8 +45,7 @@ class PciFunction(NamedTuple):
         return f"{PCI_BUS}/{self.address}"
 
 
-@dataclass
-class Device:
+class Device(NamedTuple):
     """A card, a chip or a partition: the smallest thing that a job can be given.
 
     The attributes that `as_json` reports are public. The rest are cgdev's own.
@@ -77,7 +71,7 @@ class Device:
     # The number that the vendor's tool shows on the host. It is not the minor.
     vendor_index: int | None = None
     # A family's further facts, as JSON values: an adapter's ports, for example.
-    details: dict[str, Any] = field(default_factory=dict)
+    details: Mapping[str, Any] = {}
 
     # False for what is never leased: a shared adapter, or a function that is no accelerator.
     exclusive: bool = True
@@ -85,7 +79,7 @@ class Device:
     card: str | None = None
     partition: tuple[int, ...] = ()
     card_uuid: str | None = None
-    # Where the nodes of a card that has stopped working were, so that it is still known by them.
+    # Where the files of a card that has stopped working were, so that it is still known by them.
     former_paths: tuple[str, ...] = ()
     # For a card that does not work: it once did here, so it is not left out on purpose.
     has_worked: bool = False
@@ -95,17 +89,14 @@ class Device:
     # A GPU inside the CPU, which a count picks only on a node that has no other.
     integrated: bool = False
 
-    # What the state files keep: enough to list it after it is gone.
-    _stored = (
-        *("id", "name", "family", "kind", "vendor", "model", "pci", "uuid", "numa", "nodes"),
-        *("vendor_index", "details", "card"),
-    )
+    @staticmethod
+    def stored_fields() -> list[str]:
+        """What the state files keep: enough to list it after it is gone."""
+        identity = ["id", "name", "family", "kind", "vendor", "model", "pci", "uuid", "card"]
+        return [*identity, "numa", "nodes", "vendor_index", "details"]
 
     def __hash__(self) -> int:
         return hash(self.id)
-
-    def replace(self, **changes: Any) -> Device:
-        return replace(self, **changes)
 
     @property
     def card_id(self) -> str:
@@ -130,7 +121,7 @@ class Device:
         return self.state in ("leased", "busy", "free")
 
     def unusable(self, reason: str) -> Device:
-        return self.replace(state="unusable", reason=reason)
+        return self._replace(state="unusable", reason=reason)
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -157,21 +148,20 @@ def counted(count: int, kind: str) -> str:
 
 
 def whole_cards(devices: list[Device]) -> list[Device]:
-    """The devices, with one card in place of its partitions, which has all of their nodes."""
+    """The devices, with one card in place of its partitions, which has all of their files."""
     cards: dict[str, Device] = {}
     for device in devices:
         if device.card is None:
             cards[device.id] = device
             continue
         name = device.card_name
-        card = cards.get(device.card) or device.replace(id=device.card, name=name, uuid=None)
+        card = cards.get(device.card) or device._replace(id=device.card, name=name, uuid=None)
         nodes = tuple(dict.fromkeys([*card.nodes, *device.nodes]))
-        cards[device.card] = card.replace(nodes=nodes, card=None, partition=())
+        cards[device.card] = card._replace(nodes=nodes, card=None, partition=())
     return list(cards.values())
 
 
-@dataclass(unsafe_hash=True)
-class Health:
+class Health(NamedTuple):
     level: str
     # The vendor's codes, or cgdev's own names for counters, such as "pci-fatal=1".
     codes: tuple[str, ...] = ()

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from cgdev.errors import printable
 
 
-@dataclass(unsafe_hash=True)
+@dataclass(unsafe_hash=True)  # It is public, and so no tuple: see cgdev.public.
 class Finding:
     # "fault", "warning" or "ok".
     severity: str
@@ -25,18 +25,13 @@ class Finding:
         return asdict(self)
 
 
-def fault(cause: str, message: str, remedy: str, **subject: str | None) -> Finding:
-    return Finding("fault", cause, message, remedy, **subject)
+def fault(cause: str, message: str, remedy: str, **about: str | None) -> Finding:
+    return Finding("fault", cause, message, remedy, **about)
 
 
-def warning(cause: str, message: str, remedy: str, **subject: str | None) -> Finding:
-    return Finding("warning", cause, message, remedy, **subject)
+def warning(cause: str, message: str, remedy: str, **about: str | None) -> Finding:
+    return Finding("warning", cause, message, remedy, **about)
 
 
-def ok(cause: str, message: str, **subject: str | None) -> Finding:
-    return Finding("ok", cause, message, None, **subject)
-
-
-def some(names: list[str], most: int = 4) -> str:
-    rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest
+def ok(cause: str, message: str, **about: str | None) -> Finding:
+    return Finding("ok", cause, message, None, **about)

@@ -24,7 +24,7 @@ class Environment(NamedTuple):
             changes.pop(TRANSPORTS, None)
         return changes
 
-    def beside(self, adapters: str) -> Environment:
+    def for_adapters(self, adapters: str) -> Environment:
         """For a process whose own UCX_NET_DEVICES is `adapters`, or which has none."""
         wanted = self.changes({ADAPTERS: adapters} if adapters else {})
         return self._replace(defaults={k: v for k, v in self.defaults.items() if k in wanted})

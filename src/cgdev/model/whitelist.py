@@ -88,7 +88,7 @@ class Whitelist:
                 around = self.access(*key)
                 if rule.access & ~around:
                     self._nodes[key] = rule.access | around
-        # Both back ends search in order, and the single nodes are the job's own devices.
+        # Both back ends search in order, and the single files are the job's own devices.
         self.rules = [
             Rule(kind, major, major, minor, access)
             for (kind, major, minor), access in sorted(self._nodes.items())

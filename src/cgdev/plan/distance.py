@@ -6,8 +6,6 @@ than another if more of its pairs share the first level; on a tie, the second; a
 So the worst link counts first, as it does in a collective operation.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 
 from cgdev.model.devices import Device

@@ -3,25 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Union
 
 from cgdev.config import Config
+from cgdev.hardware.inventory import Inventory
 from cgdev.hardware.providers.base import Provider
 from cgdev.model.devices import Device
 from cgdev.model.variables import ADAPTERS, TRANSPORTS, Environment
 from cgdev.plan import placement
 
 
-class View(Protocol):
-    """An inventory, or the part of one that some process can open."""
-
-    providers: dict[str, Provider]
-    devices: list[Device]
-
-    def working(self, family: str) -> list[Device]: ...
-
-
-class Sight:
+class Visible:
     """The part of an inventory that one process can open, each family in its vendor's order."""
 
     def __init__(self, providers: dict[str, Provider], devices: list[Device]) -> None:
@@ -29,12 +21,15 @@ class Sight:
         self.devices = devices
 
     @classmethod
-    def of(cls, inventory: View, ids: set[str]) -> Sight:
+    def of(cls, inventory: Inventory, ids: set[str]) -> Visible:
         ordered = [d for family in inventory.providers for d in inventory.working(family)]
         return cls(inventory.providers, [device for device in ordered if device.id in ids])
 
     def working(self, family: str) -> list[Device]:
         return [device for device in self.devices if device.family == family]
+
+
+View = Union[Inventory, Visible]
 
 
 def for_job(inventory: View, held: Sequence[Device], config: Config, rdma: bool) -> Environment:
@@ -71,7 +66,7 @@ def device_selection(
     inventory: View, held: Sequence[Device], confined: bool
 ) -> dict[str, str | None]:
     ids = {device.id for device in held}
-    bystanding: dict[str, str | None] = {}
+    unheld: dict[str, str | None] = {}
     selecting: dict[str, str | None] = {}
     for family, provider in inventory.providers.items():
         working = inventory.working(family)
@@ -79,12 +74,12 @@ def device_selection(
         variables = provider.variables(mine, mine if confined else working)
         # Runtimes read each other's variables. A family that the job holds overrules one that it
         # does not, and among equals the first value stands.
-        target = selecting if mine else bystanding
+        target = selecting if mine else unheld
         target.update({name: v for name, v in variables.items() if target.get(name) is None})
-    variables = {**bystanding, **selecting}
+    variables = {**unheld, **selecting}
     for family in {device.family for device in held}:
         mine = [device for device in held if device.family == family]
-        variables.update(inventory.providers[family].beside(variables, mine))
+        variables.update(inventory.providers[family].extra_variables(variables, mine))
     return dict(sorted(variables.items()))
 
 

@@ -5,10 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping, Sequence
 
-from cgdev.errors import BadInputError, BusyError, CgdevError, NodeFaultError
+from cgdev.errors import BadInputError, BusyError, CgdevError, NodeFaultError, some
 from cgdev.hardware.providers.base import Provider
 from cgdev.model.devices import Device, PlacementRule, Pool, Request, counted, pci_address
-from cgdev.model.findings import some
 from cgdev.plan import distance
 
 MOST_NAMED = 16
@@ -33,7 +32,7 @@ def knows_names(devices: Sequence[Device], request: Request) -> bool:
     """Is what the drivers' files say enough, or must the vendors' libraries name the devices?"""
     try:
         named(devices, request.devices)
-        _of_model(list(devices), request.model)
+        _with_model(list(devices), request.model)
     except UnknownNameError:
         return False
     return True
@@ -45,7 +44,7 @@ def exactly(identity: str) -> str:
 
 
 def named(devices: Sequence[Device], selectors: Sequence[str]) -> list[Device]:
-    """Look up names, UUIDs, node paths and PCI addresses. A card stands for all of its parts."""
+    """Look up names, UUIDs, device files and PCI addresses. A card stands for all of its parts."""
     if not selectors:
         return []
     index: dict[str, list[Device]] = {}
@@ -93,17 +92,17 @@ def choose(
     Adapters that all jobs share are checked like any device, and left out of the answer.
     """
     chosen = named(devices, request.devices)
-    refusals: list[CgdevError] = []
+    errors: list[CgdevError] = []
     for device in chosen:
         if not device.in_service:
-            refusals.append(NodeFaultError(f"{device.name} is {device.state}: {device.reason}"))
+            errors.append(NodeFaultError(f"{device.name} is {device.state}: {device.reason}"))
     taken = [d for d in chosen if d.in_service and d.state != "free" and d.id not in shareable]
     if taken:
-        refusals.append(BusyError(_holders(taken)))
+        errors.append(BusyError(_holders(taken)))
 
     counts = {"gpu": request.gpus, "npu": request.npus, "rdma": request.nics}
     named_ids = {device.id for device in chosen}
-    of_model = _of_model(
+    with_model = _with_model(
         [d for d in devices if d.kind != "rdma" and counts.get(d.kind)], request.model
     )
     adapters = [d for d in devices if d.kind == "rdma" and d.exclusive and _is_ready(d)]
@@ -118,7 +117,7 @@ def choose(
         if not count:
             continue
         # The model binds a kind only if it names one of that kind.
-        candidates = [d for d in of_model if d.kind == kind] or [
+        candidates = [d for d in with_model if d.kind == kind] or [
             d for d in devices if d.kind == kind
         ]
         candidates = [device for device in candidates if not device.integrated] or candidates
@@ -128,16 +127,16 @@ def choose(
                 chosen += _adapters(candidates, count, [d for d in chosen if d.kind != "rdma"])
             else:
                 chosen += _accelerators(candidates, count, kind, providers, remoteness)
-        except CgdevError as refusal:
-            refusals.append(refusal)
-    if refusals:
+        except CgdevError as error:
+            errors.append(error)
+    if errors:
         # "Never" comes before "the node is at fault", and that before "try again".
-        raise min(refusals, key=lambda refusal: refusal.status)
+        raise min(errors, key=lambda error: error.status)
     ids = {device.id for device in chosen if device.exclusive}
     return [device for device in devices if device.id in ids]
 
 
-def _of_model(devices: list[Device], model: str | None) -> list[Device]:
+def _with_model(devices: list[Device], model: str | None) -> list[Device]:
     """The whole name, or else a word, or else a word's start: "A10" is never an A100."""
     if model is None:
         return devices
@@ -186,32 +185,34 @@ def _accelerators(
     if options:
         return list(min(options, key=lambda option: option[0])[1])
 
-    wish = f"cannot give {counted(count, kind)}"
+    failure = f"cannot give {counted(count, kind)}"
     for group, rule, possible in hopes:
         if possible:
             unfree = [device for device in group if device.state != "free"]
             enough = rule and len(group) - len(unfree) >= count
             limit = f", as {rule.text}" if rule and enough else ""
-            raise BusyError(f"{wish} now{limit}: {_holders(unfree)}")
+            raise BusyError(f"{failure} now{limit}: {_holders(unfree)}")
     rules = [rule for _, rule, _ in hopes if rule]
     if not (rules and all(not rule.pools for rule in rules)):
-        _blame_the_broken(candidates, count, wish)
+        _require_enough_working(candidates, count, failure)
     if rules:
-        raise BadInputError(f"{wish}: {rules[0].text}")
+        raise BadInputError(f"{failure}: {rules[0].text}")
     if len(candidates) >= count:
         stock = ", ".join(f"{len(group)} {model}" for (_, model), group in models.items())
-        raise BadInputError(f"{wish} of one model: this node has {stock}; name devices to mix them")
-    raise BadInputError(f"{wish}: this node has {_stock(candidates)}")
+        raise BadInputError(
+            f"{failure} of one model: this node has {stock}; name devices to mix them"
+        )
+    raise BadInputError(f"{failure}: this node has {_stock(candidates)}")
 
 
 def _adapters(candidates: list[Device], count: int, accelerators: list[Device]) -> list[Device]:
     """Give each accelerator in turn its nearest adapter, until there are enough."""
-    wish = f"cannot give {counted(count, 'rdma')}"
+    failure = f"cannot give {counted(count, 'rdma')}"
     if len(candidates) < count:
-        raise BadInputError(f"{wish}: this node has {len(candidates) or 'none'}")
+        raise BadInputError(f"{failure}: this node has {len(candidates) or 'none'}")
     if not any(device.exclusive and device.working for device in candidates):
         if sum(device.working for device in candidates) < count:
-            _blame_the_broken(candidates, count, wish)
+            _require_enough_working(candidates, count, failure)
         return []
     # An adapter with no link would leave the job to crawl over TCP, or to hang.
     linked = [device for device in candidates if device.in_service and active_ports(device)]
@@ -219,10 +220,10 @@ def _adapters(candidates: list[Device], count: int, accelerators: list[Device]) 
         down = [
             f"{d.name} ({d.reason or 'no port is active'})" for d in candidates if d not in linked
         ]
-        raise NodeFaultError(f"{wish}: out of service: {some(down, most=3)}")
+        raise NodeFaultError(f"{failure}: out of service: {some(down, most=3)}")
     free = [device for device in linked if device.state == "free"]
     if len(free) < count:
-        raise BusyError(f"{wish} now: {_holders([d for d in linked if d.state != 'free'])}")
+        raise BusyError(f"{failure} now: {_holders([d for d in linked if d.state != 'free'])}")
     if not accelerators:
         # Beside a fabric, Ethernet adapters are mostly for storage or management.
         fabric = [adapter for adapter in free if not _is_ethernet(adapter)]
@@ -273,10 +274,10 @@ def nearest(adapters: Sequence[Device], accelerators: Sequence[Device]) -> list[
     return [adapter for adapter in adapters if adapter.id in near]
 
 
-def _blame_the_broken(candidates: list[Device], count: int, wish: str) -> None:
+def _require_enough_working(candidates: list[Device], count: int, failure: str) -> None:
     broken = [f"{d.name} is {d.state} ({d.reason})" for d in candidates if not d.in_service]
     if broken and len(candidates) >= count:
-        raise NodeFaultError(f"{wish}: {some(broken, most=3)}")
+        raise NodeFaultError(f"{failure}: {some(broken, most=3)}")
 
 
 def _stock(devices: list[Device]) -> str:

@@ -1,7 +1,5 @@
 """Turns the site's policy and a job's devices into that job's whitelist."""
 
-from __future__ import annotations
-
 from cgdev.config import Config
 from cgdev.errors import warn
 from cgdev.hardware.inventory import Inventory
@@ -15,18 +13,18 @@ def whitelist(inventory: Inventory, held: list[Device], config: Config) -> White
     # The RDMA connection manager is every job's, whoever has the adapters.
     adapters = [device for device in inventory.devices if device.kind == "rdma"]
     for family in {device.family for device in usable + adapters}:
-        nodes += inventory.control_nodes.get(family, [])
+        nodes += inventory.control_files.get(family, [])
     withheld = inventory.withheld
     rules = [*BASELINE, *_site_rules(inventory, config, withheld)]
     if config.policy == "accelerators":
-        nodes += inventory.bystanders()
+        nodes += inventory.non_accelerators()
         rules += everything_but(withheld)
     return Whitelist([*rules, *(Rule.node(node.major, node.minor) for node in nodes)])
 
 
 def unleased(inventory: Inventory, config: Config) -> Whitelist:
     """What the guard leaves open to every user: all that any job could open without owning it."""
-    controls = [Rule.node(n.major, n.minor) for ns in inventory.control_nodes.values() for n in ns]
+    controls = [Rule.node(n.major, n.minor) for ns in inventory.control_files.values() for n in ns]
     ordinary = whitelist(inventory, [], config._replace(policy="accelerators"))
     return Whitelist([*ordinary.rules, *controls])
 
@@ -43,7 +41,7 @@ def _site_rules(inventory: Inventory, config: Config, withheld: set[int]) -> lis
                 rules += without(rule, withheld)
                 continue
             if rule.type == "c" and rule.first in withheld:
-                reserved = reserved or inventory.reserved_nodes()
+                reserved = reserved or inventory.reserved_files()
             if rule.type == "c" and (rule.first, rule.minor) in (reserved or ()):
                 warn(f"allow = {entry!r} covers an accelerator, which only a lease opens")
             elif rule.type == "c" and rule.first in inventory.untraced:

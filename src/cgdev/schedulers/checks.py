@@ -19,7 +19,6 @@ from cgdev.errors import CgdevError, cause_with_path
 from cgdev.model.findings import Finding, warning
 from cgdev.schedulers import interface
 from cgdev.schedulers.installation import SIGNATURE
-from cgdev.state.lease import Lease
 from cgdev.system import processes
 from cgdev.system.files import read_bytes, read_text
 
@@ -27,39 +26,36 @@ from cgdev.system.files import read_bytes, read_text
 def inspect(context: Context) -> Inspection:
     schedulers = [interface.load(name) for name in interface.SCHEDULERS]
     findings, lost = [], set()
-    for name, daemon in _daemons({scheduler.daemon for scheduler in schedulers}):
+    for name, pid in _daemons({scheduler.daemon for scheduler in schedulers}):
         for scheduler in (scheduler for scheduler in schedulers if scheduler.daemon == name):
             try:
-                for each in scheduler.inspect(context, daemon):
-                    if isinstance(each, Lease):
-                        lost.add(each.token)
-                    findings.append(_lost(name, each) if isinstance(each, Lease) else each)
+                for each in scheduler.inspect(context, pid):
+                    if isinstance(each, Finding):
+                        findings.append(each)
+                        continue
+                    lost.add(each.token)
+                    message = f"{name} has no job {each.job} any more, but its lease is still there"
+                    findings.append(warning("lease-without-job", message, REPAIR, job=each.job))
             except (CgdevError, OSError, ValueError, psutil.Error) as error:
-                if processes.find(daemon.pid):
+                if processes.find(pid):
                     message = f"cannot read the settings of {name}: {cause_with_path(error)}"
                     findings.append(warning("incomplete", message, "check them by hand"))
     return Inspection(list(dict.fromkeys(findings)), lost)
 
 
-def _lost(daemon: str, lease: Lease) -> Finding:
-    message = f"{daemon} has no job {lease.job} any more, but its lease is still there"
-    return warning("lease-without-job", message, REPAIR, job=lease.job)
-
-
-def _daemons(names: set[str]) -> Iterator[tuple[str, psutil.Process]]:
+def _daemons(names: set[str]) -> Iterator[tuple[str, int]]:
     """Root's processes of these names, less their own children, which may be jobs in the making."""
     # psutil's `name` reads a long name from the command line, and so waits for a stuck process.
     found = {pid: processes.name_of(pid) for pid in psutil.pids() if processes.owner(pid) == 0}
     for pid, name in found.items():
         with suppress(psutil.Error, *processes.GONE, PermissionError):
             # A user chooses a setuid program's name and directory. sudo even has real uid 0.
-            if name and name in names and not os.stat(f"/proc/{pid}/exe").st_mode & stat.S_ISUID:
-                daemon = psutil.Process(pid)
-                if found.get(daemon.ppid()) != name:
-                    yield name, daemon
+            is_daemon = name in names and not os.stat(f"/proc/{pid}/exe").st_mode & stat.S_ISUID
+            if name and is_daemon and found.get(psutil.Process(pid).ppid()) != name:
+                yield name, pid
 
 
-def of_unit(pid: int) -> Iterator[Finding]:
+def check_unit(pid: int) -> Iterator[Finding]:
     """On v1, systemd moves a service's processes back to where it thinks that they belong."""
     rows = (line.split(":", 2) for line in read_text(f"/proc/{pid}/cgroup").splitlines())
     places = {controller: name for _, names, name in rows for controller in names.split(",")}
@@ -75,10 +71,8 @@ def of_unit(pid: int) -> Iterator[Finding]:
 def _is_marked_as_delegated(path: str) -> bool:
     """systemd 252 gives such a unit no devices cgroup, but marks the one that it tracks it by."""
     for hierarchy in ("systemd", "unified"):
-        try:
+        with suppress(OSError):
             return os.getxattr(f"/sys/fs/cgroup/{hierarchy}{path}", "trusted.delegate") == b"1"
-        except OSError:
-            continue
     return False
 
 

@@ -22,7 +22,7 @@ PATH = f"{programs.PATH}:/opt/slurm/bin:/opt/torque/bin:/opt/pbs/bin"
 
 def tell(context: Context, reason: str | None) -> str | None:
     """Drain for a reason, or for None resume. Returns what was done, if anything."""
-    # This file spares the scheduler a question from every node at every pass. It records the
+    # This file spares the scheduler a question from every node each time. It records the
     # absence of a drain, so that no kill, full disk or lost state leaves one forgotten.
     undrained = Path(context.run_directory, "undrained")
     if reason is None and undrained.exists():
@@ -33,7 +33,7 @@ def tell(context: Context, reason: str | None) -> str | None:
     changed = interface.load(str(context.config.reset_drain)).drain(name, wanted)
     if reason is not None:
         return f"drained the node {name}: {reason}" if changed else None
-    with suppress(OSError):  # Then the next pass asks again.
+    with suppress(OSError):  # Then the next health check asks again.
         undrained.touch()
     return f"resumed the node {name}" if changed else None
 

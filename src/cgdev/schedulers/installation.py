@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
 
-from cgdev.errors import BadInputError, NeedsRootError, NodeFaultError, cause_with_path
+from cgdev.errors import BadInputError, NeedsRootError, failing_as
+from cgdev.schedulers.interface import File, Installation
 from cgdev.system.files import write_atomically
 
 # Every file that cgdev installs holds these words, which is how it is known again.
@@ -17,24 +17,6 @@ SIGNATURE = "Installed by cgdev setup"
 DATA = Path(__file__).parents[1] / "data"
 # `-m`, garbage collection and the interpreter's teardown would make a hook a sixth slower.
 START = "import gc, os; gc.disable(); from cgdev.cli import main; os._exit(main())"
-
-
-class File(NamedTuple):
-    name: str
-    # What `cgdev setup` prints.
-    text: str
-    mode: int = 0o644
-    # For a file that is compiled from `text`.
-    build: Callable[[], bytes] | None = None
-    # What to do where the site has a file of this name.
-    if_taken: str = "move it away first"
-
-
-class Installation(NamedTuple):
-    # In an order in which each works once it is there. They are removed in reverse.
-    files: list[File]
-    # The configuration lines, and whatever else is left to the administrator.
-    instructions: str
 
 
 def cgdev_command(options: Mapping[str, str]) -> list[str]:
@@ -53,7 +35,7 @@ def template(path: str, **values: str) -> str:
 def install(installation: Installation, directory: str) -> list[str]:
     """Write every file, or none if the site has one of the names. Returns their paths."""
     _check(directory)
-    try:
+    with failing_as(f"cannot install in {directory}", with_path=True):
         taken = [
             f"{directory}/{file.name} is the site's own: {file.if_taken}"
             for file in installation.files
@@ -64,19 +46,15 @@ def install(installation: Installation, directory: str) -> list[str]:
         contents = [f.build() if f.build else os.fsencode(f.text) for f in installation.files]
         for file, content in zip(installation.files, contents):
             write_atomically(f"{directory}/{file.name}", content, mode=file.mode, sync=True)
-    except OSError as error:
-        raise NodeFaultError(f"cannot install in {directory}: {cause_with_path(error)}") from None
     return [f"{directory}/{file.name}" for file in installation.files]
 
 
 def remove(installation: Installation, directory: str) -> list[str]:
     _check(directory)
-    try:
+    with failing_as(f"cannot remove from {directory}", with_path=True):
         paths = [f"{directory}/{f.name}" for f in installation.files if _is_ours(directory, f)]
         for path in reversed(paths):
             os.unlink(path)
-    except OSError as error:
-        raise NodeFaultError(f"cannot remove from {directory}: {cause_with_path(error)}") from None
     return paths
 
 

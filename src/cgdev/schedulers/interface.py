@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, NamedTuple, Union
 
 from cgdev.context import Context
 from cgdev.errors import BadInputError, NodeFaultError
 from cgdev.state.lease import Lease
 
 if TYPE_CHECKING:
-    import psutil
-
     from cgdev.model.findings import Finding
-    from cgdev.schedulers.installation import Installation
 
 # By name, so that one scheduler's hook imports no other's code.
 SCHEDULERS = {
@@ -22,6 +19,26 @@ SCHEDULERS = {
     "openpbs": "cgdev.schedulers.openpbs.scheduler:OpenPbs",
     "slurm": "cgdev.schedulers.slurm.scheduler:Slurm",
 }
+# A daemon's harmful settings, and the leases of the jobs that it no longer has.
+Report = Iterator[Union["Finding", Lease]]
+
+
+class File(NamedTuple):
+    name: str
+    # What `cgdev setup` prints.
+    text: str
+    mode: int = 0o644
+    # For a file that is compiled from `text`.
+    build: Callable[[], bytes] | None = None
+    # What to do where the site has a file of this name.
+    if_taken: str = "move it away first"
+
+
+class Installation(NamedTuple):
+    # In an order in which each works once it is there. They are removed in reverse.
+    files: list[File]
+    # The configuration lines, and whatever else is left to the administrator.
+    instructions: str
 
 
 class Scheduler:
@@ -38,8 +55,8 @@ class Scheduler:
         """The files with which `cgdev setup` has the scheduler run `command`."""
         raise BadInputError("cgdev has no files to install for this scheduler")
 
-    def inspect(self, context: Context, daemon: psutil.Process) -> Iterator[Finding | Lease]:
-        """For `cgdev check`: the daemon's harmful settings, and the leases of its lost jobs."""
+    def inspect(self, context: Context, pid: int) -> Report:
+        """For `cgdev check`: look at the daemon that has this pid."""
         return iter(())
 
     def drain(self, node: str, reason: str | None) -> bool:

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from cgdev.context import Context
 from cgdev.errors import BadInputError, BusyError, CgdevError, NodeFaultError, warn
+from cgdev.hardware.inventory import Inventory
 from cgdev.jobs import confine, events, grant, release
 from cgdev.jobs.draft import GrantOptions
 from cgdev.model.devices import Request
@@ -19,11 +20,8 @@ from cgdev.model.variables import NO_CHANGES, Environment
 from cgdev.plan import environment
 from cgdev.state.lease import Lease, LeaseTest
 from cgdev.state.stages import AUDIT, CLOSED, EXEMPT, LEASED, Stages
-from cgdev.system import processes, syslog
+from cgdev.system import accounts, processes, syslog
 from cgdev.system.waiting import attempts
-
-if TYPE_CHECKING:
-    from cgdev.hardware.inventory import Inventory
 
 T = TypeVar("T")
 USUAL = GrantOptions()
@@ -98,7 +96,7 @@ class BatchJob:
     def start(self) -> None:
         """A new run comes to this node. Call it before anything that can fail: it sets the mode."""
         self._is_starting = True
-        self.context.insist_on_control("start a job")
+        self.context.require_control("start a job")
         self._stages.write(self.id, AUDIT if self.context.config.audit else CLOSED)
 
     def is_exempt(self, request: Request, inventory: Inventory, options: GrantOptions) -> bool:
@@ -119,11 +117,11 @@ class BatchJob:
         if self.is_exempt(request, inventory, options):
             self._stages.write(self.id, AUDIT if is_audited else EXEMPT)
             return None
-        uid = processes.uid_of(self.user or "") if self.uid is None else self.uid
+        uid = accounts.uid_of(self.user or "") if self.uid is None else self.uid
         if uid is None:
             raise NodeFaultError(f"this node cannot look up the user {self.user!r}")
         options = options._replace(
-            user=self.user or processes.user_of(uid) or str(uid),
+            user=self.user or accounts.user_of(uid) or str(uid),
             uid=uid,
             mode="audit" if is_audited else "enforce",
             scheduler=self.scheduler,
@@ -205,7 +203,7 @@ class BatchJob:
 
     def end(self, is_this_run: LeaseTest | None = None) -> None:
         """Kill what is left in cgdev's own cgroups, and free the devices. It may come twice."""
-        self.context.insist_on_control("release a job")
+        self.context.require_control("release a job")
         lease = self.lease()
         if lease and is_this_run and not is_this_run(lease):
             return  # The job has been requeued, and has begun here again.

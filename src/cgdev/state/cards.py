@@ -1,7 +1,5 @@
 """inventory.json: the node's cards as root last saw them, which keeps a name with its card."""
 
-from __future__ import annotations
-
 import os
 from typing import Any
 
@@ -18,7 +16,7 @@ class CardRecord:
         self._stand_in = f"{run_directory}/inventory-unsaved.json"
 
     def load(self) -> list[Device]:
-        remedy = "move it away, and the cards are named afresh; leases are not affected"
+        remedy = "move it away, and the cards are named again; leases are not affected"
         for path in (self._stand_in, self._lasting):
             cards = store.load(path, _parse, remedy)
             if cards is not None:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from cgdev.errors import BadInputError, NodeFaultError
@@ -47,8 +46,7 @@ class JobCgroup(NamedTuple):
             return False
 
 
-@dataclass
-class Lease:
+class Lease(NamedTuple):
     # Random. It tells this run from an earlier one under the same id.
     token: str
     job: str
@@ -68,27 +66,27 @@ class Lease:
     scheduler: str | None = None
     sysroot: str | None = None
     cgroup_parent: str | None = None
-    cgroups: list[JobCgroup] = field(default_factory=list)
+    cgroups: Sequence[JobCgroup] = ()
     # Set by release. The lease then lasts only until its cgroups are empty.
     ending: bool = False
-    survivors: list[int] = field(default_factory=list)
+    survivors: Sequence[int] = ()
     # The policy that the rules follow, which a repair keeps whatever the config says by then.
     policy: str = "accelerators"
     # Where the map of denials may be pinned, and what it held when the job ended.
     pin: str | None = None
     refusals: dict[str, int] | None = None
     # The number that each accelerator has inside the job, by its id.
-    indexes: dict[str, int] = field(default_factory=dict)
+    indexes: Mapping[str, int] = {}
     # The first process that was moved in and the latest ones, for `check` to look for.
-    joined: list[Process] = field(default_factory=list)
+    joined: Sequence[Process] = ()
     # From `Config.for_lease`. It is None in a lease that was granted in format 1.
     settings: dict[str, Any] | None = None
     # The variables of a scheduler's step that switches RDMA on.
     rdma_env: Environment | None = None
     # The variables by which the scheduler tells a process its job. The owner can forge them.
-    job_variables: dict[str, str] = field(default_factory=dict)
+    job_variables: Mapping[str, str] = {}
     # Whatever else its scheduler's steps need, as JSON values.
-    notes: dict[str, Any] = field(default_factory=dict)
+    notes: Mapping[str, Any] = {}
 
     @property
     def enforced(self) -> bool:
@@ -119,7 +117,8 @@ def load_lease(kept: dict[str, Any], state_format: int) -> Lease:
     )
     if state_format == 1 and lease.scheduler:
         # Format 1 knew any scheduler's job by either of these.
-        lease.job_variables = {"PBS_JOBID": lease.job, "SLURM_JOB_ID": lease.job.partition("@")[0]}
+        names = {"PBS_JOBID": lease.job, "SLURM_JOB_ID": lease.job.partition("@")[0]}
+        return lease._replace(job_variables=names)
     return lease
 
 

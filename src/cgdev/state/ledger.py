@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -21,20 +21,20 @@ RESTORE = "run cgdev check --repair to restore it from the backup; until then no
 START_AGAIN = f"end this node's jobs, and then move {NAME} and {BACKUP} away"
 
 
-class BusyMark(NamedTuple):
+class BusyFlag(NamedTuple):
     """Processes that hold a device with no lease."""
 
     holders: list[Process]
-    # The device numbers of its nodes, so that the holders can be checked again without a scan.
+    # The device numbers of its files, so that the holders can be checked again without a scan.
     numbers: list[int]
 
 
-class GuardTerms(NamedTuple):
+class GuardSettings(NamedTuple):
     """With the leases, all that the guard's program is made from."""
 
     # The whitelist of a user with no lease.
     everyone: list[str]
-    # The uids, beyond the system's own, that are refused nothing.
+    # The uids, beyond the system's own, that are denied nothing.
     services: list[int]
     # The first and last of each range of subordinate uids, by their owner's uid.
     subuids: dict[str, list[list[int]]]
@@ -48,8 +48,8 @@ class Ledger:
     ) -> None:
         """With no directory the ledger is empty, and cannot be saved."""
         self.leases: dict[str, Lease] = {}
-        self.busy: dict[str, BusyMark] = {}
-        self.guard: GuardTerms | None = None
+        self.busy: dict[str, BusyFlag] = {}
+        self.guard: GuardSettings | None = None
         # When the last lease on each card ended.
         self.released: dict[str, float] = {}
         # The numbers of every accelerator's device files that a grant has seen. In a scheduler's
@@ -70,10 +70,10 @@ class Ledger:
         leases = [load_lease(kept, document["format"]) for kept in document["leases"]]
         self.leases = {lease.job: lease for lease in leases}
         self.released = dict(document["released"])
-        self.guard = document["guard"] and serial.load(GuardTerms, document["guard"])
+        self.guard = document["guard"] and serial.load(GuardSettings, document["guard"])
         for identity, kept in document["busy"].items():
             holders = [serial.load(Process, holder) for holder in kept["holders"]]
-            self.busy[identity] = serial.load(BusyMark, kept, holders=holders)
+            self.busy[identity] = serial.load(BusyFlag, kept, holders=holders)
         if document["format"] == 1:
             devices = [device for lease in leases for device in lease.devices]
             self.accelerators = {(n.major, n.minor) for device in devices for n in device.nodes}
@@ -115,6 +115,10 @@ class Ledger:
     def active(self) -> list[Lease]:
         return [lease for lease in self.leases.values() if not lease.ending]
 
+    def put(self, lease: Lease) -> Lease:
+        self.leases[lease.job] = lease
+        return lease
+
     def live(self, job: str, token: str | None = None) -> Lease:
         check_job_id(job)
         lease = self.leases.get(job)
@@ -147,16 +151,16 @@ class Ledger:
         marks = self.marks
         annotated = [marks.applied_to(with_state(d, owners[d.id], busy.get(d.id))) for d in devices]
         return [
-            d.replace(state="busy", reason=clashes[d.id])
+            d._replace(state="busy", reason=clashes[d.id])
             if d.id in clashes and d.state == "free"
             else d
             for d in annotated
         ]
 
     def clashes(self, devices: Iterable[Device], ignored: str | None = None) -> dict[str, str]:
-        """The devices whose nodes a job can open as another card's, each with the reason.
+        """The devices whose files a job can open as another card's, each with the reason.
 
-        A driver hands out its minors afresh when it reloads or loses a card.
+        A driver hands out its minors again when it reloads or loses a card.
         """
         given = {
             (node.major, node.minor): (lease.job, device)
@@ -177,7 +181,7 @@ class Ledger:
 @contextmanager
 def transaction(directory: str, lib_directory: str | None) -> Iterator[Ledger]:
     """Lock, load, and save what has changed. After an exception nothing more is saved."""
-    with store.Lock(directory):
+    with store.lock(directory):
         ledger = Ledger(directory, lib_directory)
         yield ledger
         ledger.save()
@@ -185,7 +189,7 @@ def transaction(directory: str, lib_directory: str | None) -> Iterator[Ledger]:
 
 def recover(directory: str) -> str | None:
     """Replace a damaged ledger with its backup. Returns where the damaged one is kept."""
-    with store.Lock(directory):
+    with store.lock(directory):
         try:
             Ledger(directory)
             return None
@@ -205,10 +209,10 @@ def recover(directory: str) -> str | None:
         return kept
 
 
-def with_state(device: Device, leases: list[Lease], mark: BusyMark | None) -> Device:
-    if not (leases or mark):
+def with_state(device: Device, leases: list[Lease], flag: BusyFlag | None) -> Device:
+    if not (leases or flag):
         return device
-    device = device.replace(
+    device = device._replace(
         jobs=tuple(lease.job for lease in leases),
         users=tuple(lease.user for lease in leases),
         job_indexes=tuple(lease.indexes.get(device.id) for lease in leases),
@@ -220,17 +224,17 @@ def with_state(device: Device, leases: list[Lease], mark: BusyMark | None) -> De
         if was and device.uuid and was != device.uuid:
             return device.unusable(f"it was {was} when job {lease.job} was given it")
     if not all(lease.ending for lease in leases):
-        return device.replace(state="leased")
+        return device._replace(state="leased")
     reasons = [
         f"job {lease.job} has ended, but {name_pids(lease.survivors)} has not exited"
         for lease in leases
     ]
-    if mark:
-        reasons.append(f"{name_pids([p.pid for p in mark.holders])} holds it with no lease")
-    return device.replace(state="busy", reason="; ".join(reasons))
+    if flag:
+        reasons.append(f"{name_pids([p.pid for p in flag.holders])} holds it with no lease")
+    return device._replace(state="busy", reason="; ".join(reasons))
 
 
-def name_pids(pids: list[int]) -> str:
+def name_pids(pids: Sequence[int]) -> str:
     if not pids:
         return "a process"
     others = ", ".join(map(str, pids[1:8])) + (", ..." if len(pids) > 8 else "")

@@ -11,23 +11,29 @@ from cgdev.system import serial
 from cgdev.system.processes import Process
 
 MOST_RESETS, REFILL_SECONDS = 3, 6 * 3600
-# Why a card waits for an operator. The codes are stored, and the sentences only shown.
-BUDGET_SPENT, HOOK_FAILED, ISOLATED = "budget-spent", "hook-failed", "isolated"
-NOT_AUTOMATIC, NOT_BOOTED, CANNOT_RESET = "not-automatic", "not-booted", "cannot-reset"
+
+
+class Why:
+    """Why a card waits for an operator. These codes are stored, and the sentences only shown."""
+
+    BUDGET_SPENT, HOOK_FAILED, ISOLATED = "budget-spent", "hook-failed", "isolated"
+    NOT_AUTOMATIC, NOT_BOOTED, CANNOT_RESET = "not-automatic", "not-booted", "cannot-reset"
+
+
 SENTENCES = {
-    BUDGET_SPENT: f"it has had {MOST_RESETS} resets within {REFILL_SECONDS // 3600} hours",
-    HOOK_FAILED: "a custom hook failed a reset that had worked",
-    ISOLATED: "no reset cures this",
-    NOT_AUTOMATIC: "automatic reset is off",
-    NOT_BOOTED: "it has not booted since its reset",
+    Why.BUDGET_SPENT: f"it has had {MOST_RESETS} resets within {REFILL_SECONDS // 3600} hours",
+    Why.HOOK_FAILED: "a custom hook failed a reset that had worked",
+    Why.ISOLATED: "no reset cures this",
+    Why.NOT_AUTOMATIC: "automatic reset is off",
+    Why.NOT_BOOTED: "it has not booted since its reset",
 }
 # Format 1 stored these in place of the codes, so they must never be reworded.
 FORMAT_1_CODES = {
-    "it has had 3 resets within 6 hours": BUDGET_SPENT,
-    "a custom hook failed a reset that had worked": HOOK_FAILED,
-    "no reset cures this": ISOLATED,
-    "automatic reset is off": NOT_AUTOMATIC,
-    "it has not booted since its reset": NOT_BOOTED,
+    "it has had 3 resets within 6 hours": Why.BUDGET_SPENT,
+    "a custom hook failed a reset that had worked": Why.HOOK_FAILED,
+    "no reset cures this": Why.ISOLATED,
+    "automatic reset is off": Why.NOT_AUTOMATIC,
+    "it has not booted since its reset": Why.NOT_BOOTED,
 }
 
 
@@ -78,12 +84,12 @@ class Marks(NamedTuple):
     def applied_to(self, device: Device) -> Device:
         card = device.card_id
         if card in self.resets and device.working:
-            return device.replace(state="resetting", reason="its reset has not finished")
+            return device._replace(state="resetting", reason="its reset has not finished")
         reasons = [self.offline[i] for i in dict.fromkeys((card, device.id)) if i in self.offline]
         if fault := self.faults.get(card):
             reasons += filter(None, (f"{fault.level}: {fault.reason}", fault.needs_operator))
         if reasons and device.working:
-            return device.replace(state="offline", reason="; ".join(reasons))
+            return device._replace(state="offline", reason="; ".join(reasons))
         return device
 
 
@@ -99,7 +105,7 @@ def _parse(document: dict[str, Any]) -> Marks:
             return found
         code = FORMAT_1_CODES.get(found.operator)
         return found._replace(
-            operator=code or CANNOT_RESET, obstacle=None if code else found.operator
+            operator=code or Why.CANNOT_RESET, obstacle=None if code else found.operator
         )
 
     def reset(kept: dict[str, Any]) -> Reset:

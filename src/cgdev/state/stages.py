@@ -10,7 +10,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from cgdev.errors import NodeFaultError, cause_with_path
+from cgdev.errors import failing_as
 from cgdev.state import store
 from cgdev.state.lease import check_job_id
 from cgdev.system import files
@@ -55,12 +55,9 @@ class Stages:
 
     @contextmanager
     def _changing(self) -> Iterator[list[str]]:
-        try:
-            with store.Lock(self._run_directory):
-                files.make_directory(self._directory)
-                yield [f"{self._directory}/{name}" for name in os.listdir(self._directory)]
-        except OSError as error:
-            raise NodeFaultError(f"cannot record the job: {cause_with_path(error)}") from None
+        with store.lock(self._run_directory), failing_as("cannot record the job", with_path=True):
+            files.make_directory(self._directory)
+            yield [f"{self._directory}/{name}" for name in os.listdir(self._directory)]
 
     def _path(self, job: str) -> str:
         check_job_id(job)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import fcntl
 import json
 import os
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
-from cgdev.errors import BusyError, NodeFaultError, cause, cause_with_path
+from cgdev.errors import BusyError, NodeFaultError, cause, failing_as
 from cgdev.system import serial
-from cgdev.system.files import make_directory, read_bytes, why_untrusted, write_atomically
+from cgdev.system.files import closing, make_directory, read_bytes, why_untrusted, write_atomically
 from cgdev.system.waiting import attempts
 
 T = TypeVar("T")
@@ -67,11 +67,9 @@ def save(path: str, document: dict[str, Any], *, sync: bool = False, backup: str
     merged = {**earlier, "format": FORMAT, **serial.dump(document, earlier)}
     content = json.dumps(merged).encode() + b"\n"
     for each in (each for each in before if before[each] != content):
-        try:
+        with failing_as(f"cannot write {each}"):
             make_directory(os.path.dirname(each))
             write_atomically(each, content, sync=sync, locked=True)
-        except OSError as error:
-            raise NodeFaultError(f"cannot write {each}: {cause(error)}") from None
 
 
 def require_trust(path: str) -> None:
@@ -81,38 +79,27 @@ def require_trust(path: str) -> None:
             raise NodeFaultError(f"refusing the state in {part}: {doubt}")
 
 
-class Lock:
+@contextmanager
+def lock(directory: str) -> Iterator[None]:
     """Excludes other writers. Whoever can open a file can lock it, so only root can open this."""
-
-    def __init__(self, directory: str) -> None:
-        self._path = f"{directory}/lock"
-
-    def __enter__(self) -> None:
-        try:
-            make_directory(os.path.dirname(self._path))
-            self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-            try:
-                require_trust(self._path)
-                if os.fstat(self._descriptor).st_mode & 0o077:
-                    os.fchmod(self._descriptor, 0o600)  # A chmod -R has reached it.
-                self._wait()
-            except BaseException:
-                os.close(self._descriptor)
-                raise
-        except OSError as error:
-            raise NodeFaultError(f"cannot lock the ledger: {cause_with_path(error)}") from None
-
-    def _wait(self) -> None:
-        # flock has no time limit of its own, and a library cannot borrow SIGALRM.
-        for _ in attempts(LOCK_SECONDS, 0.0005, 0.01):
-            with suppress(BlockingIOError):
-                fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                return
-        raise BusyError(
-            f"another command has held {self._path} for {LOCK_SECONDS:g} s; lslocks shows which"
-        )
-
-    def __exit__(self, *exception: object) -> None:
+    path = f"{directory}/lock"
+    with ExitStack() as stack:
+        with failing_as("cannot lock the ledger", with_path=True):
+            make_directory(directory)
+            flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
+            descriptor = stack.enter_context(closing(os.open(path, flags, 0o600)))
+            require_trust(path)
+            if os.fstat(descriptor).st_mode & 0o077:
+                os.fchmod(descriptor, 0o600)  # A chmod -R has reached it.
+            _wait(descriptor, path)
         # Closing is not enough where another thread has forked meanwhile.
-        fcntl.flock(self._descriptor, fcntl.LOCK_UN)
-        os.close(self._descriptor)
+        stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+        yield
+
+
+def _wait(descriptor: int, path: str) -> None:
+    # flock has no time limit of its own, and a library cannot borrow SIGALRM.
+    for _ in attempts(LOCK_SECONDS, 0.0005, 0.01):
+        with suppress(BlockingIOError):
+            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    raise BusyError(f"another command has held {path} for {LOCK_SECONDS:g} s; lslocks shows which")

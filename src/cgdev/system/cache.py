@@ -1,7 +1,5 @@
 """Values that cgdev can do without, each kept with the key that it holds for. Any can be lost."""
 
-from __future__ import annotations
-
 import json
 import os
 from contextlib import suppress

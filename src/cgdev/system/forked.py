@@ -70,8 +70,7 @@ class Call:
             os.kill(self._child, signal.SIGKILL)
             # A child stuck inside a driver may never die, so it gets a moment and no more.
             time.sleep(0.05)
-        # The caller ignores SIGCHLD.
-        with suppress(ChildProcessError):
+        with suppress(ChildProcessError):  # The caller ignores SIGCHLD.
             os.waitpid(self._child, os.WNOHANG if reply is None else 0)
         if reply is None:
             raise NoAnswerError(f"{self._what} gave no answer in {seconds:g} s")

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import os
-import pwd
 import resource
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 from cgdev._linux import lib
 from cgdev.errors import cause, warn
-from cgdev.system.files import read_bytes
+from cgdev.system.accounts import FIRST_ORDINARY_UID
+from cgdev.system.files import read_bytes, read_text
 
 GONE = (FileNotFoundError, ProcessLookupError)
-FIRST_ORDINARY_UID = 1000
 EXITING, KERNEL_THREAD = 0x4, 0x00200000
 
 
@@ -101,27 +101,21 @@ def owner(pid: int) -> int | None:
         return None
 
 
-def uids(pid: int) -> set[int]:
-    """Real, effective, saved and for files. A daemon that has only borrowed a uid has several."""
+def ids(pid: int) -> dict[str, list[int]]:
+    """Its "Uid" and "Gid", each real, effective, saved and for files, and its "Groups"."""
     try:
-        # The kernel escapes a newline in the process's name, so no user can forge this line.
-        return set(map(int, read_bytes(f"/proc/{pid}/status").partition(b"\nUid:")[2].split()[:4]))
+        # The kernel escapes a newline in the process's name, so no user can forge a line.
+        rows = (line.partition(":") for line in read_text(f"/proc/{pid}/status").split("\n"))
     except GONE:
-        return set()
+        return {}
+    return {
+        key: [*map(int, ids.split())] for key, _, ids in rows if key in ("Uid", "Gid", "Groups")
+    }
 
 
-def uid_of(user: str) -> int | None:
-    try:
-        return pwd.getpwnam(user).pw_uid
-    except (KeyError, ValueError):
-        return None
-
-
-def user_of(uid: int) -> str | None:
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return None
+def uids(pid: int) -> set[int]:
+    """A daemon that has only borrowed a uid has several."""
+    return set(ids(pid).get("Uid", ()))
 
 
 def name_of(pid: int) -> str | None:
@@ -140,12 +134,6 @@ def _pid_namespace() -> int:
     return os.stat("/proc/self/ns/pid").st_ino
 
 
-def service_uids(users: Iterable[str]) -> set[int]:
-    """The uids of the accounts that the site names. One file serves nodes that lack some."""
-    found = (int(user) if user.isdecimal() else uid_of(user) for user in users)
-    return {uid for uid in found if uid is not None}
-
-
 def open_devices(
     wanted: set[int], exempt: set[int] | None, deadline: float, pids: Iterable[int] | None = None
 ) -> dict[int, set[int]]:
@@ -156,13 +144,11 @@ def open_devices(
     """
     tables = []
     for pid in every_pid() if pids is None else pids:
-        try:
+        with suppress(*GONE, PermissionError):
             uid = owner(pid) or 0
             counts = exempt is None or (uid >= FIRST_ORDINARY_UID and uid not in exempt)
             if counts and time.monotonic() < deadline:
                 tables.append((pid, *_descriptors(pid)))
-        except (*GONE, PermissionError):
-            continue
     holders: dict[int, set[int]] = {}
     for pid, directory, descriptors in sorted(tables, key=lambda table: len(table[2])):
         for device in _devices(directory, descriptors, wanted, deadline):
@@ -192,7 +178,7 @@ def _devices(directory: str, descriptors: list[str], wanted: set[int], deadline:
             facts = read_bytes(f"{directory}/fdinfo/{descriptor}").split()
         except (*GONE, PermissionError):
             continue
-        # Anyone can get an O_PATH descriptor for any node, and it reaches no driver.
+        # Anyone can get an O_PATH descriptor for any device file, and it reaches no driver.
         if not int(facts[facts.index(b"flags:") + 1], 8) & os.O_PATH:
             devices.add(device)
     return devices

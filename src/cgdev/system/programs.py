@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import IO, TYPE_CHECKING, NamedTuple
 
-from cgdev.errors import ConfigError, NodeFaultError, cause
+from cgdev.errors import ConfigError, NodeFaultError, cause, failing_as
 from cgdev.system import forked
 from cgdev.system.files import why_untrusted
 
@@ -100,7 +100,7 @@ def run(
         # The kernel would throw its status away. A child can change that, and the caller not care.
         again = forked.call(name, lambda: run(command, seconds, given, env, most_output), None)
         return Result(*again)
-    try:
+    with failing_as(f"cannot run {command[0]}"):
         child = subprocess.Popen(
             command,
             bufsize=0,
@@ -110,8 +110,6 @@ def run(
             env={"PATH": PATH, "LANG": "C"} if env is None else env,
             preexec_fn=_set_apart,  # noqa: PLW1509 - it takes no lock.
         )
-    except OSError as error:
-        raise NodeFaultError(f"cannot run {command[0]}: {cause(error)}") from None
     assert child.stdin and child.stdout and child.stderr
     with child.stdin, child.stdout, child.stderr:
         try:

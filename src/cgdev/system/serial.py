@@ -1,6 +1,4 @@
-"""Dataclasses and named tuples to JSON values and back, keeping what a later release has added."""
-
-from __future__ import annotations
+"""Named tuples to JSON values and back, keeping what a later release has added."""
 
 import functools
 from collections.abc import Mapping
@@ -10,12 +8,10 @@ T = TypeVar("T")
 
 
 @functools.cache
-def _fields(kind: type) -> tuple[str, ...]:
-    """A class that stores only some of its fields names them in `_stored`."""
-    for attribute in ("_stored", "_fields", "__dataclass_fields__"):
-        if hasattr(kind, attribute):
-            return tuple(getattr(kind, attribute))
-    return ()
+def _fields(kind: Any) -> tuple[str, ...]:
+    """A class that stores only some of its fields has `stored_fields`."""
+    is_partly_stored = hasattr(kind, "stored_fields")
+    return tuple(kind.stored_fields() if is_partly_stored else getattr(kind, "_fields", ()))
 
 
 def load(kind: type[T], stored: Mapping[str, Any], **converted: Any) -> T:

@@ -1,25 +1,20 @@
 """Writes to syslog. syslog(3) waits for a daemon that has stopped reading, and a job must not."""
 
-from __future__ import annotations
-
 import os
 import socket
 from contextlib import suppress
 
-from cgdev.errors import (
-    CgdevError,
-    LoggedWarning,
-    NodeFaultError,
-    cause,
-    cause_with_path,
-    printable,
-    warn,
-)
+from cgdev import errors
+from cgdev.errors import CgdevError, CgdevWarning, NodeFaultError, cause, printable
 
 SOCKET = "/dev/log"
 DAEMON = 3 << 3
 ERROR, WARNING, INFO = 3, 4, 6
 LONGEST_LINE = 4000
+
+
+class LoggedWarning(CgdevWarning):
+    """One that has gone to syslog too."""
 
 
 def log(level: int, message: str) -> None:
@@ -31,7 +26,7 @@ def log(level: int, message: str) -> None:
 def complain(message: str) -> None:
     """A warning from a hook, whose standard error the scheduler may throw away."""
     log(WARNING, message)
-    warn(message, LoggedWarning)
+    errors.warn(message, LoggedWarning)
 
 
 def explained(error: Exception) -> CgdevError:
@@ -39,7 +34,7 @@ def explained(error: Exception) -> CgdevError:
     if isinstance(error, CgdevError):
         return error
     if isinstance(error, OSError):
-        return NodeFaultError(cause_with_path(error))
+        return NodeFaultError(errors.cause_with_path(error))
     import traceback
 
     trace = printable("".join(traceback.format_exception(type(error), error, error.__traceback__)))

@@ -1,7 +1,5 @@
 """The one back-off loop."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Iterator

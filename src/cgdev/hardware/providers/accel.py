@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from cgdev.hardware.providers.base import ACCEL_MAJOR, Provider
 from cgdev.hardware.sysroot import Sysroot
@@ -36,17 +35,17 @@ class Accel(Provider):
 
     def describe(self, function: PciFunction) -> Device:
         device = super().describe(function)
-        return device.replace(
+        return device._replace(
             vendor=VENDORS.get(function.vendor, f"{function.vendor:04x}"),
             model=KNOWN.get((function.vendor, function.device), device.model),
             integrated=function.vendor in (0x8086, 0x1022),
         )
 
     def nodes(self, root: Sysroot, function: PciFunction) -> list[DeviceNode]:
-        nodes = root.class_nodes(f"{function.directory}/accel", None, "accel")
-        # The class's nodes are in /dev/accel/. Old TPUs use its name, and have /dev/accel0.
+        nodes = root.class_files(f"{function.directory}/accel", None, "accel")
+        # The class's device files are in /dev/accel/. Old TPUs use its name, and have /dev/accel0.
         return [
-            replace(node, path=f"/dev/accel/{node.path.rpartition('/')[2]}")
+            node._replace(path=f"/dev/accel/{node.path.rpartition('/')[2]}")
             if node.major == ACCEL_MAJOR
             else node
             for node in nodes

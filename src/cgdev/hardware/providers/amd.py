@@ -3,18 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import ClassVar
 
 from cgdev.errors import NodeFaultError
-from cgdev.hardware.providers.base import (
-    DRM_MAJOR,
-    Provider,
-    Survey,
-    drm_nodes,
-    numbered,
-    positions,
-    read_each,
-)
+from cgdev.hardware.providers import base
+from cgdev.hardware.providers.base import DRM_MAJOR, Provider, ScanInput
 from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import PCI_BUS, Device, DeviceNode, Health, PciFunction, format_pci
 from cgdev.system import forked
@@ -40,8 +32,8 @@ class Amd(Provider):
     needed_paths = ("/dev/kfd",)
     can_reset = True
     gres_flags = "amd_gpu_env"
-    gres_autodetect: ClassVar = {"rsmi": "vendor"}
-    models: ClassVar = {
+    gres_autodetect = {"rsmi": "vendor"}
+    models = {
         0x66A1: "AMD Instinct MI50",
         0x738C: "AMD Instinct MI100",
         0x7408: "AMD Instinct MI250X",
@@ -65,16 +57,16 @@ class Amd(Provider):
 
     def describe(self, function: PciFunction) -> Device:
         # The GPUs inside Ryzen processors have the low ids. MI300A's is among the cards'.
-        return super().describe(function).replace(integrated=function.device < 0x2000)
+        return super().describe(function)._replace(integrated=function.device < 0x2000)
 
     def nodes(self, root: Sysroot, function: PciFunction) -> list[DeviceNode]:
-        return drm_nodes(root, function.directory)
+        return base.drm_files(root, function.directory)
 
-    def discover(self, survey: Survey) -> list[Device]:
-        if not survey.functions:
+    def discover(self, scan: ScanInput) -> list[Device]:
+        if not scan.functions:
             return []
-        root = survey.root
-        cards = {f.address: self.card(root, f) for f in survey.functions}
+        root = scan.root
+        cards = {f.address: self.card(root, f) for f in scan.functions}
         agents, some_hidden = _kfd_agents(root)
         by_render_minor = {c.nodes[0].minor: c.id for c in cards.values() if c.nodes}
         # A partition's number is ORed into the function bits of its card's address.
@@ -83,7 +75,7 @@ class Amd(Provider):
             for agent in agents
         ]
         split = {a for a in cards if homes.count(a) > 1 or _mode(root, a) not in (None, "SPX")}
-        platform = _platform_nodes(root) if split else {}
+        platform = _platform_files(root) if split else {}
 
         # ROCr counts in KFD's order, which need not be PCI's.
         devices = []
@@ -92,7 +84,7 @@ class Amd(Provider):
                 continue
             card, minor = cards[home], agent["drm_render_minor"]
             own = card.nodes if minor in by_render_minor else platform.get(minor)
-            device = card.replace(
+            device = card._replace(
                 state="free",
                 reason=None,
                 nodes=own or (DeviceNode(f"/dev/dri/renderD{minor}", DRM_MAJOR, minor),),
@@ -102,32 +94,32 @@ class Amd(Provider):
                 # Partitions share their card's unique id, so it names none of them.
                 part = agent["location_id"] & 7
                 model = f"{card.model} {_mode(root, home) or 'partition'}"
-                device = device.replace(
+                device = device._replace(
                     id=f"{home}/p{part}", card=home, partition=(part,), model=model
                 )
             elif agent.get("unique_id"):
-                device = device.replace(uuid=f"GPU-{agent['unique_id']:016x}")
+                device = device._replace(uuid=f"GPU-{agent['unique_id']:016x}")
             devices.append(device)
         rest = [card for card in cards.values() if card.id not in homes]
         if not some_hidden:
             unlisted = "KFD does not list it, so it cannot compute"
             lost = [card.unusable(unlisted) if agents and card.working else card for card in rest]
-            return numbered(devices) + lost
+            return base.numbered(devices) + lost
         # Inside a job KFD tells only of the job's own GPUs. The record knows the others.
-        known = {card.id: card for card in survey.recorded}
+        known = {card.id: card for card in scan.recorded}
         return [
-            d.replace(uuid=known[d.id].uuid, vendor_index=known[d.id].vendor_index)
+            d._replace(uuid=known[d.id].uuid, vendor_index=known[d.id].vendor_index)
             if d.id in known
             else d
             for d in devices + rest
         ]
 
-    def control_nodes(self, root: Sysroot) -> list[DeviceNode]:
-        node = root.class_node("/sys/class/kfd/kfd", "/dev") or root.node("/dev/kfd")
+    def control_files(self, root: Sysroot) -> list[DeviceNode]:
+        node = root.class_file("/sys/class/kfd/kfd", "/dev") or root.node("/dev/kfd")
         return [node] if node else []
 
-    def reserved_nodes(self, root: Sysroot, functions: list[PciFunction]) -> list[DeviceNode]:
-        return [node for nodes in _platform_nodes(root).values() for node in nodes]
+    def reserved_files(self, root: Sysroot, functions: list[PciFunction]) -> list[DeviceNode]:
+        return [node for nodes in _platform_files(root).values() for node in nodes]
 
     def variables(self, held: Sequence[Device], visible: Sequence[Device]) -> dict[str, str | None]:
         variables: dict[str, str | None] = dict.fromkeys(SELECTORS)
@@ -139,20 +131,22 @@ class Amd(Provider):
         past_rocr = held if ROCR in names else visible
         variables["CUDA_VISIBLE_DEVICES"] = None
         for name in names:
-            variables[name] = positions(held, visible if name == ROCR else past_rocr)
+            variables[name] = base.positions(held, visible if name == ROCR else past_rocr)
         return variables
 
-    def beside(self, variables: Mapping[str, str | None], held: Sequence[Device]) -> dict[str, str]:
+    def extra_variables(
+        self, variables: Mapping[str, str | None], held: Sequence[Device]
+    ) -> dict[str, str]:
         # Without its own variable, HIP would read the one that is meant for the NVIDIA GPUs.
         if variables[ROCR] and variables["CUDA_VISIBLE_DEVICES"] and not variables[HIP]:
-            return {HIP: positions(held, held)}
+            return {HIP: base.positions(held, held)}
         return {}
 
     def ucx_transports(self, device: Device) -> tuple[str, ...]:
         return "rocm_copy", "rocm_ipc"
 
     def health(self, root: Sysroot, cards: list[Device]) -> dict[str, Health]:
-        return read_each("amdgpu", cards, lambda card: _ras_errors(root, card))
+        return base.read_each("amdgpu", cards, lambda card: _ras_errors(root, card))
 
     def reset(self, root: Sysroot, card: Device) -> None:
         minor = next((node.minor for node in card.nodes if "/card" in node.path), None)
@@ -204,12 +198,12 @@ def _mode(root: Sysroot, address: str) -> str | None:
         return None  # The driver refuses while it resets a card.
 
 
-def _platform_nodes(root: Sysroot) -> dict[int, tuple[DeviceNode, ...]]:
+def _platform_files(root: Sysroot) -> dict[int, tuple[DeviceNode, ...]]:
     """The DRM nodes of all partitions but a card's first, by render minor.
 
     Seven are made for each card whatever its mode. Those that KFD does not list have no owner,
-    and stay refused with the rest of their major.
+    and stay denied with the rest of their major.
     """
     names = [name for name in root.names(PLATFORM) if name.startswith("amdgpu_xcp")]
-    found = (tuple(drm_nodes(root, f"{PLATFORM}/{name}")) for name in names)
+    found = (tuple(base.drm_files(root, f"{PLATFORM}/{name}")) for name in names)
     return {nodes[0].minor: nodes for nodes in found if nodes}

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 from cgdev.config import Config
 from cgdev.errors import NodeFaultError, cause_with_path
@@ -18,23 +17,25 @@ ACCEL_MAJOR = 261
 SYSFS_SECONDS = 10
 
 
-@dataclass
-class Survey:
+class ScanInput:
     """What a provider is given to find its devices."""
 
-    root: Sysroot
-    # The functions that it claimed, in address order.
-    functions: list[PciFunction]
-    # Its cards as root last saw them, for when the driver will not say.
-    recorded: list[Device]
-    # Whether there is time to ask the vendor's library. At a job's start there is not.
-    thorough: bool
-    # The provider sets this where it could not do without the library.
-    skipped: bool = False
+    def __init__(
+        self, root: Sysroot, functions: list[PciFunction], recorded: list[Device], thorough: bool
+    ) -> None:
+        self.root = root
+        # The functions that it claimed, in address order.
+        self.functions = functions
+        # Its cards as root last saw them, for when the driver will not say.
+        self.recorded = recorded
+        # Whether there is time to ask the vendor's library. At a job's start there is not.
+        self.thorough = thorough
+        # The provider sets this where it could not do without the library.
+        self.skipped = False
 
 
 class DriverFiles(NamedTuple):
-    """What a container needs beside its devices' own nodes. The keys are paths in the container."""
+    """What a container needs beside its devices' own files. The keys are paths in the container."""
 
     nodes: dict[str, DeviceNode]
     # The paths on the host, which are mounted read-only.
@@ -45,10 +46,12 @@ class DriverFiles(NamedTuple):
 
 
 class Provider:
+    """A minimal family sets the first three, and has `claims`, `nodes` and `variables`."""
+
     family: str
     kind: str
     vendor: str
-    # Names in /proc/devices. No node on their majors is open to a job that was not given it.
+    # Names in /proc/devices. No file on their majors is open to a job that was not given it.
     drivers: tuple[str, ...] = ()
     # Fixed majors, withheld even before the driver loads, on a node that has such a card.
     fixed_majors: tuple[int, ...] = ()
@@ -58,18 +61,20 @@ class Provider:
     gres_flags: str | None = None
     # The values of its AutoDetect that find this family, and how Slurm then sorts the devices:
     # in the order of `discover` ("vendor"), or by the names of their files ("file").
-    gres_autodetect: ClassVar[dict[str, str]] = {}
-    # The shared nodes without which no program can use these devices.
+    gres_autodetect: Mapping[str, str] = {}
+    # The shared files without which no program can use these devices.
     needed_paths: tuple[str, ...] = ()
     # The container runtimes that can run these devices.
     runtimes: tuple[str, ...] = ("runc", "crun")
     # The trusted profile: patterns for the driver's files, and those of them that hold libraries.
     mounts: tuple[str, ...] = ()
     libraries: tuple[str, ...] = ()
+    # Whether the site's config describes it.
+    is_configured = False
     # Whether `reset` does anything.
     can_reset = False
     # Names of PCI device ids, for when the driver gives none.
-    models: ClassVar[dict[int, str]] = {}
+    models: Mapping[int, str] = {}
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -97,17 +102,17 @@ class Provider:
             bridges=function.bridges,
         )
 
-    def discover(self, survey: Survey) -> list[Device]:
-        """The devices with their nodes, in the order of the vendor's own tool."""
-        return numbered([self.card(survey.root, function) for function in survey.functions])
+    def discover(self, scan: ScanInput) -> list[Device]:
+        """The devices with their files, in the order of the vendor's own tool."""
+        return numbered([self.card(scan.root, function) for function in scan.functions])
 
     def nodes(self, root: Sysroot, function: PciFunction) -> list[DeviceNode]:
-        """The function's own nodes, its main one first, where sysfs links them to it."""
+        """The function's own device files, its main one first, where sysfs links them to it."""
         return []
 
     def card(self, root: Sysroot, function: PciFunction) -> Device:
         """The function as one device with its `nodes`, or as unusable if it has none."""
-        device = self.describe(function).replace(nodes=tuple(self.nodes(root, function)))
+        device = self.describe(function)._replace(nodes=tuple(self.nodes(root, function)))
         return device if device.nodes else device.unusable(self.why_unbound(root, function))
 
     def why_unbound(self, root: Sysroot, function: PciFunction) -> str:
@@ -120,15 +125,15 @@ class Provider:
         return f"it is bound to {bound}, not to {wanted}"
 
     def withheld_majors(self, root: Sysroot, present: bool) -> set[int]:
-        """Asked apart from `discover`, so that a family that fails there stays refused."""
+        """Asked apart from `discover`, so that a family that fails there stays denied."""
         return {*root.majors(*self.drivers), *(self.fixed_majors if present else ())}
 
-    def control_nodes(self, root: Sysroot) -> list[DeviceNode]:
-        """The nodes that every job with one of these devices needs as well."""
+    def control_files(self, root: Sysroot) -> list[DeviceNode]:
+        """The files that every job with one of these devices needs as well."""
         return []
 
-    def reserved_nodes(self, root: Sysroot, functions: list[PciFunction]) -> list[DeviceNode]:
-        """Nodes that reach an accelerator, though no device may own them: a split card's, say."""
+    def reserved_files(self, root: Sysroot, functions: list[PciFunction]) -> list[DeviceNode]:
+        """Files that reach an accelerator, though no device may own them: a split card's, say."""
         return []
 
     def complaints(self, root: Sysroot, held: Sequence[Device]) -> list[str]:
@@ -142,12 +147,14 @@ class Provider:
         """
         return {}
 
-    def beside(self, variables: Mapping[str, str | None], held: Sequence[Device]) -> dict[str, str]:
+    def extra_variables(
+        self, variables: Mapping[str, str | None], held: Sequence[Device]
+    ) -> dict[str, str]:
         """What a job that holds these devices needs as well, given every family's variables."""
         return {}
 
-    def main_nodes(self, device: Device) -> tuple[DeviceNode, ...]:
-        """Those of its nodes that a program needs, which are what Slurm's gres.conf lists."""
+    def main_files(self, device: Device) -> tuple[DeviceNode, ...]:
+        """Those of its files that a program needs, which are what Slurm's gres.conf lists."""
         return device.nodes[:1]
 
     def huge_page_bytes(self, device: Device) -> int:
@@ -170,7 +177,7 @@ class Provider:
     def driver_files(
         self, root: Sysroot, held: list[Device], controls: list[DeviceNode]
     ) -> DriverFiles:
-        """`controls` are those of the family's shared nodes that are there now."""
+        """`controls` are those of the family's shared device files that are there now."""
         mounts = {
             path: path for each in self.mounts for path in root.glob(each) if root.exists(path)
         }
@@ -211,13 +218,13 @@ def read_each(
         replies: list[object] = []
         for card in some:
             try:
-                replies.append(vars(read(card)))
+                replies.append(read(card))
             except OSError as error:
                 replies.append(cause_with_path(error))
         return replies
 
     def health(reply: Any) -> Health:
-        return Health(reply["level"], tuple(reply["codes"]), reply["message"])
+        return Health(reply[0], tuple(reply[1]), reply[2])
 
     return from_replies(
         driver, cards, forked.call_for_each(driver, ask, cards, SYSFS_SECONDS), health
@@ -237,13 +244,13 @@ def from_replies(
     return {card.id: health(reply) for card, reply in zip(cards, replies)}
 
 
-def drm_nodes(root: Sysroot, directory: str) -> list[DeviceNode]:
+def drm_files(root: Sysroot, directory: str) -> list[DeviceNode]:
     """The render node, then the card node."""
-    return root.class_nodes(f"{directory}/drm", "/dev/dri", "card", "renderD")[::-1]
+    return root.class_files(f"{directory}/drm", "/dev/dri", "card", "renderD")[::-1]
 
 
-def verbs_nodes(root: Sysroot, directory: str) -> list[DeviceNode]:
-    return root.class_nodes(f"{directory}/infiniband_verbs", "/dev/infiniband", "uverbs")
+def verbs_files(root: Sysroot, directory: str) -> list[DeviceNode]:
+    return root.class_files(f"{directory}/infiniband_verbs", "/dev/infiniband", "uverbs")
 
 
 def positions(held: Sequence[Device], visible: Sequence[Device]) -> str:
@@ -255,4 +262,4 @@ def positions(held: Sequence[Device], visible: Sequence[Device]) -> str:
 def numbered(devices: Sequence[Device]) -> list[Device]:
     """Give the working devices the vendor indexes 0, 1, ..., as a tool that counts them does."""
     indexes = iter(range(len(devices)))
-    return [d.replace(vendor_index=next(indexes)) if d.working else d for d in devices]
+    return [d._replace(vendor_index=next(indexes)) if d.working else d for d in devices]

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from cgdev.config import Config, SiteFamily
-from cgdev.hardware.providers.base import Provider, Survey, positions
+from cgdev.config import Config, CustomFamily
+from cgdev.hardware.providers.base import Provider, ScanInput, positions
 from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import Device, DeviceNode, PciFunction
 
 
-class Described(Provider):
-    def __init__(self, config: Config, description: SiteFamily) -> None:
+class Custom(Provider):
+    is_configured = True
+
+    def __init__(self, config: Config, description: CustomFamily) -> None:
         super().__init__(config)
         self._description = description
         self.family = f"family.{description.name}"
@@ -29,21 +31,23 @@ class Described(Provider):
 
     def describe(self, function: PciFunction) -> Device:
         device = super().describe(function)
-        return device.replace(model=self._description.model or device.model)
+        return device._replace(model=self._description.model or device.model)
 
-    def discover(self, survey: Survey) -> list[Device]:
+    def discover(self, scan: ScanInput) -> list[Device]:
         devices = []
         owners: dict[tuple[int, int], set[str]] = {}
-        for index, function in enumerate(survey.functions):
-            nodes = tuple(dict.fromkeys(self._nodes(survey.root, function, index)))
+        for index, function in enumerate(scan.functions):
+            nodes = tuple(dict.fromkeys(self._nodes(scan.root, function, index)))
             for node in nodes:
                 owners.setdefault((node.major, node.minor), set()).add(function.address)
-            devices.append(self.describe(function).replace(nodes=nodes, vendor_index=index))
+            devices.append(self.describe(function)._replace(nodes=nodes, vendor_index=index))
         return [self._checked(device, owners) for device in devices]
 
     def _checked(self, device: Device, owners: dict[tuple[int, int], set[str]]) -> Device:
         if not device.nodes:
-            return device.unusable(f"no node matches {self.family}.nodes; is its driver loaded?")
+            return device.unusable(
+                f"no device file matches {self.family}.nodes; is its driver loaded?"
+            )
         for node in device.nodes:
             if len(owners[node.major, node.minor]) > 1:
                 return device.unusable(f"{self.family}.nodes gives {node.path} to several cards")
@@ -55,7 +59,7 @@ class Described(Provider):
             if pattern.startswith("/"):
                 nodes += root.nodes(_filled(pattern, function.address, str(index)))
             else:
-                found = map(root.class_node, root.glob(f"{function.directory}/{pattern}"))
+                found = map(root.class_file, root.glob(f"{function.directory}/{pattern}"))
                 nodes += [node for node in found if node]
         return nodes
 
@@ -63,7 +67,7 @@ class Described(Provider):
         patterns = [_filled(p, "*", "*") for p in self._description.nodes if p.startswith("/")]
         return {node.major for node in root.nodes(*patterns)} if present else set()
 
-    def control_nodes(self, root: Sysroot) -> list[DeviceNode]:
+    def control_files(self, root: Sysroot) -> list[DeviceNode]:
         return root.nodes(*self._description.shared)
 
     def variables(self, held: Sequence[Device], visible: Sequence[Device]) -> dict[str, str | None]:

@@ -1,12 +1,11 @@
-"""Intel Gaudi. A card is its compute node, its control node and its own RDMA device."""
+"""Intel Gaudi. A card is its compute and control device files, and its own RDMA device."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import ClassVar
 
-from cgdev.hardware.providers.base import ACCEL_MAJOR, Provider, Survey, read_each, verbs_nodes
+from cgdev.hardware.providers.base import ACCEL_MAJOR, Provider, ScanInput, read_each, verbs_files
 from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import Device, DeviceNode, Health, PciFunction, PlacementRule, Pool
 from cgdev.system import forked
@@ -30,7 +29,7 @@ class Gaudi(Provider):
     fixed_majors = (ACCEL_MAJOR,)
     pci_drivers = ("habanalabs",)
     can_reset = True
-    models: ClassVar = {
+    models = {
         0x0001: "Habana Goya",
         **dict.fromkeys((0x1000, 0x1010), "Intel Gaudi"),
         **dict.fromkeys((0x1020, 0x1021), "Intel Gaudi 2"),
@@ -43,19 +42,19 @@ class Gaudi(Provider):
     def nodes(self, root: Sysroot, function: PciFunction) -> list[DeviceNode]:
         nodes = []
         for number in root.numbered(f"{function.directory}/accel", "accel"):
-            # Linux's driver gives the control node no PCI parent.
+            # Linux's driver gives the control device file no PCI parent.
             for name in (f"accel{number}", f"accel_controlD{number}"):
                 places = (f"{function.directory}/accel/{name}", f"/sys/class/accel/{name}")
-                nodes += [*filter(None, (root.class_node(p, "/dev/accel") for p in places))][:1]
-        return nodes and nodes + verbs_nodes(root, function.directory)
+                nodes += [*filter(None, (root.class_file(p, "/dev/accel") for p in places))][:1]
+        return nodes and nodes + verbs_files(root, function.directory)
 
-    def discover(self, survey: Survey) -> list[Device]:
+    def discover(self, scan: ScanInput) -> list[Device]:
         cards = []
-        for function in survey.functions:
-            card = self.card(survey.root, function)
+        for function in scan.functions:
+            card = self.card(scan.root, function)
             if card.working:
-                module = survey.root.text(f"{function.directory}/module_id") or ""
-                card = card.replace(
+                module = scan.root.text(f"{function.directory}/module_id") or ""
+                card = card._replace(
                     vendor_index=int(card.nodes[0].path.removeprefix("/dev/accel/accel")),
                     details={"module_id": int(module)} if module.isdecimal() else {},
                 )

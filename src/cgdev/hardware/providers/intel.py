@@ -3,16 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import ClassVar
 
-from cgdev.hardware.providers.base import (
-    DRM_MAJOR,
-    Provider,
-    Survey,
-    drm_nodes,
-    numbered,
-    positions,
-)
+from cgdev.hardware.providers import base
+from cgdev.hardware.providers.base import DRM_MAJOR, Provider, ScanInput
 from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import Device, DeviceNode, PciFunction
 
@@ -25,8 +18,8 @@ class Intel(Provider):
     fixed_majors = (DRM_MAJOR,)
     pci_drivers = ("i915", "xe")
     gres_flags = "intel_gpu_env"
-    gres_autodetect: ClassVar = {"oneapi": "vendor"}
-    models: ClassVar = {
+    gres_autodetect = {"oneapi": "vendor"}
+    models = {
         **dict.fromkeys((0x0BD0, *range(0x0BD4, 0x0BDC), 0x0B69, 0x0B6E), "Intel GPU Max"),
         **dict.fromkeys((0x0BD5, 0x0BD6), "Intel GPU Max 1550"),
         **dict.fromkeys((0x0BD9, 0x0BDA, 0x0BDB), "Intel GPU Max 1100"),
@@ -41,15 +34,15 @@ class Intel(Provider):
     def describe(self, function: PciFunction) -> Device:
         # A virtual machine can have a passed-through card at that address.
         inside_cpu = function.address == INTEGRATED_ADDRESS and function.device not in self.models
-        return super().describe(function).replace(integrated=inside_cpu)
+        return super().describe(function)._replace(integrated=inside_cpu)
 
     def nodes(self, root: Sysroot, function: PciFunction) -> list[DeviceNode]:
-        return drm_nodes(root, function.directory)
+        return base.drm_files(root, function.directory)
 
-    def discover(self, survey: Survey) -> list[Device]:
+    def discover(self, scan: ScanInput) -> list[Device]:
         # Level Zero's order: discrete cards first, each group by address.
-        cards = [self.card(survey.root, function) for function in survey.functions]
-        return numbered(sorted(cards, key=lambda card: card.integrated))
+        cards = [self.card(scan.root, function) for function in scan.functions]
+        return base.numbered(sorted(cards, key=lambda card: card.integrated))
 
     def variables(self, held: Sequence[Device], visible: Sequence[Device]) -> dict[str, str | None]:
         # No mask means "none": an empty one means all. And by default an index is a tile, so "0"
@@ -57,7 +50,7 @@ class Intel(Provider):
         if not held or len(held) == len(visible):
             return {"ZE_AFFINITY_MASK": None}
         return {
-            "ZE_AFFINITY_MASK": positions(held, visible),
+            "ZE_AFFINITY_MASK": base.positions(held, visible),
             "ZE_FLAT_DEVICE_HIERARCHY": "COMPOSITE",
         }
 

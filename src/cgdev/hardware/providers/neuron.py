@@ -10,10 +10,9 @@ import fcntl
 import os
 import struct
 from collections.abc import Sequence
-from typing import ClassVar
 
 from cgdev.errors import NodeFaultError
-from cgdev.hardware.providers.base import Provider, Survey
+from cgdev.hardware.providers.base import Provider, ScanInput
 from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import Device, PciFunction, PlacementRule, Pool, format_pci
 
@@ -31,8 +30,8 @@ class Neuron(Provider):
     kind = "npu"
     drivers = ("neuron",)
     pci_drivers = ("neuron-driver", "neuron")
-    gres_autodetect: ClassVar = {"nrt": "file"}
-    models: ClassVar = {
+    gres_autodetect = {"nrt": "file"}
+    models = {
         **dict.fromkeys(range(0x7064, 0x7068), "AWS Inferentia"),
         0x7164: "AWS Trainium",
         0x7264: "AWS Inferentia2",
@@ -43,33 +42,33 @@ class Neuron(Provider):
     def claims(self, function: PciFunction, root: Sysroot | None) -> bool:
         return function.vendor == 0x1D0F and function.device in self.models
 
-    def discover(self, survey: Survey) -> list[Device]:
-        if not survey.functions:
+    def discover(self, scan: ScanInput) -> list[Device]:
+        if not scan.functions:
             return []
-        nodes = survey.root.class_nodes(CLASS, "/dev", "neuron")
+        nodes = scan.root.class_files(CLASS, "/dev", "neuron")
         numbers = {int(node.path.removeprefix("/dev/neuron")): node for node in nodes}
-        known = {card.id: card.pci for card in survey.recorded}
+        known = {card.id: card.pci for card in scan.recorded}
         ids = {number: f"neuron/{number}" for number in numbers}
         # Opening every device is too slow for a job's start, so the record stands in.
-        ask = [n for n in numbers if survey.thorough or ids[n] not in known]
-        known.update({ids[n]: address for n, address in _addresses(survey.root, ask).items()})
+        ask = [n for n in numbers if scan.thorough or ids[n] not in known]
+        known.update({ids[n]: address for n, address in _addresses(scan.root, ask).items()})
 
-        cards = {function.address: self.describe(function) for function in survey.functions}
-        unplaced = self.describe(survey.functions[0]).replace(pci=None, numa=(), bridges=())
+        cards = {function.address: self.describe(function) for function in scan.functions}
+        unplaced = self.describe(scan.functions[0])._replace(pci=None, numa=(), bridges=())
         devices = []
         for number, node in numbers.items():
             address = known.get(ids[number])
             if address is None or address in cards:
                 card = cards.pop(address) if address else unplaced
-                devices.append(card.replace(id=ids[number], nodes=(node,), vendor_index=number))
+                devices.append(card._replace(id=ids[number], nodes=(node,), vendor_index=number))
         if any(device.pci is None for device in devices):
             return devices  # Any of the functions that are left may be one of these.
         recorded_ids = {address: identity for identity, address in known.items()}
         gone = (i for i, address in known.items() if address is None and i not in ids.values())
-        for function in survey.functions:
+        for function in scan.functions:
             if function.address in cards:
                 identity = recorded_ids.get(function.address) or next(gone, function.address)
-                devices.append(self.card(survey.root, function).replace(id=identity))
+                devices.append(self.card(scan.root, function)._replace(id=identity))
         return devices
 
     def variables(self, held: Sequence[Device], visible: Sequence[Device]) -> dict[str, str | None]:
@@ -105,7 +104,7 @@ class Neuron(Provider):
 
 
 def _addresses(root: Sysroot, numbers: list[int]) -> dict[int, str]:
-    # A sysroot's nodes lead to this machine's drivers, whichever those are.
+    # A sysroot's device files lead to this machine's drivers, whichever those are.
     if not (numbers and root.can_ask(DRIVER, not root.prefix)):
         return {}
     try:

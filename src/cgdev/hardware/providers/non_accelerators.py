@@ -1,12 +1,10 @@
-"""Nodes that share a major with accelerators without being one, such as the console's card0.
+"""Device files that share a major with accelerators without being one, such as the console's card0.
 
-A job is refused a whole major, so that nodes made later stay refused. These are let through
+A job is denied a whole major, so that nodes made later stay denied. These are let through
 one by one. Only what is known not to be an accelerator's counts.
 """
 
-from __future__ import annotations
-
-from cgdev.hardware.providers.base import DRM_MAJOR, INFINIBAND_MAJOR, drm_nodes, verbs_nodes
+from cgdev.hardware.providers.base import DRM_MAJOR, INFINIBAND_MAJOR, drm_files, verbs_files
 from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import DeviceNode, PciFunction
 
@@ -19,17 +17,17 @@ def find(root: Sysroot, unclaimed: list[PciFunction], withheld: set[int]) -> lis
     if DRM_MAJOR in withheld:
         for function in unclaimed:
             if function.class_id >> 8 in (0x03, 0x12):
-                nodes += drm_nodes(root, function.directory)
-        nodes += drm_nodes(root, "/sys/devices/platform/simple-framebuffer.0")
+                nodes += drm_files(root, function.directory)
+        nodes += drm_files(root, "/sys/devices/platform/simple-framebuffer.0")
     if INFINIBAND_MAJOR in withheld:
         networks = [f.directory for f in unclaimed if f.class_id >> 8 in (0x02, 0x0C)]
         # Software adapters, rxe and siw, have no PCI function.
         for directory in (*networks, "/sys/devices/virtual"):
-            nodes += verbs_nodes(root, directory)
+            nodes += verbs_files(root, directory)
             management = f"{directory}/infiniband_mad"
-            nodes += root.class_nodes(management, "/dev/infiniband", "umad", "issm")
+            nodes += root.class_files(management, "/dev/infiniband", "umad", "issm")
     if MISC_MAJOR in withheld:
-        # A site's family can have its nodes here, beside fuse, kvm and tun.
+        # A site's family can have its device files here, beside fuse, kvm and tun.
         registered = {int(minor) for minor in root.fields("/proc/misc", None)}
         nodes += [DeviceNode("", MISC_MAJOR, minor) for minor in {*range(256), *registered}]
     return [node for node in nodes if node.major in withheld]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from cgdev.hardware.providers.base import INFINIBAND_MAJOR, Provider, Survey, verbs_nodes
+from cgdev.hardware.providers.base import INFINIBAND_MAJOR, Provider, ScanInput, verbs_files
 from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import Device, DeviceNode, PciFunction
 
@@ -60,53 +60,53 @@ class Rdma(Provider):
         model = FABRIC_MODELS.get((function.vendor, function.device), device.model)
         if function.vendor == 0x15B3 and function.device in CONNECTX:
             model = f"ConnectX-{CONNECTX[function.device]}"
-        return device.replace(
+        return device._replace(
             vendor=VENDORS.get(function.vendor, f"{function.vendor:04x}"),
             model=model,
             exclusive=self.config.rdma_exclusive,
             details={"interface": function.verbs[0], "verbs": True} if function.verbs else {},
         )
 
-    def discover(self, survey: Survey) -> list[Device]:
-        return [self._adapter(survey, function) for function in survey.functions]
+    def discover(self, scan: ScanInput) -> list[Device]:
+        return [self._adapter(scan, function) for function in scan.functions]
 
-    def _adapter(self, survey: Survey, function: PciFunction) -> Device:
-        root, directory = survey.root, function.directory
+    def _adapter(self, scan: ScanInput, function: PciFunction) -> Device:
+        root, directory = scan.root, function.directory
         device = self.describe(function)
         verbs = root.names(f"{directory}/infiniband")
-        nodes = verbs_nodes(root, directory)
+        nodes = verbs_files(root, directory)
         if verbs:
             name = verbs[0]
             place = f"{directory}/infiniband/{name}/ports"
-            ports = [_port(root, place, port, survey.thorough) for port in root.numbered(place)]
-            # Omni-Path's own node has no PCI parent. It is found by name, unless udev renamed that.
-            own = name.startswith("hfi1_") and root.class_node(
+            ports = [_port(root, place, port, scan.thorough) for port in root.numbered(place)]
+            # Omni-Path's own file has no PCI parent. It is found by name, unless udev renamed that.
+            own = name.startswith("hfi1_") and root.class_file(
                 f"/sys/class/hfi1_user/{name}", "/dev"
             )
             nodes += [own] if own else []
         else:
-            nodes += root.class_nodes(f"{directory}/cxi_user", "/dev", "cxi")
+            nodes += root.class_files(f"{directory}/cxi_user", "/dev", "cxi")
             name = nodes[0].path.rpartition("/")[2] if nodes else ""
             links = root.names(f"{directory}/net")[:1]
             ports = [_slingshot_port(root, f"{directory}/net/{link}") for link in links]
         driver = root.driver(directory)
         if name:
             details = {"interface": name, "verbs": bool(verbs), "driver": driver, "ports": ports}
-            device = device.replace(details=details)
+            device = device._replace(details=details)
         if not nodes:
-            missing = "no driver is bound" if driver is None else "it has no user-space node"
+            missing = "no driver is bound" if driver is None else "it has no device file"
             return device.unusable(f"{missing}; is ib_uverbs loaded?" if verbs else missing)
-        return device.replace(nodes=tuple(nodes))
+        return device._replace(nodes=tuple(nodes))
 
     def withheld_majors(self, root: Sysroot, present: bool) -> set[int]:
         return super().withheld_majors(root, present) if self.config.rdma_exclusive else set()
 
-    def control_nodes(self, root: Sysroot) -> list[DeviceNode]:
-        manager = root.class_node("/sys/class/misc/rdma_cm", "/dev/infiniband")
+    def control_files(self, root: Sysroot) -> list[DeviceNode]:
+        manager = root.class_file("/sys/class/misc/rdma_cm", "/dev/infiniband")
         manager = manager or root.node("/dev/infiniband/rdma_cm")
         nodes = [manager] if manager else []
         if not self.config.rdma_exclusive:
-            nodes += root.class_nodes("/sys/class/hfi1_user", "/dev", "hfi1_")
+            nodes += root.class_files("/sys/class/hfi1_user", "/dev", "hfi1_")
         return nodes
 
     def ucx_transports(self, device: Device) -> tuple[str, ...]:

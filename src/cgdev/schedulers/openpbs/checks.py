@@ -1,23 +1,20 @@
 """The settings of an OpenPBS host that defeat confinement."""
 
-from __future__ import annotations
-
 import json
-from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
 from cgdev.context import Context
 from cgdev.errors import ConfigError
-from cgdev.model.findings import Finding
-from cgdev.schedulers.checks import installed, is_ours, of_unit, setting
+from cgdev.schedulers.checks import check_unit, installed, is_ours, setting
+from cgdev.schedulers.interface import Report
 from cgdev.schedulers.openpbs.setup import EVENTS
 
 
-def inspect(context: Context, daemon: psutil.Process) -> Iterator[Finding]:
+def inspect(context: Context, pid: int) -> Report:
     # The server copies each hook here: its script, its attributes and its configuration.
-    hooks = Path(daemon.cwd(), "hooks")
+    hooks = Path(psutil.Process(pid).cwd(), "hooks")
     if not hooks.is_dir():
         return  # Torque's daemon has the same name.
     script = next((path for path in sorted(hooks.glob("*.PY")) if installed(str(path))), None)
@@ -28,7 +25,7 @@ def inspect(context: Context, daemon: psutil.Process) -> Iterator[Finding]:
             "OpenPBS has no hook of cgdev's, so no job is confined", "see cgdev setup openpbs"
         )
         return
-    yield from of_unit(daemon.pid)
+    yield from check_unit(pid)
     name, attributes = script.stem, _attributes(script.with_suffix(".HK"))
     absent = [e for e in EVENTS.split(",") if e not in attributes.get("event", "").split(",")]
     if not _is_enabled(attributes):

@@ -1,7 +1,5 @@
 """The events of the host: tell PBS how many devices it may hand out, and clear up after it."""
 
-from __future__ import annotations
-
 import time
 
 from cgdev.context import Context

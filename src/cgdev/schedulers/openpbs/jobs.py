@@ -44,7 +44,9 @@ def launch(context: Context, call: Call) -> None:
     job = PbsJob(context, call)
     with job.failing_closed():
         protocol.answer(audit=job.is_audited())
-        variables = job.admit(job.lease_for_step(), call.pid, rdma=call.rdma).beside(call.adapters)
+        variables = job.admit(job.lease_for_step(), call.pid, rdma=call.rdma).for_adapters(
+            call.adapters
+        )
         protocol.answer(forced=variables.forced, defaults=variables.defaults)
 
 

@@ -85,10 +85,12 @@ def request(call: Call) -> Request:
 def asked(call: Call) -> str:
     """The request, for the log."""
     try:
-        wish = request(call)
+        asked_for = request(call)
     except BadInputError:
         return ""
-    return ",".join(f"{k}:{n}" for k, n in (("ngpus", wish.gpus), ("nnpus", wish.npus)) if n)
+    return ",".join(
+        f"{k}:{n}" for k, n in (("ngpus", asked_for.gpus), ("nnpus", asked_for.npus)) if n
+    )
 
 
 def known_to_hook(call: Call) -> Callable[[Lease], bool]:

@@ -3,21 +3,12 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from cgdev.context import Context
 from cgdev.errors import BadInputError, printable
-from cgdev.schedulers.interface import Scheduler
+from cgdev.schedulers.interface import Installation, Report, Scheduler
 from cgdev.schedulers.openpbs import host, jobs, protocol
-from cgdev.state.lease import Lease
 from cgdev.system import syslog
-
-if TYPE_CHECKING:
-    import psutil
-
-    from cgdev.model.findings import Finding
-    from cgdev.schedulers.installation import Installation
 
 EVENTS = {
     "begin": (jobs.begin, "job user node chunks"),
@@ -39,7 +30,7 @@ class OpenPbs(Scheduler):
                 f"hook openpbs takes one of {', '.join(EVENTS)}, not {' '.join(words)!r}; "
                 "it is for the hook that `cgdev setup openpbs` writes"
             )
-        context.insist_on_control("run an OpenPBS hook")
+        context.require_control("run an OpenPBS hook")
         handle, needed = EVENTS[words[0]]
         call = protocol.parse(sys.stdin.buffer.read(), needed.split())
         try:
@@ -58,10 +49,10 @@ class OpenPbs(Scheduler):
 
         return setup.plan(command, directory)
 
-    def inspect(self, context: Context, daemon: psutil.Process) -> Iterator[Finding | Lease]:
+    def inspect(self, context: Context, pid: int) -> Report:
         from cgdev.schedulers.openpbs import checks
 
-        return checks.inspect(context, daemon)
+        return checks.inspect(context, pid)
 
     def drain(self, node: str, reason: str | None) -> bool:
         from cgdev.schedulers import pbsnodes

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import shlex
 
-from cgdev.schedulers.installation import File, Installation, template
+from cgdev.schedulers.installation import template
+from cgdev.schedulers.interface import File, Installation
 
 HOOK = "cgdev_hook.py"
 EVENTS = (
@@ -13,7 +14,7 @@ EVENTS = (
     "exechost_startup,exechost_periodic"
 )
 INSTRUCTIONS = """
-Every execution host needs this cgdev at {python} first: a host without it refuses all jobs.
+Every execution host needs this cgdev at {python} first: a host without it rejects all jobs.
 Then, as root on the server (leave out a resource that is defined already):
 
     qmgr -c 'create resource ngpus type=long,flag=nh'

@@ -5,8 +5,6 @@ name, and then by the library's own order if it has one. Much of that cannot be 
 So every order that may have come out is worked out, and they must all agree.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterable
 
@@ -70,7 +68,7 @@ def _detected(
         raise ValueError(
             f"before {PARTITIONS_LAST}, Slurm sorts partitions in no way that is known"
         )
-    files = inventory.providers[family].main_nodes
+    files = inventory.providers[family].main_files
     return {tuple(node.path for node in files(device)): device for device in devices}
 
 

@@ -14,9 +14,9 @@ from cgdev.errors import ConfigError
 from cgdev.jobs import membership
 from cgdev.model.findings import Finding
 from cgdev.schedulers.checks import installed, is_ours, setting
+from cgdev.schedulers.interface import Report
 from cgdev.schedulers.slurm.conf import DEEPEST_INCLUDE, Conf
 from cgdev.schedulers.slurm.job import NAME, is_forgotten
-from cgdev.state.lease import Lease
 from cgdev.system.files import read_bytes, read_text
 
 # The first is slurmd's own link to what a configless node was sent.
@@ -24,8 +24,8 @@ PLACES = ("/run/slurm/conf", "/etc/slurm", "/etc/slurm-llnl")
 SSHD = "/etc/pam.d/sshd"
 
 
-def inspect(context: Context, daemon: psutil.Process) -> Iterator[Finding | Lease]:
-    conf = Conf(_conf_of(daemon), os.uname().nodename)
+def inspect(context: Context, pid: int) -> Report:
+    conf = Conf(_conf_of(psutil.Process(pid)), os.uname().nodename)
     stack = os.path.join(conf.directory, conf.settings.get("plugstackconfig", "plugstack.conf"))
     plugins = [(need, hook) for need, path in _plugins(stack) if (hook := installed(path))]
     prologs = glob.glob(conf.settings.get("prolog", ""))
@@ -34,7 +34,7 @@ def inspect(context: Context, daemon: psutil.Process) -> Iterator[Finding | Leas
         return
 
     if plugins:
-        yield from _of_plugin(context, conf, is_required=plugins[0][0] == "required")
+        yield from _check_plugin(context, conf, is_required=plugins[0][0] == "required")
     elif script is None:
         message = f"{stack} does not load cgdev's plugin, so cgdev confines no Slurm job"
         yield setting(message, "see cgdev setup slurm")
@@ -46,12 +46,12 @@ def inspect(context: Context, daemon: psutil.Process) -> Iterator[Finding | Leas
     yield from (x for x in leases if x.scheduler == NAME and is_forgotten(conf, x))
 
 
-def _of_plugin(context: Context, conf: Conf, is_required: bool) -> Iterator[Finding]:
+def _check_plugin(context: Context, conf: Conf, is_required: bool) -> Iterator[Finding]:
     if not is_required:
         message = "cgdev's plugin is optional, so a job that it cannot confine runs all the same"
         yield setting(message, "make it required in plugstack.conf")
     try:
-        conf.insist_on_step_cgroups(mounts.for_jobs(context.cgroup_parent).version)
+        conf.require_step_cgroups(mounts.for_jobs(context.cgroup_parent).version)
     except ConfigError as error:
         yield setting(str(error), "set that, and restart slurmd")
     modules = _pam_modules(SSHD)

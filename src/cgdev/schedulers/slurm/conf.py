@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from cgdev.errors import ConfigError, cause
+from cgdev.errors import ConfigError, failing_as
 from cgdev.schedulers.slurm import hostlist
 from cgdev.system.files import read_text
 
@@ -87,12 +87,12 @@ class Conf:
         return any(self.has("prologflags", flag) for flag in ("contain", "runinjob", "x11"))
 
     def constrains_devices(self) -> bool:
-        lines = self.beside("cgroup.conf")
+        lines = self.sibling("cgroup.conf")
         settings = {key: value.lower() for line in lines for key, value in line.values.items()}
         is_set = settings.get("constraindevices") in ("yes", "true", "up", "1")
         return is_set and self.has("taskplugin", "cgroup")
 
-    def insist_on_step_cgroups(self, version: int) -> None:
+    def require_step_cgroups(self, version: int) -> None:
         """Better one drained node with a reason than every job failing on it."""
         if not self.has("proctracktype", "cgroup", default="cgroup"):
             raise ConfigError("the plugin needs ProctrackType=proctrack/cgroup in slurm.conf")
@@ -102,18 +102,16 @@ class Conf:
                 "and ConstrainDevices=yes in cgroup.conf"
             )
 
-    def beside(self, name: str) -> list[Line]:
+    def sibling(self, name: str) -> list[Line]:
         """The lines of a file in slurm.conf's directory, which need not exist."""
         path = os.path.join(self.directory, name)
         return list(self._lines(path)) if os.path.exists(path) else []
 
     def _lines(self, path: str, depth: int = 0) -> Iterator[Line]:
-        try:
+        with failing_as(f"cannot read {path}", ConfigError):
             if os.path.getsize(path) > MAX_BYTES:
                 raise ConfigError(f"cannot read {path}: it is larger than the limit of 64 MiB")
             text = read_text(path).lstrip("\ufeff")
-        except OSError as error:
-            raise ConfigError(f"cannot read {path}: {cause(error)}") from None
         if "\r" in (body := text.strip()) and "\n" not in body:
             raise ConfigError(f"cannot read {path}: its lines end in CR alone; save it with LF")
         pair = re.compile(PAIR)

@@ -20,14 +20,14 @@ SHARED = (
 
 def gres_conf(inventory: Inventory) -> str:
     if inventory.root is None:
-        raise BadInputError("gres.conf names device nodes, which a topology file does not have")
+        raise BadInputError("gres.conf names device files, which a topology file does not have")
     # Slurm numbers type by type, so in this order a line's position is its index.
     groups: dict[str, dict[str, list[Device]]] = {}
     shared, left_out = [], []
     for device in inventory.devices:
         provider = inventory.providers[device.family]
-        if not (device.working and provider.main_nodes(device)):
-            why = f"is {device.state}: {device.reason}" if device.reason else "has no device node"
+        if not (device.working and provider.main_files(device)):
+            why = f"is {device.state}: {device.reason}" if device.reason else "has no device file"
             warn(f"{device.name} is left out, as it {why}")
             left_out.append(f"# {device.name} {printable(why)}".rstrip("\\"))
         elif device.exclusive:
@@ -59,7 +59,7 @@ def gres_conf(inventory: Inventory) -> str:
 
 def _line(inventory: Inventory, device: Device, sockets: list[tuple[set[int], int]]) -> str:
     provider = inventory.providers[device.family]
-    files = [node.path for node in provider.main_nodes(device)]
+    files = [node.path for node in provider.main_files(device)]
     key = "File" if len(files) == 1 else "MultipleFiles"
     line = f"Name={provider.prefix} Type={_type(device)} {key}={','.join(files)}"
     cores = _cores(device, sockets)

@@ -32,7 +32,7 @@ class NodeGres:
         self._counts = None if conf.node_line is None else _counts(conf.node_line)
         self._listed: dict[str, list[Slot]] = {}
         self._autodetect = "off"
-        lines = conf.beside("gres.conf")
+        lines = conf.sibling("gres.conf")
         for line in lines:
             if line.rest or line.kind not in ("name", "nodename", "autodetect"):
                 raise ConfigError(
@@ -126,15 +126,15 @@ class NodeGres:
             if not any(device in chosen for device in owners):
                 chosen += owners
         if not chosen:
-            self._insist_on_bystanders(slot)
+            self._require_non_accelerators(slot)
         return [device for device in dict.fromkeys(chosen) if device.exclusive]
 
-    def _insist_on_bystanders(self, slot: Slot) -> None:
+    def _require_non_accelerators(self, slot: Slot) -> None:
         for file in slot.files:
             number = self._number(file)
             withheld = number and number[0] in self._inventory.withheld
             if withheld and number not in {
-                (n.major, n.minor) for n in self._inventory.bystanders()
+                (n.major, n.minor) for n in self._inventory.non_accelerators()
             }:
                 raise NodeFaultError(f"no working device is behind {file}; see `cgdev list`")
 

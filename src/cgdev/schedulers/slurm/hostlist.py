@@ -1,7 +1,5 @@
 """Slurm's lists, such as `gpu[01-16,20],login` or `/dev/nvidia[0-3]`. Bad ones raise ValueError."""
 
-from __future__ import annotations
-
 import re
 
 MOST_NAMES = 1 << 20

@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cgdev.cgroups import mounts
 from cgdev.context import Context
 from cgdev.errors import BadInputError, CgdevError, warn
+from cgdev.hardware.inventory import Inventory
 from cgdev.jobs import release
 from cgdev.jobs.draft import GrantOptions
 from cgdev.model.devices import Device, Request
 from cgdev.plan import environment, placement
 from cgdev.schedulers.lifecycle import BatchJob
-from cgdev.schedulers.slurm import hostlist, tasks
+from cgdev.schedulers.slurm import hostlist, question
 from cgdev.schedulers.slurm.conf import Conf
 from cgdev.schedulers.slurm.controller import Allocation, Controller, NoAnswerError
 from cgdev.schedulers.slurm.gres import GPU, NodeGres
 from cgdev.state.lease import Lease
 from cgdev.system import syslog
-
-if TYPE_CHECKING:
-    from cgdev.hardware.inventory import Inventory
 
 NAME = "slurm"
 # How long the controller may take. A step tries again if the prolog got no answer.
@@ -74,7 +73,7 @@ class SlurmJob(BatchJob):
         inventory = self.context.scan()
         gres = self._gres(inventory)
         if self._program:
-            self._conf.insist_on_step_cgroups(mounts.for_jobs(self.context.cgroup_parent).version)
+            self._conf.require_step_cgroups(mounts.for_jobs(self.context.cgroup_parent).version)
 
         others = gres.others()
         # Of a job that asks for GPUs of several types, the variable tells only one type's.
@@ -128,7 +127,7 @@ class SlurmJob(BatchJob):
         options = GrantOptions(shares_gpus=gres.shares_gpus(), notes=notes)
         return self.begin(Request(devices=tuple(map(placement.exactly, ids))), inventory, options)
 
-    def notes(self, lease: Lease) -> dict[str, Any]:
+    def notes(self, lease: Lease) -> Mapping[str, Any]:
         """A lease of format 1 has none, so they come from today's files, if those can be read."""
         if lease.settings is not None:
             return lease.notes
@@ -147,9 +146,9 @@ def _has_partitions(devices: list[Device]) -> bool:
 
 
 def _notes(inventory: Inventory, gres: NodeGres, leased: set[str]) -> dict[str, Any]:
-    """What `tasks.question` needs. It is empty if all of the job's tasks get the same variables."""
+    """What `question.lines` needs. It is empty if all of the job's tasks get the same variables."""
     adapters = {device.id for device in inventory.devices if not device.exclusive}
-    held, shared = (environment.Sight.of(inventory, ids).devices for ids in (leased, adapters))
+    held, shared = (environment.Visible.of(inventory, ids).devices for ids in (leased, adapters))
     # Slurm may close some adapters to a task. And among several kinds, UCX_TLS depends on those
     # that the task itself chooses.
     kinds_differ = bool(environment.other_adapters(inventory))
@@ -165,7 +164,7 @@ def _notes(inventory: Inventory, gres: NodeGres, leased: set[str]) -> dict[str, 
                 )
     except CgdevError as error:
         warn(f"GPU binding is followed only as far as the cgroups enforce it: {error}")
-    devices = [*map(tasks.dump_device, held + shared)]
+    devices = [*map(question.dump_device, held + shared)]
     return {"devices": devices, "indexes": indexes, "adapters_vary": adapters_vary}
 
 

@@ -2,29 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
-
 from cgdev.context import Context
-from cgdev.schedulers.interface import Scheduler
-from cgdev.schedulers.slurm import tasks
-from cgdev.state.lease import Lease
-
-if TYPE_CHECKING:
-    import psutil
-
-    from cgdev.model.findings import Finding
-    from cgdev.schedulers.installation import Installation
+from cgdev.schedulers.interface import Installation, Report, Scheduler
 
 
 class Slurm(Scheduler):
     daemon = "slurmd"
 
     def hook(self, context: Context, words: list[str]) -> int:
+        # A task needs the providers and no lifecycle, and a step the reverse.
         if len(words) == 2 and words[0] == "task":
+            from cgdev.schedulers.slurm import tasks
+
             tasks.answer(words[1])
             return 0
-        # Not for a task, of which a step may start hundreds.
         from cgdev.schedulers.slurm import hook
 
         hook.run(context, words)
@@ -35,10 +26,10 @@ class Slurm(Scheduler):
 
         return setup.plan(command, directory)
 
-    def inspect(self, context: Context, daemon: psutil.Process) -> Iterator[Finding | Lease]:
+    def inspect(self, context: Context, pid: int) -> Report:
         from cgdev.schedulers.slurm import checks
 
-        return checks.inspect(context, daemon)
+        return checks.inspect(context, pid)
 
     def drain(self, node: str, reason: str | None) -> bool:
         from cgdev.schedulers.slurm.drain import drain

@@ -10,7 +10,8 @@ import tempfile
 from pathlib import Path
 
 from cgdev.errors import BadInputError, NodeFaultError
-from cgdev.schedulers.installation import File, Installation, template
+from cgdev.schedulers.installation import template
+from cgdev.schedulers.interface import File, Installation
 from cgdev.system import programs
 
 PLUGIN, JOB_GRES = "cgdev.so", "cgdev-job-gres"

@@ -5,8 +5,6 @@ one would be refused or would replace it. On v1 the step's list only gets denial
 rules stay in force, and ours go away with the step.
 """
 
-from __future__ import annotations
-
 import os
 
 from cgdev.cgroups import filters, mounts
@@ -15,7 +13,7 @@ from cgdev.errors import CgdevError, NodeFaultError, cause_with_path, warn
 from cgdev.jobs import confine
 from cgdev.model.variables import NO_CHANGES
 from cgdev.plan import policy
-from cgdev.schedulers.slurm import tasks
+from cgdev.schedulers.slurm import question
 from cgdev.schedulers.slurm.job import SlurmJob, has_lost_its_cgroups
 from cgdev.system import processes
 
@@ -40,11 +38,11 @@ def begin(job: SlurmJob, kind: str, stepd: int, rdma: bool) -> None:
     is_narrowed = kind == "srun" and bool(lease and lease.devices)
     notes = job.notes(lease) if lease and (is_narrowed or rdma) else {}
     if lease and notes and (is_narrowed or notes["adapters_vary"]):
-        lines = tasks.question(lease, notes, is_narrowed, rdma)
+        lines = question.lines(lease, notes, is_narrowed, rdma)
     if rdma:
         # The tasks inherit the limit, unless Slurm then sets that of the shell that submitted them.
         lines.append("-SLURM_RLIMIT_MEMLOCK")
-    tasks.reply(lines)
+    question.reply(lines)
 
 
 def _extern(job: SlurmJob, path: str) -> None:
@@ -82,6 +80,6 @@ def _shut(context: Context, path: str) -> None:
     try:
         inventory = context.scan(remember=False)
         nothing = policy.whitelist(inventory, [], context.config)
-        filters.enforce(mounts.containing(path).foreign(path), nothing, inventory.exclusive_nodes())
+        filters.enforce(mounts.containing(path).foreign(path), nothing, inventory.exclusive_files())
     except (CgdevError, OSError) as error:
         warn(f"adopted processes will not be confined: {cause_with_path(error)}")

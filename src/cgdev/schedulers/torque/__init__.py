@@ -7,6 +7,7 @@ The words of `cgdev hook torque`, each passed by one of the files in torque_hook
     exempt                                status 0 if the job may run without the service
 """
 
+NAME = "torque"
 MOM_PRIV = "/var/spool/torque/mom_priv"
 SOCKET = "torque.sock"
 STARTER = "cgdev-starter"

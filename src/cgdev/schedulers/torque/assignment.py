@@ -1,4 +1,4 @@
-"""Turns what Torque assigned, and what the user wished for, into a request."""
+"""Turns what Torque assigned, and what the user asked for, into a request."""
 
 from __future__ import annotations
 
@@ -6,9 +6,8 @@ import os
 from collections.abc import Iterable
 
 from cgdev.config import Config
-from cgdev.errors import BadInputError, NodeFaultError, cause_with_path
+from cgdev.errors import BadInputError, NodeFaultError, failing_as
 from cgdev.hardware.inventory import Inventory
-from cgdev.hardware.providers import BUILT_IN
 from cgdev.model.devices import Device, Request
 from cgdev.schedulers.torque import qstat
 from cgdev.state.lease import Lease
@@ -48,13 +47,11 @@ def on_first_node(mom_priv: str, job: str) -> list[int]:
     """Torque's numbers for the job's GPUs here. With no GPU assigned there is no GPU file."""
     nodefile = os.environ.get("PBS_NODEFILE") or f"{os.path.dirname(mom_priv)}/aux/{job}"
     host = os.environ.get("PBS_MSHOST")
-    try:
+    with failing_as("cannot read the job's GPUs", with_path=True):
         if not os.path.lexists(f"{nodefile}gpu"):
             return []
         gpus = read_text(f"{nodefile}gpu").split()
         hosts = read_text(nodefile).split() if os.path.exists(nodefile) else []
-    except OSError as error:
-        raise NodeFaultError(f"cannot read the job's GPUs: {cause_with_path(error)}") from None
     if not host:
         raise NodeFaultError("PBS_MSHOST is not set, so this node's GPUs cannot be told")
     # The node file starts with this node, however it spells it.
@@ -129,8 +126,8 @@ def _numbered_gpus(inventory: Inventory) -> list[Device]:
 
     def rank(gpu: Device) -> tuple[bool, bool, bool, int]:
         is_left_out = not (gpu.working or gpu.has_worked)
-        is_sites = not isinstance(inventory.providers[gpu.family], BUILT_IN)
-        return gpu.integrated, is_left_out, is_sites, [*inventory.providers].index(gpu.family)
+        is_configured = inventory.providers[gpu.family].is_configured
+        return gpu.integrated, is_left_out, is_configured, [*inventory.providers].index(gpu.family)
 
     gpus = [device for device in inventory.devices if device.kind == "gpu"]
     if not gpus:
@@ -142,13 +139,13 @@ def _numbered_gpus(inventory: Inventory) -> list[Device]:
     # Torque's row has no gap where the vendor's tool counts a GPU inside the CPU.
     gaps = [gpu.vendor_index for gpu in gpus if gpu.integrated and gpu.vendor_index is not None]
 
-    def closed_up(index: int | None) -> int | None:
+    def without_gaps(index: int | None) -> int | None:
         return None if index is None else index - sum(gap < index for gap in gaps)
 
-    return [g.replace(vendor_index=closed_up(g.vendor_index)) for g in gpus if not g.integrated]
+    return [g._replace(vendor_index=without_gaps(g.vendor_index)) for g in gpus if not g.integrated]
 
 
-def insist_on_same_indexes(ids: tuple[str, ...], inventory: Inventory, others: list[Lease]) -> None:
+def require_same_indexes(ids: tuple[str, ...], inventory: Inventory, others: list[Lease]) -> None:
     """Indexes shift when a card is lost or split. Two numbers for one GPU are not a share."""
     now = {device.id: device.vendor_index for device in inventory.devices if device.id in ids}
     for lease in others:

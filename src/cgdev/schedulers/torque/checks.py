@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
 
 import psutil
 
 from cgdev.context import Context
-from cgdev.model.findings import Finding, some
-from cgdev.schedulers.checks import installed, is_ours, of_unit, setting
-from cgdev.schedulers.torque import SOCKET, STARTER, mom, setup
-from cgdev.schedulers.torque.job import NAME, is_forgotten
-from cgdev.state.lease import Lease
+from cgdev.errors import some
+from cgdev.schedulers.checks import check_unit, installed, is_ours, setting
+from cgdev.schedulers.interface import Report
+from cgdev.schedulers.torque import NAME, SOCKET, STARTER, mom, setup
 
 
-def inspect(context: Context, daemon: psutil.Process) -> Iterator[Finding | Lease]:
-    mom_priv = daemon.cwd()
+def inspect(context: Context, pid: int) -> Report:
+    mom_priv = psutil.Process(pid).cwd()
     hooks = {name: installed(f"{mom_priv}/{name}") for name in setup.SCRIPTS}
     # OpenPBS's daemon has the same name.
     if os.path.isdir(f"{mom_priv}/hooks") or not is_ours(
@@ -32,13 +30,13 @@ def inspect(context: Context, daemon: psutil.Process) -> Iterator[Finding | Leas
     if len(absent) == len(hooks):
         return
 
-    yield from of_unit(daemon.pid)
+    yield from check_unit(pid)
     settings = mom.settings(mom_priv)
     if not settings.has_starter:
         message = f"{mom_priv}/config has no $job_starter, so TM tasks are not confined"
         yield setting(message, f"add $job_starter {mom_priv}/{STARTER}, and restart pbs_mom")
     elif settings.has_our_starter and settings.starter_is_root:
-        message = "$job_starter_run_privileged is on, so every job is refused"
+        message = "$job_starter_run_privileged is on, so every job is rejected"
         yield setting(message, f"take it out of {mom_priv}/config, and restart pbs_mom")
     elif not os.path.exists(f"{context.run_directory}/{SOCKET}"):
         message = "the join service is not listening, so no task can start"
@@ -50,4 +48,4 @@ def inspect(context: Context, daemon: psutil.Process) -> Iterator[Finding | Leas
         yield setting(message, "remove it, or see cgdev setup torque")
 
     leases = context.ledger().leases.values()
-    yield from (x for x in leases if x.scheduler == NAME and is_forgotten(mom_priv, x))
+    yield from (x for x in leases if x.scheduler == NAME and mom.is_forgotten(mom_priv, x))

@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import os
 import re
+import time
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
 from cgdev.cgroups import mounts
 from cgdev.errors import NodeFaultError
 from cgdev.schedulers.torque import STARTER
+from cgdev.state.lease import Lease
 from cgdev.system import processes
 from cgdev.system.files import read_bytes, read_text
 
 # Torque passes a user's control characters into its XML, and no parser takes them.
 NOT_XML = rb"[^\t\n -~]|&#x?[0-9A-Fa-f]+;"
+# A sister saves its job file only after its prologues. Another prologue can overlap with those
+# for as long as the wrapper lets it run, which is half of this.
+JOB_FILE_SECONDS = 120
 
 
 class JobFile(NamedTuple):
@@ -55,7 +60,7 @@ def daemons(mom_priv: str) -> set[int]:
     return pids
 
 
-def insist_on_starter(mom_priv: str, pid: int) -> None:
+def require_starter(mom_priv: str, pid: int) -> None:
     """Refuse any process but the child of pbs_mom that becomes the job.
 
     The two have one command line. To move the daemon would put every later job inside this one,
@@ -144,3 +149,12 @@ def cgroup_on_sister(cgroup_parent: str | None, job: str) -> str | None:
     top = os.path.realpath(cgroup_parent) if cgroup_parent else mounts.for_jobs(None).mount_point
     path = f"{top}/torque/{job}"
     return path if os.path.isdir(path) else None
+
+
+def is_forgotten(mom_priv: str, lease: Lease) -> bool:
+    if lease.keeper:
+        may_be_over = processes.is_gone(lease.keeper)
+    else:
+        may_be_over = time.time() - lease.granted > JOB_FILE_SECONDS
+    # An ending lease has had its release, and no prologue waits for its survivors again.
+    return may_be_over and not lease.ending and not has_job(mom_priv, lease.job)

@@ -3,20 +3,12 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from cgdev.context import Context
-from cgdev.errors import BadInputError, LoggedWarning
-from cgdev.schedulers.interface import Scheduler
-from cgdev.schedulers.torque import MOM_PRIV, scripts, service, tasks
-from cgdev.state.lease import Lease
-
-if TYPE_CHECKING:
-    import psutil
-
-    from cgdev.model.findings import Finding
-    from cgdev.schedulers.installation import Installation
+from cgdev.errors import BadInputError
+from cgdev.schedulers.interface import Installation, Report, Scheduler
+from cgdev.schedulers.torque import MOM_PRIV, scripts, tasks
+from cgdev.system.syslog import LoggedWarning
 
 
 class Torque(Scheduler):
@@ -29,6 +21,8 @@ class Torque(Scheduler):
             scripts.run(context, words[1], int(words[2]), words[3:])
             return 0
         if words[:1] == ["serve"] and len(words) <= 2:
+            from cgdev.schedulers.torque import service
+
             return service.serve(context, words[1] if words[1:] else MOM_PRIV)
         if words == ["exempt"]:
             return 0 if tasks.is_exempt(context) else 1
@@ -42,10 +36,10 @@ class Torque(Scheduler):
 
         return setup.plan(command, directory)
 
-    def inspect(self, context: Context, daemon: psutil.Process) -> Iterator[Finding | Lease]:
+    def inspect(self, context: Context, pid: int) -> Report:
         from cgdev.schedulers.torque import checks
 
-        return checks.inspect(context, daemon)
+        return checks.inspect(context, pid)
 
     def drain(self, node: str, reason: str | None) -> bool:
         from cgdev.schedulers import pbsnodes

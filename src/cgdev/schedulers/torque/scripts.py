@@ -7,22 +7,18 @@ role comes from the number of arguments and from PBS_NODENUM, which no user can 
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
 
 from cgdev.cgroups import mounts
 from cgdev.context import Context
 from cgdev.errors import BadInputError, ConfigError, NodeFaultError, warn
+from cgdev.hardware.inventory import Inventory
 from cgdev.jobs import events, release
 from cgdev.jobs.draft import GrantOptions
 from cgdev.model.devices import Request
-from cgdev.schedulers.lifecycle import UnsafeError
-from cgdev.schedulers.torque import assignment, mom, rejections
-from cgdev.schedulers.torque.job import NAME, TorqueJob, is_forgotten
+from cgdev.schedulers.lifecycle import BatchJob, UnsafeError
+from cgdev.schedulers.torque import NAME, assignment, mom, rejections
 from cgdev.state.lease import Lease
 from cgdev.system import processes, syslog
-
-if TYPE_CHECKING:
-    from cgdev.hardware.inventory import Inventory
 
 PROLOGUE_ARGUMENTS, EPILOGUE_ARGUMENTS = 7, 10
 
@@ -54,7 +50,9 @@ def _node_number(arguments: list[str]) -> int:
     return int(number)
 
 
-class Script(TorqueJob):
+class Script(BatchJob):
+    scheduler, variable = NAME, "PBS_JOBID"
+
     def __init__(self, context: Context, job: str, user: str, mom_priv: str, parent: int) -> None:
         """`parent` is the script's. On a sister that is pbs_mom itself."""
         super().__init__(context, job, user)
@@ -111,18 +109,18 @@ class Script(TorqueJob):
         if is_sister:
             theirs = mom.cgroup_on_sister(context.cgroup_parent, self.id)
         else:
-            mom.insist_on_starter(self._mom_priv, self._parent)
+            mom.require_starter(self._mom_priv, self._parent)
             here = mounts.for_jobs(context.cgroup_parent).cgroup_of(self._parent)
             theirs = mom.cgroup_around(here, self.id)
             # A move out of Torque's cgroup would shed Torque's rules, and leave its tasks behind.
             options = options._replace(keeper=self._parent, pid=None if theirs else self._parent)
 
-        self.clear_away(lambda lease: is_forgotten(self._mom_priv, lease), kill=True)
+        self.clear_away(lambda lease: mom.is_forgotten(self._mom_priv, lease), kill=True)
         if context.config.torque_gpu_numbering == "vendor_index":
             leases = context.ledger().leases.values()
             others = [x for x in leases if x.scheduler == NAME and x.job != self.id]
             running = [lease for lease in others if not release.is_finished(lease)]
-            assignment.insist_on_same_indexes(request.devices, inventory, running)
+            assignment.require_same_indexes(request.devices, inventory, running)
         return self.begin(request, inventory, options, theirs)
 
     def epilogue(self, node_number: int, session: str) -> None:

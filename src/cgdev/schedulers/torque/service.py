@@ -21,7 +21,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from cgdev.context import Context
-from cgdev.errors import BusyError, NodeFaultError, cause
+from cgdev.errors import BusyError, failing_as
 from cgdev.schedulers.torque import SOCKET, tasks
 from cgdev.state.lease import LONGEST_JOB_ID
 from cgdev.system import syslog
@@ -48,7 +48,7 @@ class Connection:
 
 
 def serve(context: Context, mom_priv: str) -> int:
-    context.insist_on_control("run the join service")
+    context.require_control("run the join service")
     gc.enable()  # Hooks start without it, but this one lives long.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     with _listen(context.run_directory) as listener:
@@ -73,7 +73,7 @@ def _listen(directory: str) -> socket.socket:
     if (os.environ.get("LISTEN_PID"), os.environ.get("LISTEN_FDS")) == (str(os.getpid()), "1"):
         return socket.socket(fileno=SYSTEMD_SOCKET)
     listener = socket.socket(socket.AF_UNIX)
-    try:
+    with failing_as(f"cannot listen on {directory}/{SOCKET}"):
         make_directory(directory)
         # A socket's address holds only 107 bytes.
         handle = os.open(directory, os.O_PATH)
@@ -88,8 +88,6 @@ def _listen(directory: str) -> socket.socket:
         listener.listen(MOST_CALLERS)
         os.rename(draft, path)
         os.close(handle)
-    except OSError as error:
-        raise NodeFaultError(f"cannot listen on {directory}/{SOCKET}: {cause(error)}") from None
     return listener
 
 
@@ -193,15 +191,10 @@ class Service:
             signal.alarm(WORKER_SECONDS)
             for channel in {self._listener, *self._connections} - {connection.channel}:
                 channel.close()
-            # A new Context reads the config file again.
-            context = Context(
-                sysroot=self._context.sysroot,
-                config=self._context.config_file,
-                state_dir=self._context.state_dir,
-                cgroup_parent=self._context.cgroup_parent,
-                on_fallback=syslog.complain,
+            # The parent never reads the config file, so each worker that needs it sees today's.
+            reply = tasks.answer(
+                self._context, self._mom_priv, connection.caller, connection.message
             )
-            reply = tasks.answer(context, self._mom_priv, connection.caller, connection.message)
             connection.channel.settimeout(1.0)
             connection.channel.sendall(reply)
         except Exception as error:

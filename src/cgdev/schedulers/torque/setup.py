@@ -8,7 +8,8 @@ import shlex
 from pathlib import Path
 
 from cgdev.errors import BadInputError, NodeFaultError
-from cgdev.schedulers.installation import File, Installation, template
+from cgdev.schedulers.installation import template
+from cgdev.schedulers.interface import File, Installation
 from cgdev.schedulers.torque import MOM_PRIV, SOCKET, STARTER
 from cgdev.state import store
 

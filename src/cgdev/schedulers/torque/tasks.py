@@ -12,9 +12,8 @@ from cgdev.cgroups import mounts
 from cgdev.context import Context
 from cgdev.errors import BadInputError, CgdevError, NodeFaultError, printable
 from cgdev.model.variables import NO_CHANGES, Environment
-from cgdev.schedulers.lifecycle import UnsafeError
-from cgdev.schedulers.torque import mom, rejections
-from cgdev.schedulers.torque.job import TorqueJob
+from cgdev.schedulers.lifecycle import BatchJob, UnsafeError
+from cgdev.schedulers.torque import NAME, mom, rejections
 from cgdev.state.lease import Lease, check_job_id
 from cgdev.state.stages import AUDIT, EXEMPT
 from cgdev.system import processes
@@ -53,14 +52,16 @@ def answer(context: Context, mom_priv: str, caller: Caller, message: bytes) -> b
     except CgdevError as error:
         return _words("stop", str(error.status), printable(str(error)))
     verdict = "login" if _is_login_shell(mom_priv, lease, caller, kind) else "run"
-    return _words(verdict, *variables.beside(adapters).as_lines())
+    return _words(verdict, *variables.for_adapters(adapters).as_lines())
 
 
 def _words(*words: str) -> bytes:
     return os.fsencode("".join(f"{word}\0" for word in (*words, "end")))
 
 
-class Task(TorqueJob):
+class Task(BatchJob):
+    scheduler, variable = NAME, "PBS_JOBID"
+
     def __init__(self, context: Context, job: str, mom_priv: str, caller: Caller) -> None:
         super().__init__(context, job, None, caller.uid)
         self._mom_priv, self._pid = mom_priv, caller.pid
@@ -72,7 +73,7 @@ class Task(TorqueJob):
             raise BadInputError(f"job {self.id} has ended")
         if reason := rejections.reason_for(self.context, lease):
             raise BadInputError(f"job {self.id} cannot run on {os.uname().nodename}: {reason}")
-        self._insist_on_owner()
+        self._require_owner()
         here = mounts.for_jobs(self.context.cgroup_parent).cgroup_of(self._pid)
         # pbs_mom starts nothing in a user's own cgroups, whose names and number that user chooses.
         if os.stat(here).st_uid != 0:
@@ -88,7 +89,7 @@ class Task(TorqueJob):
             kept = None
         is_own, stage = kept is not None and kept.uid == self.uid, self.stage()
         if is_own and stage in (EXEMPT, AUDIT):
-            self._insist_on_owner()
+            self._require_owner()
             return self.admit(None, self._pid, rdma=rdma)
         # No stage proves little: Torque goes on after a prologue that was killed at once. A copy
         # can keep an older mtime, but the ctime says when the file came to this node.
@@ -102,7 +103,7 @@ class Task(TorqueJob):
         failure = NodeFaultError if is_own or self.context.config.audit else UnknownJobError
         raise failure(f"job {self.id} has no lease on this node; its prologue did not finish")
 
-    def _insist_on_owner(self) -> None:
+    def _require_owner(self) -> None:
         """The caller may have left its socket to another process, and its pid to a stranger."""
         if processes.uids(self._pid) != {self.uid}:
             raise BadInputError(f"pid {self._pid} is not a process of uid {self.uid}")
@@ -110,9 +111,9 @@ class Task(TorqueJob):
 
 def is_exempt(context: Context) -> bool:
     """For the starter, when the service is down, and for the wrapper, when the hook has crashed."""
-    job = TorqueJob(context, os.environ.get("PBS_JOBID") or "-", None)
+    job = Task(context, os.environ.get("PBS_JOBID") or "-", "", Caller(os.getpid(), os.getuid()))
     if lease := job.lease():
-        return not lease.enforced and lease.uid == os.getuid()
+        return not lease.enforced and lease.uid == job.uid
     if stage := job.stage():
         return stage in (EXEMPT, AUDIT)
     return context.config.audit or context.scan(remember=False).is_bare()

@@ -1,15 +1,14 @@
-"""Huawei Ascend NPUs. A chip's physical id is the minor of its node, whatever the node's name."""
+"""Huawei Ascend NPUs. A chip's physical id is the minor of its file, whatever the file's name."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import ClassVar
 
 from cgdev.errors import NodeFaultError
 from cgdev.hardware.providers.ascend import boards, dcmi
 from cgdev.hardware.providers.ascend.chips import Chip, from_record, from_sysfs
 from cgdev.hardware.providers.ascend.health import AscendHealth
-from cgdev.hardware.providers.base import Survey, numbered, positions
+from cgdev.hardware.providers.base import ScanInput, numbered, positions
 from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import Device, DeviceNode, PciFunction, PlacementRule
 
@@ -25,14 +24,7 @@ class Ascend(AscendHealth):
     family = "ascend"
     vendor = "huawei"
     kind = "npu"
-    drivers = (
-        "devdrv-cdev",
-        "vdevdrv-cdev",
-        "hisi_davinci_intf",
-        "devmm_svm",
-        "hisi_hdc",
-        "dvpp_cmdlist",
-    )
+    drivers = ("devdrv-cdev", "vdevdrv-cdev", "hisi_davinci_intf", *SHARED[1:])
     pci_drivers = ("devdrv_device_driver",)
     mounts = (
         *(f"{DRIVER}/{name}" for name in ("lib64", "include", "topo")),
@@ -43,7 +35,7 @@ class Ascend(AscendHealth):
     needed_paths = ("/dev/davinci_manager",)
     # Only these ids count. Huawei's BMC display chip has its vendor id, and Kunpeng's ZIP
     # engine has an NPU's class as well.
-    models: ClassVar = {
+    models = {
         0xD100: "Ascend 310",
         0xD105: "Ascend 310B",
         0xD500: "Ascend 310P",
@@ -65,17 +57,17 @@ class Ascend(AscendHealth):
 
     def describe(self, function: PciFunction) -> Device:
         device = super().describe(function)
-        return device.replace(model="Ascend 310P Duo") if _chips_behind(function) == 2 else device
+        return device._replace(model="Ascend 310P Duo") if _chips_behind(function) == 2 else device
 
-    def discover(self, survey: Survey) -> list[Device]:
-        nodes = _nodes_by_minor(survey.root)
-        if not (survey.functions or nodes):
+    def discover(self, scan: ScanInput) -> list[Device]:
+        nodes = _files_by_minor(scan.root)
+        if not (scan.functions or nodes):
             return []
-        chips, trouble = self._chips(survey, nodes)
-        functions = {function.address: function for function in survey.functions}
+        chips, trouble = self._chips(scan, nodes)
+        functions = {function.address: function for function in scan.functions}
         cards: list[Device] = []
         # A chip keeps its place on the card when the other one drops out of the table.
-        places = {c.details.get("physical_id"): c.id for c in survey.recorded if c.pci in functions}
+        places = {c.details.get("physical_id"): c.id for c in scan.recorded if c.pci in functions}
         for chip in sorted(chips, key=lambda chip: chip.physical_id):
             if chip.pci in functions:
                 siblings = sorted(other.physical_id for other in chips if other.pci == chip.pci)
@@ -89,28 +81,32 @@ class Ascend(AscendHealth):
                 card = Device(identity, self.family, self.kind, self.vendor, chip.model, None)
             else:
                 continue  # The driver still lists a card that has left the bus.
-            card = card.replace(details={"physical_id": chip.physical_id})
+            card = card._replace(details={"physical_id": chip.physical_id})
             if chip.physical_id in nodes:
-                cards.append(card.replace(nodes=(nodes[chip.physical_id],)))
+                cards.append(card._replace(nodes=(nodes[chip.physical_id],)))
             else:
-                cards.append(card.unusable(f"no /dev/davinci node has minor {chip.physical_id}"))
-        for function in survey.functions:
+                cards.append(
+                    card.unusable(f"no /dev/davinci device file has minor {chip.physical_id}")
+                )
+        for function in scan.functions:
             for card in (self._chip_of(function, n) for n in range(_chips_behind(function))):
                 if card.id not in [other.id for other in cards]:
-                    cards.append(card.unusable(trouble or self.why_unbound(survey.root, function)))
-        if trouble and not (cards or survey.skipped):
+                    cards.append(card.unusable(trouble or self.why_unbound(scan.root, function)))
+        if trouble and not (cards or scan.skipped):
             raise NodeFaultError(trouble)
         return [unit for card in numbered(cards) for unit in _virtual(card, nodes) or [card]]
 
     def _chip_of(self, function: PciFunction, place: int) -> Device:
         card = self.describe(function)
-        return card.replace(id=f"{card.id}/chip{place}") if place else card
+        return card._replace(id=f"{card.id}/chip{place}") if place else card
 
-    def _chips(self, survey: Survey, nodes: dict[int, DeviceNode]) -> tuple[list[Chip], str | None]:
+    def _chips(
+        self, scan: ScanInput, nodes: dict[int, DeviceNode]
+    ) -> tuple[list[Chip], str | None]:
         """Learn which chip is behind which function, or say why that cannot be known."""
-        recorded = from_record(survey.recorded)
+        recorded = from_record(scan.recorded)
         try:
-            table = from_sysfs(survey.root, survey.functions)
+            table = from_sysfs(scan.root, scan.functions)
         except PermissionError:
             return recorded, "only root can read the driver's table; run cgdev prepare as root"
         if table is not None:
@@ -120,11 +116,11 @@ class Ascend(AscendHealth):
             return [], None
         # DCMI takes seconds and sees only what the caller's cgroup allows, so the record stands
         # in for it at a job's start.
-        if not survey.thorough:
-            survey.skipped = not physical_ids <= {chip.physical_id for chip in recorded}
-            return recorded, "it is not recorded yet; run cgdev prepare" if survey.skipped else None
+        if not scan.thorough:
+            scan.skipped = not physical_ids <= {chip.physical_id for chip in recorded}
+            return recorded, "it is not recorded yet; run cgdev prepare" if scan.skipped else None
         try:
-            found = dcmi.chips(survey.root, self.config.ascend_dcmi_library)
+            found = dcmi.chips(scan.root, self.config.ascend_dcmi_library)
         except NodeFaultError as error:
             return recorded, f"sysfs has no table of the chips, and {error}"
         taken = {chip.physical_id for chip in found}
@@ -132,18 +128,18 @@ class Ascend(AscendHealth):
         return found + hidden, None
 
     def withheld_majors(self, root: Sysroot, present: bool) -> set[int]:
-        # Older drivers register other names, but a node's name is the same in all of them.
-        by_name = {node.major for node in _named_nodes(root)}
+        # Older drivers register other names, but a device file's name is the same in all of them.
+        by_name = {node.major for node in _named_files(root)}
         return super().withheld_majors(root, present) | by_name
 
-    def control_nodes(self, root: Sysroot) -> list[DeviceNode]:
+    def control_files(self, root: Sysroot) -> list[DeviceNode]:
         paths = [f"/dev/{name}" for name in SHARED]
         for unified_bus in ("/dev/uburma", "/dev/ummu"):
             paths += [f"{unified_bus}/{name}" for name in root.names(unified_bus)]
         return [node for node in map(root.node, paths) if node]
 
-    def reserved_nodes(self, root: Sysroot, functions: list[PciFunction]) -> list[DeviceNode]:
-        return _named_nodes(root)
+    def reserved_files(self, root: Sysroot, functions: list[PciFunction]) -> list[DeviceNode]:
+        return _named_files(root)
 
     def variables(self, held: Sequence[Device], visible: Sequence[Device]) -> dict[str, str | None]:
         # The driver renumbers the chips that a process can open from 0, so a confined job needs
@@ -168,15 +164,15 @@ def _chips_behind(function: PciFunction) -> int:
     return 2 if function.device in (0xD500, 0xD501) and function.subdevice >> 4 == 0x011 else 1
 
 
-def _named_nodes(root: Sysroot) -> list[DeviceNode]:
+def _named_files(root: Sysroot) -> list[DeviceNode]:
     paths = [
         f"/dev/{stem}{n}" for stem in ("davinci", "vdavinci") for n in root.numbered("/dev", stem)
     ]
     return [node for node in map(root.node, paths) if node]
 
 
-def _nodes_by_minor(root: Sysroot) -> dict[int, DeviceNode]:
-    nodes = _named_nodes(root) or root.class_nodes("/sys/class/devdrv-class", "/dev", "davinci")
+def _files_by_minor(root: Sysroot) -> dict[int, DeviceNode]:
+    nodes = _named_files(root) or root.class_files("/sys/class/devdrv-class", "/dev", "davinci")
     return {node.minor: node for node in nodes}
 
 
@@ -186,7 +182,7 @@ def _virtual(card: Device, nodes: dict[int, DeviceNode]) -> list[Device]:
         return []
     first = FIRST_VIRTUAL_MINOR + 16 * card.details["physical_id"]
     return [
-        card.replace(
+        card._replace(
             id=f"{card.id}/vnpu{part}",
             card=card.id,
             partition=(part,),

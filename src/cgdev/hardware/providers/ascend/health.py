@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 
 from cgdev.errors import NodeFaultError
 from cgdev.hardware.providers.ascend import dcmi, faults
@@ -31,7 +30,7 @@ class AscendHealth(Provider):
             if reply != [dcmi.NOT_READY]:
                 return faults.judge(reply[0], reply[1:], levels)
             dropped = faults.judge(0, [faults.DROPPED], levels)
-            return replace(dropped, message="DCMI says that it is not ready")
+            return dropped._replace(message="DCMI says that it is not ready")
 
         replies = dcmi.ask_each(library, dcmi.Dcmi.health, [*map(_physical, cards)])
         return from_replies("DCMI", cards, replies, judge)

@@ -7,35 +7,36 @@ such a device, and any other job's start goes by the record.
 from __future__ import annotations
 
 import os
-from dataclasses import replace
-from typing import Any, ClassVar
+from collections.abc import Mapping
+from typing import Any
 
-from cgdev.config import Config, SiteAdapter
+from cgdev.config import Config, ExternalSettings
 from cgdev.errors import CgdevError, warn
 from cgdev.hardware.providers.ascend import SHARED, Ascend
-from cgdev.hardware.providers.base import DriverFiles, Provider, Survey
+from cgdev.hardware.providers.base import DriverFiles, Provider, ScanInput
 from cgdev.hardware.providers.external import edits, protocol
 from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import Device, DeviceNode, PciFunction
 
 
-def provider(config: Config, settings: SiteAdapter) -> Adapted:
+def provider(config: Config, settings: ExternalSettings) -> External:
     """With no `node`, it is an adapter for Ascend, as the protocol's first one is."""
-    return (Adapted if settings.node else AdaptedAscend)(config, settings)
+    return (External if settings.node else ExternalAscend)(config, settings)
 
 
-def _would_see_all(survey: Survey) -> bool:
+def _would_see_all(scan: ScanInput) -> bool:
     """An adapter may need root, and a vendor's library counts only what its caller can open."""
-    root = survey.root
-    paths = [node.path for card in survey.recorded for node in card.nodes if root.node(node.path)]
+    root = scan.root
+    paths = [node.path for card in scan.recorded for node in card.nodes if root.node(node.path)]
     return not paths or (os.geteuid() == 0 and all(os.access(root.path(p), os.F_OK) for p in paths))
 
 
-class Adapted(Provider):
-    # The shared nodes that go by another path in a container.
-    renamed: ClassVar[dict[str, str]] = {}
+class External(Provider):
+    is_configured = True
+    # The shared device files that go by another path in a container.
+    renamed: Mapping[str, str] = {}
 
-    def __init__(self, config: Config, settings: SiteAdapter) -> None:
+    def __init__(self, config: Config, settings: ExternalSettings) -> None:
         super().__init__(config)
         self.settings = settings
         self.family = f"adapter.{settings.name}"
@@ -45,30 +46,28 @@ class Adapted(Provider):
     def claims(self, function: PciFunction, root: Sysroot | None) -> bool:
         return False  # The protocol has no PCI addresses.
 
-    def discover(self, survey: Survey) -> list[Device]:
-        survey.skipped = not (
-            survey.thorough and survey.root.can_ask(self.family, _would_see_all(survey))
-        )
-        if survey.skipped:
-            return self._as_recorded(survey)
+    def discover(self, scan: ScanInput) -> list[Device]:
+        scan.skipped = not (scan.thorough and scan.root.can_ask(self.family, _would_see_all(scan)))
+        if scan.skipped:
+            return self._as_recorded(scan)
         try:
-            listed = protocol.discover(survey.root, self.settings, self.family)
-            cards = [self._with_node(survey.root, self._card(entry)) for entry in listed]
-            protocol.insist_on_distinct_nodes(cards)
+            listed = protocol.discover(scan.root, self.settings, self.family)
+            cards = [self._with_file(scan.root, self._card(entry)) for entry in listed]
+            protocol.require_distinct_nodes(cards)
         except CgdevError as error:
             reason = f"the adapter {self.settings.name} is disabled: {error}"
             warn(reason)
-            return [card.unusable(reason) for card in survey.recorded]
+            return [card.unusable(reason) for card in scan.recorded]
         return cards
 
-    def _as_recorded(self, survey: Survey) -> list[Device]:
-        cards = [self._with_node(survey.root, card) for card in survey.recorded]
-        # The record keeps a card that was replaced, and its node is the newer one's.
+    def _as_recorded(self, scan: ScanInput) -> list[Device]:
+        cards = [self._with_file(scan.root, card) for card in scan.recorded]
+        # The record keeps a card that was replaced, and its device file is the newer one's.
         owners = {card.nodes: card for card in cards if card.nodes}
         return [
             card
             if owners.get(card.nodes, card) is card
-            else card.unusable(f"its node is now that of {owners[card.nodes].name}")
+            else card.unusable(f"its device file is now that of {owners[card.nodes].name}")
             for card in cards
         ]
 
@@ -87,24 +86,24 @@ class Adapted(Provider):
         )
         return card if entry["healthy"] else card.unusable("its adapter says that it is unhealthy")
 
-    def _with_node(self, root: Sysroot, card: Device) -> Device:
+    def _with_file(self, root: Sysroot, card: Device) -> Device:
         node = self._node(root, card)
         if node is None or os.path.islink(root.path(node.path)):
-            return card.replace(nodes=()).unusable("it has no device node of its own")
-        return card.replace(nodes=(node,))
+            return card._replace(nodes=()).unusable("it has no device file of its own")
+        return card._replace(nodes=(node,))
 
     def _node(self, root: Sysroot, card: Device) -> DeviceNode | None:
-        # The logic id changes with what the adapter can see, so it names no node.
+        # The logic id changes with what the adapter can see, so it names no device file.
         number = card.details.get("device_node_id", card.details["physical_id"])
         return root.node(str(self.settings.node).replace("{id}", str(number)))
 
     def withheld_majors(self, root: Sysroot, present: bool) -> set[int]:
-        return {node.major for node in self.reserved_nodes(root, [])}
+        return {node.major for node in self.reserved_files(root, [])}
 
-    def reserved_nodes(self, root: Sysroot, functions: list[PciFunction]) -> list[DeviceNode]:
+    def reserved_files(self, root: Sysroot, functions: list[PciFunction]) -> list[DeviceNode]:
         return root.nodes(str(self.settings.node).replace("{id}", "[0-9]*"))
 
-    def control_nodes(self, root: Sysroot) -> list[DeviceNode]:
+    def control_files(self, root: Sysroot) -> list[DeviceNode]:
         # A wide pattern must not open every device to a job that has one.
         before, _, after = (self.settings.node or "/dev/davinci{id}").partition("{id}")
         return [
@@ -119,10 +118,10 @@ class Adapted(Provider):
         return edits.ask(root, self.settings, held, controls, self.renamed)
 
 
-class AdaptedAscend(Adapted, Ascend):
+class ExternalAscend(External, Ascend):
     """It takes the built-in provider's place, and keeps what that knows of the hardware."""
 
-    renamed: ClassVar = {"/dev/davinci_manager_docker": "/dev/davinci_manager"}
+    renamed = {"/dev/davinci_manager_docker": "/dev/davinci_manager"}
     allowed_variables = (
         *("ASCEND_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES", "ASCEND_DOCKER_RUNTIME"),
         *("ASCEND_RUNTIME_OPTIONS", "ASCEND_RUNTIME_MOUNTS", "ASCEND_VNPU_SPECS"),
@@ -130,28 +129,29 @@ class AdaptedAscend(Adapted, Ascend):
     )
     claims = Ascend.claims
     withheld_majors = Ascend.withheld_majors
-    reserved_nodes = Ascend.reserved_nodes
+    reserved_files = Ascend.reserved_files
 
-    def __init__(self, config: Config, settings: SiteAdapter) -> None:
+    def __init__(self, config: Config, settings: ExternalSettings) -> None:
         shared = (*(f"/dev/{name}" for name in SHARED), *self.renamed, *settings.shared)
         variables = (*self.allowed_variables, *settings.variables)
         super().__init__(config, settings._replace(shared=shared, variables=variables))
         self.vendor = Ascend.vendor
 
-    def discover(self, survey: Survey) -> list[Device]:
+    def discover(self, scan: ScanInput) -> list[Device]:
         # Placement and resets go by the chips' PCI ids and places, which the protocol lacks.
-        built_in = Ascend(self.config).discover(replace(survey, thorough=False))
+        quick = ScanInput(scan.root, scan.functions, scan.recorded, thorough=False)
+        built_in = Ascend(self.config).discover(quick)
         chips = {chip.nodes: chip for chip in built_in if chip.working}
         places = ("model", "pci", "numa", "bridges")
         return [
-            card.replace(**{key: getattr(chips[card.nodes], key) for key in places})
+            card._replace(**{key: getattr(chips[card.nodes], key) for key in places})
             if card.nodes in chips
             else card
-            for card in super().discover(survey)
+            for card in super().discover(scan)
         ]
 
     def _node(self, root: Sysroot, card: Device) -> DeviceNode | None:
-        """The node's minor is the chip's physical id, whatever an adapter calls the node."""
+        """The device file's minor is the chip's physical id, whatever an adapter calls the file."""
         number, physical = card.details.get("device_node_id"), card.details["physical_id"]
         nodes = root.nodes(f"/dev/davinci{'[0-9]*' if number is None else number}")
         return next((node for node in nodes if node.minor == physical), None)

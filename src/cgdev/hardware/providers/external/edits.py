@@ -1,13 +1,12 @@
-"""Asks an adapter what a container needs, and holds that against the lease and the profile."""
-
-from __future__ import annotations
+"""Asks an adapter what a container needs, and verifies that against the lease and the profile."""
 
 import json
 import os
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from cgdev.config import SiteAdapter, decoded, read_trusted
+from cgdev.config import ExternalSettings, decoded, read_trusted
 from cgdev.errors import ConfigError, NodeFaultError
 from cgdev.hardware.providers.base import DriverFiles
 from cgdev.hardware.providers.external.protocol import LONGEST_TEXT, call, entries, field
@@ -21,10 +20,10 @@ HARMLESS_OPTIONS = ("ro", "bind", "rbind", "nosuid", "nodev", "noexec", "private
 
 def ask(
     root: Sysroot,
-    settings: SiteAdapter,
+    settings: ExternalSettings,
     held: list[Device],
     controls: list[DeviceNode],
-    renamed: dict[str, str],
+    renamed: Mapping[str, str],
 ) -> DriverFiles:
     details = held[0].details
     profile = _profile(settings.profile, details["runtime_family"])
@@ -42,7 +41,9 @@ def ask(
         given = _nodes(root, entries(reply, "devices"), own, {}, "one of the job's")
         if missing := [node.path for node in own if node.path not in given]:
             raise NodeFaultError(f"it leaves out {missing[0]}")
-        shared = _nodes(root, entries(reply, "shared_devices"), controls, renamed, "a shared node")
+        shared = _nodes(
+            root, entries(reply, "shared_devices"), controls, renamed, "a shared device file"
+        )
         mounts = _mounts(root, entries(reply, "mounts"), profile)
         variables = _variables(reply.get("env"), settings.variables)
         libraries = [*filter(None, variables.pop(LIBRARY_PATH, "").split(":"))]
@@ -57,7 +58,11 @@ def ask(
 
 
 def _nodes(
-    root: Sysroot, listed: list[Any], allowed: list[DeviceNode], renamed: dict[str, str], what: str
+    root: Sysroot,
+    listed: list[Any],
+    allowed: list[DeviceNode],
+    renamed: Mapping[str, str],
+    what: str,
 ) -> dict[str, DeviceNode]:
     nodes: dict[str, DeviceNode] = {}
     for entry in listed:

@@ -10,7 +10,7 @@ import re
 from collections import Counter
 from typing import Any
 
-from cgdev.config import SiteAdapter
+from cgdev.config import ExternalSettings
 from cgdev.errors import NodeFaultError
 from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import Device
@@ -25,7 +25,7 @@ IDS = {"scheduler_id": int, "logic_id": int, "physical_id": int, "stable_id": st
 
 
 def call(
-    settings: SiteAdapter, verb: str, request: dict[str, Any] | None = None, version: str = ""
+    settings: ExternalSettings, verb: str, request: dict[str, Any] | None = None, version: str = ""
 ) -> dict[str, Any]:
     """The reply, which must be of that provider `version` if one is given."""
     given = json.dumps({"schema_version": SCHEMA, **request}).encode() if request else b""
@@ -63,7 +63,7 @@ def entries(reply: dict[str, Any], key: str) -> list[Any]:
     return value
 
 
-def discover(root: Sysroot, settings: SiteAdapter, family: str) -> list[dict[str, Any]]:
+def discover(root: Sysroot, settings: ExternalSettings, family: str) -> list[dict[str, Any]]:
     """Each device's checked fields, in the order of their logic ids."""
 
     def ask() -> dict[str, Any]:
@@ -86,15 +86,15 @@ def discover(root: Sysroot, settings: SiteAdapter, family: str) -> list[dict[str
         listed.append({**checked, "provider_version": reply["provider_version"]})
     for key in IDS:
         # A selector matches in any case.
-        _insist_on_distinct([str(entry[key]).upper() for entry in listed], key)
+        _require_distinct([str(entry[key]).upper() for entry in listed], key)
     return sorted(listed, key=lambda entry: entry["logic_id"])
 
 
-def insist_on_distinct_nodes(cards: list[Device]) -> None:
-    _insist_on_distinct([f"{n.major}:{n.minor}" for card in cards for n in card.nodes], "node")
+def require_distinct_nodes(cards: list[Device]) -> None:
+    _require_distinct([f"{n.major}:{n.minor}" for card in cards for n in card.nodes], "node")
 
 
-def _insist_on_distinct(values: list[str], what: str) -> None:
+def _require_distinct(values: list[str], what: str) -> None:
     for value, count in Counter(values).most_common(1):
         if count > 1:
             raise NodeFaultError(f"it gives the {what} {value} to {count} devices")

@@ -3,17 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import ClassVar
 
 from cgdev.errors import cause_with_path
-from cgdev.hardware.providers.base import (
-    DRM_MAJOR,
-    DriverFiles,
-    Survey,
-    drm_nodes,
-    numbered,
-    positions,
-)
+from cgdev.hardware.providers import base
+from cgdev.hardware.providers.base import DRM_MAJOR, DriverFiles, ScanInput
 from cgdev.hardware.providers.nvidia import boot, nvml
 from cgdev.hardware.providers.nvidia.health import NvidiaHealth
 from cgdev.hardware.sysroot import Sysroot
@@ -21,41 +14,33 @@ from cgdev.model.devices import Device, DeviceNode, PciFunction, PlacementRule, 
 
 PROC = "/proc/driver/nvidia"
 MAJOR = 195
-CARD_MINORS = 248  # The rest belong to nvidiactl and its kin.
+CARD_MINORS = 248  # The rest belong to nvidiactl and the like.
 MONITOR_MINOR = 2  # The capabilities after it are those of instances.
 CORE_DRIVERS = ("nvidia", "nvidia-frontend")  # The second is its name up to release 535.
+# No job is given an IMEX channel or an NVSwitch: they reach other jobs' memory and links.
+FABRIC = ("nvidia-caps-imex-channels", "nvidia-nvswitch", "nvidia-nvlink")
 
 LIBRARY_DIRECTORIES = ("/usr/lib64", "/usr/lib/*-linux-gnu")
 LIBRARIES = (
     *("cuda", "cudadebugger", "nvcuvid", "nvidia-allocator", "nvidia-cfg", "nvidia-encode"),
     *("nvidia-gpucomp", "nvidia-ml", "nvidia-nvvm", "nvidia-opencl", "nvidia-ptxjitcompiler"),
 )
-# CUDA's images look here. The host's own directory would put all of its kin in front as well.
+# CUDA's images look here. The host's own directory would put all its other files in front as well.
 IN_CONTAINERS = "/usr/local/nvidia/lib64"
 
 
 class Nvidia(NvidiaHealth):
     family = vendor = "nvidia"
     kind = "gpu"
-    # No job is given an IMEX channel or an NVSwitch: they reach other jobs' memory and links.
-    drivers = (
-        *CORE_DRIVERS,
-        "nvidiactl",
-        "nvidia-modeset",
-        "nvidia-uvm",
-        "nvidia-caps",
-        "nvidia-caps-imex-channels",
-        "nvidia-nvswitch",
-        "nvidia-nvlink",
-    )
+    drivers = (*CORE_DRIVERS, "nvidiactl", "nvidia-modeset", "nvidia-uvm", "nvidia-caps", *FABRIC)
     fixed_majors = (MAJOR, DRM_MAJOR)
     pci_drivers = ("nvidia",)
     needed_paths = ("/dev/nvidiactl", "/dev/nvidia-uvm")
     runtimes = ("runc", "crun", "runsc")
     mounts = ("/usr/bin/nvidia-smi", "/usr/bin/nvidia-debugdump", "/usr/bin/nvidia-cuda-mps-*")
     gres_flags = "nvidia_gpu_env"
-    gres_autodetect: ClassVar = {"nvml": "vendor", "nvidia": "file"}
-    models: ClassVar = {
+    gres_autodetect = {"nvml": "vendor", "nvidia": "file"}
+    models = {
         **dict.fromkeys((0x1DB1, 0x1DB4, 0x1DB5, 0x1DB6, 0x1DB8), "NVIDIA V100"),
         **dict.fromkeys((0x20B0, 0x20B2, 0x20B5, 0x20F1), "NVIDIA A100"),
         **dict.fromkeys((0x2330, 0x2331), "NVIDIA H100"),
@@ -73,12 +58,12 @@ class Nvidia(NvidiaHealth):
     def claims(self, function: PciFunction, root: Sysroot | None) -> bool:
         return function.vendor == 0x10DE and function.class_id in (0x0300, 0x0302)
 
-    def discover(self, survey: Survey) -> list[Device]:
+    def discover(self, scan: ScanInput) -> list[Device]:
         # NVML, and so nvidia-smi, counts in PCI order. Minors follow the order of probing.
-        cards = numbered([self._card(survey.root, function) for function in survey.functions])
-        devices = [device for card in cards for device in _instances(survey.root, card) or [card]]
-        if any(self._needs_nvml(device, survey.thorough) for device in devices):
-            return nvml.with_names(survey.root, devices)
+        cards = base.numbered([self._card(scan.root, function) for function in scan.functions])
+        devices = [device for card in cards for device in _instances(scan.root, card) or [card]]
+        if any(self._needs_nvml(device, scan.thorough) for device in devices):
+            return nvml.with_names(scan.root, devices)
         return devices
 
     def _needs_nvml(self, device: Device, thorough: bool) -> bool:
@@ -103,18 +88,18 @@ class Nvidia(NvidiaHealth):
         uuid = facts.get("GPU UUID", "")
         model = facts.get("Model", "Unknown")
         node = DeviceNode(f"/dev/nvidia{int(minor)}", core_major(root), int(minor))
-        card = card.replace(
+        card = card._replace(
             model=card.model if model == "Unknown" else model,
             # Drivers that do not know the UUID yet print question marks.
             uuid=uuid if uuid.startswith("GPU-") and "?" not in uuid else None,
-            nodes=(node, *drm_nodes(root, function.directory)),
+            nodes=(node, *base.drm_files(root, function.directory)),
         )
         if "Yes" in (facts.get("GPU Excluded"), facts.get("Blacklisted")):
             return card.unusable("excluded by the driver's NVreg_ExcludedGpus option")
         return card
 
-    def control_nodes(self, root: Sysroot) -> list[DeviceNode]:
-        # Numbers come from the driver, not from /dev: the nodes may not be made yet, or be
+    def control_files(self, root: Sysroot) -> list[DeviceNode]:
+        # Numbers come from the driver, not from /dev: the device files may not be made yet, or be
         # left over from an earlier load.
         nodes = [
             DeviceNode("/dev/nvidiactl", core_major(root), 255),
@@ -128,11 +113,11 @@ class Nvidia(NvidiaHealth):
             nodes += [DeviceNode(f"/dev/nvidia-fs{minor}", major, minor) for minor in range(16)]
         return nodes
 
-    def reserved_nodes(self, root: Sysroot, functions: list[PciFunction]) -> list[DeviceNode]:
-        # Nodes outlive their cards and instances, whose numbers the next ones get.
+    def reserved_files(self, root: Sysroot, functions: list[PciFunction]) -> list[DeviceNode]:
+        # Device files outlive their cards and instances, whose numbers the next ones get.
         nodes = [DeviceNode("", core_major(root), minor) for minor in range(CARD_MINORS)]
         nodes += [node for node in root.nodes("/dev/nvidia-caps/*") if node.minor > MONITOR_MINOR]
-        return nodes + [node for f in functions for node in drm_nodes(root, f.directory)]
+        return nodes + [node for f in functions for node in base.drm_files(root, f.directory)]
 
     def complaints(self, root: Sysroot, held: Sequence[Device]) -> list[str]:
         found = []
@@ -161,10 +146,10 @@ class Nvidia(NvidiaHealth):
             # NVIDIA documents no indexes for instances. Unset, CUDA takes what it can open.
             selection = None
         else:
-            selection = positions(held, visible)
+            selection = base.positions(held, visible)
         return {**variables, "CUDA_VISIBLE_DEVICES": selection, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
-    def main_nodes(self, device: Device) -> tuple[DeviceNode, ...]:
+    def main_files(self, device: Device) -> tuple[DeviceNode, ...]:
         return device.nodes if device.card else device.nodes[:1]
 
     def ucx_transports(self, device: Device) -> tuple[str, ...]:
@@ -205,7 +190,7 @@ def core_major(root: Sysroot) -> int:
 
 
 def _instances(root: Sysroot, card: Device) -> list[Device]:
-    """The card's MIG compute instances. Each shares the card's node and has two of its own."""
+    """The card's MIG compute instances. Each shares the card's file and has two of its own."""
     if not card.working:
         return []
     parent = card.nodes[0]
@@ -218,7 +203,7 @@ def _instances(root: Sysroot, card: Device) -> list[Device]:
             capabilities = [node for node in (_capability(root, path) for path in paths) if node]
             if len(capabilities) < len(paths):
                 continue  # It is being made or destroyed just now.
-            instance = card.replace(
+            instance = card._replace(
                 id=f"{card.id}/gi{gi}/ci{ci}",
                 card=card.id,
                 # Named by the driver's own ids, so that no name shifts when a sibling goes.

@@ -1,12 +1,10 @@
-"""Loads NVIDIA's modules and makes their nodes, which the driver leaves to its first user."""
-
-from __future__ import annotations
+"""Loads NVIDIA's modules and makes their files, which the driver leaves to its first user."""
 
 import os
 import stat
 
 from cgdev.errors import NodeFaultError
-from cgdev.hardware.providers.base import Provider, Survey
+from cgdev.hardware.providers.base import Provider, ScanInput
 from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import DeviceNode, PciFunction
 from cgdev.system import programs
@@ -27,14 +25,14 @@ def prepare(provider: Provider, root: Sysroot, functions: list[PciFunction]) -> 
 
     options = root.fields("/proc/driver/nvidia/params")
     if options.get("ModifyDeviceFiles") == "0":
-        return  # The site makes the nodes itself.
+        return  # The site makes the files itself.
     mode = int(options.get("DeviceFileMode", 0o666))
     owner = int(options.get("DeviceFileUID", 0)), int(options.get("DeviceFileGID", 0))
-    devices = provider.discover(Survey(root, functions, [], thorough=False))
+    devices = provider.discover(ScanInput(root, functions, [], thorough=False))
     nodes = [node for device in devices if device.working for node in device.nodes]
-    for node in dict.fromkeys(nodes + provider.control_nodes(root)):
+    for node in dict.fromkeys(nodes + provider.control_files(root)):
         name = node.path.removeprefix("/dev/")
-        # Modes are those that nvidia-modprobe gives. DRM's and GPUDirect's nodes are not its own.
+        # Modes are those that nvidia-modprobe gives. DRM's and GPUDirect's files are not its own.
         if name.startswith("nvidia-caps/"):
             _make(root, node, 0o444, (0, 0))
         elif name.startswith("nvidia-uvm"):

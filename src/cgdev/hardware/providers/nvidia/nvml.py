@@ -1,8 +1,7 @@
 """Adds the names that procfs lacks, through NVML. Without NVML the devices work unnamed."""
 
-from __future__ import annotations
-
 import importlib.util
+from contextlib import suppress
 from typing import Any
 
 from cgdev.errors import NodeFaultError, warn
@@ -21,7 +20,7 @@ def with_names(root: Sysroot, devices: list[Device]) -> list[Device]:
     except NodeFaultError as error:
         warn(f"some GPUs are listed without a UUID or a MIG profile: {error}")
         return devices
-    return [device.replace(**names.get(device.id, {})) for device in devices]
+    return [device._replace(**names.get(device.id, {})) for device in devices]
 
 
 def _ask(addresses: list[str]) -> dict[str, dict[str, str]]:
@@ -41,7 +40,7 @@ def _ask(addresses: list[str]) -> dict[str, dict[str, str]]:
         except nvml.NVMLError:
             continue
         for slot in range(slots):
-            try:
+            with suppress(nvml.NVMLError):  # The slot is empty.
                 instance = nvml.nvmlDeviceGetMigDeviceHandleByIndex(card, slot)
                 gi = nvml.nvmlDeviceGetGpuInstanceId(instance)
                 ci = nvml.nvmlDeviceGetComputeInstanceId(instance)
@@ -49,8 +48,6 @@ def _ask(addresses: list[str]) -> dict[str, dict[str, str]]:
                     "uuid": _text(nvml.nvmlDeviceGetUUID(instance)),
                     "model": _text(nvml.nvmlDeviceGetName(instance)),
                 }
-            except nvml.NVMLError:
-                continue  # The slot is empty.
     return names
 
 

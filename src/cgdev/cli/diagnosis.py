@@ -1,0 +1,122 @@
+"""The commands that look for faults: check, explain, env, topo, metrics and snapshot."""
+
+import argparse
+from collections.abc import Iterator
+from typing import Any
+
+from cgdev.cli import output, parser
+from cgdev.config import InvalidConfigError
+from cgdev.diagnose import repair, topo
+from cgdev.errors import BadInputError, printable
+from cgdev.jobs import shell_env
+from cgdev.model.findings import fault
+from cgdev.plan.placement import UnknownNameError
+from cgdev.schedulers import checks
+from cgdev.system.files import write_output
+
+
+def add_commands(add: parser.Add) -> None:
+    command = add("check", _check)
+    command.add_argument("--repair", action="store_true", help="restore filters and reap, first")
+    command.add_argument("--accept", action="store_true", help="record a planned hardware change")
+    command.add_argument("--json", action="store_true", help="print JSON")
+    command.epilog = "The status is 1 if there is a fault. Warnings alone give 0."
+
+    command = add("explain", _explain)
+    command.add_argument("job", metavar="JOB", nargs="?", help="by default, the calling process")
+    command.add_argument("device", metavar="DEVICE", nargs="?", help="a device, or a path in /dev")
+    command.add_argument("--pid", type=int, help="a process, in place of JOB")
+    command.add_argument("--json", action="store_true", help="print JSON")
+    command.epilog = "Inside a job it needs no argument and no root. The status is 1 for a fault."
+
+    command = add("env", _env)
+    command.add_argument("job", metavar="JOB", nargs="?", help="by default, the caller's only job")
+
+    command = add("topo", _topo)
+    command.epilog = "NVLink and HCCS do not show: only the vendors' own tools know them."
+
+    command = add("metrics", _metrics)
+    command.add_argument(
+        "file", metavar="FILE", nargs="?", help="replaced in one step; by default, standard output"
+    )
+
+    command = add("snapshot", _snapshot)
+    command.add_argument("file", metavar="FILE", help="the archive to write, such as node.tar.gz")
+    command.epilog = "cgdev --sysroot FILE list replays it, on any machine."
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    # What is accepted outlasts the boot, so it must not follow an earlier config.
+    context = parser.context(arguments, forgiving=not arguments.accept)
+    try:
+        _ = context.config
+    except InvalidConfigError as error:
+        if arguments.accept:
+            raise
+        remedy = "correct it; until then no job can start"
+        return output.report([fault("config", str(error), remedy)], arguments.json)
+    findings = repair.run(context, checks.inspect, arguments.repair, arguments.accept)
+    return output.report(findings, arguments.json)
+
+
+def _explain(arguments: argparse.Namespace) -> int:
+    node, job, device = parser.node(arguments), arguments.job, arguments.device
+    if job is not None and device is None:
+        if arguments.pid is not None:
+            job, device = None, job
+        else:
+            try:
+                node.job(job)
+            except BadInputError as no_such_job:
+                try:
+                    return output.report(node.explain(device=job), arguments.json)
+                except UnknownNameError:
+                    raise no_such_job from None
+    return output.report(node.explain(job, pid=arguments.pid, device=device), arguments.json)
+
+
+def _env(arguments: argparse.Namespace) -> int:
+    print(
+        *output.shell_lines(shell_env.variables(parser.context(arguments), arguments.job)), sep="\n"
+    )
+    return 0
+
+
+def _topo(arguments: argparse.Namespace) -> int:
+    cards = topo.cards(parser.node(arguments).devices())
+    if not cards:
+        print("no accelerator and no RDMA adapter")
+        return 0
+    accelerators = [card for card in cards if card.kind != "rdma"] or cards
+    rows = [[one.name, *(topo.link(one, other) for other in cards)] for one in accelerators]
+    output.print_table(["NAME", *(card.name for card in cards)], rows)
+    print()
+    for kind, meaning in topo.LEGEND.items():
+        if any(kind in row for row in rows):
+            print(f"{kind:<5} {meaning}")
+    for numa, branches in topo.tree(cards).items():
+        print("", numa, *map(printable, _lines(branches, "")), sep="\n")
+    return 0
+
+
+def _lines(branches: dict[str, Any], indent: str) -> Iterator[str]:
+    for place, (label, below) in enumerate(branches.items(), 1):
+        is_last = place == len(branches)
+        yield f"{indent}{'`-' if is_last else '|-'}{label}"
+        yield from _lines(below, indent + ("  " if is_last else "| "))
+
+
+def _metrics(arguments: argparse.Namespace) -> int:
+    from cgdev.diagnose import metrics
+
+    text = metrics.render(parser.context(arguments, forgiving=True), checks.inspect)
+    if arguments.file is None:
+        print(text, end="")
+    else:
+        write_output(arguments.file, text.encode())
+    return 0
+
+
+def _snapshot(arguments: argparse.Namespace) -> int:
+    parser.node(arguments).snapshot(arguments.file)
+    return 0

@@ -1,0 +1,53 @@
+"""Users, by the directory service and by a process's own ids."""
+
+from __future__ import annotations
+
+import os
+import pwd
+from collections.abc import Iterable
+from typing import NamedTuple
+
+FIRST_ORDINARY_UID = 1000
+
+
+class Account(NamedTuple):
+    """Real ids, which are the ones that access(2) and the guard go by."""
+
+    uid: int
+    gid: int
+    groups: list[int]
+    name: str = ""
+    home: str = ""
+
+
+def find(user: str) -> Account | None:
+    try:
+        entry = pwd.getpwuid(int(user)) if user.isdecimal() else pwd.getpwnam(user)
+    except (KeyError, ValueError, OverflowError):
+        return None
+    groups = os.getgrouplist(entry.pw_name, entry.pw_gid)
+    return Account(entry.pw_uid, entry.pw_gid, groups, entry.pw_name, entry.pw_dir)
+
+
+def uid_of(user: str) -> int | None:
+    try:
+        return pwd.getpwnam(user).pw_uid
+    except (KeyError, ValueError):
+        return None
+
+
+def user_of(uid: int) -> str | None:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return None
+
+
+def service_uids(users: Iterable[str]) -> set[int]:
+    """The uids of the accounts that the site names. One file serves nodes that lack some."""
+    found = (int(user) if user.isdecimal() else uid_of(user) for user in users)
+    return {uid for uid in found if uid is not None}
+
+
+def user_name(uid: int) -> str:
+    return user_of(uid) or f"uid {uid}"
