@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import rig
 from rig import clean_python, gpu_node, options, scratch_cgroups
 
 import cgdev
@@ -32,26 +33,27 @@ for line in sys.stdin:
 
 
 def timed(
-    action: Callable[[str, int], object], after: Callable[[str], object]
-) -> tuple[float, float]:
-    """Median milliseconds on the clock and of this process's CPU, each round with a new process."""
+    action: Callable[[str, int], object], after: Callable[[str], object], python: str
+) -> list[float]:
+    """Median milliseconds on the clock, of this process's CPU, and of a bare Python in between."""
     rounds = []
     for number in range(ROUNDS):
         with subprocess.Popen(["sleep", "900"]) as process:
+            bare = rig.timed([python, "-I", "-c", "pass"], {})[0] / 1000
             start, cpu = time.perf_counter(), time.process_time()
             action(f"job{number}", process.pid)
-            rounds.append((time.perf_counter() - start, time.process_time() - cpu))
+            rounds.append((time.perf_counter() - start, time.process_time() - cpu, bare))
             process.kill()
         after(f"job{number}")
-    clock, used = (statistics.median(column) * 1000 for column in zip(*rounds))
-    return clock, used
+    return [statistics.median(column) * 1000 for column in zip(*rounds)]
 
 
 def grants(version: int, home: Path, parent: str) -> None:
     keywords = gpu_node(home, parent, 8, STRICT)
     node = cgdev.Node(**keywords)
     start = "import sys; from cgdev.cli import main; sys.exit(main())"
-    command = [clean_python(home / "venv"), "-c", start, *options(keywords), "grant", "--gpus=2"]
+    python = clean_python(home / "venv")
+    command = [python, "-c", start, *options(keywords), "grant", "--gpus=2"]
 
     def by_command(job: str, pid: int) -> None:
         subprocess.run([*command, job, f"--pid={pid}"], check=True, stdout=subprocess.DEVNULL)
@@ -60,8 +62,9 @@ def grants(version: int, home: Path, parent: str) -> None:
         with node.grant(job, gpus=2) as granted:
             granted.join(pid)
 
-    ours = timed(by_command, node.release)[0]
-    print(f"v{version}  cgdev grant --pid              {ours:6.1f} ms")
+    ours, _, bare = timed(by_command, node.release, python)
+    print(f"v{version}  python -I -c pass              {bare:6.1f} ms")
+    print(f"v{version}  cgdev grant --pid              {ours:6.1f} ms  ratio {ours / bare:.2f}")
     if version == 1 and shutil.which("cgset"):
         with node.grant("rules", gpus=2) as job:
             rules = Path(job.cgroup or "", "devices.list").read_text().splitlines()
@@ -75,10 +78,10 @@ def grants(version: int, home: Path, parent: str) -> None:
                 subprocess.run(["cgset", "-r", setting, f"{name}/{job}"], check=True)
             subprocess.run(["cgclassify", "-g", f"devices:{name}/{job}", str(pid)], check=True)
 
-        theirs = timed(by_libcgroup, lambda job: os.rmdir(f"{parent}/{job}"))[0]
+        theirs = timed(by_libcgroup, lambda job: os.rmdir(f"{parent}/{job}"), python)[0]
         label = f"cgroup-tools, {len(rules)} rules"
         print(f"v1  {label:30} {theirs:6.1f} ms  ratio {ours / theirs:.2f}")
-    clock, used = timed(by_library, node.release)
+    clock, used, _ = timed(by_library, node.release, python)
     print(f"v{version}  library: grant, join, release  {clock:6.1f} ms  CPU {used:.1f} ms")
 
 
