@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from cgdev.cgroups import bpf, filters, v2
+from cgdev.cgroups import bpf, v2
+from cgdev.cgroups.filters import MOST_DEVICES
 from cgdev.context import Context
 from cgdev.jobs import confine, draft, release
 from cgdev.jobs import grant as steps
@@ -68,9 +69,9 @@ def test_in_audit_mode_a_cgroup_that_takes_no_program_stops_no_job(kernel):
 @only_v2
 def test_a_full_map_goes_on_refusing(kernel):
     job = kernel.start("7")
-    nodes = [kernel.machine.node(f"n{m}", 195, m) for m in range(300, 301 + filters.MOST_DEVICES)]
+    nodes = [kernel.machine.node(f"n{m}", 195, m) for m in range(300, 301 + MOST_DEVICES)]
     assert {job.access(node) for node in nodes} == {"EPERM"}
-    assert len(job.job.refusals()) == filters.MOST_DEVICES
+    assert len(job.job.refusals()) == MOST_DEVICES
 
 
 @only_v2
