@@ -30,7 +30,8 @@ def model_fields() -> dict[str, tuple[str, ...]]:
     found = pkgutil.iter_modules(cgdev.model.__path__, "cgdev.model.")
     modules = [importlib.import_module(module.name) for module in found]
     members = [member for module in modules for member in vars(module).items()]
-    return {name: member._fields for name, member in members if hasattr(member, "_fields")}
+    classes = [(name, member) for name, member in members if isinstance(member, type)]
+    return {name: each._fields for name, each in classes if issubclass(each, tuple)}
 
 
 def compiled(source: Path, imports: str, heading: str) -> str:

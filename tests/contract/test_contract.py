@@ -121,6 +121,14 @@ def test_a_requeued_job_begins_in_the_mode_of_the_day(rig):
     assert_confined(rig, "7")
 
 
+def test_a_requeued_job_does_not_inherit_audit_mode_past_a_broken_config(rig):
+    rig.configure(AUDIT)
+    assert rig.begin("7", [3])
+    rig.kill("7")
+    rig.configure(TYPO)
+    assert not rig.begin("7", [3])
+
+
 def test_a_job_whose_epilogue_is_lost_does_not_keep_its_devices(rig):
     assert rig.begin("7", [0, 1, 2, 3])
     assert rig.step("7").gpus == EVERY_GPU

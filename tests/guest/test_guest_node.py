@@ -18,7 +18,7 @@ ALSO_ON_V2 = [
     f"{OWNERS}test_an_ancestors_override_filter_is_not_hidden",
     f"{OWNERS}test_a_small_memlock_limit_stops_no_job_and_is_not_passed_on_raised",
     "tests/guest/inside_package.py",
-    "tests/diagnose/test_refusals.py::test_refused_opens_are_counted_by_device_on_v2_alone[v2]",
+    "tests/diagnose/test_denials.py::test_refused_opens_are_counted_by_device_on_v2_alone[v2]",
 ]
 
 

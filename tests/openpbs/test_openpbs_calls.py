@@ -11,7 +11,7 @@ from cgdev.schedulers.openpbs import protocol, setup
 
 
 def request(node, *chunks):
-    wish = protocol.request(protocol.Call(node=node, chunks=list(chunks)))
+    wish = protocol.request(protocol.HookCall(node=node, chunks=list(chunks)))
     return wish.gpus, wish.npus
 
 

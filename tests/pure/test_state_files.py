@@ -189,3 +189,11 @@ def test_the_stages_of_jobs_that_no_one_ends_do_not_fill_the_disk(context, monke
         kept.write(str(job), stages.EXEMPT)
         os.utime(f"/state/slurm/{job}.job", (job, job))
     assert [job for job in range(35) if kept.read(str(job))] == list(range(25, 35))
+
+
+def test_the_stages_of_ended_jobs_go_before_that_of_a_running_one(context, monkeypatch):
+    monkeypatch.setattr(stages, "MOST_KEPT", 10)
+    kept = stages.Stages(str(STATE), "slurm")
+    for job in range(35):
+        kept.write(str(job), stages.CLOSED if job else stages.AUDIT)
+    assert kept.read("0") == stages.AUDIT

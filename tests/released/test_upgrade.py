@@ -114,6 +114,23 @@ def test_torque_jobs_start_tasks_and_end(kernel, old):
     assert Job(old.mom, "6.server", [3]).start().opens(shell=True) == {"nvidia3"}
 
 
+def test_a_sisters_first_task_starts_despite_a_typo_with_nothing_to_fall_back_on(kernel, old):
+    ledger = json.loads((kernel.state / "leases.json").read_text())
+    for lease in (lease for lease in ledger["leases"] if lease["job"] == "2.server"):
+        lease["cgroups"] = []
+    (kernel.state / "leases.json").write_text(json.dumps(ledger))
+    for kept in kernel.state.glob("last-config*"):
+        kept.unlink()
+    kernel.configure("polcy = 1")
+    assert old.sister.opens() == {"nvidia3"}
+
+
+def test_a_slurm_step_learns_the_unleased_devices_that_v1_must_deny_one_by_one(kernel, old):
+    kernel.machine.nvidia_gpu("0000:e0:00.0", 9)
+    old.slurm.step(7, old.slurm.stepd("job_7/step_1"))
+    assert [195, 9] in json.loads((kernel.state / "leases.json").read_text())["accelerators"]
+
+
 def test_an_openpbs_job_starts_tasks_and_ends(kernel, old):
     task = old.host.launch(PBS_JOB, "task", env={"CGDEV_RDMA": "1"})
     assert (task.opens, task.env["UCX_NET_DEVICES"]) == ({"davinci0"}, "mlx5_0:1")

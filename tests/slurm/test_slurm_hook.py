@@ -426,6 +426,26 @@ def test_a_gpu_that_live_processes_have_is_shared_only_where_slurm_shares(
 
 
 @only_v2
+@pytest.mark.parametrize(("name", "gres"), [("gpu", "gpu:4,shard:8"), ("npu", "npu:no_consume:4")])
+def test_npus_are_shared_where_slurm_shares_their_gres(slurm, name, gres):
+    slurm.configure(gres, f"Name={name} File=/dev/davinci[0-3]")
+    slurm.allocate(f"{name}:1(IDX:0)")
+    gpus = "0" if name == "gpu" else ""
+    slurm.prolog(6, gpus)
+    slurm.step(6, slurm.stepd("job_6/step_0"))
+    slurm.prolog(8, gpus)
+    assert slurm.leases() == {"6": ["npu0"], "8": ["npu0"]}
+
+
+@only_v2
+def test_a_task_follows_its_binding_where_the_prolog_script_gave_the_lease(slurm):
+    slurm.prolog(1, "0,1"), slurm.prolog(1, "0,1", plugin=False)
+    stepd = slurm.stepd("job_1/step_0")
+    step = slurm.step(1, stepd, "srun")
+    assert slurm.task(step, stepd, "1")["CUDA_VISIBLE_DEVICES"] == "1"
+
+
+@only_v2
 def test_a_second_prolog_under_a_running_job_ends_nothing(slurm):
     slurm.prolog(7, "0")
     running = slurm.stepd("job_7/step_0")

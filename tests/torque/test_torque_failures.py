@@ -10,6 +10,7 @@ import pytest
 from torque_rig import Job
 
 from cgdev import NodeFaultError
+from cgdev.schedulers.torque import tasks
 from cgdev.schedulers.torque.mom import require_starter
 from support.scratch import wait_until
 
@@ -229,3 +230,38 @@ def test_no_job_starts_where_the_starter_would_run_as_root(one_mom, mode):
         Job(one_mom, gpus=gpus).start(status=2)
         assert "$job_starter_run_privileged" in one_mom.logged()[-1]
     assert one_mom.leases() == {}
+
+
+def test_audit_mode_excuses_no_root_starter_where_the_start_fails_too(one_mom):
+    one_mom.configure('mode = "audit"')
+    with open(one_mom.priv / "config", "a") as config:
+        config.write("$job_starter_run_privileged True\n")
+    os.chown(one_mom.bench.state, 65534, 65534)
+    Job(one_mom, gpus=[0]).start(status=2)
+
+
+def test_a_gpu_is_not_shared_with_a_living_job_that_torque_has_dropped(one_mom):
+    dropped = Job(one_mom, "7.server", [0]).start()
+    assert dropped.shell.ask("echo up") == "up"
+    dropped.forget()
+    Job(one_mom, "8.server", [0]).start(status=2)
+    assert list(one_mom.leases()) == ["7.server"]
+
+
+def test_a_job_with_its_lease_goes_on_if_its_stage_cannot_be_recorded(one_mom):
+    one_mom.patch(
+        "from cgdev.state import stages, store; write = stages.Stages.write; "
+        "stages.Stages.write = lambda self, job, stage: "
+        'store.require_trust("/tmp") if stage == "leased" else write(self, job, stage)'
+    )
+    assert Job(one_mom, gpus=[0]).start().opens(shell=True) == {"nvidia0"}
+
+
+def test_a_users_task_is_not_exempt_for_naming_a_job_that_was_audited(one_mom, monkeypatch):
+    one_mom.configure('mode = "audit"')
+    Job(one_mom, "5.server", [9]).start()
+    one_mom.configure("")
+    monkeypatch.setenv("PBS_JOBID", "5.server")
+    assert tasks.is_exempt(one_mom.bench.node._context)
+    monkeypatch.setattr(os, "getuid", lambda: 65534)
+    assert not tasks.is_exempt(one_mom.bench.node._context)

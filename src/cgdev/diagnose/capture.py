@@ -1,4 +1,4 @@
-"""`cgdev snapshot`: runs discovery, and keeps the files that it read. `snapshots` replays them."""
+"""`cgdev snapshot`: runs discovery, and keeps the files that it read."""
 
 from __future__ import annotations
 

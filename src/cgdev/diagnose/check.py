@@ -109,7 +109,7 @@ def check_guard(context: Context, inventory: Inventory, ledger: Ledger) -> Itera
     wanted = context.guard_is_on()
     if context.state_dir and not (wanted or ledger.guard):
         return  # A guard would be that of the node's real state directory.
-    status = guard.Status(wanted, guard.condition(ledger))
+    status = guard.GuardStatus(wanted, guard.condition(ledger))
     if not status.is_right:
         yield fault("guard", str(status), REPAIR if wanted else "run cgdev guard off")
     elif wanted and not context.config.audit and (paths := guard.open_to_all(inventory, ledger)):

@@ -135,7 +135,7 @@ class Inventory:
         return {(n.major, n.minor) for d in self.devices if d.exclusive for n in d.nodes}
 
     def reserved_files(self) -> set[tuple[int, int]]:
-        """As `exclusive_nodes`, with those that reach an accelerator but have no owner."""
+        """As `exclusive_files`, with those that reach an accelerator but have no owner."""
         nodes: list[DeviceNode] = []
         for family, functions in self.claimed.items():
             if self.root and family in self.control_files:  # Or else its provider failed.

@@ -13,11 +13,12 @@ from contextlib import suppress
 from cgdev.cgroups import filters, mounts, tree
 from cgdev.context import Context
 from cgdev.errors import BadInputError, CgdevError, failing_as
+from cgdev.hardware.inventory import Inventory
 from cgdev.jobs import guard
 from cgdev.jobs.draft import process_of, refreshed
 from cgdev.state.lease import JobCgroup, Lease, check_job_id
 from cgdev.state.ledger import Ledger
-from cgdev.system import processes
+from cgdev.system import processes, syslog
 from cgdev.system.processes import Process
 
 LATEST_JOINED = 31
@@ -30,8 +31,7 @@ def join(context: Context, job: str, pid: int, token: str | None = None) -> Leas
     process = process_of(pid)
     # Until a job has a process, nothing keeps its driver from reloading under other numbers.
     lease = context.ledger().live(job, token)
-    is_first = not lease.cgroups and lease.sysroot == context.sysroot
-    inventory = context.scan(lease=lease) if is_first else None
+    inventory = None if lease.cgroups else _scan(context, lease)
     with context.transaction() as ledger:
         lease = ledger.live(job, token)
         if inventory and not lease.cgroups:
@@ -46,8 +46,12 @@ def confine(context: Context, job: str, path: str, token: str | None = None) -> 
     """Enforce a job's lease on its scheduler's cgroup, and move nothing."""
     context.require_control("confine a job")
     hierarchy = mounts.containing(os.path.dirname(path))
+    lease = context.ledger().live(job, token)
+    # A ledger of format 1 knows the numbers of leased devices only.
+    inventory = _scan(context, lease) if lease.settings is None else None
     with context.transaction() as ledger:
         lease = ledger.live(job, token)
+        ledger.accelerators |= inventory.exclusive_files() if inventory else set()
         with failing_as(f"cannot confine job {job}", with_path=True):
             cgroup = hierarchy.foreign(path)
             if cgroup not in lease.cgroups:
@@ -57,6 +61,15 @@ def confine(context: Context, job: str, path: str, token: str | None = None) -> 
                 ledger.save()
             filters.enforce(cgroup, lease.whitelist, ledger.accelerators, lease)
     return lease
+
+
+def _scan(context: Context, lease: Lease) -> Inventory | None:
+    """A job that has begun does without, if it must."""
+    try:
+        return context.scan(lease=lease) if lease.sysroot == context.sysroot else None
+    except CgdevError as error:
+        syslog.complain(f"job={lease.job} goes by the device numbers in its lease: {error}")
+        return None
 
 
 def reapply(ledger: Ledger, lease: Lease, cgroups: Iterable[JobCgroup]) -> None:

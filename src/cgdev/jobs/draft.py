@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from cgdev.config import Config
@@ -32,8 +32,8 @@ class GrantOptions(NamedTuple):
     fresh: bool = False
     # The job began in this mode, whatever the config says by now.
     mode: str | None = None
-    # The scheduler is set up to give one GPU to several of its jobs.
-    shares_gpus: bool = False
+    # Does the scheduler mean this job to share the device with another of its leases?
+    may_share: Callable[[Device, Lease], bool] = lambda device, other: False
     # These three go into the lease as they are.
     scheduler: str | None = None
     job_variables: Mapping[str, str] = {}
@@ -158,12 +158,13 @@ def _require_repeat(earlier: Lease, asked: dict[str, object], options: GrantOpti
 
 
 def _shareable(ledger: Ledger, named: list[Device], options: GrantOptions) -> frozenset[str]:
-    gpus = [device for device in named if options.shares_gpus and device.kind == "gpu"]
-    return frozenset(
-        identity
-        for identity, leases in ledger.owners(gpus).items()
-        if leases and all(x.scheduler == options.scheduler and not x.ending for x in leases)
-    )
+    def agrees(device: Device, other: Lease) -> bool:
+        is_peer = other.scheduler == options.scheduler and not other.ending
+        return is_peer and options.may_share(device, other)
+
+    owners = ledger.owners(named)
+    owned = (device for device in named if owners.get(device.id))
+    return frozenset(d.id for d in owned if all(agrees(d, other) for other in owners[d.id]))
 
 
 def process_of(pid: int, lowest: int = 2) -> Process:

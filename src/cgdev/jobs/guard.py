@@ -103,7 +103,7 @@ def _lift(ledger: Ledger) -> None:
     ledger.save()
 
 
-class Status(NamedTuple):
+class GuardStatus(NamedTuple):
     is_on: bool
     # As from `condition`.
     in_kernel: str
@@ -123,14 +123,14 @@ class Status(NamedTuple):
         return f"{setting}, but the root cgroup does not have it"
 
 
-def status(context: Context) -> Status:
+def status(context: Context) -> GuardStatus:
     """Without root it tells only the setting."""
     context.require_this_machine("look at the guard")
     is_on = context.guard_is_on()
     if os.geteuid() != 0:
-        return Status(is_on, "current" if is_on else "absent")
+        return GuardStatus(is_on, "current" if is_on else "absent")
     with context.lock():
-        return Status(is_on, condition(context.ledger()))
+        return GuardStatus(is_on, condition(context.ledger()))
 
 
 def condition(ledger: Ledger) -> str:

@@ -70,12 +70,12 @@ class BatchJob:
         return self._stages.read(self.id)
 
     def is_audited(self) -> bool:
-        """A job keeps the mode that it began in. Today's is only for one that never began."""
+        """A job keeps the mode that it began in. A new run never inherits audit mode."""
         with suppress(CgdevError, OSError):
-            if lease := self.lease():
-                return not lease.enforced and (not self._is_starting or self.context.config.audit)
+            if (lease := self.lease()) and (lease.enforced or not self._is_starting):
+                return not lease.enforced
         with suppress(CgdevError, OSError):
-            if stage := self.stage():
+            if not self._is_starting and (stage := self.stage()):
                 return stage == AUDIT
         with suppress(CgdevError):
             return self.context.config.audit
@@ -133,12 +133,14 @@ class BatchJob:
         try:
             if cgroup:
                 lease = confine.confine(self.context, self.id, cgroup, lease.token)
-            self._stages.write(self.id, LEASED if lease.enforced else AUDIT)
         except BaseException:
             # No scheduler is sure to end a job whose start failed.
             with suppress(CgdevError):
                 self._release(lease)
             raise
+        # The lease is what counts, and by now the hook's own parent may be in the job's cgroup.
+        with suppress(CgdevError):
+            self._stages.write(self.id, LEASED if lease.enforced else AUDIT)
         events.granted(lease)
         return lease
 
@@ -208,7 +210,7 @@ class BatchJob:
         if lease and is_this_run and not is_this_run(lease):
             return  # The job has been requeued, and has begun here again.
         try:
-            # First, so that a step which is under way does not lease the devices again.
+            # First, so that a step under way does not take the job for older than the hooks.
             self._stages.write(self.id, CLOSED if self.stage() in (LEASED, CLOSED) else None)
         finally:
             if lease:

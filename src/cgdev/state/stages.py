@@ -17,7 +17,7 @@ from cgdev.system import files
 
 # It has had a lease; it needs none; it began in audit mode; it was rejected or has ended.
 LEASED, EXEMPT, AUDIT, CLOSED = "leased", "exempt", "audit", "closed"
-# No scheduler ends every job, so the oldest files go. A job with a lease does without its own.
+# No scheduler ends every job, so old files go, closed ones first. A lease does without its own.
 MOST_KEPT = 1000
 
 
@@ -39,7 +39,8 @@ class Stages:
             return
         with self._changing() as paths:
             if len(paths) >= MOST_KEPT:
-                for path in sorted(paths, key=os.path.getmtime)[: MOST_KEPT // 2]:
+                paths.sort(key=lambda p: (files.read_text(p) != CLOSED, os.path.getmtime(p)))
+                for path in paths[: MOST_KEPT // 2]:
                     os.unlink(path)
             if stage:
                 files.write_atomically(self._path(job), stage.encode(), locked=True)

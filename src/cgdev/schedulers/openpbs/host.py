@@ -13,7 +13,7 @@ COMMIT_SECONDS = 600
 RESOURCES = {"ngpus": "gpu", "nnpus": "npu"}
 
 
-def startup(context: Context, call: protocol.Call) -> None:
+def startup(context: Context, call: protocol.HookCall) -> None:
     """PBS subtracts its own jobs' devices from these counts, and knows of no other holder."""
     ledger = context.ledger()
     devices = ledger.annotate(context.scan().devices)
@@ -32,7 +32,7 @@ def startup(context: Context, call: protocol.Call) -> None:
     protocol.answer(counts=counts)
 
 
-def periodic(context: Context, call: protocol.Call) -> None:
+def periodic(context: Context, call: protocol.HookCall) -> None:
     known, listed = protocol.known_to_hook(call), set(call.jobs)
     release.sweep(context, lambda lease: known(lease) and lease.job not in listed)
     stages = Stages(context.run_directory, protocol.SCHEDULER)

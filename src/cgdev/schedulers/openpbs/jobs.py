@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 
 from cgdev.cgroups import mounts, tree
 from cgdev.context import Context
-from cgdev.errors import BadInputError
+from cgdev.errors import BadInputError, CgdevError
 from cgdev.jobs import events
 from cgdev.schedulers.lifecycle import BatchJob
 from cgdev.schedulers.openpbs import protocol
-from cgdev.schedulers.openpbs.protocol import Call
+from cgdev.schedulers.openpbs.protocol import HookCall
 from cgdev.state.lease import Lease
 from cgdev.state.stages import LEASED
 from cgdev.system import processes
@@ -19,7 +20,7 @@ from cgdev.system import processes
 class PbsJob(BatchJob):
     scheduler, variable = protocol.SCHEDULER, "PBS_JOBID"
 
-    def __init__(self, context: Context, call: Call) -> None:
+    def __init__(self, context: Context, call: HookCall) -> None:
         super().__init__(context, call.job, call.user)
         self._call, self.asked = call, protocol.asked(call)
 
@@ -31,15 +32,16 @@ class PbsJob(BatchJob):
         return self.lease_devices() if stage == LEASED else super().without_lease(stage)
 
 
-def begin(context: Context, call: Call) -> None:
+def begin(context: Context, call: HookCall) -> None:
     job = PbsJob(context, call)
     with job.failing_closed():
-        protocol.answer(audit=context.config.audit)
+        with suppress(CgdevError):  # The start reports it.
+            protocol.answer(audit=context.config.audit)
         job.start()
         job.lease_devices()
 
 
-def launch(context: Context, call: Call) -> None:
+def launch(context: Context, call: HookCall) -> None:
     """Confine the job's shell or a task, which is still root's, and give it its variables."""
     job = PbsJob(context, call)
     with job.failing_closed():
@@ -50,7 +52,7 @@ def launch(context: Context, call: Call) -> None:
         protocol.answer(forced=variables.forced, defaults=variables.defaults)
 
 
-def attach(context: Context, call: Call) -> None:
+def attach(context: Context, call: HookCall) -> None:
     """The pid is a user's word, which PBS checks only after the hook has run."""
     job = PbsJob(context, call)
     with job.failing_closed():
@@ -71,12 +73,12 @@ def attach(context: Context, call: Call) -> None:
         job.admit(lease, call.pid)
 
 
-def end(context: Context, call: Call) -> None:
+def end(context: Context, call: HookCall) -> None:
     """Both end and abort, of which a node may get either or both."""
     PbsJob(context, call).end(protocol.known_to_hook(call))
 
 
-def crash(context: Context, call: Call) -> None:
+def crash(context: Context, call: HookCall) -> None:
     """The hook's report of a call that died before it could log or undo anything."""
     events.rejected(call.job, call.user, "", call.reason)
     if call.undo:

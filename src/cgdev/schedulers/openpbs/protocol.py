@@ -17,7 +17,7 @@ from cgdev.system import processes
 SCHEDULER = "openpbs"
 
 
-class Call(NamedTuple):
+class HookCall(NamedTuple):
     job: str = ""
     user: str = ""
     # PBS's short name for this host.
@@ -39,14 +39,14 @@ class Call(NamedTuple):
     undo: bool = False
 
 
-def parse(text: bytes, needed: list[str]) -> Call:
+def parse(text: bytes, needed: list[str]) -> HookCall:
     try:
         facts = json.loads(text)
     except ValueError as error:
         raise BadInputError(f"the hook's call is not JSON: {error}") from None
     if not isinstance(facts, dict):
         raise BadInputError("the hook's call is not a JSON object")
-    blank = Call(chunks=[], jobs=[])._asdict()
+    blank = HookCall(chunks=[], jobs=[])._asdict()
     known = {name: facts[name] for name in blank if facts.get(name) is not None}
     wrong = [name for name in needed if name not in known]
     wrong += [name for name, value in known.items() if type(value) is not type(blank[name])]
@@ -54,7 +54,7 @@ def parse(text: bytes, needed: list[str]) -> Call:
         wrong.append("chunks")
     if wrong:
         raise BadInputError(f"the hook's call has no valid {', '.join(wrong)}")
-    return Call(**known)
+    return HookCall(**known)
 
 
 def _is_chunk(chunk: Any) -> bool:
@@ -67,7 +67,7 @@ def answer(**facts: object) -> None:
     sys.stdout.flush()
 
 
-def request(call: Call) -> Request:
+def request(call: HookCall) -> Request:
     """The sum of this host's chunks. Its vnodes are called HOST or HOST[k]."""
     hosts = {vnode.partition("[")[0].lower() for vnode, _, _ in call.chunks}
     node = call.node.lower()
@@ -82,7 +82,7 @@ def request(call: Call) -> Request:
     return Request(gpus=sum(c[1] for c in local), npus=sum(c[2] for c in local))
 
 
-def asked(call: Call) -> str:
+def asked(call: HookCall) -> str:
     """The request, for the log."""
     try:
         asked_for = request(call)
@@ -93,7 +93,7 @@ def asked(call: Call) -> str:
     )
 
 
-def known_to_hook(call: Call) -> Callable[[Lease], bool]:
+def known_to_hook(call: HookCall) -> Callable[[Lease], bool]:
     """A test for the leases that PBS had when it forked the hook.
 
     The end and periodic hooks run beside the daemon, which may begin a job meanwhile, even one

@@ -24,7 +24,7 @@ NODE_LINE = r"(?m)^ *Nodes=(\S+) CPU_IDs=\S* Mem=\d+ GRES=(.*)$"
 MOST_OUTPUT = 1 << 30
 
 
-class NoAnswerError(CgdevError):
+class ControllerError(CgdevError):
     """The controller is silent, or does not say for sure. That is not the node's fault."""
 
     status = 75
@@ -41,7 +41,7 @@ class Controller:
         try:
             return parse(self._through_api(job, node) if self._program else self._text(job, node))
         except ValueError as error:
-            raise NoAnswerError(f"cannot tell which GRES job {job} has: {error}") from None
+            raise ControllerError(f"cannot tell which GRES job {job} has: {error}") from None
 
     def release(self) -> float:
         self._deadline = time.monotonic() + 10
@@ -89,7 +89,7 @@ class Controller:
                 failure = done.last_words
                 if done.status == 127:  # The dynamic linker's, as after an upgrade of Slurm.
                     raise NodeFaultError(f"cannot run {command[0]}: {failure}")
-        raise NoAnswerError(f"cannot ask slurmctld about the job: {failure}")
+        raise ControllerError(f"cannot ask slurmctld about the job: {failure}")
 
 
 def parse(detail: str) -> Allocation:

@@ -50,11 +50,11 @@ class NodeGres:
     def names(self) -> list[str]:
         return list(self._listed if self._counts is None else self._counts)
 
-    def shares_gpus(self) -> bool:
-        """Can Slurm give one GPU to several jobs?"""
+    def is_shared(self, name: str) -> bool:
+        """Can Slurm give one device of this GRES to several jobs?"""
         listed = self._conf.node_line.values.get("gres", "") if self._conf.node_line else ""
-        is_unconsumed = re.search(r"(?i)(^|,)gpu:[^,]*no_consume", listed) is not None
-        return is_unconsumed or any(name in GPU_SLICES for name in self.names)
+        is_unconsumed = re.search(rf"(?i)(^|,){re.escape(name)}:[^,]*no_consume", listed)
+        return bool(is_unconsumed) or (name == GPU and any(n in GPU_SLICES for n in self.names))
 
     def has_gpu_types(self) -> bool:
         if self._counts is None:
@@ -120,7 +120,7 @@ class NodeGres:
             owners = [d for d in inventory.devices if number in _numbers(d)]
             # The record of a lost card may hold numbers that another has been given since.
             sharers.append([device for device in owners if device.working] or owners)
-        # A partition's files include its card's node, which alone stands for all partitions.
+        # A partition's files include its card's, which alone stands for all partitions.
         chosen = [owners[0] for owners in sharers if len(owners) == 1]
         for owners in sharers:
             if not any(device in chosen for device in owners):
@@ -151,7 +151,7 @@ class NodeGres:
 
     def _number(self, file: str) -> tuple[int, int] | None:
         root = self._inventory.root
-        # Below a sysroot, gres.conf may name a node with the sysroot's path or without it.
+        # Below a sysroot, gres.conf may name a device file with the sysroot's path or without it.
         for path in dict.fromkeys((root.path(file) if root else file, file)):
             try:
                 status = os.stat(path)

@@ -18,7 +18,7 @@ from cgdev.plan import environment, placement
 from cgdev.schedulers.lifecycle import BatchJob
 from cgdev.schedulers.slurm import hostlist, question
 from cgdev.schedulers.slurm.conf import Conf
-from cgdev.schedulers.slurm.controller import Allocation, Controller, NoAnswerError
+from cgdev.schedulers.slurm.controller import Allocation, Controller, ControllerError
 from cgdev.schedulers.slurm.gres import GPU, NodeGres
 from cgdev.state.lease import Lease
 from cgdev.system import syslog
@@ -85,7 +85,7 @@ class SlurmJob(BatchJob):
                 )
                 told = self._controller.allocation(self.own_id, self._node, seconds)
                 allocation = {**told, GPU: allocation[GPU] + told.get(GPU, [])}
-            except NoAnswerError as error:
+            except ControllerError as error:
                 self.end_earlier_run()
                 if self._program and others and not self.lease():
                     later = "has no lease yet, and runs only if it gets one"
@@ -107,24 +107,26 @@ class SlurmJob(BatchJob):
         return NodeGres(self._conf, inventory, self._controller.release)
 
     def _begin(self, inventory: Inventory, gres: NodeGres, allocation: Allocation) -> Lease | None:
-        devices: list[Device] = []
+        given: dict[str, list[Device]] = {}
         for name in (GPU, *gres.others()):
             if name != GPU and name in allocation:
                 gres.slots(name)  # This rejects a GRES that is only counted.
-            devices += gres.devices(name, allocation.get(name, []))
+            given[name] = gres.devices(name, allocation.get(name, []))
+        devices = [device for each in given.values() for device in each]
+        shared = {device.id for name in given if gres.is_shared(name) for device in given[name]}
         ids = dict.fromkeys(device.id for device in devices)
 
         # Slurm runs no epilog for a job that it ended while it thought the node down. To be wrong
         # here does no harm: a lease that has processes stays, and a step with none gets one.
         def is_over(lease: Lease) -> bool:
-            is_replaced = not gres.shares_gpus() and any(d.id in ids for d in lease.devices)
+            is_replaced = any(d.id in ids and d.id not in shared for d in lease.devices)
             return is_replaced or is_forgotten(self._conf, lease)
 
         self.clear_away(is_over)
-        if self._program and _has_partitions(devices):
+        if _has_partitions(devices):
             inventory = self.context.scan(thorough=True)
-        notes = _notes(inventory, gres, set(ids)) if self._program else {}
-        options = GrantOptions(shares_gpus=gres.shares_gpus(), notes=notes)
+        notes = _notes(inventory, gres, set(ids))
+        options = GrantOptions(may_share=lambda device, _: device.id in shared, notes=notes)
         return self.begin(Request(devices=tuple(map(placement.exactly, ids))), inventory, options)
 
     def notes(self, lease: Lease) -> Mapping[str, Any]:

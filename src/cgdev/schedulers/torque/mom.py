@@ -151,10 +151,12 @@ def cgroup_on_sister(cgroup_parent: str | None, job: str) -> str | None:
     return path if os.path.isdir(path) else None
 
 
+def has_dropped(mom_priv: str, lease: Lease) -> bool:
+    is_due = lease.keeper is not None or time.time() - lease.granted > JOB_FILE_SECONDS
+    return is_due and not has_job(mom_priv, lease.job)
+
+
 def is_forgotten(mom_priv: str, lease: Lease) -> bool:
-    if lease.keeper:
-        may_be_over = processes.is_gone(lease.keeper)
-    else:
-        may_be_over = time.time() - lease.granted > JOB_FILE_SECONDS
+    is_kept = lease.keeper is not None and not processes.is_gone(lease.keeper)
     # An ending lease has had its release, and no prologue waits for its survivors again.
-    return may_be_over and not lease.ending and not has_job(mom_priv, lease.job)
+    return not is_kept and not lease.ending and has_dropped(mom_priv, lease)

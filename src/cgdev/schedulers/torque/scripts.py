@@ -14,7 +14,7 @@ from cgdev.errors import BadInputError, ConfigError, NodeFaultError, warn
 from cgdev.hardware.inventory import Inventory
 from cgdev.jobs import events, release
 from cgdev.jobs.draft import GrantOptions
-from cgdev.model.devices import Request
+from cgdev.model.devices import Device, Request
 from cgdev.schedulers.lifecycle import BatchJob, UnsafeError
 from cgdev.schedulers.torque import NAME, assignment, mom, rejections
 from cgdev.state.lease import Lease
@@ -62,14 +62,17 @@ class Script(BatchJob):
         return lease.keeper is not None and lease.keeper == processes.find(self._parent)
 
     def prologue(self, node_number: int) -> None:
-        self.start()
-        settings, config = mom.settings(self._mom_priv), self.context.config
-        if settings.has_our_starter and settings.starter_is_root:
-            raise RootStarterError(
-                f"the job would run as root; remove $job_starter_run_privileged from "
-                f"{self._mom_priv}/config, and restart pbs_mom"
-            )
-        inventory = self.context.scan()
+        try:
+            self.start()
+        finally:
+            # Audit mode excuses a failed start, and must not thereby skip this.
+            settings = mom.settings(self._mom_priv)
+            if settings.has_our_starter and settings.starter_is_root:
+                raise RootStarterError(
+                    f"the job would run as root; remove $job_starter_run_privileged from "
+                    f"{self._mom_priv}/config, and restart pbs_mom"
+                )
+        inventory, config = self.context.scan(), self.context.config
         if node_number:
             numbers = assignment.on_sister(self.id, node_number, inventory, config)
         else:
@@ -102,8 +105,8 @@ class Script(BatchJob):
         self, request: Request, inventory: Inventory, is_sister: bool, rejection: str = ""
     ) -> Lease | None:
         context, notes = self.context, {rejections.NOTE: rejection} if rejection else {}
-        # Torque assigns a GPU twice only to jobs that asked to share it.
-        options = GrantOptions(shares_gpus=True, notes=notes)
+        # Torque assigns a GPU twice to jobs that asked to share it, or once it has dropped one.
+        options = GrantOptions(may_share=self._may_share, notes=notes)
         if self.is_exempt(request, inventory, options):
             return self.begin(request, inventory)
         if is_sister:
@@ -122,6 +125,9 @@ class Script(BatchJob):
             running = [lease for lease in others if not release.is_finished(lease)]
             assignment.require_same_indexes(request.devices, inventory, running)
         return self.begin(request, inventory, options, theirs)
+
+    def _may_share(self, device: Device, other: Lease) -> bool:
+        return device.kind == "gpu" and not mom.has_dropped(self._mom_priv, other)
 
     def epilogue(self, node_number: int, session: str) -> None:
         def is_ending(lease: Lease) -> bool:

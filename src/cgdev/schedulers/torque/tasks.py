@@ -115,7 +115,8 @@ def is_exempt(context: Context) -> bool:
     if lease := job.lease():
         return not lease.enforced and lease.uid == job.uid
     if stage := job.stage():
-        return stage in (EXEMPT, AUDIT)
+        # A stage names no owner, and a user's task can claim any job's id.
+        return stage == EXEMPT or (stage == AUDIT and (job.uid == 0 or context.config.audit))
     return context.config.audit or context.scan(remember=False).is_bare()
 
 
