@@ -10,13 +10,13 @@ from cgdev.cgroups import filters
 from cgdev.context import Context, PathArgument
 from cgdev.errors import BadInputError
 from cgdev.health import monitor, offline, readings
-from cgdev.jobs import boot, confine, denials, draft, grant, guard, release, run
+from cgdev.jobs import boot, confine, denials, grant, guard, release, run
 from cgdev.model.devices import Request
 from cgdev.model.findings import Finding
+from cgdev.plan import placement
 from cgdev.public import Device, Health, published
 from cgdev.state.lease import Lease
 from cgdev.state.ledger import with_state
-from cgdev.system import accounts
 
 
 class Job:
@@ -41,9 +41,7 @@ class Job:
 
     @property
     def devices(self) -> list[Device]:
-        return published(
-            [with_state(device, [self._lease], None) for device in self._lease.devices]
-        )
+        return published([with_state(each, [self._lease], None) for each in self._lease.devices])
 
     @property
     def env(self) -> dict[str, str | None]:
@@ -60,10 +58,9 @@ class Job:
 
     def refusals(self) -> list[dict[str, Any]] | None:
         """The opens that the job has been denied so far. Only root, on cgroup v2, is told."""
-        counts = filters.denials(self._lease)
-        return (
-            None if counts is None else [r._asdict() for r in denials.named(self._context, counts)]
-        )
+        if (counts := filters.denials(self._lease)) is None:
+            return None
+        return [denial._asdict() for denial in denials.named(self._context, counts)]
 
     def join(self, pid: int) -> None:
         """Confine a process, and the children that it starts from now on."""
@@ -147,14 +144,8 @@ class Node:
         dry_run: bool = False,
     ) -> Job:
         """Lease devices. `pid` joins the job at once, and its exit lets the lease be reaped."""
-        request = Request(gpus, npus, nics, model, bool(rdma), _selectors(devices))
-        options = draft.GrantOptions(user=user, uid=_uid(user), pid=pid, keeper=pid)
-        if dry_run:
-            # With no token, a plan can neither join nor release the live job of its id.
-            return Job(
-                self._context, grant.plan(self._context, job, request, options)._replace(token="")
-            )
-        return Job(self._context, grant.grant(self._context, job, request, options))
+        request = Request(gpus, npus, nics, model, bool(rdma), placement.selectors(devices))
+        return Job(self._context, grant.by_hand(self._context, job, request, user, pid, dry_run))
 
     def run(
         self,
@@ -172,16 +163,13 @@ class Node:
         """Grant, run the command confined, release. Returns the status as a shell gives it."""
         if isinstance(command, str):
             raise BadInputError("give the command as a list of words")
-        request = Request(gpus, npus, nics, model, bool(rdma), _selectors(devices))
-        job = f"run-{os.getpid()}-{os.urandom(2).hex()}" if job is None else job
+        request = Request(gpus, npus, nics, model, bool(rdma), placement.selectors(devices))
         return run.run(self._context, job, request, user, [os.fspath(word) for word in command])
 
     def jobs(self) -> list[Job]:
         """Every job that has a lease, oldest first."""
-        return [
-            Job(self._context, lease)
-            for lease in release.current_ledger(self._context).leases.values()
-        ]
+        ledger = release.current_ledger(self._context)
+        return [Job(self._context, lease) for lease in ledger.leases.values()]
 
     def job(self, job: str) -> Job:
         return Job(self._context, self._context.ledger().live(job))
@@ -264,17 +252,3 @@ class Node:
         if on is not None:
             (guard.turn_on if on else guard.turn_off)(self._context)
         return self._context.guard_is_on()
-
-
-def _selectors(devices: str | Iterable[str]) -> tuple[str, ...]:
-    given = [devices] if isinstance(devices, str) else devices
-    return tuple(part.strip() for item in given for part in str(item).split(","))
-
-
-def _uid(user: str | None) -> int | None:
-    """A lease's user is a label, and need not have an account on this node."""
-    if user is None:
-        return None
-    if not (isinstance(user, str) and user and user.isprintable()):
-        raise BadInputError(f"the user name {user!r} is empty or has a control character")
-    return int(user) if user.isdecimal() else accounts.uid_of(user)

@@ -52,7 +52,7 @@ def _plan(node: cgdev.Node) -> None:
     names = {key: iter([d.name for d in both if d.kind == kind]) for kind, key in kinds.items()}
     for job, request in REQUESTS.items():
         devices = [next(names[key]) for key, count in request.items() for _ in range(count)]
-        output.print_grant(node.grant(job, devices=devices, dry_run=True), planned=True)
+        output.print_grant(node.grant(job, devices=devices, dry_run=True)._lease, planned=True)
     print("\nThis is only the plan: nothing was confined. Run it as root to have the kernel do it.")
 
 
@@ -69,7 +69,7 @@ def _confine(node: cgdev.Node, root: Path) -> None:
         for name, request in REQUESTS.items():
             process = stack.enter_context(subprocess.Popen(["cat"], stdin=subprocess.PIPE))
             job = stack.enter_context(node.grant(name, pid=process.pid, **request))
-            output.print_grant(job, planned=False)
+            output.print_grant(job._lease, planned=False)
             answers[name] = probe.inside([str(job.cgroup)], None, ask)
         devices = node.devices()
 

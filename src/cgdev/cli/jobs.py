@@ -3,15 +3,18 @@
 import argparse
 import os
 
+import cgdev
 from cgdev.cli import output, parser
-from cgdev.jobs import confine, release, run
+from cgdev.jobs import confine, grant, release, run
+from cgdev.model.devices import Request
+from cgdev.plan import placement
 from cgdev.system.files import read_bytes
 
 
 def add_commands(add: parser.Add) -> None:
     command = add("run", _run)
     command.usage = "%(prog)s [REQUEST] [--job ID] [--user NAME] [--dry-run] -- COMMAND..."
-    parser.add_request(command)
+    _add_request(command)
     command.add_argument("--job", metavar="ID", help="the job's id; by default one is made up")
     command.add_argument("--user", metavar="NAME", help="run the command as this user")
     command.add_argument("command", nargs=argparse.REMAINDER, help="the command and its arguments")
@@ -19,7 +22,7 @@ def add_commands(add: parser.Add) -> None:
 
     command = add("grant", _grant)
     command.add_argument("job", metavar="JOB")
-    parser.add_request(command)
+    _add_request(command)
     command.add_argument("--user", metavar="NAME", help="the job's owner")
     command.add_argument(
         "--pid",
@@ -39,19 +42,40 @@ def add_commands(add: parser.Add) -> None:
     command.add_argument("--json", action="store_true", help="print JSON")
 
 
+def _add_request(command: argparse.ArgumentParser) -> None:
+    group = command.add_argument_group("the request (none means no accelerator)")
+    for name, what in (("gpus", "GPUs"), ("npus", "NPUs"), ("nics", "RDMA adapters")):
+        group.add_argument(f"--{name}", type=int, default=0, metavar="N", help=f"any N {what}")
+    group.add_argument("--model", metavar="TEXT", help="count only models whose name has TEXT")
+    group.add_argument("--rdma", action="store_true", help="ready the job for host RDMA")
+    group.add_argument(
+        "--device",
+        action="append",
+        default=[],
+        metavar="D",
+        help="a name, UUID, device file or PCI address; repeat it, or separate with commas",
+    )
+    command.add_argument("--dry-run", action="store_true", help="show the plan and change nothing")
+
+
+def _request(given: argparse.Namespace) -> Request:
+    devices = placement.selectors(given.device)
+    return Request(given.gpus, given.npus, given.nics, given.model, given.rdma, devices)
+
+
 def _run(arguments: argparse.Namespace) -> int:
     words = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if not (words or arguments.dry_run):
         arguments.usage_error("give the command to run, after --")
-    node, request = parser.node(arguments), parser.request(arguments)
+    context, request, user = parser.context(arguments), _request(arguments), arguments.user
     if arguments.dry_run:
-        if arguments.user is not None:
-            run.account(arguments.user)
+        if user is not None:
+            run.account(user)
         job = "run" if arguments.job is None else arguments.job
-        output.print_grant(node.grant(job, dry_run=True, **request), planned=True)
+        output.print_grant(grant.by_hand(context, job, request, user, None, True), planned=True)
         return 0
     _undo_locale_coercion()
-    return node.run(words, job=arguments.job, **request)
+    return run.run(context, arguments.job, request, user, words)
 
 
 def _undo_locale_coercion() -> None:
@@ -67,13 +91,12 @@ def _undo_locale_coercion() -> None:
 
 
 def _grant(arguments: argparse.Namespace) -> int:
-    job = parser.node(arguments).grant(
-        arguments.job, pid=arguments.pid, dry_run=arguments.dry_run, **parser.request(arguments)
-    )
+    context, request, dry_run = parser.context(arguments), _request(arguments), arguments.dry_run
+    lease = grant.by_hand(context, arguments.job, request, arguments.user, arguments.pid, dry_run)
     if arguments.json:
-        output.print_json(**job.as_json())
+        output.print_json(**cgdev.Job(context, lease).as_json())
     else:
-        output.print_grant(job, planned=arguments.dry_run)
+        output.print_grant(lease, planned=dry_run)
     return 0
 
 

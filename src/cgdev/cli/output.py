@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import json
+import os
 import shlex
 import sys
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
-from cgdev.api import Job
 from cgdev.errors import printable
 from cgdev.model.devices import Device
-from cgdev.model.findings import Finding
+from cgdev.state.lease import Lease
+
+if TYPE_CHECKING:
+    from cgdev.model.findings import Finding
 
 SCHEMA = 1
 COLOURED = ("STATE", "LEVEL")
@@ -75,14 +79,14 @@ def print_states(devices: Sequence[Device]) -> None:
         print(printable(f"{device.name} is {device.state}{tail}"))
 
 
-def print_grant(job: Job, planned: bool) -> None:
-    names = ", ".join(device.name for device in job.devices) or "no accelerator"
-    print(printable(f"job {job.id} {'would get' if planned else 'has'} {names}"))
-    for device in job.devices:
+def print_grant(lease: Lease, planned: bool) -> None:
+    names = ", ".join(device.name for device in lease.devices) or "no accelerator"
+    print(printable(f"job {lease.job} {'would get' if planned else 'has'} {names}"))
+    for device in lease.devices:
         nodes = " ".join(node.path for node in device.nodes)
         print(printable(f"  {device.name}  {device.pci or '-'}  {device.model}  {nodes}".rstrip()))
-    for name, value in job.env.items():
+    for name, value in lease.env.changes(os.environ).items():
         if value is not None:
             print(printable(f"  {name}={value}"))
-    if job.cgroup:
-        print(printable(f"  cgroup {job.cgroup}"))
+    if lease.cgroups:
+        print(printable(f"  cgroup {lease.cgroups[0].path}"))

@@ -101,25 +101,3 @@ def node(arguments: argparse.Namespace) -> cgdev.Node:
 def context(arguments: argparse.Namespace, forgiving: bool = False) -> Context:
     """It reads the config file only if need be. A `forgiving` one can go by the last valid one."""
     return Context(**options(arguments), on_fallback=(lambda _: None) if forgiving else None)
-
-
-def add_request(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("the request (none means no accelerator)")
-    for name, what in (("gpus", "GPUs"), ("npus", "NPUs"), ("nics", "RDMA adapters")):
-        group.add_argument(f"--{name}", type=int, default=0, metavar="N", help=f"any N {what}")
-    group.add_argument("--model", metavar="TEXT", help="count only models whose name has TEXT")
-    group.add_argument("--rdma", action="store_true", help="ready the job for host RDMA")
-    group.add_argument(
-        "--device",
-        action="append",
-        default=[],
-        metavar="D",
-        help="a name, UUID, device file or PCI address; repeat it, or separate with commas",
-    )
-    parser.add_argument("--dry-run", action="store_true", help="show the plan and change nothing")
-
-
-def request(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The request, as keywords for Node.grant and Node.run."""
-    names = ("gpus", "npus", "nics", "model", "rdma", "user")
-    return {"devices": arguments.device, **{name: getattr(arguments, name) for name in names}}

@@ -6,23 +6,33 @@ from contextlib import suppress
 
 from cgdev.cgroups import mounts
 from cgdev.context import Context
-from cgdev.errors import CgdevError, warn
+from cgdev.errors import BadInputError, CgdevError, warn
 from cgdev.hardware.inventory import Inventory
 from cgdev.jobs import confine, guard, release
 from cgdev.jobs.draft import GrantOptions, draft, inventory_for, process_of
 from cgdev.model.devices import Request
 from cgdev.state.lease import Lease, check_job_id
-from cgdev.system import processes
+from cgdev.system import accounts, processes
+
+
+def by_hand(
+    context: Context, job: str, request: Request, user: str | None, pid: int | None, dry_run: bool
+) -> Lease:
+    """For the command and the library. The user is a label, and need not have an account here."""
+    if user is not None and not (isinstance(user, str) and user and user.isprintable()):
+        raise BadInputError(f"the user name {user!r} is empty or has a control character")
+    uid = None if user is None else int(user) if user.isdecimal() else accounts.uid_of(user)
+    return (plan if dry_run else grant)(context, job, request, GrantOptions(user, uid, pid, pid))
 
 
 def plan(context: Context, job: str, request: Request, options: GrantOptions) -> Lease:
-    """The lease that `grant` would give now. It changes nothing and needs no root."""
+    """What `grant` would give now. With no token, it cannot join or release the job of its id."""
     inventory = inventory_for(context, job, request, None, remember=False)
     if context.cgroup_parent:
         mounts.for_jobs(context.cgroup_parent)
     ledger = context.ledger()
     ledger.leases = {j: old for j, old in ledger.leases.items() if not release.is_finished(old)}
-    return draft(context, inventory, ledger, job, request, options)
+    return draft(context, inventory, ledger, job, request, options)._replace(token="")
 
 
 def grant(

@@ -36,11 +36,12 @@ def account(user: str) -> Account:
 
 
 def run(
-    context: Context, job: str, request: Request, user: str | None, command: Sequence[str]
+    context: Context, job: str | None, request: Request, user: str | None, command: Sequence[str]
 ) -> int:
     """Return the command's exit status, or 128 plus the signal that ended it."""
     if not command or not command[0] or any("\0" in word for word in command):
         raise BadInputError("the command is empty, or holds a NUL character")
+    job = f"run-{os.getpid()}-{os.urandom(2).hex()}" if job is None else job
     lease.check_job_id(job)
     context.require_control("run a job")
     owner = None if user is None else account(user)

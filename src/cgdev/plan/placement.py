@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from cgdev.errors import BadInputError, BusyError, CgdevError, NodeFaultError, some
 from cgdev.hardware.providers.base import Provider
@@ -36,6 +36,11 @@ def knows_names(devices: Sequence[Device], request: Request) -> bool:
     except UnknownNameError:
         return False
     return True
+
+
+def selectors(devices: str | Iterable[str]) -> tuple[str, ...]:
+    given = [devices] if isinstance(devices, str) else devices
+    return tuple(part.strip() for item in given for part in str(item).split(","))
 
 
 def exactly(identity: str) -> str:

@@ -1,7 +1,6 @@
 """Writes to syslog. syslog(3) waits for a daemon that has stopped reading, and a job must not."""
 
 import os
-import socket
 from contextlib import suppress
 
 from cgdev import errors
@@ -18,6 +17,8 @@ class LoggedWarning(CgdevWarning):
 
 
 def log(level: int, message: str) -> None:
+    import socket
+
     line = f"<{DAEMON | level}>cgdev[{os.getpid()}]: {printable(message)[:LONGEST_LINE]}"
     with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
         channel.sendto(line.encode(), socket.MSG_DONTWAIT, SOCKET)
