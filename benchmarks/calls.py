@@ -11,14 +11,22 @@ from __future__ import annotations
 
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from rig import busy_gpu_node, clean_python, options, print_ratios, scratch_cgroups, timed
+from rig import (
+    Times,
+    bare_start,
+    busy_gpu_node,
+    clean_python,
+    options,
+    print_ratios,
+    scratch_cgroups,
+    timed,
+)
 
 from cgdev.schedulers.installation import START
 
@@ -73,22 +81,23 @@ def openpbs(home: Path, parent: str, job: str, pid: int) -> Iterator[Call]:
         yield "end", ["end"], {}, json.dumps({"job": job, "hook": hook.pid})
 
 
-def measure(python: str, home: Path, parent: str, play: Play) -> dict[str, list[float]]:
-    """Each call's median on the clock and in CPU time."""
+def measure(
+    python: str, home: Path, parent: str, play: Play
+) -> dict[str, list[tuple[Times, Times]]]:
     keywords = busy_gpu_node(home, parent)
     hook = [python, "-I", "-c", START, *options(keywords), "hook", play.__name__]
     streams = [
         (os.POSIX_SPAWN_OPEN, 0, f"{home}/input", os.O_RDONLY, 0),
         (os.POSIX_SPAWN_OPEN, 1, f"{home}/output", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600),
     ]
-    times: dict[str, list[tuple[float, float]]] = {"python -I -c pass": []}
+    times: dict[str, list[tuple[Times, Times]]] = {}
     for job in range(1, ROUNDS + 1):
         with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
             for name, words, variables, text in play(home, parent, str(job), process.pid):
                 (home / "input").write_text(text)
-                times["python -I -c pass"].append(timed([python, "-I", "-c", "pass"], {}))
-                times.setdefault(name, []).append(timed([*hook, *words], variables, streams))
-    return {name: [*map(statistics.median, zip(*rounds))] for name, rounds in times.items()}
+                pair = timed([*hook, *words], variables, streams), bare_start(python)
+                times.setdefault(name, []).append(pair)
+    return times
 
 
 if __name__ == "__main__":

@@ -10,11 +10,10 @@ from __future__ import annotations
 import importlib
 import pkgutil
 import py_compile
-import statistics
 import tempfile
 from pathlib import Path
 
-from rig import clean_python, print_ratios, timed
+from rig import bare_start, clean_python, print_ratios, timed
 
 import cgdev.model
 
@@ -45,10 +44,9 @@ def compiled(source: Path, imports: str, heading: str) -> str:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory(prefix="cgdev-benchmark-") as scratch:
         python = clean_python(Path(scratch, "venv"))
-        commands = {"python -I -c pass": [python, "-I", "-c", "pass"]}
+        steps = {}
         for name, style in STYLES.items():
-            commands[name] = [python, "-I", compiled(Path(scratch, f"{name}.py"), *style)]
-        rounds = [[timed(command, {}) for command in commands.values()] for _ in range(ROUNDS)]
-    medians = [[*map(statistics.median, zip(*times))] for times in zip(*rounds)]
+            command = [python, "-I", compiled(Path(scratch, f"{name}.py"), *style)]
+            steps[name] = [(timed(command, {}), bare_start(python)) for _ in range(ROUNDS)]
     print("                              clock  ratio       CPU  ratio")
-    print_ratios(f"{len(model_fields())} classes", dict(zip(commands, medians)))
+    print_ratios(f"{len(model_fields())} classes", steps)

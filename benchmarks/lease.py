@@ -14,8 +14,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-import rig
-from rig import clean_python, gpu_node, options, scratch_cgroups
+from rig import bare_start, clean_python, gpu_node, options, scratch_cgroups
 
 import cgdev
 from cgdev.cgroups import mounts
@@ -35,17 +34,18 @@ for line in sys.stdin:
 def timed(
     action: Callable[[str, int], object], after: Callable[[str], object], python: str
 ) -> list[float]:
-    """Median milliseconds on the clock, of this process's CPU, and of a bare Python in between."""
+    """Medians: ms on the clock and of this process's CPU, and the ratio to Python's start."""
     rounds = []
     for number in range(ROUNDS):
         with subprocess.Popen(["sleep", "900"]) as process:
-            bare = rig.timed([python, "-I", "-c", "pass"], {})[0] / 1000
+            bare = bare_start(python)[0]
             start, cpu = time.perf_counter(), time.process_time()
             action(f"job{number}", process.pid)
-            rounds.append((time.perf_counter() - start, time.process_time() - cpu, bare))
+            clock = (time.perf_counter() - start) * 1000
+            rounds.append((clock, (time.process_time() - cpu) * 1000, clock / bare))
             process.kill()
         after(f"job{number}")
-    return [statistics.median(column) * 1000 for column in zip(*rounds)]
+    return [statistics.median(column) for column in zip(*rounds)]
 
 
 def grants(version: int, home: Path, parent: str) -> None:
@@ -62,9 +62,10 @@ def grants(version: int, home: Path, parent: str) -> None:
         with node.grant(job, gpus=2) as granted:
             granted.join(pid)
 
-    ours, _, bare = timed(by_command, node.release, python)
-    print(f"v{version}  python -I -c pass              {bare:6.1f} ms")
-    print(f"v{version}  cgdev grant --pid              {ours:6.1f} ms  ratio {ours / bare:.2f}")
+    ours, _, ratio = timed(by_command, node.release, python)
+    print(
+        f"v{version}  cgdev grant --pid              {ours:6.1f} ms  ratio {ratio:.2f} to a bare Python"
+    )
     if version == 1 and shutil.which("cgset"):
         with node.grant("rules", gpus=2) as job:
             rules = Path(job.cgroup or "", "devices.list").read_text().splitlines()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import compileall
 import os
+import statistics
 import tempfile
 import time
 import venv
@@ -18,6 +19,8 @@ from cgdev.cgroups import mounts, tree
 from cgdev.demo.machine import Machine
 
 T = TypeVar("T")
+# Milliseconds on the clock, and of CPU time.
+Times = tuple[float, float]
 BASE = {"PATH": "/bin:/usr/bin", "LANG": "C.UTF-8"}
 
 
@@ -72,8 +75,8 @@ def options(keywords: dict[str, str]) -> list[str]:
 
 def timed(
     command: list[str], variables: dict[str, str], streams: Iterable[tuple[object, ...]] = ()
-) -> tuple[float, float]:
-    """Milliseconds on the clock, and of CPU time in the command and its children."""
+) -> Times:
+    """The CPU time includes that of the command's children."""
     start = time.perf_counter()
     pid = os.posix_spawn(command[0], command, {**BASE, **variables}, file_actions=streams)
     _, status, usage = os.wait4(pid, 0)
@@ -82,8 +85,17 @@ def timed(
     return (time.perf_counter() - start) * 1000, (usage.ru_utime + usage.ru_stime) * 1000
 
 
-def print_ratios(case: str, medians: dict[str, list[float]]) -> None:
-    bare = medians["python -I -c pass"]
-    for step, figures in medians.items():
-        cells = [f"{ms:6.1f} ms  {ms / base:5.2f}" for ms, base in zip(figures, bare)]
+def bare_start(python: str) -> Times:
+    return timed([python, "-I", "-c", "pass"], {})
+
+
+def print_ratios(case: str, steps: dict[str, list[tuple[Times, Times]]]) -> None:
+    """Each timing comes with that of a bare Python beside it, as the machine's speed drifts."""
+    for step, pairs in steps.items():
+        cells = []
+        for kind in (0, 1):
+            ratio = statistics.median(ours[kind] / bare[kind] for ours, bare in pairs)
+            cells.append(
+                f"{statistics.median(ours[kind] for ours, _ in pairs):6.1f} ms  {ratio:5.2f}"
+            )
         print(case, f"{step:17}", *cells)

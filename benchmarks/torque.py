@@ -13,7 +13,6 @@ from __future__ import annotations
 
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -21,12 +20,22 @@ import time
 from pathlib import Path
 
 import psutil
-from rig import busy_gpu_node, clean_python, options, print_ratios, scratch_cgroups, timed
+from rig import (
+    Times,
+    bare_start,
+    busy_gpu_node,
+    clean_python,
+    options,
+    print_ratios,
+    scratch_cgroups,
+    timed,
+)
 
-ROUNDS = 41
+ROUNDS = 61
+BARE = "python -I -c pass"
 
 
-def one_job(python: str, home: Path, job: str) -> dict[str, tuple[float, float]]:
+def one_job(python: str, home: Path, job: str) -> dict[str, Times]:
     (home / "aux" / job).write_text("node\n")
     (home / "aux" / f"{job}gpu").write_text("node-gpu6\nnode-gpu7\n")
     variables = {"PBS_NODENUM": "0", "PBS_MSHOST": "node", "PBS_NODEFILE": f"{home}/aux/{job}"}
@@ -39,7 +48,7 @@ def one_job(python: str, home: Path, job: str) -> dict[str, tuple[float, float]]
             prologue = [f"{home}/mom_priv/prologue", *head, resources, "batch", "", "script"]
             task = [f"{home}/mom_priv/cgdev-starter", "/bin/true"]
             times = {
-                "python -I -c pass": timed([python, "-I", "-c", "pass"], {}),
+                BARE: bare_start(python),
                 "prologue": timed(prologue, variables),
                 "job starter": timed(task, {"PBS_JOBID": job}),
             }
@@ -54,8 +63,9 @@ def one_job(python: str, home: Path, job: str) -> dict[str, tuple[float, float]]
     return {**times, "epilogue": timed(epilogue, variables)}
 
 
-def measure(python: str, home: Path, parent: str, config: bool) -> dict[str, list[float]]:
-    """Each step's median on the clock and in CPU time."""
+def measure(
+    python: str, home: Path, parent: str, config: bool
+) -> dict[str, list[tuple[Times, Times]]]:
     keywords = busy_gpu_node(home, parent, "[torque]\nmax_npus = 4\n" * config)
     (home / "aux").mkdir()
     (home / "mom_priv/jobs").mkdir(parents=True)
@@ -73,13 +83,10 @@ def measure(python: str, home: Path, parent: str, config: bool) -> dict[str, lis
             serving = (cpu_with_children(service.pid) - before) / ROUNDS
         finally:
             service.kill()
-    medians = {
-        step: [statistics.median(times[step][kind] for times in rounds) for kind in (0, 1)]
-        for step in rounds[0]
-    }
-    medians["job starter"][1] += serving
-    medians["job's start"] = [a + b for a, b in zip(medians["prologue"], medians["job starter"])]
-    return {**medians, "peak": [peak_megabytes(python, home)]}
+    for times in rounds:
+        times["job starter"][1] += serving
+        times["job's start"] = [a + b for a, b in zip(times["prologue"], times["job starter"])]
+    return {step: [(times[step], times[BARE]) for times in rounds] for step in rounds[0]}
 
 
 def peak_megabytes(python: str, home: Path) -> float:
@@ -101,10 +108,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="cgdev-benchmark-") as scratch:
         python = clean_python(Path(scratch, "venv"))
         for (version, config), home, parent in scratch_cgroups((False, True)):
-            medians = measure(python, home, parent, config)
-            peak = medians.pop("peak")[0]
-            print_ratios(f"v{version}      {'file' if config else 'none':7}", medians)
-            print(f"{'':16}the prologue's peak memory: {peak:.1f} MB")
+            steps = measure(python, home, parent, config)
+            print_ratios(f"v{version}      {'file' if config else 'none':7}", steps)
+            print(f"{'':16}the prologue's peak memory: {peak_megabytes(python, home):.1f} MB")
 
 
 if __name__ == "__main__":

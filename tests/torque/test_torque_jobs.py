@@ -330,3 +330,14 @@ def test_a_gpu_whose_number_has_shifted_under_a_job_is_not_shared(new_mom):
     assert "job 1.server got it as GPU 2" in mom.logged()[-1]
     Job(mom, "3.server", [0], user=BOB).start()
     assert mom.leases() == {"1.server": ["gpu2"], "3.server": ["gpu1"]}
+
+
+def test_the_prologue_imports_nothing_heavy(one_mom):
+    Job(one_mom, "6.server", [1]).start()  # This fills the caches.
+    listing = one_mom.priv / "modules"
+    last = f'main(); import sys; print(*sys.modules, file=open("{listing}", "w"), flush=True)'
+    one_mom.edit("os._exit(main())", last)
+    Job(one_mom, gpus=[0]).start()
+    modules = set(listing.read_text().split())
+    assert "cgdev.jobs.grant" in modules
+    assert not modules & {"xml", "socket", "subprocess", "argparse", "psutil", "dataclasses"}

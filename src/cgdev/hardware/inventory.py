@@ -146,7 +146,8 @@ class Inventory:
         """Device files on the withheld majors that are no accelerator's."""
         if self.root is None:
             return []
-        shared = [f for family, fs in self.claimed.items() if self._shares(family) for f in fs]
+        leased = {device.family for device in self._found if device.exclusive}
+        shared = [f for family, fs in self.claimed.items() if family not in leased for f in fs]
         try:
             nodes = non_accelerators.find(self.root, self.unclaimed + shared, self.withheld)
         except (OSError, ValueError) as error:
@@ -154,9 +155,6 @@ class Inventory:
             return []
         owned = self.exclusive_files()
         return [node for node in nodes if (node.major, node.minor) not in owned]
-
-    def _shares(self, family: str) -> bool:
-        return not any(device.exclusive for device in self._found if device.family == family)
 
     def others(self) -> list[Device]:
         """Every PCI function that belongs to no family."""

@@ -3,9 +3,6 @@
 from cgdev.model.devices import KINDS, Device, load_device
 from cgdev.system import serial
 
-pass
-
-
 GONE = "it was recorded on this node and is gone"
 
 

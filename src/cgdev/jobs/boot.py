@@ -4,8 +4,6 @@ from cgdev.context import Context
 from cgdev.errors import CgdevError, NodeFaultError, cause_with_path, warn
 from cgdev.jobs import guard
 
-pass
-
 
 def prepare(context: Context) -> None:
     """Have the lazily made device files created, record the inventory, and put the guard back."""

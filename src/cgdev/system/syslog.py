@@ -1,7 +1,8 @@
 """Writes to syslog. syslog(3) waits for a daemon that has stopped reading, and a job must not."""
 
+import _socket as socket  # The wrapper's enums would add a twentieth to a hook's time.
 import os
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from cgdev import errors
 from cgdev.errors import CgdevError, CgdevWarning, NodeFaultError, cause, printable
@@ -17,10 +18,8 @@ class LoggedWarning(CgdevWarning):
 
 
 def log(level: int, message: str) -> None:
-    import socket
-
     line = f"<{DAEMON | level}>cgdev[{os.getpid()}]: {printable(message)[:LONGEST_LINE]}"
-    with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
+    with suppress(OSError), closing(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)) as channel:
         channel.sendto(line.encode(), socket.MSG_DONTWAIT, SOCKET)
 
 

@@ -1,7 +1,6 @@
 """The one list of the built-in families, and the providers that a config selects."""
 
 from cgdev.config import Config
-from cgdev.hardware.providers import external
 from cgdev.hardware.providers.accel import Accel
 from cgdev.hardware.providers.amd import Amd
 from cgdev.hardware.providers.ascend import Ascend
@@ -19,6 +18,9 @@ BUILT_IN = (Nvidia, Amd, Intel, Ascend, Gaudi, Neuron, Accel, Rdma)
 
 def for_config(config: Config) -> list[Provider]:
     own: list[Provider] = [Custom(config, description) for description in config.family]
-    own += [external.provider(config, settings) for settings in config.adapter]
+    if config.adapter:
+        from cgdev.hardware.providers import external
+
+        own += [external.provider(config, settings) for settings in config.adapter]
     # An adapter for a built-in family takes its place.
     return [*own, *(kind(config) for kind in BUILT_IN if not any(isinstance(p, kind) for p in own))]

@@ -5,8 +5,7 @@ from __future__ import annotations
 import os
 import re
 import time
-from typing import NamedTuple
-from xml.etree.ElementTree import Element
+from typing import TYPE_CHECKING, NamedTuple
 
 from cgdev.cgroups import mounts
 from cgdev.errors import NodeFaultError
@@ -14,6 +13,9 @@ from cgdev.schedulers.torque import STARTER
 from cgdev.state.lease import Lease
 from cgdev.system import processes
 from cgdev.system.files import read_bytes, read_text
+
+if TYPE_CHECKING:
+    from xml.etree.ElementTree import Element
 
 # Torque passes a user's control characters into its XML, and no parser takes them.
 NOT_XML = rb"[^\t\n -~]|&#x?[0-9A-Fa-f]+;"
