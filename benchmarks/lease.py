@@ -63,9 +63,7 @@ def grants(version: int, home: Path, parent: str) -> None:
             granted.join(pid)
 
     ours, _, ratio = timed(by_command, node.release, python)
-    print(
-        f"v{version}  cgdev grant --pid              {ours:6.1f} ms  ratio {ratio:.2f} to a bare Python"
-    )
+    print(f"v{version}  cgdev grant --pid              {ours:6.1f} ms  {ratio:.2f} Python starts")
     if version == 1 and shutil.which("cgset"):
         with node.grant("rules", gpus=2) as job:
             rules = Path(job.cgroup or "", "devices.list").read_text().splitlines()

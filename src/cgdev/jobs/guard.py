@@ -224,8 +224,7 @@ def _program(ledger: Ledger) -> bytes:
 def _at_root(action: Callable[[str], T]) -> T:
     """Call `action` with the directory of cgroup v2's root, which even a v1 host has."""
     # A second mount would reset the options of the first.
-    mounted = mounts.unified_root()
-    if mounted:
+    if mounted := mounts.unified_root():
         return action(mounted)
     result: T = forked.call("the guard", lambda: action(_mount_privately()), MOUNT_SECONDS)
     return result

@@ -97,10 +97,8 @@ def choose(
     Adapters that all jobs share are checked like any device, and left out of the answer.
     """
     chosen = named(devices, request.devices)
-    errors: list[CgdevError] = []
-    for device in chosen:
-        if not device.in_service:
-            errors.append(NodeFaultError(f"{device.name} is {device.state}: {device.reason}"))
+    out = [device for device in chosen if not device.in_service]
+    errors: list[CgdevError] = [NodeFaultError(f"{d.name} is {d.state}: {d.reason}") for d in out]
     taken = [d for d in chosen if d.in_service and d.state != "free" and d.id not in shareable]
     if taken:
         errors.append(BusyError(_holders(taken)))

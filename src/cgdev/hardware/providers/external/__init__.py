@@ -53,7 +53,8 @@ class External(Provider):
         try:
             listed = protocol.discover(scan.root, self.settings, self.family)
             cards = [self._with_file(scan.root, self._card(entry)) for entry in listed]
-            protocol.require_distinct_nodes(cards)
+            numbers = [f"{n.major}:{n.minor}" for card in cards for n in card.nodes]
+            protocol.require_distinct(numbers, "node")
         except CgdevError as error:
             reason = f"the adapter {self.settings.name} is disabled: {error}"
             warn(reason)

@@ -13,7 +13,6 @@ from typing import Any
 from cgdev.config import ExternalSettings
 from cgdev.errors import NodeFaultError
 from cgdev.hardware.sysroot import Sysroot
-from cgdev.model.devices import Device
 from cgdev.system import programs
 
 SCHEMA = 1
@@ -86,15 +85,11 @@ def discover(root: Sysroot, settings: ExternalSettings, family: str) -> list[dic
         listed.append({**checked, "provider_version": reply["provider_version"]})
     for key in IDS:
         # A selector matches in any case.
-        _require_distinct([str(entry[key]).upper() for entry in listed], key)
+        require_distinct([str(entry[key]).upper() for entry in listed], key)
     return sorted(listed, key=lambda entry: entry["logic_id"])
 
 
-def require_distinct_nodes(cards: list[Device]) -> None:
-    _require_distinct([f"{n.major}:{n.minor}" for card in cards for n in card.nodes], "node")
-
-
-def _require_distinct(values: list[str], what: str) -> None:
+def require_distinct(values: list[str], what: str) -> None:
     for value, count in Counter(values).most_common(1):
         if count > 1:
             raise NodeFaultError(f"it gives the {what} {value} to {count} devices")
