@@ -3,57 +3,18 @@
 import contextlib
 import os
 import resource
-import shlex
 import sys
 
 import pytest
-from slurm_node import GPUS, NPUS, SlurmNode, variables
+from slurm_node import GPUS, variables
 
 from cgdev.cgroups import bpf
-from cgdev.errors import BusyError, CgdevWarning
+from cgdev.errors import BusyError
 from cgdev.jobs import release
-from cgdev.schedulers.slurm import hook
 from cgdev.schedulers.slurm import job as leasing
-from cgdev.schedulers.slurm.controller import Controller
 from support import families, filters, scratch
 from support.bench import run
 from support.marks import only_v1, only_v2
-
-
-@pytest.fixture
-def slurm(kernel):
-    return SlurmNode(kernel)
-
-
-@pytest.fixture
-def mixed(slurm):
-    slurm.configure("gpu:4,npu:4", GPUS + NPUS)
-    return slurm
-
-
-@pytest.fixture
-def in_process(slurm, monkeypatch):
-    def call(*words, **env):
-        for name, value in slurm.env(**env).items():
-            monkeypatch.setenv(name, value)
-        hook.run(slurm.context, list(map(str, words)))
-
-    return call
-
-
-@pytest.fixture
-def impatient(in_process, monkeypatch):
-    """Calls the hook with its waits cut short, and returns its warning."""
-    for name in ("PROLOG_SECONDS", "STEP_SECONDS"):
-        monkeypatch.setattr(leasing, name, 0.3)
-    monkeypatch.setattr(leasing.SlurmJob, "exit_seconds", 0.3)
-
-    def call(*words, **env):
-        with pytest.warns(CgdevWarning) as warnings:
-            in_process(*words, **env)
-        return str(warnings[0].message)
-
-    return call
 
 
 @pytest.mark.parametrize(
@@ -132,47 +93,6 @@ def test_ucx_tls_is_left_out_for_a_task_that_chooses_an_adapter_which_it_cannot_
         assert slurm.task(step, task, "", own).get("UCX_TLS") == transports
 
 
-def test_the_controller_tells_of_other_gres_on_this_node(mixed):
-    mixed.allocate("npu:1(IDX:0)", "gpu:1(IDX:1),npu:2(IDX:1,3)", nodes="n[1-2]")
-    mixed.prolog(7, "1", node="n2")
-    stepd = mixed.stepd("job_7/step_0")
-    mixed.step(7, stepd, node="n2")
-    assert mixed.opens(stepd) == {"nvidia1", "davinci1", "davinci3"}
-    assert mixed.asked.read_text() == "7\n"
-
-
-@only_v2
-def test_the_controller_is_asked_again_until_it_answers(mixed):
-    mixed.controller(f"[ $(wc -l < {mixed.asked}) = 3 ] && printf 'n1\\0npu:1(IDX:2)\\0'")
-    mixed.prolog(7)
-    assert mixed.leases() == {"7": ["npu2"]}
-
-
-@only_v2
-@pytest.mark.parametrize(
-    ("silence", "reason"),
-    [
-        ("exec sleep 600", "cannot ask slurmctld"),
-        ("printf 'n2\\0'", "not running on n1"),
-        ("printf 'n[1-2]\\0npu:1(IDX:0)\\0'", "2 nodes, but the GRES of 1"),
-    ],
-)
-def test_a_silent_controller_does_not_fail_the_prolog(
-    mixed, impatient, monkeypatch, silence, reason
-):
-    mixed.controller(silence)
-    if "sleep" not in silence:
-        monkeypatch.setattr(leasing, "PROLOG_SECONDS", 60)
-    assert reason in impatient("prolog", mixed.job_gres, SLURM_JOB_GPUS="0")
-    assert mixed.leases() == {}
-
-
-@only_v2
-def test_a_way_to_the_controller_that_an_upgrade_broke_is_the_nodes_fault(mixed):
-    mixed.controller("echo 'libslurm.so.38: cannot open shared object file' >&2; exit 127")
-    assert "libslurm.so.38" in mixed.prolog(7, status=69).stderr
-
-
 @only_v2
 def test_the_loss_of_another_jobs_gpu_fails_no_step(slurm):
     slurm.prolog(7, "0")
@@ -194,73 +114,6 @@ def test_an_epilog_that_is_overtaken_spares_the_jobs_next_run(slurm, in_process,
     monkeypatch.setattr(release, "release", overtaken)
     in_process("epilog")
     assert slurm.leases() == {"7": ["gpu3"]}
-
-
-def test_with_no_lease_a_step_fails_and_ssh_gets_nothing_until_the_controller_answers(mixed):
-    mixed.allocate(nodes="")
-    extern, batch = mixed.stepd("job_7/step_extern"), mixed.stepd("job_7/step_batch")
-    mixed.step(7, extern, "extern", status=75)
-    assert mixed.opens(extern) == set()
-    assert mixed.step(7, batch, status=75).stdout == ""
-
-    mixed.allocate("shard:1(0/2,0/2,1/2,0/2),npu:1(IDX:3)")
-    mixed.step(7, batch, SLURM_JOB_GPUS="0")
-    assert mixed.opens(batch) == {"nvidia2", "davinci3"}
-    # On v1 a denial cannot be taken back.
-    assert mixed.opens(extern) == (mixed.opens(batch) if mixed.bench.version == 2 else set())
-
-
-@only_v2
-def test_gpus_of_several_types_are_asked_for_but_need_no_answer(slurm, impatient):
-    slurm.configure(
-        "gpu:a:1,gpu:b:1", "Name=gpu Type=a File=/dev/nvidia0\nName=gpu Type=b File=/dev/nvidia1"
-    )
-    slurm.allocate("gpu:a:1(IDX:0),gpu:b:1(IDX:1)")
-    slurm.prolog(7, "1")
-    assert slurm.leases() == {"7": ["gpu1", "gpu3"]}
-    slurm.controller("exit 1")
-    assert "may lack some" in impatient("prolog", slurm.job_gres, SLURM_JOB_GPUS="1")
-    assert slurm.leases() == {"7": ["gpu3"]}
-
-
-@only_v2
-def test_npus_that_slurm_only_counts_are_not_guessed(slurm):
-    slurm.configure("npu:4", "")
-    slurm.allocate()
-    slurm.prolog(6)
-    slurm.allocate("npu(CNT:1)")
-    assert "no File= for some of the node's npu" in slurm.prolog(7, status=78).stderr
-    assert slurm.leases() == {"6": []}
-
-
-def scontrol_text(job, gres, name="x", comment="x", array=""):
-    return (
-        f"JobId={job} {array}JobName={name}\n   UserId=a(1)\n   JOB_GRES=npu:1\n"
-        f"     Nodes=n[0-1] CPU_IDs=0 Mem=0 GRES={gres}\n"
-        f"     Nodes=n2 CPU_IDs=0-3 Mem=0 GRES=npu:1(IDX:3)\n   Comment={comment}\n\n"
-    )
-
-
-@only_v2
-@pytest.mark.parametrize("field", [None, "name", "comment"])
-def test_the_prolog_script_believes_scontrol_only_where_it_is_unambiguous(mixed, field):
-    forged = {field: "x\n     Nodes=n1 CPU_IDs=0 Mem=0 GRES=npu:4(IDX:0-3)"} if field else {}
-    text = scontrol_text(7, "npu:1(IDX:1)", **forged)
-    mixed.controller(f"printf %s {shlex.quote(text)}", "scontrol")
-    complaint = mixed.prolog(7, "0", plugin=False).stderr
-    assert mixed.leases() == {"7": ["gpu1"] if field else ["gpu1", "npu1"]}
-    assert ("imitates" in complaint) == bool(field)
-
-
-@only_v2
-def test_the_prolog_script_picks_its_own_task_from_an_array(mixed):
-    own, other = (
-        scontrol_text(job, f"npu:1(IDX:{job - 7})", array="ArrayJobId=7 ") for job in (7, 8)
-    )
-    mixed.controller(f"[ $4 = 7_5 ] || printf %s '{other}'; printf %s '{own}'", "scontrol")
-    mixed.controller("echo 8 4; echo 7 5", "squeue")
-    mixed.prolog(7, plugin=False)
-    assert mixed.leases() == {"7": ["npu0"]}
 
 
 @only_v2
@@ -378,27 +231,6 @@ def test_a_gpu_jobs_start_imports_nothing_heavy(slurm):
     for words in (["prolog", "x"], ["step", "x", "7", "0", "srun", str(stepd.pid), "0"]):
         modules = imported(start, *slurm.bench.options, "hook", "slurm", *words)
         assert "cgdev.jobs.grant" in modules and not (modules - imported("pass")) & heavy
-
-
-@only_v2
-@pytest.mark.parametrize(
-    ("settings", "seconds"),
-    [
-        ("", 30),
-        ("PrologEpilogTimeout=20", 10),
-        ("PrologTimeout=8\nPrologEpilogTimeout=20", 4),
-        ("PrologEpilogTimeout=600", 30),
-        ("PrologEpilogTimeout=UNLIMITED", 30),
-    ],
-)
-def test_the_prolog_gives_up_on_the_controller_before_slurm_gives_up_on_it(
-    slurm, in_process, monkeypatch, settings, seconds
-):
-    slurm.configure("npu:4", NPUS, settings)
-    allowed = []
-    monkeypatch.setattr(Controller, "allocation", lambda *given: allowed.append(given[-1]) or {})
-    in_process("prolog", slurm.job_gres)
-    assert allowed == [seconds]
 
 
 @only_v2
