@@ -35,7 +35,7 @@ for line in sys.stdin:
 @pytest.mark.slow
 def test_no_reset_under_a_lease_no_grant_inside_a_reset_and_never_card_0xff(host, monkeypatch):
     monkeypatch.setattr(decision, "IDLE_SECONDS", 0)
-    monkeypatch.setattr(decision, "TOKENS", ROUNDS)
+    monkeypatch.setattr(decision, "MOST_RESETS", ROUNDS)
     # A child for each DCMI call is most of a round's time, and none of them hangs here.
     monkeypatch.setattr(forked, "call", lambda what, function, seconds: function())
     bench, rng = host.build(cards=[0, 1, 2, 3, 4, 255]).bench, random.Random(7)

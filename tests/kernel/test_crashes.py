@@ -92,7 +92,8 @@ def each_step(bench, operation):
         for n, line in enumerate(lines)
         if not READS_ONLY.match(line)
     ]
-    assert len(steps) > 5
+    # The least is a repair on v1: it writes one rule, and leaves the ledger as it is.
+    assert len(steps) >= 5 and {"write", "bpf"} & {call for call, _ in steps}
     for call, nth in steps:
         for fault in ("signal=KILL", "error=ENOSPC"):
             yield attempt("-e", f"inject={call}:{fault}:when={nth}")
