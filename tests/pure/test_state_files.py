@@ -197,3 +197,12 @@ def test_the_stages_of_ended_jobs_go_before_that_of_a_running_one(context, monke
     for job in range(35):
         kept.write(str(job), stages.CLOSED if job else stages.AUDIT)
     assert kept.read("0") == stages.AUDIT
+
+
+def test_the_stage_of_a_job_that_has_just_ended_outlasts_stale_ones(context, monkeypatch):
+    monkeypatch.setattr(stages, "MOST_KEPT", 10)
+    kept = stages.Stages(str(STATE), "slurm")
+    for job in range(11):
+        kept.write(str(job), stages.CLOSED if job > 8 else stages.LEASED)
+        os.utime(f"/state/slurm/{job}.job", (job, job))
+    assert (kept.read("0"), kept.read("9")) == (None, stages.CLOSED)

@@ -270,6 +270,19 @@ def test_npus_are_shared_where_slurm_shares_their_gres(slurm, name, gres):
 
 
 @only_v2
+def test_no_consume_on_one_type_of_gpu_shares_no_other(slurm, in_process, monkeypatch):
+    monkeypatch.setattr(leasing.SlurmJob, "exit_seconds", 0)
+    monkeypatch.setattr(leasing.Controller, "allocation", lambda *_: {})
+    files = "Name=gpu Type=a File=/dev/nvidia0\nName=gpu Type=b File=/dev/nvidia1"
+    slurm.configure("gpu:a:1,gpu:b:no_consume:1", files)
+    in_process("prolog", job=6, SLURM_JOB_GPUS="0,1")
+    slurm.step(6, slurm.stepd("job_6/step_0"))
+    in_process("prolog", job=7, SLURM_JOB_GPUS="1")
+    with pytest.raises(BusyError, match="gpu1 is leased to job 6"):
+        in_process("prolog", job=8, SLURM_JOB_GPUS="0")
+
+
+@only_v2
 def test_a_task_follows_its_binding_where_the_prolog_script_gave_the_lease(slurm):
     slurm.prolog(1, "0,1"), slurm.prolog(1, "0,1", plugin=False)
     stepd = slurm.stepd("job_1/step_0")

@@ -138,9 +138,10 @@ class BatchJob:
             with suppress(CgdevError):
                 self._release(lease)
             raise
-        # The lease is what counts, and by now the hook's own parent may be in the job's cgroup.
-        with suppress(CgdevError):
+        try:
             self._stages.write(self.id, LEASED if lease.enforced else AUDIT)
+        except CgdevError as error:  # A release could kill the hook's own parent by now.
+            syslog.complain(f"job={self.id} goes on with its lease: {error}")
         events.granted(lease)
         return lease
 
@@ -199,9 +200,8 @@ class BatchJob:
         except CgdevError as error:
             syslog.complain(f"job={self.id} gets no variables for RDMA: {error}")
             return lease.env if lease else NO_CHANGES
-        return environment.for_job(
-            inventory, lease.devices if lease else [], inventory.config, True
-        )
+        devices = lease.devices if lease else []
+        return environment.for_job(inventory, devices, inventory.config, True)
 
     def end(self, is_this_run: LeaseTest | None = None) -> None:
         """Kill what is left in cgdev's own cgroups, and free the devices. It may come twice."""

@@ -39,8 +39,10 @@ class Stages:
             return
         with self._changing() as paths:
             if len(paths) >= MOST_KEPT:
-                paths.sort(key=lambda p: (files.read_text(p) != CLOSED, os.path.getmtime(p)))
-                for path in paths[: MOST_KEPT // 2]:
+                paths.sort(key=os.path.getmtime)
+                # The latest quarter stay in any case, as a step may be under way at a job's end.
+                older = sorted(paths[: -MOST_KEPT // 4], key=lambda p: files.read_text(p) != CLOSED)
+                for path in older[: MOST_KEPT // 2]:
                     os.unlink(path)
             if stage:
                 files.write_atomically(self._path(job), stage.encode(), locked=True)

@@ -46,9 +46,8 @@ def launch(context: Context, call: HookCall) -> None:
     job = PbsJob(context, call)
     with job.failing_closed():
         protocol.answer(audit=job.is_audited())
-        variables = job.admit(job.lease_for_step(), call.pid, rdma=call.rdma).for_adapters(
-            call.adapters
-        )
+        variables = job.admit(job.lease_for_step(), call.pid, rdma=call.rdma)
+        variables = variables.for_adapters(call.adapters)
         protocol.answer(forced=variables.forced, defaults=variables.defaults)
 
 

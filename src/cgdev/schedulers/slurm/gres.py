@@ -50,11 +50,12 @@ class NodeGres:
     def names(self) -> list[str]:
         return list(self._listed if self._counts is None else self._counts)
 
-    def is_shared(self, name: str) -> bool:
-        """Can Slurm give one device of this GRES to several jobs?"""
+    def is_shared(self, name: str, index: int) -> bool:
+        """Can Slurm give the device at this position to several jobs?"""
         listed = self._conf.node_line.values.get("gres", "") if self._conf.node_line else ""
-        is_unconsumed = re.search(rf"(?i)(^|,){re.escape(name)}:[^,]*no_consume", listed)
-        return bool(is_unconsumed) or (name == GPU and any(n in GPU_SLICES for n in self.names))
+        types = re.findall(rf"(?:^|,){re.escape(name)}:?([^,:]*):no_consume", listed.lower())
+        is_unconsumed = any(kind in ("", self.slots(name)[index].type) for kind in types)
+        return is_unconsumed or (name == GPU and any(n in GPU_SLICES for n in self.names))
 
     def has_gpu_types(self) -> bool:
         if self._counts is None:

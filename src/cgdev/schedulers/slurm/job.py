@@ -107,13 +107,14 @@ class SlurmJob(BatchJob):
         return NodeGres(self._conf, inventory, self._controller.release)
 
     def _begin(self, inventory: Inventory, gres: NodeGres, allocation: Allocation) -> Lease | None:
-        given: dict[str, list[Device]] = {}
+        devices: list[Device] = []
+        shared: set[str] = set()
         for name in (GPU, *gres.others()):
             if name != GPU and name in allocation:
                 gres.slots(name)  # This rejects a GRES that is only counted.
-            given[name] = gres.devices(name, allocation.get(name, []))
-        devices = [device for each in given.values() for device in each]
-        shared = {device.id for name in given if gres.is_shared(name) for device in given[name]}
+            devices += gres.devices(name, allocation.get(name, []))
+            indexes = [index for index in allocation.get(name, []) if gres.is_shared(name, index)]
+            shared |= {device.id for device in gres.devices(name, indexes)}
         ids = dict.fromkeys(device.id for device in devices)
 
         # Slurm runs no epilog for a job that it ended while it thought the node down. To be wrong

@@ -38,9 +38,8 @@ def run(context: Context, mom_priv: str, parent: int, arguments: list[str]) -> N
         job.epilogue(_node_number(arguments), session=arguments[4])
     except Exception as error:
         # A sister's failed epilogue takes the node down. A lease holds only its own devices.
-        syslog.log(
-            syslog.ERROR, f"cannot release job={name} user={user}: {syslog.explained(error)}"
-        )
+        failure = syslog.explained(error)
+        syslog.log(syslog.ERROR, f"cannot release job={name} user={user}: {failure}")
 
 
 def _node_number(arguments: list[str]) -> int:
