@@ -1,15 +1,21 @@
 import compileall
 import os
+import pwd
 import select
 import shutil
 import signal
 import socket
 import tempfile
+import warnings
 from pathlib import Path
 
 import pytest
 
 import cgdev.system.syslog
+from cgdev.hardware.providers.ascend import dcmi
+from cgdev.hardware.sysroot import Sysroot
+from cgdev.state import lock
+from cgdev.system import programs
 
 pytest.register_assert_rewrite("support")
 
@@ -48,6 +54,27 @@ def pytest_runtest_makereport(item):
         report.outcome = "failed"
         report.longrepr = f"CGDEV_NO_SKIPS is set, but the test wants to skip: {report.longrepr[2]}"
     return report
+
+
+@pytest.fixture(autouse=True)
+def nothing_slow_under_the_lock(monkeypatch):
+    """Whatever a test has the library do, it looks no user up and runs nothing with the lock."""
+    offences = []
+
+    def watch(owner, name):
+        def watched(*arguments, real=getattr(owner, name), **keywords):  # noqa: B008
+            if lock.is_held():
+                offences.append(name)
+            return real(*arguments, **keywords)
+
+        monkeypatch.setattr(owner, name, watched)
+
+    for name in ("getpwnam", "getpwuid"):
+        watch(pwd, name)
+    for owner, name in ((programs, "run"), (Sysroot, "ask"), (dcmi, "ask"), (warnings, "warn")):
+        watch(owner, name)
+    yield
+    assert offences == []
 
 
 @pytest.fixture(scope="session")

@@ -8,12 +8,16 @@ builder.cdef("""
     long long cgdev_char_device(const char *path);
     int cgdev_mount_cgroup2_privately(const char *place);
     int access(const char *path, int mode);
+    struct sigaction { ...; };
+    int sigaction(int number, const struct sigaction *new, struct sigaction *old);
+    int cgdev_take_signal(unsigned long long numbers, int seconds, int *code, int *sender);
 """)
 builder.set_source(
     "cgdev._linux",
     r"""
     #include <fcntl.h>
     #include <sched.h>
+    #include <signal.h>
     #include <sys/mount.h>
     #include <sys/stat.h>
     #include <sys/syscall.h>
@@ -32,6 +36,23 @@ builder.set_source(
             || !S_ISCHR(found.stx_mode))
             return -1;
         return makedev(found.stx_rdev_major, found.stx_rdev_minor);
+    }
+
+    /* The next of these blocked signals, with signal 1 as bit 0; or else -1. Python's own
+       sigtimedwait returns garbage when a stop or a freeze lasts beyond its time limit. */
+    static int cgdev_take_signal(unsigned long long numbers, int seconds, int *code, int *sender) {
+        struct timespec limit = {seconds, 0};
+        siginfo_t sent = {0};
+        sigset_t set;
+        int number;
+        sigemptyset(&set);
+        for (number = 1; number <= 64; number++)
+            if (numbers >> (number - 1) & 1)
+                sigaddset(&set, number);
+        number = sigtimedwait(&set, &sent, &limit);
+        *code = sent.si_code;
+        *sender = sent.si_pid;
+        return number;
     }
 
     static int cgdev_mount_cgroup2_privately(const char *place) {

@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
-from typing import Any
+import subprocess
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, Union
 
 from cgdev.cgroups import filters
 from cgdev.context import Context, PathArgument
 from cgdev.errors import BadInputError
 from cgdev.health import monitor, offline, readings
-from cgdev.jobs import boot, confine, denials, grant, guard, release, run
+from cgdev.jobs import boot, confine, denials, grant, guard, release, run, spawn
 from cgdev.model.devices import Request
 from cgdev.model.findings import Finding
 from cgdev.plan import placement
-from cgdev.public import Device, Health, published
+from cgdev.public import Device, Health, is_device, published
 from cgdev.state.lease import Lease
 from cgdev.state.ledger import with_state
+from cgdev.system import signals
+
+Selectors = Union[str, Device, Iterable[Union[str, Device]]]
+# On each call that opens a file. A handler then runs only while the call waits, or after it.
+_uninterrupted = signals.deferred()
 
 
 class Job:
@@ -35,7 +41,7 @@ class Job:
         return self._lease.user
 
     @property
-    def state(self) -> str:
+    def state(self) -> Literal["active", "ending"]:
         """It is "active", or "ending" from its release until its last process has gone."""
         return "ending" if self._lease.ending else "active"
 
@@ -56,22 +62,45 @@ class Job:
         """The job's first cgroup, or None until it has one."""
         return self._lease.cgroups[0].path if self._lease.cgroups else None
 
+    def environ(self, base: Mapping[str, str] | None = None) -> dict[str, str]:
+        """`base`, or this process's environment, with the job's variables set and unset."""
+        return spawn.environ(self._lease, base)
+
+    @_uninterrupted
+    def popen(self, args: Any, **options: Any) -> subprocess.Popen[Any]:
+        """As `subprocess.Popen`, for a program that is confined before its first instruction.
+
+        It gets `environ(env)`. A `user` brings their own groups, unless others are given.
+        """
+        self._lease, child = spawn.popen(self._context, self.id, self._lease.token, args, options)
+        return child
+
+    @_uninterrupted
+    def confine(self, cgroup: str | os.PathLike[str]) -> None:
+        """Enforce the lease on a cgroup of the caller's. It moves nothing and makes nothing."""
+        path = os.fspath(cgroup)
+        self._lease = confine.confine_by_hand(self._context, self.id, path, self._lease.token)
+
+    @_uninterrupted
     def refusals(self) -> list[dict[str, Any]] | None:
         """The opens that the job has been denied so far. Only root, on cgroup v2, is told."""
         if (counts := filters.denials(self._lease)) is None:
             return None
         return [denial._asdict() for denial in denials.named(self._context, counts)]
 
+    @_uninterrupted
     def join(self, pid: int) -> None:
         """Confine a process, and the children that it starts from now on."""
         self._lease = confine.join(self._context, self.id, pid, self._lease.token)
 
+    @_uninterrupted
     def oci(self, bundle: str | os.PathLike[str], *, runtime: str = "runc") -> None:
         """Edit a bundle's config.json, so that its container has this job's devices."""
         from cgdev.containers import oci
 
         oci.edit(self._context, self.id, os.fspath(bundle), runtime, self._lease.token)
 
+    @_uninterrupted
     def release(self) -> None:
         """Kill what is left of the job and free its devices. A later job of this id is safe."""
         if self._lease.token:
@@ -105,6 +134,7 @@ class Node:
     hardware and the leases are read at each call.
     """
 
+    @_uninterrupted
     def __init__(
         self,
         *,
@@ -123,12 +153,14 @@ class Node:
         )
         _ = self._context.config
 
+    @_uninterrupted
     def devices(self, *, all: bool = False) -> list[Device]:
         """Accelerators and RDMA adapters; with `all`, every other PCI function too."""
         inventory = self._context.scan(thorough=True)
         devices = release.current_ledger(self._context).annotate(inventory.devices)
         return published(devices + inventory.others() if all else devices)
 
+    @_uninterrupted
     def grant(
         self,
         job: str,
@@ -138,15 +170,21 @@ class Node:
         nics: int = 0,
         model: str | None = None,
         rdma: bool = False,
-        devices: str | Iterable[str] = (),
+        devices: Selectors = (),
         user: str | None = None,
         pid: int | None = None,
+        keeper: int | None = None,
         dry_run: bool = False,
     ) -> Job:
-        """Lease devices. `pid` joins the job at once, and its exit lets the lease be reaped."""
-        request = Request(gpus, npus, nics, model, bool(rdma), placement.selectors(devices))
-        return Job(self._context, grant.by_hand(self._context, job, request, user, pid, dry_run))
+        """Lease devices. `pid` joins the job at once.
 
+        The lease ends by itself once its cgroups are empty and `keeper`, or else `pid`, has exited.
+        """
+        request = Request(gpus, npus, nics, model, bool(rdma), _selectors(devices))
+        lease = grant.by_hand(self._context, job, request, user, pid, keeper, dry_run)
+        return Job(self._context, lease)
+
+    @_uninterrupted
     def run(
         self,
         command: Sequence[str],
@@ -157,31 +195,37 @@ class Node:
         nics: int = 0,
         model: str | None = None,
         rdma: bool = False,
-        devices: str | Iterable[str] = (),
+        devices: Selectors = (),
         user: str | None = None,
     ) -> int:
         """Grant, run the command confined, release. Returns the status as a shell gives it."""
         if isinstance(command, str):
             raise BadInputError("give the command as a list of words")
-        request = Request(gpus, npus, nics, model, bool(rdma), placement.selectors(devices))
-        return run.run(self._context, job, request, user, [os.fspath(word) for word in command])
+        request = Request(gpus, npus, nics, model, bool(rdma), _selectors(devices))
+        words = [os.fspath(word) for word in command]
+        return run.as_a_shell_gives(run.run(self._context, job, request, user, words))
 
+    @_uninterrupted
     def jobs(self) -> list[Job]:
         """Every job that has a lease, oldest first."""
         ledger = release.current_ledger(self._context)
         return [Job(self._context, lease) for lease in ledger.leases.values()]
 
+    @_uninterrupted
     def job(self, job: str) -> Job:
         return Job(self._context, self._context.ledger().live(job))
 
+    @_uninterrupted
     def release(self, job: str) -> None:
         """Kill what is left of a job and free its devices. An unknown job is no error."""
         release.release(self._context, job)
 
+    @_uninterrupted
     def prepare(self) -> None:
         """At boot: have lazily made device files created, and record the inventory."""
         boot.prepare(self._context)
 
+    @_uninterrupted
     def check(self, *, repair: bool = False, accept: bool = False) -> list[Finding]:
         """What was done, if anything, then the faults and warnings, or else one "ok"."""
         from cgdev.diagnose import repair as repairs
@@ -189,6 +233,7 @@ class Node:
 
         return repairs.run(self._context, checks.inspect, repair, accept)
 
+    @_uninterrupted
     def explain(
         self, job: str | None = None, *, pid: int | None = None, device: str | None = None
     ) -> list[Finding]:
@@ -197,6 +242,7 @@ class Node:
 
         return explain.explain(self._context, job, pid, device)
 
+    @_uninterrupted
     def metrics(self) -> str:
         """In Prometheus's text format."""
         from cgdev.diagnose import metrics
@@ -204,12 +250,14 @@ class Node:
 
         return metrics.render(self._context, checks.inspect)
 
+    @_uninterrupted
     def snapshot(self, path: str | os.PathLike[str]) -> None:
         """Write an archive that `sysroot` replays."""
         from cgdev.diagnose import capture
 
         capture.take(self._context, os.fspath(path))
 
+    @_uninterrupted
     def health(self) -> list[tuple[Device, Health]]:
         """Each device with its health. A partition has its card's."""
         self._context.require_this_machine("read the devices' health")
@@ -218,24 +266,29 @@ class Node:
         devices = self._context.ledger().annotate(inventory.devices)
         return [(device, Health(*found[device.card_id])) for device in published(devices)]
 
+    @_uninterrupted
     def offline(self, device: str, *, reason: str) -> list[Device]:
         """Keep a device from new jobs, across reboots. Returns it, or all of its parts."""
         return published(offline.offline(self._context, device, reason))
 
+    @_uninterrupted
     def online(self, device: str, *, force: bool = False) -> list[Device]:
         """Undo `offline`, and clear a fault's mark if it has passed, or with `force` anyway."""
         return published(offline.online(self._context, device, force))
 
+    @_uninterrupted
     def reset(self, device: str, *, dry_run: bool = False) -> list[Finding]:
         """Reset a device and its group."""
         return monitor.by_hand(self._context, device, dry_run, lambda step: None)
 
+    @_uninterrupted
     def tend(self, *, dry_run: bool = False) -> list[Finding]:
         """One automatic health check, as by `cgdev reset --auto`."""
         from cgdev.schedulers import drain
 
         return monitor.automatic(self._context, dry_run, drain.tell, lambda step: None)
 
+    @_uninterrupted
     def cdi(self, output: PathArgument = None) -> list[dict[str, Any]]:
         """A CDI spec for each family. They are also written to the directory `output`, if given."""
         from cgdev.containers import cdi
@@ -247,8 +300,18 @@ class Node:
             cdi.write(specs, os.fspath(output))
         return [spec for spec in specs.values() if spec]
 
+    @_uninterrupted
     def guard(self, on: bool | None = None) -> bool:
         """Turn the guard on or off, if told which. Returns whether it is on."""
         if on is not None:
             (guard.turn_on if on else guard.turn_off)(self._context)
         return self._context.guard_is_on()
+
+
+def _selectors(devices: Any) -> tuple[str, ...]:
+    selectors: list[str] = []
+    for each in [devices] if isinstance(devices, str) or is_device(devices) else devices:
+        selectors += (
+            [placement.exactly(each.id)] if is_device(each) else placement.selectors([each])
+        )
+    return tuple(selectors)

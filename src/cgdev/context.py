@@ -3,20 +3,29 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import Union
 
 from cgdev import config
+from cgdev.cgroups import labels
 from cgdev.config import DEFAULT_PATH, Config, InvalidConfigError
-from cgdev.errors import BadInputError, CgdevError, ConfigError, NeedsRootError, warn
-from cgdev.hardware import topology
+from cgdev.errors import (
+    BadInputError,
+    CgdevError,
+    ConfigError,
+    NeedsRootError,
+    NodeFaultError,
+    warn,
+)
+from cgdev.hardware import identity, topology
 from cgdev.hardware.inventory import Inventory, Thorough
 from cgdev.hardware.sysroot import MANIFEST, Sysroot
 from cgdev.model.devices import Device
-from cgdev.state import last_config, store
+from cgdev.state import clock, last_config, lock, store
 from cgdev.state.cards import CardRecord
+from cgdev.state.lasting import LastingFile
 from cgdev.state.lease import Lease
 from cgdev.state.ledger import Ledger, transaction
 
@@ -61,7 +70,8 @@ class Context:
         self.lib_directory = self.state_dir or store.LIB_DIRECTORY
         self.pin_directory = f"{self.state_dir}/bpf" if self.state_dir else "/sys/fs/bpf"
         self.guard_file = f"{self.lib_directory}/guard.json"
-        self._lasting = self.lib_directory if self.record() and not self.is_elsewhere else None
+        # Another machine's cards must not enter this one's record, to be missing ever after.
+        self._keeps_records = self.sysroot in (None, "/") or bool(self.state_dir)
         self._on_fallback = on_fallback
         self._config_path = self.config_file or DEFAULT_PATH
         # What is wrong with the config file, if the last valid one is in use.
@@ -104,13 +114,25 @@ class Context:
 
     def ledger(self) -> Ledger:
         """For a reader, which needs no lock."""
-        return Ledger(None if self.is_elsewhere else self.run_directory, self._lasting)
+        directory = None if self.is_elsewhere else self.run_directory
+        return self._with_lost_leases(Ledger(directory, self.marks_file()))
 
-    def transaction(self) -> AbstractContextManager[Ledger]:
-        return transaction(self.run_directory, self._lasting)
+    @contextmanager
+    def transaction(self) -> Iterator[Ledger]:
+        with transaction(self.run_directory, self.marks_file()) as ledger:
+            yield self._with_lost_leases(ledger)
+
+    def _with_lost_leases(self, ledger: Ledger) -> Ledger:
+        """That the files are absent does not mean that every device is free."""
+        if ledger.is_new and os.geteuid() == 0:
+            ledger.add_lost(labels.search(self.run_directory))
+        return ledger
+
+    def now(self) -> float:
+        return clock.now(self.run_directory)
 
     def lock(self) -> AbstractContextManager[None]:
-        return store.lock(self.run_directory)
+        return lock.hold(self.run_directory)
 
     def guard_is_on(self) -> bool:
         return os.path.exists(self.guard_file)
@@ -131,10 +153,18 @@ class Context:
         return record.load() if record else []
 
     def record(self) -> CardRecord | None:
-        # Another machine's cards must not enter this one's record, to be missing ever after.
-        if self.sysroot not in (None, "/") and not self.state_dir:
+        if not self._keeps_records:
             return None
-        return CardRecord(self.lib_directory, self.run_directory)
+        return CardRecord(self.lib_directory, self.run_directory, self._machine)
+
+    @cached_property
+    def _machine(self) -> dict[str, int]:
+        return {} if self.is_elsewhere else identity.of(Sysroot(self.sysroot))
+
+    def marks_file(self) -> LastingFile | None:
+        if not self._keeps_records or self.is_elsewhere:
+            return None
+        return LastingFile("marks", self.lib_directory, self.run_directory)
 
     def scan(
         self, *, thorough: Thorough = False, remember: bool = True, lease: Lease | None = None
@@ -156,10 +186,16 @@ class Context:
         if remember and self._valid_config is not None:
             last_config.save(self.run_directory, self._config_path, self._valid_config, settings)
             self._valid_config = None
-        recorded = record.load()
         functions = topology.read(root, f"{self.run_directory}/pci.json", refill=remember)
+        try:
+            recorded = record.load()
+        except NodeFaultError as error:
+            # A card may be missing, and the others would then answer to the wrong names.
+            found = Inventory(root, functions, settings, [], thorough=thorough)
+            found.devices = [device.in_doubt(str(error)) for device in found.devices]
+            return found
         found = Inventory(root, functions, settings, recorded, thorough=thorough)
-        if remember and found.record != recorded:
+        if remember and not (found.record == recorded and record.names_this_machine):
             try:
                 with self.lock():
                     found.name(record.load())

@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
+import _thread
 import errno
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+# Control codes, line breaks, changes of direction, and bytes that are not UTF-8.
+CONTROLS = r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+
+_thread_state = _thread._local()
 
 
 class CgdevError(Exception):
@@ -49,7 +56,28 @@ class CgdevWarning(UserWarning):
 
 
 def warn(message: str, category: type[CgdevWarning] = CgdevWarning) -> None:
-    warnings.warn(message, category, stacklevel=2)
+    """It never raises, not even under `-W error`: the step that it tells of may be done."""
+    if (held := getattr(_thread_state, "warnings", None)) is not None:
+        held.append((message, category))
+        return
+    try:
+        warnings.warn(message, category, stacklevel=2)
+    except CgdevWarning as warning:
+        warnings.showwarning(warning, category, __file__, 0)
+
+
+@contextmanager
+def warnings_held() -> Iterator[None]:
+    """This thread's warnings wait for the block's end, as their reader can be slow."""
+    outer = getattr(_thread_state, "warnings", None)
+    held: list[tuple[str, type[CgdevWarning]]] = []
+    try:
+        _thread_state.warnings = held
+        yield
+    finally:
+        _thread_state.warnings = outer
+        for message, category in held:
+            warn(message, category)
 
 
 def cause(error: BaseException) -> str:
@@ -80,9 +108,12 @@ def failing_as(
 
 def printable(text: str) -> str:
     """Escape whatever a terminal or a log would act on."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return text if text.isprintable() else re.sub(CONTROLS, lambda c: ascii(c[0])[1:-1], text)
+
+
+def is_one_line(text: str) -> bool:
+    """Unlike `str.isprintable`, it takes every script's spaces and joiners."""
+    return printable(text) == text
 
 
 def some(names: list[str], most: int = 4) -> str:

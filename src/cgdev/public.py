@@ -47,3 +47,8 @@ def published(found: list[devices.Device]) -> list[Device]:
         )
         for each in found
     ]
+
+
+def is_device(value: object) -> bool:
+    kind: Any = Device
+    return isinstance(value, kind)

@@ -9,7 +9,7 @@ from bundles import Bundle
 import cgdev
 from cgdev.demo.machine import DAVINCI, DAVINCI_MANAGER
 from cgdev.hardware.providers.external import protocol
-from cgdev.state import store
+from cgdev.state import lock
 from support import scratch
 from support.bench import run
 from support.marks import only_v2
@@ -136,7 +136,7 @@ def test_an_adapter_lists_devices_that_are_leased_confined_and_put_in_a_bundle(
     before = len(adapter.calls())
     assert "davinci1" not in kernel.start("gpu-job", devices="gpu0").opens(kernel.machine)
     assert len(adapter.calls()) == before
-    with store.lock(kernel.state):
+    with lock.hold(kernel.state):
         assert kernel.cgdev("health").stdout.count("npu") == 3
 
 

@@ -1,9 +1,9 @@
 """An Ascend host whose DCMI is the tests' own library, with scripted faults and a moved clock."""
 
 import json
-import time
 
 from cgdev.health import decision, reset
+from cgdev.state import clock
 from support.families import build_dcmi
 
 RESTART = "2 0x8C03A000"
@@ -24,8 +24,8 @@ class NpuHost:
         self.table.write_text(json.dumps(TABLE))
         monkeypatch.setenv("STAND_IN_SCRIPT", str(self.scripts))
         monkeypatch.setattr(reset, "POLL_SECONDS", 0)
-        self.ahead, real = 0, time.time
-        monkeypatch.setattr(time, "time", lambda: real() + self.ahead)
+        self.ahead, real = 0, clock.since_boot
+        monkeypatch.setattr(clock, "since_boot", lambda: real() + self.ahead)
 
     def build(self, device="d801", cards=range(8), flags=(), buses=None, **settings):
         """`cards` holds the card id of each chip. By default it is a 910A host of two rings."""

@@ -5,6 +5,7 @@ import os
 import pty
 import signal
 import subprocess
+import time
 
 import pytest
 from npu_host import RESTART, said
@@ -317,3 +318,15 @@ def test_virtual_devices_and_card_0xff_are_never_reset(host):
     host.script("health.1", RESTART)
     assert "needs an operator: npu1 is virtual" in said(host.tend_until_due())
     assert host.resets() == []
+
+
+@pytest.mark.parametrize("step", [-8 * 3600, 365 * 86400], ids=["back", "ahead"])
+def test_a_step_of_the_wall_clock_changes_no_wait(host, monkeypatch, step):
+    host.build().bench.node.grant("a", devices="npu0").release()
+    host.script("health.2", RESTART)
+    host.tend()
+    monkeypatch.setattr(time, "time", lambda real=time.time: real() + step)
+    host.tend(after=30)
+    assert host.resets() == []
+    host.tend(after=30)
+    assert host.resets() == [2]

@@ -35,7 +35,7 @@ BAD_INPUT = [
 
 
 def snapshot(kernel):
-    files = {path.name: path.read_bytes() for path in kernel.state.iterdir()}
+    files = {path.name: path.read_bytes() for path in kernel.state.iterdir() if path.name != "lock"}
     return files, scratch.children(kernel.parent)
 
 

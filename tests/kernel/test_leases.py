@@ -1,5 +1,4 @@
 import contextlib
-import fcntl
 import json
 import os
 import re
@@ -11,7 +10,7 @@ import pytest
 
 import cgdev
 from cgdev.jobs import holders, release
-from cgdev.state import ledger, store
+from cgdev.state import ledger, lock
 from cgdev.system import processes
 from support import openable, scratch
 from support.bench import run
@@ -138,10 +137,11 @@ def test_a_plan_counts_a_finished_jobs_devices_as_free(kernel):
     assert '"job": "a"' in (kernel.state / "leases.json").read_text()
 
 
-def test_a_reused_pid_is_not_the_keeper_and_another_namespace_is_unknown():
+def test_a_reused_pid_is_not_the_keeper_and_another_namespace_is_unknown(monkeypatch):
     me = processes.find(os.getpid())
     assert not processes.is_gone(me)
     assert processes.is_gone(me._replace(start=me.start - 1))
+    monkeypatch.setattr(processes, "HOST_NAMESPACE", 0)  # As from inside a container.
     assert not processes.is_gone(me._replace(start=me.start - 1, namespace=me.namespace + 1))
 
 
@@ -230,10 +230,10 @@ def test_the_search_for_holders_has_a_time_limit_and_holds_no_lock(kernel, monke
     real = processes.open_devices
 
     def with_the_lock_free(*arguments):
-        with store.lock(str(kernel.state)):
+        with lock.hold(str(kernel.state)):
             return real(*arguments)
 
-    monkeypatch.setattr(store, "LOCK_SECONDS", 0)
+    monkeypatch.setattr(lock, "STALL_SECONDS", 0)
     monkeypatch.setattr(processes, "open_devices", with_the_lock_free)
     monkeypatch.setattr(holders, "SEARCH_SECONDS", 0)
     with pytest.warns(cgdev.CgdevWarning, match="was cut off"):
@@ -282,7 +282,7 @@ def test_a_ledger_is_restored_with_its_running_jobs(kernel, removed):
 
     for name in ("leases.json", "leases-twin.json"):
         (kernel.state / name).write_text("rubbish")
-    assert "end this node's jobs" in kernel.cgdev("check", "--repair", status=69).stderr
+    assert "leases-twin.json away" in kernel.cgdev("check", "--repair", status=69).stderr
 
 
 def test_a_ledger_whose_boot_id_is_damaged_is_not_read_as_free(kernel):
@@ -306,15 +306,6 @@ def test_all_can_read_the_state_and_only_root_can_lock_it(kernel):
             os.open(kernel.state / "lock", os.O_RDONLY)
     (kernel.state / "leases.json").chmod(0o666)
     assert "others can write" in kernel.cgdev("grant", "b", status=69).stderr
-
-
-def test_a_held_lock_times_out(kernel, monkeypatch):
-    kernel.node.grant("a")
-    monkeypatch.setattr(store, "LOCK_SECONDS", 0.05)
-    with open(kernel.state / "lock") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        with pytest.raises(cgdev.BusyError, match="another command has held"):
-            kernel.node.grant("b")
 
 
 def test_a_broken_config_file_stops_no_release(kernel):
@@ -341,7 +332,7 @@ def test_cgroups_nested_deeper_than_a_path_can_be_long_stop_no_release(kernel):
 
 def test_a_lock_file_that_was_opened_to_users_is_closed_again(kernel):
     kernel.node.grant("a")
-    lock = kernel.state / "lock"
-    lock.chmod(0o644)
+    file = kernel.state / "lock"
+    file.chmod(0o644)
     kernel.node.grant("b")
-    assert lock.stat().st_mode & 0o777 == 0o600
+    assert file.stat().st_mode & 0o777 == 0o600

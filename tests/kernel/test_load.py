@@ -1,5 +1,6 @@
 """Many commands at once, and a node whose disks are full."""
 
+import contextlib
 import json
 import os
 import socket
@@ -8,6 +9,7 @@ import sys
 
 import pytest
 
+import cgdev
 from cgdev.cgroups import bpf
 from cgdev.context import Context
 from cgdev.jobs import draft, events, grant, release
@@ -16,6 +18,7 @@ from cgdev.schedulers.installation import cgdev_command
 from cgdev.system import syslog
 from support import scratch
 from support.bench import run
+from support.marks import only_usual
 
 WORKERS = 64
 # CGDEV_GRANTS=10000 is the full load.
@@ -129,3 +132,53 @@ def test_no_variable_directory_or_link_of_a_user_steers_a_hook(kernel):
         assert "others can write" in run([*hook, "release", "j"], 69).stderr
         path.chmod(0o755)
     assert victim.read_text() == ""
+
+
+@pytest.mark.slow
+def test_200_grants_at_once_and_then_200_releases_on_two_busy_cores(kernel):
+    cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[:2]))
+    with contextlib.ExitStack() as stack:
+
+        def start(*command):
+            pinned = ["taskset", "-c", cores, *command]
+            process = stack.enter_context(subprocess.Popen(pinned, stdout=subprocess.DEVNULL))
+            stack.callback(process.kill)
+            return process
+
+        for _ in range(2):
+            start("sh", "-c", "while :; do :; done")
+        tasks = [start("sleep", "3600") for _ in range(200)]
+        grants = [start(*kernel.command("grant", t.pid, f"--pid={t.pid}")) for t in tasks]
+        assert [process.wait() for process in grants] == [0] * 200
+        assert len(kernel.node.jobs()) == 200
+        releases = [start(*kernel.command("release", task.pid)) for task in tasks]
+        assert [process.wait() for process in releases] == [0] * 200
+        assert {task.wait() for task in tasks} == {-9}
+    assert (kernel.node.jobs(), scratch.children(kernel.parent)) == ([], [])
+
+
+def test_more_leftover_processes_than_descriptors_are_all_killed(kernel):
+    job = kernel.start("j", gpus=1)
+    for _ in range(40):
+        job.ask("spawn")
+    run(["prlimit", "--nofile=32", *kernel.command("release", "j")])
+    assert scratch.children(kernel.parent) == []
+
+
+@only_usual
+@pytest.mark.parametrize("is_removed", [True, False], ids=["removed", "left-empty"])
+def test_joins_from_short_lived_cgroups_do_not_grow_the_ledger(kernel, is_removed):
+    node = cgdev.Node(**{**kernel.keywords, "cgroup_parent": None})
+    job, sizes = node.grant("j", gpus=1), []
+    for number in range(100, 150):
+        (cgroup := kernel.parent / str(number)).mkdir()
+        with subprocess.Popen(["sleep", "1000"]) as process:
+            (cgroup / "cgroup.procs").write_text(str(process.pid))
+            job.join(process.pid)
+            process.kill()
+        for each in [*scratch.children(cgroup), cgroup] if is_removed else ():
+            each.rmdir()
+        sizes.append((kernel.state / "leases.json").stat().st_size)
+    assert sizes[-1] < sizes[35] + 100
+    job.release()
+    assert list(kernel.parent.glob("*/cgdev-*")) == []

@@ -1,15 +1,20 @@
+import contextlib
 import os
 import pty
 import pwd
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
+import cgdev
+from cgdev.jobs import release
 from cgdev.system import processes
 from support import scratch
 from support.bench import CGDEV, run
+from support.marks import only_v2
 
 COUNTS_INTERRUPTS = """
 import signal, sys
@@ -169,3 +174,114 @@ def test_the_demo_shows_real_answers_and_leaves_nothing(cgroup, tmp_path):
     assert rows["/dev/nvidia2"] == ["gpu0", "open", "EPERM"]
     assert rows["/dev/davinci0"] == ["npu0", "EPERM", "open"]
     assert (scratch.children(cgroup), list(tmp_path.iterdir())) == ([], [])
+
+
+def state(pid):
+    return processes.status(pid).state
+
+
+@contextlib.contextmanager
+def running(kernel, script):
+    """Yields cgdev's process and the command's pid. They have a process group of their own."""
+    command = kernel.command("run", "sh", "-c", f"echo $$; {script}")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, preexec_fn=os.setpgrp, **pipes) as job:  # noqa: PLW1509
+        try:
+            yield job, int(job.stdout.readline())
+        finally:
+            if job.poll() is None:
+                os.killpg(job.pid, signal.SIGKILL)
+
+
+@only_v2
+@pytest.mark.parametrize("pause", ["stop", "freeze"])
+def test_a_pause_of_two_seconds_changes_nothing(kernel, pause):
+    with running(kernel, "read line; exit 7") as (job, _), scratch.scratch_cgroup(2) as freezer:
+        (freezer / "cgroup.procs").write_text(str(job.pid))
+        for on in (True, False):
+            time.sleep(0.1 if on else 2)
+            if pause == "freeze":
+                (freezer / "cgroup.freeze").write_text(str(+on))
+            else:
+                os.killpg(job.pid, signal.SIGSTOP if on else signal.SIGCONT)
+        time.sleep(0.1)
+        job.communicate(b"\n")
+    assert job.returncode == 7
+
+
+@only_v2
+@pytest.mark.parametrize("name", ["STOP", "TSTP"])
+@pytest.mark.parametrize("continued", ["group", "cgdev", "command"])
+def test_a_command_that_suspends_itself_gives_the_prompt_back(kernel, name, continued):
+    script = f"kill -{name} $$; echo; kill -{name} $$; exit 7"
+    with running(kernel, script) as (job, command):
+        for is_first in (True, False):
+            _, status = scratch.wait_until(
+                lambda: (found := os.waitpid(job.pid, os.WUNTRACED | os.WNOHANG))[0] and found
+            )
+            assert (os.WSTOPSIG(status), state(command)) == (signal.Signals[f"SIG{name}"], b"T")
+            target = {"group": -job.pid, "cgdev": job.pid, "command": command}[continued]
+            os.kill(target, signal.SIGCONT)
+            if is_first and continued == "command":
+                # It has stopped again before cgdev woke, so a shell sees one long stop.
+                job.stdout.readline()
+                scratch.wait_until(lambda: state(command) == b"T")
+                os.kill(command, signal.SIGCONT)
+                break
+        assert job.wait(60) == 7
+    assert_released(kernel)
+
+
+@only_v2
+def test_a_command_that_ignores_a_stop_is_not_suspended(kernel):
+    with running(kernel, "trap 'echo' TSTP; echo; while ! read line; do :; done") as (job, _):
+        job.stdout.readline()
+        job.send_signal(signal.SIGTSTP)
+        job.stdout.readline()
+        job.communicate(b"\n", timeout=60)
+    assert job.returncode == 0
+
+
+@only_v2
+def test_a_job_that_stops_itself_does_not_stop_a_program_that_embeds_run(kernel):
+    script = "(sleep 0.5; kill -CONT $$) & kill -STOP $$; kill -INT $$"
+    program = f"print(node.run(['sh', '-c', {script!r}]))"
+    with subprocess.Popen(kernel.python(program), stdout=subprocess.PIPE) as caller:
+        assert os.waitid(os.P_PID, caller.pid, os.WEXITED | os.WSTOPPED | os.WNOWAIT).si_status == 0
+        assert caller.stdout.read() == b"130\n"
+
+
+@only_v2
+def test_control_c_ends_a_shells_loop(kernel):
+    command = kernel.command("run", "--", "sh", "-c", "echo started; exec sleep 3")
+    loop = ["bash", "-c", 'for n in 1 2; do "$@"; done', "-", *command]
+    with subprocess.Popen(loop, start_new_session=True, stdout=subprocess.PIPE) as shell:
+        shell.stdout.readline()
+        time.sleep(0.1)
+        os.killpg(shell.pid, signal.SIGINT)
+        assert (shell.stdout.read(), shell.wait()) == (b"", -signal.SIGINT)
+    assert_released(kernel)
+
+
+def test_a_lease_whose_release_failed_is_reaped_while_the_caller_lives(kernel, monkeypatch):
+    def time_out(*_, **__):
+        raise cgdev.BusyError("the lock is held")
+
+    monkeypatch.setattr(release, "release", time_out)
+    with pytest.warns(cgdev.CgdevWarning, match="the lock is held"):
+        assert kernel.node.run(["true"], gpus=1) == 0
+    assert kernel.node.jobs() == []
+
+
+def test_a_run_that_is_killed_with_its_pid_namespace_is_reaped(kernel):
+    command = kernel.command("run", "--gpus=1", "--", "sh", "-c", "echo; exec sleep 1000")
+    contained = ["unshare", "--pid", "--kill-child", "--mount-proc", *command]
+    with subprocess.Popen(contained, stdout=subprocess.PIPE) as container:
+        container.stdout.readline()
+        (job,) = kernel.node.jobs()
+        container.kill()
+    scratch.wait_until(lambda: not scratch.members(job.cgroup))
+    if os.stat("/proc/self/ns/pid").st_ino == 0xEFFFFFFC:
+        scratch.wait_until(lambda: kernel.node.jobs() == [])
+    else:  # From one container, nothing proves that another's process is gone.
+        assert [finding.cause for finding in kernel.node.check()] == ["lease-without-job"]

@@ -93,3 +93,9 @@ def test_emptying_a_file_that_others_can_write_does_not_turn_its_policy_off(root
     with pytest.raises(ConfigError, match="others can write"):
         cgdev.Node(config=root_bench.config)
     assert Context(config=os.devnull).config == config.Config()
+
+
+@pytest.mark.parametrize("layout", ["[rdma.env]\nA = {}\nB = 'x=1'", 'rdma.env = {{A={},B="x=1"}}'])
+@pytest.mark.parametrize("number", ["1.10", "0x10", "3", "-1", "1e3", "inf"])
+def test_a_variable_is_a_number_as_it_was_written(layout, number):
+    assert schema.parse(layout.format(number).encode()).rdma_env == {"A": number, "B": "x=1"}

@@ -24,6 +24,7 @@ from cgdev.schedulers.slurm import conf, hostlist
 from cgdev.schedulers.torque import assignment, mom, rejections
 from cgdev.state import ledger
 from cgdev.state.cards import CardRecord
+from cgdev.state.lasting import LastingFile
 from cgdev.system.files import boot_id
 
 EXAMPLES = os.environ.get("CGDEV_EXAMPLES")
@@ -72,7 +73,8 @@ def in_file(name, read):
 
 def listed(directory):
     """What is read must also be fit to use."""
-    kept, cards = ledger.Ledger(directory, directory), CardRecord(directory, directory).load()
+    kept = ledger.Ledger(directory, LastingFile("marks", directory, directory))
+    cards, _ = CardRecord(directory, directory, {}).load(), kept.marks
     devices, _ = naming.assign([], cards, {card.family: "gpu" for card in cards})
     devices += [device for lease in kept.leases.values() for device in lease.devices]
     return [device.as_json() for device in kept.annotate(sorted(devices, key=naming.order))]

@@ -10,7 +10,7 @@ from pyfakefs.fake_filesystem import set_uid
 from cgdev import NodeFaultError
 from cgdev.context import Context
 from cgdev.schedulers.torque import rejections
-from cgdev.state import marks, stages, store
+from cgdev.state import lock, marks, stages, store
 from cgdev.system.files import BOOT_ID
 
 FORMATS = Path(__file__).with_name("formats")
@@ -42,6 +42,12 @@ def context(fs, monkeypatch):
     monkeypatch.setattr(os, "geteuid", lambda: 0)
     fs.create_file(BOOT_ID, contents="THE-BOOT\n")
     fs.create_dir(STATE, 0o755)
+    # The fake file system has no record locks, and no cgroups.
+    monkeypatch.setattr(lock, "_turns", lambda *_: [None])
+    monkeypatch.setattr(lock, "_take_ticket", lambda _: 1)
+    monkeypatch.setattr(lock, "_let_go", lambda _: None)
+    monkeypatch.setattr(os, "pwrite", lambda *_: None, raising=False)
+    fs.create_file("/proc/self/mountinfo")
     return Context(state_dir=STATE)
 
 
@@ -127,7 +133,7 @@ def test_a_sentence_of_format_1_becomes_a_code(context, sentence, code):
     put(documents)
     change_every_file(context)
     assert at(stored("marks.json"), "faults/0000:86:00.0")["operator"] == code
-    (fault,) = marks.load(str(STATE)).faults.values()
+    (fault,) = marks.load(context.marks_file()).faults.values()
     assert fault.needs_operator == f"it needs an operator: {sentence}"
 
 

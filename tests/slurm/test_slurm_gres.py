@@ -1,6 +1,7 @@
 """From Slurm's files to the device that an index means."""
 
 import subprocess
+import sys
 
 import pytest
 from hypothesis import given
@@ -11,6 +12,7 @@ from cgdev.errors import ConfigError, NodeFaultError
 from cgdev.schedulers.slurm import controller, hostlist
 from cgdev.schedulers.slurm.conf import Conf
 from support import families
+from support.bench import run
 from support.tools import need
 
 BY_MINOR = ["gpu1", "gpu3", "gpu0", "gpu2"]
@@ -245,3 +247,33 @@ def test_a_huge_file_is_refused_unread(tmp_path):
         file.truncate((64 << 20) + 1)
     with pytest.raises(ConfigError, match="limit of 64 MiB"):
         Conf(file.name, "n1")
+
+
+READS_CONF = """
+import resource, sys
+from cgdev.errors import ConfigError
+from cgdev.schedulers.slurm.conf import Conf
+resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30))
+try:
+    print(Conf(sys.argv[1], "n1").node_line.values["gres"])
+except ConfigError as error:
+    print(error)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("piece", "mebibytes", "said"),
+    [
+        ("#a\n", 60, "gpu:4"),
+        ("Include /dev/zero\n", 1, "limit of 64 MiB"),
+        ("x", 3, "gpu:4"),
+        ("a=b ", 60, "limit of 4 MiB"),
+    ],
+    ids=["many-lines", "endless", "long-word", "long-line"],
+)
+def test_no_file_takes_a_gibibyte_or_quadratic_time(tmp_path, piece, mebibytes, said):
+    path = tmp_path / "slurm.conf"
+    path.write_text(piece * ((mebibytes << 20) // len(piece)) + "\nNodeName=n1 Gres=gpu:4\n")
+    assert said in run([sys.executable, "-c", READS_CONF, path], timeout=600).stdout
+    path.unlink()

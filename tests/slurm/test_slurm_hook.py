@@ -339,3 +339,34 @@ def test_on_v1_a_step_is_denied_a_high_minor_with_no_scan(slurm):
     slurm.step(7, task)
     others = [n for d in slurm.bench.node.devices() if not d.jobs for n in d.nodes if n.minor > 255]
     assert {task.access(f"{machine.root}{node.path}", os.R_OK) for node in others} == {"EPERM"}
+
+
+def test_cpu_jobs_that_lose_their_epilog_do_not_grow_the_ledger(slurm, in_process):
+    def start(job):
+        in_process("prolog", slurm.job_gres, job=job)
+        stepd = slurm.stepd(f"job_{job}/step_extern")
+        in_process("step", slurm.job_gres, job, 65534, "batch", stepd.pid, 0, job=job)
+        return stepd
+
+    running = start(1)
+    slurm.prolog(2)
+    for job in range(3, 33):
+        slurm.vanish(job, start(job))
+    assert list(slurm.leases()) == ["1", "2", *map(str, range(16, 33))]
+    # One that was only between two steps gets a lease again.
+    slurm.allocate("")
+    stepd = slurm.stepd("job_3/step_1")
+    slurm.step(3, stepd, "srun")
+    assert (slurm.opens(stepd), slurm.opens(running)) == (set(), set())
+
+
+@pytest.mark.parametrize("name", ["inventory.json", "marks.json"])
+def test_an_empty_state_file_stops_neither_a_cpu_job_nor_a_running_one(slurm, name):
+    slurm.prolog(7, "0")
+    (slurm.bench.state / name).write_text("")
+    slurm.prolog(8)
+    for job, own in ((7, {"nvidia0"}), (8, set())):
+        stepd = slurm.stepd(f"job_{job}/step_0")
+        slurm.step(job, stepd, "srun")
+        assert slurm.opens(stepd) == own
+    assert f"{name} is damaged" in slurm.prolog(9, "1", status=69).stderr

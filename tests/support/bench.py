@@ -55,6 +55,12 @@ class Bench:
     def command(self, *arguments):
         return [*CGDEV, *self.options, *map(str, arguments)]
 
+    def python(self, program):
+        """A command that runs a program in which `node`, and any `cgdev.Node()`, is this one."""
+        keywords = {name: str(value) for name, value in self.keywords.items()}
+        start = f"import cgdev, functools; cgdev.Node = functools.partial(cgdev.Node, **{keywords})"
+        return [sys.executable, "-c", f"{start}; node = cgdev.Node()\n{program}"]
+
     def cgdev(self, *arguments, status=0, **settings):
         """Run the command, and insist on its exit status unless that is None."""
         return run(self.command(*arguments), status, **settings)

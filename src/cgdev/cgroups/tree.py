@@ -143,8 +143,10 @@ def _kill(path: str) -> None:
     except FileNotFoundError:
         # v1, and v2 before Linux 5.14. A process that forks meanwhile is met on the next round.
         pids = [pid for pid in members(path) if pid > 0]
-        for start in range(0, len(pids), PIDFDS_AT_ONCE):
-            _kill_members(path, pids[start : start + PIDFDS_AT_ONCE])
+        free = os.sysconf("SC_OPEN_MAX") - len(os.listdir("/proc/self/fd"))
+        at_once = max(1, min(PIDFDS_AT_ONCE, free // 2 - 2))
+        for start in range(0, len(pids), at_once):
+            _kill_members(path, pids[start : start + at_once])
 
 
 def _kill_members(path: str, pids: list[int]) -> None:

@@ -3,45 +3,62 @@
 from __future__ import annotations
 
 import gc
-import os
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
-from contextlib import suppress
 
-from cgdev.cli import hook
-from cgdev.errors import printable
+from cgdev.cli import hook, streams
+from cgdev.errors import NodeFaultError, cause, printable
 from cgdev.system import syslog
 
 RUN_FAILED = 125
+INTERRUPTED, READER_GONE = 128 + signal.SIGINT, 128 + signal.SIGPIPE
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    reopen_closed_streams()
-    words = sys.argv[1:] if argv is None else argv
+    """With no `argv`, the whole process is the command's."""
+    if argv is not None:
+        try:
+            return _run(argv)
+        except KeyboardInterrupt:
+            return INTERRUPTED
+        finally:
+            sys.stdout.flush()
+    streams.use_utf8()
+    output = streams.take_over()
+    try:
+        try:
+            status = _run(sys.argv[1:])
+        except SystemExit as leaving:  # argparse has printed the help, or a usage error.
+            status = int(leaving.code or 0)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        # A shell leaves its loop only if the command has died of the signal.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
+        return INTERRUPTED
+    gc.freeze()  # The process is about to exit, and need not look for garbage first.
+    if isinstance(output.failure, BrokenPipeError):
+        return status or READER_GONE  # As `head` does, which is worth no message.
+    if output.failure:
+        say(f"cannot write the output: {cause(output.failure)}")
+        return status or NodeFaultError.status
+    return status
+
+
+def _run(words: Sequence[str]) -> int:
     runs_a_job = False
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: say(f"warning: {message}")
-            hook_call = hook.recognise(words)
-            if hook_call:
-                status = hook_call()
-            else:
-                from cgdev.cli import parser
+            if hook_call := hook.recognise(words):
+                return hook_call()
+            from cgdev.cli import parser
 
-                arguments = parser.parse(words)
-                runs_a_job = arguments.subcommand == "run"
-                status = arguments.main(arguments)
-        sys.stdout.flush()
-        if argv is None:
-            gc.freeze()  # The process is about to exit, and need not look for garbage first.
-        return status
-    except BrokenPipeError:
-        # The reader has gone, as `head` does. Python would complain again as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-        return 141
-    except KeyboardInterrupt:
-        return 130
+            arguments = parser.parse(words)
+            runs_a_job = arguments.subcommand == "run"
+            return int(arguments.main(arguments))
     except Exception as error:
         failure = syslog.explained(error)
         say(str(failure))
@@ -50,15 +67,4 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def say(message: str) -> None:
     """One line on standard error."""
-    with suppress(OSError):  # The exit status still tells.
-        print(f"cgdev: {printable(message)}", file=sys.stderr, flush=True)
-
-
-def reopen_closed_streams() -> None:
-    """Some hooks start with streams closed, whose place the next file opened would take."""
-    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
-        os.set_inheritable(descriptor, True)
-    os.close(descriptor)
-    for name, number in (("stdout", 1), ("stderr", 2)):
-        if getattr(sys, name) is None:
-            setattr(sys, name, os.fdopen(number, "w", closefd=False))
+    print(f"cgdev: {printable(message)}", file=sys.stderr, flush=True)

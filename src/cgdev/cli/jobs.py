@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 
 import cgdev
 from cgdev.cli import output, parser
@@ -29,11 +30,19 @@ def add_commands(add: parser.Add) -> None:
         type=int,
         help="move this process into the job, which ends when it and its descendants do",
     )
+    command.add_argument(
+        "--keeper",
+        type=int,
+        metavar="PID",
+        help="end the job once this process is gone and the cgroups are empty; it is not moved",
+    )
     command.add_argument("--json", action="store_true", help="print JSON")
 
     command = add("join", _join)
     command.add_argument("job", metavar="JOB")
-    command.add_argument("--pid", type=int, required=True, help="the process to move")
+    which = command.add_mutually_exclusive_group(required=True)
+    which.add_argument("--pid", type=int, help="the process to move")
+    which.add_argument("--cgroup", metavar="DIR", help="a cgroup of your own to confine")
 
     command = add("release", _release)
     command.add_argument("job", metavar="JOB")
@@ -72,10 +81,13 @@ def _run(arguments: argparse.Namespace) -> int:
         if user is not None:
             run.account(user)
         job = "run" if arguments.job is None else arguments.job
-        output.print_grant(grant.by_hand(context, job, request, user, None, True), planned=True)
+        output.print_grant(grant.by_hand(context, job, request, user, dry_run=True), planned=True)
         return 0
     _undo_locale_coercion()
-    return run.run(context, arguments.job, request, user, words)
+    status = run.run(context, arguments.job, request, user, words, follow_stops=True)
+    if status == -signal.SIGINT:
+        raise KeyboardInterrupt
+    return run.as_a_shell_gives(status)
 
 
 def _undo_locale_coercion() -> None:
@@ -92,7 +104,8 @@ def _undo_locale_coercion() -> None:
 
 def _grant(arguments: argparse.Namespace) -> int:
     context, request, dry_run = parser.context(arguments), _request(arguments), arguments.dry_run
-    lease = grant.by_hand(context, arguments.job, request, arguments.user, arguments.pid, dry_run)
+    job, user = arguments.job, arguments.user
+    lease = grant.by_hand(context, job, request, user, arguments.pid, arguments.keeper, dry_run)
     if arguments.json:
         output.print_json(**cgdev.Job(context, lease).as_json())
     else:
@@ -101,7 +114,10 @@ def _grant(arguments: argparse.Namespace) -> int:
 
 
 def _join(arguments: argparse.Namespace) -> int:
-    confine.join(parser.context(arguments), arguments.job, arguments.pid)
+    if arguments.pid is None:
+        confine.confine_by_hand(parser.context(arguments), arguments.job, arguments.cgroup)
+    else:
+        confine.join(parser.context(arguments), arguments.job, arguments.pid)
     return 0
 
 

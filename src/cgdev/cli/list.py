@@ -9,6 +9,9 @@ from collections.abc import Callable, Iterable, Iterator
 from cgdev.cli import output, parser
 from cgdev.model.devices import Device
 
+# The details of a row for a card that is split, which has no state of its own.
+CARD: dict[str, object] = {}
+
 
 def _joined(values: Iterable[object]) -> str:
     return ",".join("-" if value is None else str(value) for value in values)
@@ -34,7 +37,7 @@ COLUMNS: dict[str, Callable[[Device], str | None]] = {
     "MINOR": lambda device: _joined(node.minor for node in device.nodes[:1]),
     "VENDOR-INDEX": lambda device: _joined([device.vendor_index]),
     "JOB-INDEX": lambda device: _joined(device.job_indexes),
-    "STATE": lambda device: device.state,
+    "STATE": lambda device: None if device.details is CARD else device.state,
     "JOBS": lambda device: _joined(device.jobs),
     "USERS": lambda device: _joined(device.users),
     "PORTS": _ports,
@@ -89,7 +92,7 @@ def print_devices(devices: list[Device], titles: list[str]) -> None:
 
 def _with_cards(devices: list[Device]) -> Iterator[Device]:
     """Put each card's row above its partitions. In a pipe they are only indented, for awk."""
-    fancy = sys.stdout.isatty() and sys.stdout.encoding.lower() == "utf-8"
+    fancy = sys.stdout.isatty()
     cards = [None, *(device.card for device in devices), None]
     for before, device, after in zip(cards, devices, cards[2:]):
         if device.card is None:
@@ -98,6 +101,6 @@ def _with_cards(devices: list[Device]) -> Iterator[Device]:
         if device.card != before:
             name = device.card_name
             card = Device(device.card, device.family, device.kind, device.vendor, "", device.pci)
-            yield card._replace(name=name, numa=device.numa, state="")
+            yield card._replace(name=name, numa=device.numa, details=CARD)
         twig = ("├─" if after == device.card else "└─") if fancy else "  "
         yield device._replace(name=twig + device.name)

@@ -33,14 +33,23 @@ def print_json(**content: object) -> None:
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str | None]]) -> None:
     """Borderless, as lsblk's, and never cut. An empty cell is a dash, so that awk can count."""
     cells = [[printable(cell or "-") for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells)]
+    widths = [max(map(_width, column)) for column in zip(*cells)]
     for row in cells:
         pieces = []
         for title, cell, width in zip(header, row, widths):
             colour = STYLES.get(cell, "") if title in COLOURED else ""
             style = "bold" if row is cells[0] else colour
-            pieces += [(cell, style), (" " * (width + 2 - len(cell)), "")]
+            pieces += [(cell, style), (" " * (width + 2 - _width(cell)), "")]
         _print(pieces[:-1])
+
+
+def _width(text: str) -> int:
+    """In a terminal's cells, of which a Chinese character takes two."""
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
 
 
 def report(findings: Sequence[Finding], as_json: bool) -> int:
@@ -59,10 +68,11 @@ def _print(pieces: list[tuple[str, str]]) -> None:
     if not sys.stdout.isatty():
         print("".join(text for text, _ in pieces))
         return
-    import rich
+    from rich.console import Console
     from rich.text import Text
 
-    rich.get_console().print(Text.assemble(*pieces), soft_wrap=True)
+    # Nothing is wrapped, and at the size that COLUMNS=0 gives, nothing would be printed.
+    Console(width=80, height=25).print(Text.assemble(*pieces), soft_wrap=True)
 
 
 def shell_lines(variables: Mapping[str, str | None]) -> list[str]:

@@ -16,7 +16,7 @@ COMMANDS = {
     "list": ("list", "show the accelerators and RDMA adapters"),
     "run": ("jobs", "grant devices, run a command confined to them, release them"),
     "grant": ("jobs", "lease devices to a job and set up its cgroup"),
-    "join": ("jobs", "move a process into a job"),
+    "join": ("jobs", "move a process into a job, or confine a cgroup to its lease"),
     "env": ("diagnosis", "print a job's variables, for a shell to eval"),
     "release": ("jobs", "end what is left of a job and free its devices"),
     "jobs": ("jobs", "show the jobs that have a lease"),

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from cgdev.errors import ConfigError, failing_as
+from cgdev.model.devices import Kind
 from cgdev.system import serial
 from cgdev.system.files import why_untrusted
 
@@ -31,7 +32,7 @@ class CustomFamily(NamedTuple):
     pci: tuple[tuple[int, int], ...]
     nodes: tuple[str, ...]
     shared: tuple[str, ...] = ()
-    kind: str = "other"
+    kind: Kind = "other"
     vendor: str | None = None
     model: str | None = None
     variable: str | None = None
@@ -45,7 +46,7 @@ class ExternalSettings(NamedTuple):
     name: str
     path: str
     profile: str
-    kind: str = "npu"
+    kind: Kind = "npu"
     node: str | None = None
     shared: tuple[str, ...] = ()
     variables: tuple[str, ...] = ()

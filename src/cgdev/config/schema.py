@@ -179,13 +179,37 @@ ADAPTER_KEYS: dict[str, Check] = {
 
 
 def parse(content: bytes) -> Config:
+    text = decoded(content)
     try:
-        document = tomllib.loads(decoded(content))
+        document = tomllib.loads(text)
     except RecursionError:
         raise ConfigError("the file is nested too deeply") from None
     except ValueError as error:
         raise ConfigError(f"not valid TOML: {error}") from None
-    return from_table(document)
+    config = from_table(document)
+    given = document.get("rdma", {}).get("env", {})
+    if numbers := [name for name, value in given.items() if not isinstance(value, str)]:
+        spelt = _with_numbers_as_written(text)["rdma"]["env"]
+        variables = {**config.rdma_env, **{name.strip(): spelt[name] for name in numbers}}
+        return config._replace(rdma_env=variables)
+    return config
+
+
+def _with_numbers_as_written(text: str) -> dict[str, Any]:
+    """A variable is text, so 1.10 must not become 1.1, nor 0x10 become 16.
+
+    The parser shows only a float's spelling, so each number is swapped for a float that stands
+    for it. That spoils some strings, which the caller does not read.
+    """
+    spellings: dict[str, str] = {}
+
+    def swap(number: re.Match[str]) -> str:
+        key = f"{len(spellings)}.0"
+        spellings[key] = number[1].replace("_", "")
+        return f"={key}"
+
+    swapped = re.sub(r"=[ \t]*([-+]?(?:[0-9][\w.+-]*|inf|nan))", swap, text)
+    return tomllib.loads(swapped, parse_float=spellings.get)
 
 
 def says_audit(content: bytes) -> bool:

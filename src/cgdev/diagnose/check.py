@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import shlex
-import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from cgdev.context import Context
-from cgdev.diagnose import drift, hardware, strays
+from cgdev.diagnose import drift, hardware, state_files, strays
 from cgdev.diagnose.drift import REPAIR
-from cgdev.errors import some
+from cgdev.errors import NodeFaultError, some
 from cgdev.hardware.inventory import Inventory
 from cgdev.jobs import guard, release
 from cgdev.model.devices import counted
 from cgdev.model.findings import Finding, fault, ok, warning
 from cgdev.state.lease import Lease
 from cgdev.state.ledger import Ledger, name_pids
+from cgdev.state.marks import Marks
+from cgdev.system import processes
 
 # How long a lease that nothing keeps may wait for its first process.
 IDLE_SECONDS = 600
@@ -37,11 +38,12 @@ Inspect = Callable[[Context], Inspection]
 def examine(context: Context, inspect: Inspect) -> tuple[list[Finding], Inventory, Ledger]:
     """It changes nothing, and asks no vendor's library."""
     context.require_control("check the node")
-    resets = context.ledger().marks.resets
+    resets = _marks(context.ledger()).resets
     inventory = context.scan(remember=False)
     ledger = context.ledger()
     # A reset that ends during the scan may have hidden its card from it.
-    marks = ledger.marks._replace(resets={**resets, **ledger.marks.resets})
+    marks = _marks(ledger)
+    marks = marks._replace(resets={**resets, **marks.resets})
     search = strays.Search(context.config, inventory, ledger)
 
     def check_jobs(ledger: Ledger) -> list[Finding]:
@@ -57,12 +59,14 @@ def examine(context: Context, inspect: Inspect) -> tuple[list[Finding], Inventor
         # A grant that is half done looks like a fault, and a false one would drain the node.
         with context.transaction() as ledger:
             findings = check_jobs(ledger)
+    now = context.now()
     findings += [
         *drift.check_rules(inventory, ledger.active),
         *hardware.check_cards(inventory, context.config, marks),
         *hardware.check_files(inventory, ledger.active),
         *hardware.check_rdma(inventory, context.config, ledger.active),
-        *filter(None, map(_check_lease, ledger.leases.values())),
+        *filter(None, (_check_lease(lease, now) for lease in ledger.leases.values())),
+        *state_files.check(context),
         *inspect(context).findings,
     ]
     if context.config_fault:
@@ -74,20 +78,27 @@ def examine(context: Context, inspect: Inspect) -> tuple[list[Finding], Inventor
     return sorted(findings, key=lambda finding: finding.severity), inventory, ledger
 
 
+def _marks(ledger: Ledger) -> Marks:
+    try:
+        return ledger.marks
+    except NodeFaultError:
+        return Marks()  # `state_files` reports it.
+
+
 def summary(inventory: Inventory) -> Finding:
     """The same on like nodes whatever their jobs, so that `clush -b` folds it."""
     counts = [counted(count, kind) for kind, count in hardware.cards(inventory).items()]
     return ok("healthy", ", ".join(counts) or "no accelerators")
 
 
-def _check_lease(lease: Lease) -> Finding | None:
+def _check_lease(lease: Lease, now: float) -> Finding | None:
     devices = some([device.name for device in lease.devices]) or "no device"
     if release.is_finished(lease):
         message, remedy = f"job {lease.job} is over, but still has its lease on {devices}", REPAIR
     elif lease.ending and lease.survivors:
         message = f"job {lease.job} has ended, but {name_pids(lease.survivors)} has not exited"
         remedy = f"find what it waits for; {devices} stays out of use until then"
-    elif _is_idle(lease):
+    elif _is_idle(lease, now):
         message = f"job {lease.job} has a lease on {devices}, but no process and nothing to end it"
         remedy = f"if it is over, run cgdev release {shlex.quote(lease.job)}"
     else:
@@ -95,11 +106,11 @@ def _check_lease(lease: Lease) -> Finding | None:
     return warning("lease-without-job", message, remedy, job=lease.job)
 
 
-def _is_idle(lease: Lease) -> bool:
-    if lease.keeper or lease.scheduler:
+def _is_idle(lease: Lease, now: float) -> bool:
+    if lease.scheduler or (lease.keeper and processes.is_in_sight(lease.keeper)):
         return False
     try:
-        was_used = lease.joined or time.time() - lease.granted > IDLE_SECONDS
+        was_used = lease.joined or now - lease.granted > IDLE_SECONDS
         return bool(was_used) and not release.members(lease.cgroups)
     except release.UNKNOWN:
         return False

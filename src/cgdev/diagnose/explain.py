@@ -12,11 +12,11 @@ from cgdev.cgroups import filters, probe
 from cgdev.context import Context
 from cgdev.diagnose import drift, filter_chain, hardware, target, variables
 from cgdev.errors import BadInputError, some
-from cgdev.jobs import denials, membership
+from cgdev.jobs import denials
 from cgdev.model.devices import Device, DeviceNode
 from cgdev.model.findings import Finding, fault, ok, warning
 from cgdev.plan import placement
-from cgdev.system import accounts
+from cgdev.system import accounts, processes
 
 READ_WRITE = os.R_OK | os.W_OK
 
@@ -116,7 +116,7 @@ class _Walk:
     def _check_target(self) -> Iterator[Finding]:
         who, lease = self._target, self._lease
         user = accounts.user_name(who.account.uid)
-        process = f"{membership.label(who.pid)} of {user}" if who.pid else ""
+        process = f"{processes.label(who.pid)} of {user}" if who.pid else ""
         places = " and ".join(path for _, path in who.cgroups)
         if lease is None:
             jobs = [

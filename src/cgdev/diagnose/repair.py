@@ -1,23 +1,21 @@
 """`cgdev check --repair` and `--accept`: the changes that are safe to make to a node."""
 
 from cgdev.context import Context
-from cgdev.diagnose import check, drift
+from cgdev.diagnose import check, drift, state_files
 from cgdev.errors import BadInputError, CgdevError, NodeFaultError, cause_with_path
 from cgdev.hardware.inventory import Inventory
 from cgdev.jobs import confine, draft, guard, holders, release
 from cgdev.model.findings import Finding, ok, warning
 from cgdev.state.lease import Lease
-from cgdev.state.ledger import Ledger, recover
+from cgdev.state.ledger import Ledger
 
 
 def run(context: Context, inspect: check.Inspect, repair: bool, accept: bool) -> list[Finding]:
     """What was done, if anything, then the faults and warnings, or else one "ok"."""
-    done = []
+    done: list[Finding] = []
     if repair:
         context.require_control("repair the node")
-        if kept := recover(context.run_directory):
-            message = f"restored the ledger from its backup; the damaged one is {kept}"
-            done.append(ok("repaired", message))
+        done += state_files.repair(context)
     done += _accept(context) if accept else []
     done += _repair(context, inspect) if repair else []
     findings, inventory, _ = check.examine(context, inspect)
@@ -36,6 +34,7 @@ def _repair(context: Context, inspect: check.Inspect) -> list[Finding]:
     ]
     inventory = context.scan()
     seen = holders.look(context, context.ledger(), everywhere=True, scanned=inventory.devices)
+    guard_settings = guard.look_up(context, inventory)
     with context.transaction() as ledger:
         flagged = set(ledger.busy)
         holders.flag(ledger, seen)
@@ -49,7 +48,7 @@ def _repair(context: Context, inspect: check.Inspect) -> list[Finding]:
             if lease.job in outdated | drifted:
                 done.append(_restore(inventory, ledger, lease, lease.job in outdated))
         was_wrong = context.guard_is_on() and any(check.check_guard(context, inventory, ledger))
-        guard.update(context, inventory, ledger)
+        guard.update(context, ledger, guard_settings)
         if was_wrong and not any(check.check_guard(context, inventory, ledger)):
             done.append(ok("repaired", "restored the guard"))
     return done

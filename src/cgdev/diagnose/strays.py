@@ -10,12 +10,11 @@ from cgdev.config import Config
 from cgdev.errors import NodeFaultError, some
 from cgdev.hardware.inventory import Inventory
 from cgdev.jobs import holders, membership, release
-from cgdev.jobs.membership import Membership, label
+from cgdev.jobs.membership import Membership
 from cgdev.model.findings import Finding, fault, warning
 from cgdev.state.lease import Lease
 from cgdev.state.ledger import Ledger
 from cgdev.system import accounts, processes
-from cgdev.system.accounts import user_name
 
 # Node Health Check gives all of its checks five seconds.
 SEARCH_SECONDS = 2.5
@@ -25,7 +24,6 @@ class Search:
     """The slow part, done without the lock. Its findings are judged against a later ledger."""
 
     def __init__(self, config: Config, inventory: Inventory, ledger: Ledger) -> None:
-        deadline = time.monotonic() + SEARCH_SECONDS
         self._audit = config.audit
         # A card's file is named for the card, and not for one of the partitions that share it.
         self._devices: dict[int, str] = {}
@@ -35,6 +33,7 @@ class Search:
                 self._devices[number] = device.card_name if shared else device.name
 
         exempt = accounts.service_uids(config.service_users)
+        deadline = time.monotonic() + SEARCH_SECONDS
         owners = ((pid, processes.owner(pid) or 0) for pid in processes.every_pid())
         self._uids = {
             p: u for p, u in owners if u >= accounts.FIRST_ORDINARY_UID and u not in exempt
@@ -43,6 +42,8 @@ class Search:
         self._trouble = None
         if time.monotonic() > deadline:
             self._trouble = f"the search for holders was cut off after {SEARCH_SECONDS:g} s"
+        uids = {self._uids[pid] for pids in self._holders.values() for pid in pids}
+        self._names = {uid: accounts.user_name(uid) for uid in uids}
 
         # Those outside every job: by the job that their parent is in, and by their variables.
         self._children: dict[int, str] = {}
@@ -126,7 +127,7 @@ class Search:
             yield (warning if is_allowed else fault)(
                 "stray-holder",
                 f"{device}, which {status}, is held {'from outside it ' if job else ''}"
-                f"by {_labels(sorted(group))} of {user_name(uid)}",
+                f"by {_labels(sorted(group))} of {self._names[uid]}",
                 "end the process"
                 + (
                     ""
@@ -139,4 +140,4 @@ class Search:
 
 
 def _labels(pids: list[int]) -> str:
-    return some([label(pid) for pid in pids[:3]] + [""] * len(pids[3:]), most=3)
+    return some([processes.label(pid) for pid in pids[:3]] + [""] * len(pids[3:]), most=3)

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import re
 from typing import Any
@@ -106,6 +107,10 @@ def _from_xml(path: str) -> Any:
 
 
 def _load(sysroot: str, xml: bytes | None) -> Any:
+    try:
+        importlib.import_module("cgdev._hwloc")  # Before the fork.
+    except ImportError as error:
+        raise NodeFaultError(f"cannot load hwloc: {error}") from None
     return forked.call("hwloc", lambda: _ask_hwloc(sysroot, xml), HWLOC_SECONDS)
 
 

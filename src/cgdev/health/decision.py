@@ -32,6 +32,9 @@ def decide(
     marks: Marks, seen: Observations, now: float, automatic: bool
 ) -> tuple[Marks, list[Group]]:
     """The new marks, and the groups that are due for a reset."""
+    # In an earlier boot the clock may have been ahead, which must not stretch the wait.
+    budgets = {card: Budget(b.tokens, min(now, b.refilled)) for card, b in marks.budgets.items()}
+    marks = marks._replace(budgets=budgets)
     waived = {
         card: codes
         for card, codes in marks.waived.items()
@@ -105,7 +108,6 @@ def _plan(
         return waiting
     starts = [now if fault.idle_since is None else fault.idle_since]
     starts += [seen.released[member] for member in group if member in seen.released]
-    # A clock that was set back must not stretch the wait.
     since = min(now, max(starts))
     if now - since >= IDLE_SECONDS and not _budget(marks, card, now).tokens:
         return waiting._replace(operator=Why.BUDGET_SPENT)

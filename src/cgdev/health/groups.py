@@ -62,8 +62,8 @@ def why_in_use(inventory: Inventory, config: Config, group: list[Device]) -> str
         computing = provider.processes(root, [member for member in group if member.working])
     except Exception as error:
         return f"its processes cannot be listed: {cause_with_path(error)}"
-    deadline = time.monotonic() + holders.SEARCH_SECONDS
     services = accounts.service_uids(config.service_users)
+    deadline = time.monotonic() + holders.SEARCH_SECONDS
     # Where the vendor cannot say who computes, root's own programs may be doing so.
     exempt = None if computing is None else services
     found = processes.open_devices(holders.numbers_of(group), exempt, deadline)

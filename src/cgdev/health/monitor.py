@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 from contextlib import nullcontext
 
@@ -57,7 +56,7 @@ def automatic(
     }
     ledger = context.ledger() if dry_run else release.current_ledger(context)
     seen, obstacles = _look(context, inventory, ledger, cards)
-    planned, _ = decision.decide(ledger.marks, seen, time.time(), context.config.reset_auto)
+    planned, _ = decision.decide(ledger.marks, seen, context.now(), context.config.reset_auto)
     # A job that is rejected for a marked device can take the node down, so the drain comes first.
     findings = _tell(context, drain, planned, cards) if _out(planned) and not dry_run else []
 
@@ -65,7 +64,7 @@ def automatic(
         taken = {i for i, card in cards.items() if groups.why_taken(ledger, [card])}
         seen = seen._replace(busy=seen.busy | taken, released=ledger.released)
         before = ledger.marks
-        marks, due = decision.decide(before, seen, time.time(), context.config.reset_auto)
+        marks, due = decision.decide(before, seen, context.now(), context.config.reset_auto)
         ledger.marks = marks
     findings += _unread(seen, cards)
     findings += _changes(before, marks, cards, logged=not dry_run)

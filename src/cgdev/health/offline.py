@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TypeVar
 
 from cgdev.context import Context
-from cgdev.errors import BadInputError, BusyError, warn
+from cgdev.errors import BadInputError, BusyError, is_one_line, warn
 from cgdev.hardware.inventory import Inventory
 from cgdev.health import groups, readings
 from cgdev.model.devices import RESTART_LEVELS, Device, Health, pci_address
@@ -37,7 +37,7 @@ def _marked_as(inventory: Inventory, selector: str) -> tuple[list[Device], list[
 
 def offline(context: Context, selector: str, reason: str) -> list[Device]:
     context.require_control("take a device out of service")
-    is_line = isinstance(reason, str) and reason.strip() and reason.isprintable()
+    is_line = isinstance(reason, str) and reason.strip() and is_one_line(reason)
     if not (is_line and len(reason) <= LONGEST_REASON):
         raise BadInputError(f"give a reason of one line, with up to {LONGEST_REASON} characters")
     # No vendor's library is asked unless it must be: it may hang on this very device.

@@ -3,10 +3,10 @@
 from cgdev.errors import ConfigError, cause_with_path
 from cgdev.hardware.inventory import Inventory
 from cgdev.hardware.sysroot import Sysroot
-from cgdev.model.devices import Device, Health, whole_cards
+from cgdev.model.devices import Device, Health, Level, whole_cards
 
 # A fatal error has reset the link, and the count stays until the next boot.
-PCI_ERRORS = {"fatal": "pre-isolated", "nonfatal": "sub-healthy"}
+PCI_ERRORS: dict[str, Level] = {"fatal": "pre-isolated", "nonfatal": "sub-healthy"}
 
 
 def cards(inventory: Inventory) -> dict[str, Device]:

@@ -98,7 +98,7 @@ class GroupReset:
         worker = processes.find(os.getpid())
         assert worker is not None
         with context.transaction() as ledger:
-            marks, now = ledger.marks, time.time()
+            marks, now = ledger.marks, context.now()
             if reason := groups.why_taken(ledger, self._group):
                 raise BusyError(reason)
             if self._why == SETTLE and not all(i in marks.resets for i in ids):
@@ -183,6 +183,7 @@ class GroupReset:
         ]
         operator = Why.HOOK_FAILED if self._is_overturned else None
         trouble = failure or self._why_not_booted() or "; ".join(unwell)
+        guard_settings = guard.look_up(context, inventory)
         with context.transaction() as ledger:
             marks = ledger.marks
             faults = {i: each for i, each in marks.faults.items() if i not in ids}
@@ -195,7 +196,7 @@ class GroupReset:
             marks = marks._replace(faults=faults, resets=resets)
             ledger.marks = marks
             ledger.save()
-            guard.update(context, inventory, ledger)
+            guard.update(context, ledger, guard_settings)
         if trouble:
             message = f"the reset of {self.names} failed: {trouble}"
             return fault("reset-failed", message, "cgdev online puts back what is healthy")

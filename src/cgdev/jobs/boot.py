@@ -17,8 +17,9 @@ def prepare(context: Context) -> None:
         except (CgdevError, OSError, ValueError) as error:
             faults.append(f"cannot prepare the {family} devices: {cause_with_path(error)}")
     inventory = context.scan(thorough=True)
+    guard_settings = guard.look_up(context, inventory)
     with context.transaction() as ledger:
-        guard.update(context, inventory, ledger)
+        guard.update(context, ledger, guard_settings)
     for device in inventory.devices:
         if not device.working:
             warn(f"{device.name} is {device.state}: {device.reason}")

@@ -7,21 +7,23 @@ killed leaves no job half confined, and no cgroup that is unknown.
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 
-from cgdev.cgroups import filters, mounts, tree
+from cgdev.cgroups import filters, labels, mounts, tree
 from cgdev.context import Context
-from cgdev.errors import BadInputError, CgdevError, failing_as
+from cgdev.errors import BadInputError, CgdevError, NodeFaultError, failing_as
 from cgdev.hardware.inventory import Inventory
 from cgdev.jobs import guard
 from cgdev.jobs.draft import process_of, refreshed
-from cgdev.state.lease import JobCgroup, Lease, check_job_id
+from cgdev.state.lease import JobCgroup, Lease, LeaseTest, check_job_id
 from cgdev.state.ledger import Ledger
 from cgdev.system import processes, syslog
 from cgdev.system.processes import Process
 
 LATEST_JOINED = 31
+# Of the empty cgroups that cgdev has made for a job, the first and these latest ones stay.
+LATEST_CGROUPS = 7
 
 
 def join(context: Context, job: str, pid: int, token: str | None = None) -> Lease:
@@ -29,38 +31,102 @@ def join(context: Context, job: str, pid: int, token: str | None = None) -> Leas
     check_job_id(job)
     context.require_control("move a process into a job")
     process = process_of(pid)
-    # Until a job has a process, nothing keeps its driver from reloading under other numbers.
-    lease = context.ledger().live(job, token)
-    inventory = None if lease.cgroups else _scan(context, lease)
-    with context.transaction() as ledger:
-        lease = ledger.live(job, token)
-        if inventory and not lease.cgroups:
-            lease = ledger.put(refreshed(inventory.config, inventory, ledger, lease))
-            ledger.save()
-            guard.follow(context, ledger)
+    with _up_to_date(context, job, token) as (ledger, lease):
         parent = context.cgroup_parent or lease.cgroup_parent
         return enter(ledger, lease, mounts.for_jobs(parent), parent, process)
+
+
+def prepare_for_child(context: Context, job: str, token: str) -> tuple[Lease, str | None]:
+    """The cgroup that the caller's next child must enter, or None if it is born in the job."""
+    context.require_control("start a process in a job")
+    with _up_to_date(context, job, token) as (ledger, lease):
+        parent = context.cgroup_parent or lease.cgroup_parent
+        cgroup, is_inside = _place(ledger, lease, mounts.for_jobs(parent), parent, os.getpid())
+        return _set_up(ledger, lease, cgroup, None), None if is_inside else cgroup.path
+
+
+def note_joined(context: Context, job: str, token: str, pid: int) -> Lease:
+    """For a process that has entered by itself."""
+    process = processes.find(pid)
+    with context.transaction() as ledger:
+        return ledger.put(_with_joined(ledger.live(job, token), process))
 
 
 def confine(context: Context, job: str, path: str, token: str | None = None) -> Lease:
     """Enforce a job's lease on its scheduler's cgroup, and move nothing."""
     context.require_control("confine a job")
     hierarchy = mounts.containing(os.path.dirname(path))
-    lease = context.ledger().live(job, token)
-    # A ledger of format 1 knows the numbers of leased devices only.
-    inventory = _scan(context, lease) if lease.settings is None else None
+    # A ledger of format 1, or one that was lost, knows the numbers of leased devices only.
+    with _scanned(context, job, token, lambda x: x.settings is None or x.lost) as (ledger, found):
+        ledger.accelerators |= found.exclusive_files() if found else set()
+        return _adopt(ledger, ledger.live(job, token), hierarchy, path)
+
+
+def confine_by_hand(context: Context, job: str, path: str, token: str | None = None) -> Lease:
+    """As `confine`, for the command and the library, whose caller may name any directory."""
+    check_job_id(job)
+    context.require_control("confine a job")
+    if "\0" in path or not os.path.isdir(path):
+        raise BadInputError(f"there is no cgroup {path!r}")
+    path = os.path.realpath(path)
+    try:
+        hierarchy = mounts.containing(path)
+    except NodeFaultError as error:
+        raise BadInputError(str(error)) from None
+    if path == hierarchy.mount_point:
+        raise BadInputError(f"{path} is the root cgroup, which holds more than one job")
+    with _up_to_date(context, job, token) as (ledger, lease):
+        for other in ledger.leases.values():
+            inside = (c for c in other.cgroups if mounts.is_within(c.path, path) and c.exists())
+            if other.job != job and any(inside):
+                raise BadInputError(f"{path} holds job {other.job}")
+        _require_narrowing(ledger, lease, path, path, path)
+        for cgroup in lease.cgroups:
+            if cgroup.made and cgroup.path == path:
+                return _set_up(ledger, lease, cgroup, None)
+        if hierarchy.version == 1 and labels.is_spent(path):
+            raise BadInputError(
+                f"{path} has served another job, whose denials cgroup v1 cannot tell from its "
+                "owner's; make a new cgroup"
+            )
+        return _adopt(ledger, lease, hierarchy, path)
+
+
+def _adopt(ledger: Ledger, lease: Lease, hierarchy: mounts.Hierarchy, path: str) -> Lease:
+    with failing_as(f"cannot confine job {lease.job}", with_path=True):
+        cgroup = hierarchy.foreign(path)
+        if cgroup not in lease.cgroups:
+            lease = ledger.put(_with_cgroup(lease, cgroup))
+            ledger.save()
+        _enforce(ledger, lease, cgroup)
+    return lease
+
+
+@contextmanager
+def _up_to_date(context: Context, job: str, token: str | None) -> Iterator[tuple[Ledger, Lease]]:
+    """Until a job has a cgroup, nothing keeps its driver from reloading under other numbers."""
+    with _scanned(context, job, token, lambda lease: not lease.cgroups) as (ledger, inventory):
+        lease = ledger.live(job, token)
+        if inventory and not lease.cgroups:
+            lease = ledger.put(refreshed(inventory.config, inventory, ledger, lease))
+            ledger.save()
+            guard.follow(context, ledger)
+        yield ledger, lease
+
+
+@contextmanager
+def _scanned(
+    context: Context, job: str, token: str | None, needs_scan: LeaseTest
+) -> Iterator[tuple[Ledger, Inventory | None]]:
+    """A transaction, and a scan from before it if the job's lease needs one."""
     with context.transaction() as ledger:
         lease = ledger.live(job, token)
-        ledger.accelerators |= inventory.exclusive_files() if inventory else set()
-        with failing_as(f"cannot confine job {job}", with_path=True):
-            cgroup = hierarchy.foreign(path)
-            if cgroup not in lease.cgroups:
-                # A job of many steps must not grow its lease without end.
-                kept = [each for each in lease.cgroups if each.exists()]
-                lease = ledger.put(lease._replace(cgroups=[*kept, cgroup]))
-                ledger.save()
-            filters.enforce(cgroup, lease.whitelist, ledger.accelerators, lease)
-    return lease
+        if not needs_scan(lease):
+            yield ledger, None
+            return
+    inventory = _scan(context, lease)
+    with context.transaction() as ledger:
+        yield ledger, inventory
 
 
 def _scan(context: Context, lease: Lease) -> Inventory | None:
@@ -75,7 +141,12 @@ def _scan(context: Context, lease: Lease) -> Inventory | None:
 def reapply(ledger: Ledger, lease: Lease, cgroups: Iterable[JobCgroup]) -> None:
     for cgroup in cgroups:
         if cgroup.exists():
-            filters.enforce(cgroup, lease.whitelist, ledger.accelerators, lease)
+            _enforce(ledger, lease, cgroup)
+
+
+def _enforce(ledger: Ledger, lease: Lease, cgroup: JobCgroup) -> None:
+    filters.enforce(cgroup, lease.whitelist, ledger.accelerators, lease)
+    labels.write(ledger, lease, cgroup)
 
 
 def enter(
@@ -86,23 +157,32 @@ def enter(
     process: Process | None,
 ) -> Lease:
     """Make a cgroup below `parent`, or below the process's own, unless it is in the job already."""
+    cgroup, is_inside = _place(ledger, lease, hierarchy, parent, process.pid if process else None)
+    if process and is_inside:
+        _raise_limits(lease, process)
+    return _set_up(ledger, lease, cgroup, None if is_inside else process)
+
+
+def _place(
+    ledger: Ledger, lease: Lease, hierarchy: mounts.Hierarchy, parent: str | None, pid: int | None
+) -> tuple[JobCgroup, bool]:
+    """The job's cgroup for a process, and whether the process is in it."""
     name = tree.name_for(lease.job, lease.token)
     path = f"{os.path.realpath(parent)}/{name}" if parent else ""
-    if process:
+    if pid:
         try:
-            here = hierarchy.cgroup_of(process.pid)
+            here = hierarchy.cgroup_of(pid)
         except processes.GONE:
-            raise BadInputError(f"no running process has pid {process.pid}") from None
+            raise BadInputError(f"no running process has pid {pid}") from None
         for cgroup in lease.cgroups:
             if mounts.is_within(here, cgroup.path) and cgroup.made:
-                _raise_limits(lease, process)
-                return _set_up(ledger, lease, cgroup, None)
+                return cgroup, True
         path = path or f"{here}/{name}"
-        _require_narrowing(ledger, lease, here, path)
-    return _set_up(ledger, lease, JobCgroup(path, hierarchy.version, hierarchy.identity()), process)
+        _require_narrowing(ledger, lease, here, path, "the process")
+    return JobCgroup(path, hierarchy.version, hierarchy.identity()), False
 
 
-def _require_narrowing(ledger: Ledger, lease: Lease, source: str, target: str) -> None:
+def _require_narrowing(ledger: Ledger, lease: Lease, source: str, target: str, what: str) -> None:
     """A process in another job can only go deeper, where it gains none of this job's devices."""
     for other in ledger.leases.values():
         for path in (cgroup.path for cgroup in other.cgroups if other.job != lease.job):
@@ -111,23 +191,20 @@ def _require_narrowing(ledger: Ledger, lease: Lease, source: str, target: str) -
             foreign = {d.id for d in lease.devices} - {d.id for d in other.devices}
             if not mounts.is_within(target, path) or (foreign and other.enforced):
                 raise BadInputError(
-                    f"the process is in job {other.job}, whose limits job {lease.job} cannot lift"
+                    f"{what} is in job {other.job}, whose limits job {lease.job} cannot lift"
                 )
 
 
 def _set_up(ledger: Ledger, before: Lease, cgroup: JobCgroup, process: Process | None) -> Lease:
     """Record, make and confine a cgroup, then move the process. A new one is undone on failure."""
-    cgroups, joined = before.cgroups, before.joined
-    if process and process not in joined:
-        joined = [*joined[:1], *joined[1:][1 - LATEST_JOINED :], process]
-    if cgroup not in cgroups:
-        cgroups = [*cgroups, cgroup]
-    lease = ledger.put(before._replace(cgroups=cgroups, joined=joined))
+    is_new = cgroup not in before.cgroups
+    recorded = _with_cgroup(before, cgroup)
+    lease = ledger.put(_with_joined(recorded, process))
     try:
         ledger.save()
         tree.make(cgroup.path)
         # Always, because a command that was killed may have left the cgroup without its rules.
-        filters.enforce(cgroup, lease.whitelist, ledger.accelerators, lease)
+        _enforce(ledger, lease, cgroup)
         if process:
             _raise_limits(lease, process)
             if processes.is_gone(process):
@@ -135,14 +212,39 @@ def _set_up(ledger: Ledger, before: Lease, cgroup: JobCgroup, process: Process |
             tree.enter(cgroup.path, process.pid)
     except BaseException:
         # The first failure is the one to report.
-        ledger.put(before._replace(cgroups=cgroups))
+        ledger.put(recorded)
         with suppress(OSError):
-            if cgroup not in before.cgroups and tree.remove(cgroup.path):
+            if is_new and tree.remove(cgroup.path):
                 ledger.put(before)
         with suppress(CgdevError):
             ledger.save()
         raise
     return lease
+
+
+def _with_joined(lease: Lease, process: Process | None) -> Lease:
+    if process is None or process in lease.joined:
+        return lease
+    joined = lease.joined
+    return lease._replace(joined=[*joined[:1], *joined[1:][1 - LATEST_JOINED :], process])
+
+
+def _with_cgroup(lease: Lease, cgroup: JobCgroup) -> Lease:
+    """It comes last, as the latest in use. Many steps must not grow a lease without end."""
+    if cgroup in (*lease.cgroups[:1], *lease.cgroups[-1:]):
+        return lease
+    older = lease.cgroups[1:-LATEST_CGROUPS]
+    kept = [each for each in lease.cgroups if each != cgroup and _stays(each, each in older)]
+    return lease._replace(cgroups=[*kept, cgroup])
+
+
+def _stays(cgroup: JobCgroup, is_old: bool) -> bool:
+    try:
+        if cgroup.exists() and is_old and cgroup.made and not tree.members(cgroup.path):
+            tree.remove(cgroup.path)
+        return cgroup.exists()
+    except (OSError, NodeFaultError):
+        return True
 
 
 def _raise_limits(lease: Lease, process: Process) -> None:

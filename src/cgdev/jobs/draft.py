@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -109,7 +108,7 @@ def draft(
         rdma_env=environment.for_job(inventory, held, config, True) if options.scheduler else None,
         indexes=environment.indexes(inventory, held, confined=not config.audit),
         rdma=rdma,
-        granted=time.time(),
+        granted=context.now(),
         keeper=keeper,
         scheduler=options.scheduler,
         job_variables=dict(options.job_variables),

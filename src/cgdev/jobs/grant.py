@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from cgdev.cgroups import mounts
 from cgdev.context import Context
-from cgdev.errors import BadInputError, CgdevError, warn
+from cgdev.errors import BadInputError, CgdevError, is_one_line, warn
 from cgdev.hardware.inventory import Inventory
 from cgdev.jobs import confine, guard, release
 from cgdev.jobs.draft import GrantOptions, draft, inventory_for, process_of
@@ -16,13 +16,20 @@ from cgdev.system import accounts, processes
 
 
 def by_hand(
-    context: Context, job: str, request: Request, user: str | None, pid: int | None, dry_run: bool
+    context: Context,
+    job: str,
+    request: Request,
+    user: str | None,
+    pid: int | None = None,
+    keeper: int | None = None,
+    dry_run: bool = False,
 ) -> Lease:
     """For the command and the library. The user is a label, and need not have an account here."""
-    if user is not None and not (isinstance(user, str) and user and user.isprintable()):
+    if user is not None and not (isinstance(user, str) and user and is_one_line(user)):
         raise BadInputError(f"the user name {user!r} is empty or has a control character")
     uid = None if user is None else int(user) if user.isdecimal() else accounts.uid_of(user)
-    return (plan if dry_run else grant)(context, job, request, GrantOptions(user, uid, pid, pid))
+    options = GrantOptions(user, uid, pid, pid if keeper is None else keeper)
+    return (plan if dry_run else grant)(context, job, request, options)
 
 
 def plan(context: Context, job: str, request: Request, options: GrantOptions) -> Lease:
@@ -50,6 +57,7 @@ def grant(
     hierarchy = mounts.for_jobs(context.cgroup_parent)
     process = None if options.pid is None else process_of(options.pid)
     release.sweep(context)
+    guard_settings = guard.look_up(context, inventory, options.uid, options.user)
     with context.transaction() as ledger:
         earlier = ledger.leases.get(job)
         lease = ledger.put(draft(context, inventory, ledger, job, request, options))
@@ -57,7 +65,7 @@ def grant(
         if earlier:
             confine.reapply(ledger, lease, [cgroup for cgroup in lease.cgroups if cgroup.made])
         try:
-            guard.update(context, inventory, ledger)
+            guard.update(context, ledger, guard_settings)
             if process or (lease.cgroup_parent and not any(c.exists() for c in lease.cgroups)):
                 lease = confine.enter(ledger, lease, hierarchy, lease.cgroup_parent, process)
             else:

@@ -21,23 +21,23 @@ from cgdev.plan import policy
 from cgdev.state import store
 from cgdev.state.ledger import GuardSettings, Ledger
 from cgdev.system import accounts, forked
+from cgdev.system.accounts import LAST_UID
 from cgdev.system.files import read_bytes
 
 T = TypeVar("T")
 
 NAME = "cgdev_guard"
 SUBUID = "/etc/subuid"
-LAST_UID = (1 << 32) - 2
 MOUNT_SECONDS = 10
 
 
 def turn_on(context: Context) -> None:
     context.require_control("turn the guard on")
-    inventory = context.scan()
+    settings = _look_up(context, context.scan(), {})
     with context.transaction() as ledger:
         was_on = context.guard_is_on()
         try:
-            _renew(context, inventory, ledger)
+            _renew(ledger, settings)
             store.save(context.guard_file, {}, sync=True)
         except NodeFaultError:
             if not was_on:
@@ -61,12 +61,23 @@ def turn_off(context: Context) -> None:
         raise NodeFaultError(f"the guard is off, but {error}") from None
 
 
-def update(context: Context, inventory: Inventory, ledger: Ledger) -> None:
+def look_up(
+    context: Context, inventory: Inventory, uid: int | None = None, user: str | None = None
+) -> GuardSettings | None:
+    """What `update` needs, perhaps for one more user. It asks the directory service, so it comes
+    before the lock."""
+    if not context.guard_is_on():
+        return None
+    return _look_up(context, inventory, {} if uid is None else {uid: user})
+
+
+def update(context: Context, ledger: Ledger, settings: GuardSettings | None) -> None:
     """Bring the guard, if there is one, into line with the ledger, the hardware and the config."""
-    if context.guard_is_on():
-        _renew(context, inventory, ledger)
-    elif ledger.guard:
-        _lift(ledger)  # A command that turned it on or off was cut short.
+    if not context.guard_is_on():
+        if ledger.guard:
+            _lift(ledger)  # A command that turned it on or off was cut short.
+    elif settings := settings or ledger.guard:
+        _renew(ledger, settings)
 
 
 def follow(context: Context, ledger: Ledger) -> None:
@@ -75,8 +86,11 @@ def follow(context: Context, ledger: Ledger) -> None:
         _attach(ledger)
 
 
-def _renew(context: Context, inventory: Inventory, ledger: Ledger) -> None:
-    ledger.guard = _settings(context, inventory, ledger)
+def _renew(ledger: Ledger, settings: GuardSettings) -> None:
+    # A user whose job has begun since the look-up was looked up by that grant.
+    known = {**(ledger.guard.subuids if ledger.guard else {}), **settings.subuids}
+    uids = {str(lease.uid) for lease in ledger.leases.values()}
+    ledger.guard = settings._replace(subuids={u: r for u, r in known.items() if r and u in uids})
     # Saved first, the guard is never wider than the leases on disk.
     ledger.save()
     _attach(ledger)
@@ -161,9 +175,10 @@ def open_to_all(inventory: Inventory, ledger: Ledger) -> list[str]:
     return list(dict.fromkeys(n.path for n in nodes if everyone.access("c", n.major, n.minor)))
 
 
-def _settings(context: Context, inventory: Inventory, ledger: Ledger) -> GuardSettings:
-    config = context.config
+def _look_up(context: Context, inventory: Inventory, more: dict[int, str | None]) -> GuardSettings:
+    config, ledger = context.config, context.ledger()
     owners = {lease.uid: lease.user for lease in ledger.leases.values() if lease.uid is not None}
+    owners.update(more)
     if context.config_fault:
         # It bears on every user, so it takes nothing from a config that is no longer the site's.
         if ledger.guard is None:
@@ -182,15 +197,15 @@ def _subuids(owners: dict[int, str | None]) -> dict[str, list[list[int]]]:
     try:
         content = read_bytes(SUBUID) if owners else b""
     except FileNotFoundError:
-        return {}
+        content = b""
     except OSError as error:
         raise NodeFaultError(f"cannot read {SUBUID}: {cause(error)}") from None
     uids = {os.fsencode(name): uid for uid, user in owners.items() for name in _names(uid, user)}
-    ranges: dict[str, list[list[int]]] = {}
+    ranges: dict[str, list[list[int]]] = {str(uid): [] for uid in owners}
     for name, start, count in re.findall(rb"(?m)^([^:\n]+):(\d{1,10}):(\d{1,10})\s*$", content):
         first, last = int(start), min(int(start) + int(count) - 1, LAST_UID)
         if name in uids and first <= last:
-            ranges.setdefault(str(uids[name]), []).append([first, last])
+            ranges[str(uids[name])].append([first, last])
     return ranges
 
 

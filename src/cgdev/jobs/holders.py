@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 from cgdev.context import Context
@@ -35,12 +36,11 @@ def look(
 
     The record has no partitions, so a caller that has `scanned` the devices passes them.
     """
-    deadline = time.monotonic() + SEARCH_SECONDS
-    try:
+    services: tuple[str, ...] = ()
+    cards: list[Device] = []
+    with suppress(CgdevError):  # A broken file stops no release. The next grant reports it.
         services, adapters_too = context.config.service_users, context.config.rdma_exclusive
         cards = [card for card in context.recorded() if adapters_too or card.kind != "rdma"]
-    except CgdevError:
-        services, cards = (), []  # A broken file stops no release. The next grant reports it.
     exempt = accounts.service_uids(services)
     leased = [device for lease in ledger.leases.values() for device in lease.devices]
     devices = [*cards, *leased, *(device for device in scanned if device.exclusive)]
@@ -49,6 +49,7 @@ def look(
 
     pids = {holder.pid for busy in ledger.busy.values() for holder in busy.holders}
     wanted = numbers_of(devices).union(*(busy.numbers for busy in ledger.busy.values()))
+    deadline = time.monotonic() + SEARCH_SECONDS
     found = processes.open_devices(wanted, exempt, deadline, None if everywhere else pids)
     # A holder that has gone may have left its descriptor to a child.
     if not everywhere and not all(found.keys() & busy.numbers for busy in ledger.busy.values()):

@@ -44,11 +44,6 @@ class Membership:
         return found
 
 
-def label(pid: int) -> str:
-    name = processes.name_of(pid)
-    return f"pid {pid}" if name is None else f"pid {pid} ({name})"
-
-
 def account(pid: int) -> Account | None:
     ids = processes.ids(pid)
     return Account(ids["Uid"][0], ids["Gid"][0], ids["Groups"]) if ids else None

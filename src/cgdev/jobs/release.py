@@ -10,10 +10,11 @@ import os
 import time
 from collections.abc import Iterable
 
-from cgdev.cgroups import filters, tree
+from cgdev.cgroups import filters, labels, tree
 from cgdev.context import Context
 from cgdev.errors import BadInputError, BusyError, CgdevError, NodeFaultError, failing_as, warn
 from cgdev.jobs import denials, events, guard, holders
+from cgdev.model.whitelist import Whitelist
 from cgdev.state.lease import JobCgroup, Lease, LeaseTest, check_job_id
 from cgdev.state.ledger import Ledger, name_pids
 from cgdev.system import processes
@@ -116,9 +117,10 @@ def _close(
             if not lease.ending and lease != earlier:
                 continue  # It has been granted again, or joined, since it looked over.
             lease = ledger.put(lease._replace(refusals=filters.denials(lease)))
-            if _remove(lease):
+            if _remove(ledger, lease):
                 filters.unpin(lease)
-                ledger.released.update({d.card_id: time.time() for d in lease.devices})
+                cards = [device.card_id for device in lease.devices]
+                ledger.released.update(dict.fromkeys(cards, context.now()))
                 closed.append(ledger.leases.pop(lease.job))
             else:
                 survivors = members(lease.cgroups) if lease.ending else []
@@ -137,7 +139,10 @@ def _close(
 
 
 def _is_over(lease: Lease) -> bool:
-    return lease.ending or (lease.keeper is not None and processes.is_gone(lease.keeper))
+    if lease.keeper is None:
+        # Whoever was to release a lost lease may have found none, and gone away.
+        return lease.ending or (lease.lost and not lease.scheduler)
+    return lease.ending or processes.is_gone(lease.keeper)
 
 
 def members(cgroups: Iterable[JobCgroup]) -> list[int]:
@@ -156,7 +161,30 @@ def _destroy(lease: Lease, seconds: float) -> None:
         made = [path for path in made if not tree.destroy(path, deadline)]
 
 
-def _remove(lease: Lease) -> bool:
+def _remove(ledger: Ledger, lease: Lease) -> bool:
     """Remove the cgroups that cgdev made, if no process is left in any of the job's."""
-    made = [cgroup.path for cgroup in reversed(lease.cgroups) if cgroup.made]
-    return not members(lease.cgroups) and all(map(tree.remove, made))
+    if members(lease.cgroups):
+        return False
+    others = [cgroup for cgroup in lease.cgroups if not cgroup.made and cgroup.exists()]
+    is_revoked = bool(others) and lease.enforced and not lease.scheduler
+    if is_revoked:
+        _revoke(ledger, lease, others)
+        if members(others):
+            return False
+    if not all(tree.remove(cgroup.path) for cgroup in reversed(lease.cgroups) if cgroup.made):
+        return False
+    for cgroup in others:
+        labels.remove(cgroup.path, is_spent=is_revoked)
+    return True
+
+
+def _revoke(ledger: Ledger, lease: Lease, cgroups: list[JobCgroup]) -> None:
+    """A caller may keep its cgroup, and what it puts there later must not get the devices."""
+    files = {("c", node.major, node.minor) for device in lease.devices for node in device.nodes}
+    rest = Whitelist(r for r in lease.whitelist.rules if (r.type, r.first, r.minor) not in files)
+    for cgroup in cgroups:
+        try:
+            filters.enforce(cgroup, rest, ledger.accelerators)
+        except NodeFaultError:
+            if cgroup.exists():
+                raise

@@ -1,7 +1,7 @@
 """Runs one command as a job: grant, confine, wait, release.
 
-cgdev stays outside the job, as its keeper. The command stays in cgdev's process group and
-session, so a terminal treats the two as one foreground job.
+cgdev stays outside the job. The command stays in cgdev's process group and session, so a terminal
+treats the two as one foreground job. Signals go down to the command, and its stops come back up.
 """
 
 from __future__ import annotations
@@ -10,16 +10,19 @@ import errno
 import json
 import os
 import signal
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NoReturn
 
 from cgdev import errors
+from cgdev._linux import ffi, lib
 from cgdev.context import Context
 from cgdev.errors import BadInputError, CgdevError, failing_as, warn
 from cgdev.jobs import draft, grant, release
 from cgdev.model.devices import Request
 from cgdev.state import lease
-from cgdev.system import accounts
+from cgdev.system import accounts, forked, forks, processes, signals
 from cgdev.system.accounts import Account
 
 # All but those that cannot be caught, or that are about cgdev's own faults, files and child.
@@ -35,10 +38,22 @@ def account(user: str) -> Account:
     raise BadInputError(f"unknown user {user!r}")
 
 
+def as_a_shell_gives(status: int) -> int:
+    return status if status >= 0 else 128 - status
+
+
 def run(
-    context: Context, job: str | None, request: Request, user: str | None, command: Sequence[str]
+    context: Context,
+    job: str | None,
+    request: Request,
+    user: str | None,
+    command: Sequence[str],
+    follow_stops: bool = False,
 ) -> int:
-    """Return the command's exit status, or 128 plus the signal that ended it."""
+    """Return the command's exit status, or minus the signal that ended it.
+
+    Without `follow_stops`, this process stops with the command only if it was told to stop.
+    """
     if not command or not command[0] or any("\0" in word for word in command):
         raise BadInputError("the command is empty, or holds a NUL character")
     job = f"run-{os.getpid()}-{os.urandom(2).hex()}" if job is None else job
@@ -53,22 +68,24 @@ def run(
     if ignored:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     try:
-        return _supervise(context, job, request, owner, command, mask)
+        with _started(context, job, request, owner, command, mask) as child:
+            return _wait(child, follow_stops)
     finally:
         if ignored:
             signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _supervise(
+@contextmanager
+def _started(
     context: Context,
     job: str,
     request: Request,
     owner: Account | None,
     command: Sequence[str],
     mask: Iterable[int],
-) -> int:
-    with failing_as(f"cannot start a process for job {job}"):
+) -> Iterator[int]:
+    with failing_as(f"cannot start a process for job {job}"), forks.held_off():
         gate, opener = os.pipe()
         child = os.fork()
     if child == 0:
@@ -76,7 +93,8 @@ def _supervise(
         _become(command, owner, gate, mask)
     os.close(gate)
 
-    options = draft.GrantOptions(pid=child, keeper=os.getpid(), fresh=True)
+    # The caller may live on for long after a release that failed.
+    options = draft.GrantOptions(pid=child, keeper=child, fresh=True)
     if owner:
         options = options._replace(user=owner.name, uid=owner.uid)
     try:
@@ -89,10 +107,10 @@ def _supervise(
     try:
         try:
             with open(opener, "wb") as pipe:
-                pipe.write(json.dumps(lease.env.changes(os.environ)).encode())
+                pipe.write(json.dumps(lease.env.applied_to(os.environ)).encode() + b"\n")
         except BrokenPipeError:
             pass  # The child was killed at the gate, and its status says so.
-        return _wait(child)
+        yield child
     finally:
         try:
             release.release(context, job, only=lambda current: current.token == lease.token)
@@ -108,13 +126,10 @@ def _become(
     status = NOT_STARTED
     try:
         with open(gate, "rb") as pipe:
-            changes = json.load(pipe)
+            variables = json.loads(pipe.readline())
         if owner:
-            os.setgroups(owner.groups)
-            os.setresgid(owner.gid, owner.gid, owner.gid)
-            os.setresuid(owner.uid, owner.uid, owner.uid)
-            changes.update(HOME=owner.home, USER=owner.name, LOGNAME=owner.name)
-        variables = {k: v for k, v in {**os.environ, **changes}.items() if v is not None}
+            accounts.become(owner.uid, owner.gid, owner.groups)
+            variables.update(HOME=owner.home, USER=owner.name, LOGNAME=owner.name)
         restore_signals()
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         status = NOT_EXECUTABLE
@@ -147,23 +162,50 @@ def restore_signals() -> None:
             signal.signal(number, signal.SIG_DFL)
 
 
-def _wait(child: int) -> int:
+def _wait(child: int, follow_stops: bool) -> int:
+    awaited = sum(1 << (number - 1) for number in {*PASSED_ON, signal.SIGCHLD})
+    code, sender = ffi.new("int *"), ffi.new("int *")
+    was_told_to_stop = False
     while True:
-        pid, status = os.waitpid(child, os.WNOHANG)
-        if pid:
-            code = os.waitstatus_to_exitcode(status)
-            return code if code >= 0 else 128 - code
         # The time limit is for a caller with other threads, one of which may take the SIGCHLD.
-        sent = signal.sigtimedwait({*PASSED_ON, signal.SIGCHLD}, 1.0)
-        if sent is None or sent.si_signo == signal.SIGCHLD or sent.si_pid == child:
-            continue
-        # A terminal signals the whole process group, so the command has that one already.
-        # Its hang-up alone goes to the session's leader only.
-        leads = os.getsid(0) == os.getpid()
-        if sent.si_code != SI_KERNEL or (sent.si_signo == signal.SIGHUP and leads):
-            os.kill(child, sent.si_signo)
-        if sent.si_signo == signal.SIGTSTP:
-            # Stop too, so that the shell gets its terminal back.
-            os.kill(os.getpid(), signal.SIGTSTP)
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTSTP})
-            signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTSTP})
+        number = lib.cgdev_take_signal(awaited, 1, code, sender)
+        was_told_to_stop |= number == signal.SIGTSTP
+        if number in PASSED_ON and sender[0] != child:
+            # A terminal signals the whole process group, so the command has that one already.
+            # Its hang-up alone goes to the session's leader only.
+            leads = os.getsid(0) == os.getpid()
+            if code[0] != SI_KERNEL or (number == signal.SIGHUP and leads):
+                os.kill(child, number)
+        signals.checkpoint()
+        pid, status = os.waitpid(child, os.WNOHANG | os.WUNTRACED)
+        if pid and not os.WIFSTOPPED(status):
+            return os.waitstatus_to_exitcode(status)
+        if pid and (follow_stops or was_told_to_stop):
+            _stop_with(child, os.WSTOPSIG(status))
+            was_told_to_stop = False
+
+
+def _stop_with(child: int, number: int) -> None:
+    """Stop as the command has, so that a shell gets its terminal back, until either goes on."""
+    parent = os.getpid()
+
+    def wake_parent() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.1)
+            if (status := processes.status(child)) and status.state not in b"Tt":
+                os.kill(parent, signal.SIGCONT)
+
+    try:
+        watcher = forked.Call("the watcher", wake_parent, detached=True)
+    except OSError:
+        return  # With no one to wake it, it is safer to stay awake.
+    try:
+        mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, {number})
+        signal.raise_signal(number)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    finally:
+        watcher.cancel()
+    # A command that has been continued already may have stopped again, and must then stay so.
+    changes = os.WEXITED | os.WSTOPPED | os.WCONTINUED | os.WNOHANG | os.WNOWAIT
+    if signal.sigtimedwait({signal.SIGCONT}, 0) and not os.waitid(os.P_PID, child, changes):
+        os.kill(child, signal.SIGCONT)

@@ -4,18 +4,32 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from cgdev.system import serial
 
 PCI_BUS = "/sys/bus/pci/devices"
-KINDS = ("gpu", "npu", "other", "rdma")
+Kind = Literal["gpu", "npu", "other", "rdma"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
 NOUNS = {"gpu": "GPU", "npu": "NPU", "rdma": "RDMA adapter", "other": "other device"}
-STATES = ("missing", "unusable", "resetting", "offline", "leased", "busy", "free")
-RESTART_LEVELS = ("restart-request", "restart-job", "restart-when-free", "restart-device")
-IN_SERVICE = ("healthy", "not-handled", "sub-healthy")
+State = Literal["missing", "unusable", "resetting", "offline", "leased", "busy", "free"]
+STATES: tuple[State, ...] = get_args(State)
 # From the best to the worst.
-LEVELS = (*IN_SERVICE, "unknown", *RESTART_LEVELS, "pre-isolated", "isolated")
+Level = Literal[
+    "healthy",
+    "not-handled",
+    "sub-healthy",
+    "unknown",
+    "restart-request",
+    "restart-job",
+    "restart-when-free",
+    "restart-device",
+    "pre-isolated",
+    "isolated",
+]
+LEVELS: tuple[Level, ...] = get_args(Level)
+IN_SERVICE = LEVELS[: LEVELS.index("unknown")]
+RESTART_LEVELS = tuple(level for level in LEVELS if level.startswith("restart-"))
 
 
 class DeviceNode(NamedTuple):
@@ -54,7 +68,7 @@ class Device(NamedTuple):
     # The provider's stable identity, which leases refer to.
     id: str
     family: str
-    kind: str
+    kind: Kind
     vendor: str
     model: str
     pci: str | None
@@ -62,7 +76,7 @@ class Device(NamedTuple):
     uuid: str | None = None
     numa: tuple[int, ...] = ()
     nodes: tuple[DeviceNode, ...] = ()
-    state: str = "free"
+    state: State = "free"
     reason: str | None = None
     jobs: tuple[str, ...] = ()
     # For each of those jobs, its user, and the number that the device has inside it.
@@ -123,6 +137,11 @@ class Device(NamedTuple):
     def unusable(self, reason: str) -> Device:
         return self._replace(state="unusable", reason=reason)
 
+    def in_doubt(self, reason: str) -> Device:
+        """While a state file cannot be read, no new job gets an accelerator."""
+        is_offered = self.exclusive and self.working
+        return self._replace(state="offline", reason=reason) if is_offered else self
+
     def as_json(self) -> dict[str, Any]:
         return {
             "name": self.name,
@@ -162,7 +181,7 @@ def whole_cards(devices: list[Device]) -> list[Device]:
 
 
 class Health(NamedTuple):
-    level: str
+    level: Level
     # The vendor's codes, or cgdev's own names for counters, such as "pci-fatal=1".
     codes: tuple[str, ...] = ()
     # In JSON these keys stand beside a device's, which has a "reason" and "details".
@@ -170,7 +189,7 @@ class Health(NamedTuple):
 
     @classmethod
     def worst(cls, parts: list[Health]) -> Health:
-        level = max((part.level for part in parts), key=LEVELS.index, default="healthy")
+        level = LEVELS[max((LEVELS.index(part.level) for part in parts), default=0)]
         message = "; ".join(part.message for part in parts if part.message)
         return cls(level, tuple(code for part in parts for code in part.codes), message or None)
 

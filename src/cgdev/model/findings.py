@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass
+from typing import Literal
 
 from cgdev.errors import printable
 
 
 @dataclass(unsafe_hash=True)  # It is public, and so no tuple: see cgdev.public.
 class Finding:
-    # "fault", "warning" or "ok".
-    severity: str
+    severity: Literal["fault", "warning", "ok"]
     # A fixed word for the kind of finding, such as "filter-removed".
     cause: str
     message: str
@@ -25,7 +25,7 @@ class Finding:
         return asdict(self)
 
 
-def fault(cause: str, message: str, remedy: str, **about: str | None) -> Finding:
+def fault(cause: str, message: str, remedy: str | None, **about: str | None) -> Finding:
     return Finding("fault", cause, message, remedy, **about)
 
 

@@ -24,6 +24,10 @@ class Environment(NamedTuple):
             changes.pop(TRANSPORTS, None)
         return changes
 
+    def applied_to(self, own: Mapping[str, str]) -> dict[str, str]:
+        merged = {**own, **self.changes(own)}
+        return {name: value for name, value in merged.items() if value is not None}
+
     def for_adapters(self, adapters: str) -> Environment:
         """For a process whose own UCX_NET_DEVICES is `adapters`, or which has none."""
         wanted = self.changes({ADAPTERS: adapters} if adapters else {})

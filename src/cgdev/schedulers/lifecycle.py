@@ -18,6 +18,7 @@ from cgdev.jobs.draft import GrantOptions
 from cgdev.model.devices import Request
 from cgdev.model.variables import NO_CHANGES, Environment
 from cgdev.plan import environment
+from cgdev.state import ledger
 from cgdev.state.lease import Lease, LeaseTest
 from cgdev.state.stages import AUDIT, CLOSED, EXEMPT, LEASED, Stages
 from cgdev.system import accounts, processes, syslog
@@ -98,6 +99,10 @@ class BatchJob:
         self._is_starting = True
         self.context.require_control("start a job")
         self._stages.write(self.id, AUDIT if self.context.config.audit else CLOSED)
+        if not ledger.exists(self.context.run_directory):
+            # Until there is one, each reader searches the cgroups for leases that it has lost.
+            with self.context.transaction():
+                pass
 
     def is_exempt(self, request: Request, inventory: Inventory, options: GrantOptions) -> bool:
         """Has the job nothing to gain or lose on this node? Then it gets no lease and no cgroup."""

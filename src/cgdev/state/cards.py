@@ -1,39 +1,43 @@
 """inventory.json: the node's cards as root last saw them, which keeps a name with its card."""
 
-import os
+from __future__ import annotations
+
 from typing import Any
 
-from cgdev.errors import NodeFaultError
 from cgdev.model.devices import Device, load_device
-from cgdev.state import store
+from cgdev.state.lasting import LastingFile
+from cgdev.system import syslog
 
 
 class CardRecord:
-    """The file in /var/lib, with a stand-in in /run for as long as /var cannot be written."""
-
-    def __init__(self, lib_directory: str, run_directory: str) -> None:
-        self._lasting = f"{lib_directory}/inventory.json"
-        self._stand_in = f"{run_directory}/inventory-unsaved.json"
+    def __init__(self, lib_directory: str, run_directory: str, machine: dict[str, int]) -> None:
+        """`machine` is from `identity.of`."""
+        self.file = LastingFile("inventory", lib_directory, run_directory)
+        self._machine = machine
+        # The machine that the file named when it was last loaded.
+        self._named: dict[str, int] = {}
 
     def load(self) -> list[Device]:
-        remedy = "move it away, and the cards are named again; leases are not affected"
-        for path in (self._stand_in, self._lasting):
-            cards = store.load(path, _parse, remedy)
-            if cards is not None:
-                return cards
-        return []
+        """A record that came with the image of another machine has none of this one's cards."""
+        cards, self._named = self.file.load(_parse) or ([], {})
+        return [] if self._is_foreign else cards
+
+    @property
+    def names_this_machine(self) -> bool:
+        return self._machine.items() <= self._named.items()
+
+    @property
+    def _is_foreign(self) -> bool:
+        return any(self._named.get(key, value) != value for key, value in self._machine.items())
 
     def save(self, cards: list[Device]) -> None:
         """The caller holds the lock."""
-        document = {"cards": cards}
-        try:
-            store.save(self._lasting, document, sync=True)
-        except NodeFaultError:
-            store.save(self._stand_in, document)
-        else:
-            if os.path.exists(self._stand_in):
-                os.unlink(self._stand_in)
+        if self._is_foreign:
+            kept = self.file.set_aside("other-machine")
+            syslog.log(syslog.WARNING, f"{kept} was made on another machine, and is set aside")
+        self.file.save({"cards": cards, "machine": self._machine})
+        self._named = self._machine
 
 
-def _parse(document: dict[str, Any]) -> list[Device]:
-    return [load_device(card) for card in document["cards"]]
+def _parse(document: dict[str, Any]) -> tuple[list[Device], dict[str, int]]:
+    return [load_device(card) for card in document["cards"]], dict(document.get("machine", {}))

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from cgdev.errors import BadInputError, NodeFaultError
+from cgdev.errors import BadInputError, NodeFaultError, is_one_line
 from cgdev.model.devices import Device, load_device
 from cgdev.model.variables import Environment
 from cgdev.model.whitelist import Rule, Whitelist
@@ -59,6 +59,7 @@ class Lease(NamedTuple):
     rules: list[str] | None
     env: Environment
     rdma: bool
+    # By `clock`, as is every time in the state files.
     granted: float
     audited: list[str] | None = None
     # The process whose exit ends the lease, once its cgroups are empty.
@@ -87,6 +88,8 @@ class Lease(NamedTuple):
     job_variables: Mapping[str, str] = {}
     # Whatever else its scheduler's steps need, as JSON values.
     notes: Mapping[str, Any] = {}
+    # The ledger lost it, and it was found on its cgroups. `check --repair` clears this.
+    lost: bool = False
 
     @property
     def enforced(self) -> bool:
@@ -131,7 +134,7 @@ def check_job_id(job: str) -> None:
         fault = "has a slash"
     elif not job.strip("."):
         fault = "is only dots"
-    elif not job.isprintable():
+    elif not is_one_line(job):
         fault = "has a control character"
     else:
         return

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from cgdev.errors import BadInputError, NodeFaultError, cause_with_path
 from cgdev.model.devices import Device
-from cgdev.state import marks, store
+from cgdev.state import lock, marks, store
+from cgdev.state.lasting import LastingFile
 from cgdev.state.lease import Lease, check_job_id, load_lease
 from cgdev.state.marks import Marks
 from cgdev.system import serial
@@ -18,7 +19,7 @@ from cgdev.system.processes import Process
 
 NAME, BACKUP = "leases.json", "leases-twin.json"
 RESTORE = "run cgdev check --repair to restore it from the backup; until then no job can start"
-START_AGAIN = f"end this node's jobs, and then move {NAME} and {BACKUP} away"
+START_AGAIN = f"move {NAME} and {BACKUP} away; then only the jobs that have a cgroup are known"
 
 
 class BusyFlag(NamedTuple):
@@ -44,7 +45,10 @@ class Ledger:
     """The leases and the marks as they were read. Change them only in a `transaction`."""
 
     def __init__(
-        self, directory: str | None, lib_directory: str | None = None, from_backup: bool = False
+        self,
+        directory: str | None,
+        marks_file: LastingFile | None = None,
+        from_backup: bool = False,
     ) -> None:
         """With no directory the ledger is empty, and cannot be saved."""
         self.leases: dict[str, Lease] = {}
@@ -55,13 +59,21 @@ class Ledger:
         # The numbers of every accelerator's device files that a grant has seen. In a scheduler's
         # v1 cgroup they must be denied one by one, and a step makes no scan to find them.
         self.accelerators: set[tuple[int, int]] = set()
+        self.directory = directory or ""
         self._path, self._backup = f"{directory}/{NAME}", f"{directory}/{BACKUP}"
-        self._lib_directory = lib_directory
+        self._marks_file = marks_file
+        # The file as it was read, and what this object last saved.
+        self._document: dict[str, Any] = {}
+        self._saved: dict[str, Any] = {}
+        # By token: a lease, if it is known to match, and its JSON.
+        self._stored: dict[str, tuple[Lease | None, dict[str, Any]]] = {}
         self._marks: Marks | None = None
         self._has_new_marks = False
         # Not even a ledger that is gone, or whose boot id is damaged, means "everything is free".
         if directory and (from_backup or not store.load(self._path, self._parse, RESTORE)):
             store.load(self._backup, self._parse, START_AGAIN)
+        # No job has had a lease in this boot, or else the files were lost.
+        self.is_new = bool(directory) and not self._document
 
     def _parse(self, document: dict[str, Any]) -> bool:
         """False for another boot's. A state directory on disk outlasts a boot, but no job does."""
@@ -69,6 +81,10 @@ class Ledger:
             return False
         leases = [load_lease(kept, document["format"]) for kept in document["leases"]]
         self.leases = {lease.job: lease for lease in leases}
+        self._document = document
+        is_current = document["format"] == store.FORMAT
+        for lease, kept in zip(leases, document["leases"]):
+            self._stored[lease.token] = lease if is_current else None, kept
         self.released = dict(document["released"])
         self.guard = document["guard"] and serial.load(GuardSettings, document["guard"])
         for identity, kept in document["busy"].items():
@@ -84,26 +100,47 @@ class Ledger:
     def save(self) -> None:
         """The transaction ends with this. Call it earlier to put a change on disk before acting."""
         if self._has_new_marks:
-            if self._lib_directory is None:
+            if self._marks_file is None:
                 raise BadInputError("a sysroot's devices can be marked only with --state-dir")
-            marks.save(self._lib_directory, self.marks)
+            marks.save(self._marks_file, self.marks)
             self._has_new_marks = False
         document = {
             "boot": boot_id(),
-            "leases": list(self.leases.values()),
-            "busy": self.busy,
+            "leases": [self.stored(lease) for lease in self.leases.values()],
+            "busy": dict(self.busy),
             "guard": self.guard,
-            "released": self.released,
+            "released": dict(self.released),
             "accelerators": sorted(self.accelerators),
         }
-        # The backup goes first. It may be a step ahead, as the ledger itself is of the kernel.
-        store.save(self._path, document, backup=self._backup)
+        if document != self._saved:
+            self._saved = {}
+            # The backup goes first. It may be a step ahead, as the ledger itself is of the kernel.
+            store.save(self._path, document, backup=self._backup, earlier=self._document)
+            self._saved = document
+
+    def stored(self, lease: Lease) -> dict[str, Any]:
+        """A lease as JSON. Only what has changed is converted, as most of a ledger has not."""
+        before, kept = self._stored.get(lease.token, (None, {}))
+        if before is not lease:
+            fields = enumerate(zip(Lease._fields, lease))
+            changed = {k: v for n, (k, v) in fields if before is None or v is not before[n]}
+            kept = {**kept, **serial.dump(changed, kept)}
+            self._stored[lease.token] = lease, kept
+        return kept
+
+    def add_lost(self, found: Iterable[Lease]) -> None:
+        tokens = {lease.token for lease in self.leases.values()}
+        for lease in (lease for lease in found if lease.token not in tokens):
+            # A later job may have taken its id.
+            job = f"{lease.job}-{lease.token}" if lease.job in self.leases else lease.job
+            self.put(lease._replace(job=job))
+            self.accelerators |= {(n.major, n.minor) for d in lease.devices for n in d.nodes}
 
     @property
     def marks(self) -> Marks:
         """Read at first use, so that a damaged file stops no release."""
         if self._marks is None:
-            self._marks = marks.load(self._lib_directory)
+            self._marks = marks.load(self._marks_file)
         return self._marks
 
     @marks.setter
@@ -148,8 +185,11 @@ class Ledger:
         """Give each device its jobs and its state."""
         owners, busy = self.owners(devices), self.busy if with_holders else {}
         clashes = self.clashes(devices)
-        marks = self.marks
-        annotated = [marks.applied_to(with_state(d, owners[d.id], busy.get(d.id))) for d in devices]
+        annotated = [with_state(d, owners[d.id], busy.get(d.id)) for d in devices]
+        try:
+            annotated = [*map(self.marks.applied_to, annotated)]
+        except NodeFaultError as error:
+            annotated = [device.in_doubt(str(error)) for device in annotated]
         return [
             d._replace(state="busy", reason=clashes[d.id])
             if d.id in clashes and d.state == "free"
@@ -179,17 +219,21 @@ class Ledger:
 
 
 @contextmanager
-def transaction(directory: str, lib_directory: str | None) -> Iterator[Ledger]:
+def transaction(directory: str, marks_file: LastingFile | None) -> Iterator[Ledger]:
     """Lock, load, and save what has changed. After an exception nothing more is saved."""
-    with store.lock(directory):
-        ledger = Ledger(directory, lib_directory)
+    with lock.hold(directory):
+        ledger = Ledger(directory, marks_file)
         yield ledger
         ledger.save()
 
 
+def exists(directory: str) -> bool:
+    return os.path.exists(f"{directory}/{NAME}")
+
+
 def recover(directory: str) -> str | None:
     """Replace a damaged ledger with its backup. Returns where the damaged one is kept."""
-    with store.lock(directory):
+    with lock.hold(directory):
         try:
             Ledger(directory)
             return None
@@ -217,7 +261,7 @@ def with_state(device: Device, leases: list[Lease], flag: BusyFlag | None) -> De
         users=tuple(lease.user for lease in leases),
         job_indexes=tuple(lease.indexes.get(device.id) for lease in leases),
     )
-    if not device.working:
+    if not device.in_service:
         return device
     for lease in leases:
         was = next((old.uuid for old in lease.devices if old.id == device.id), None)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from cgdev.model.devices import Device
-from cgdev.state import store
+from cgdev.state.lasting import LastingFile
 from cgdev.system import serial
 from cgdev.system.processes import Process
 
@@ -93,9 +93,8 @@ class Marks(NamedTuple):
         return device
 
 
-def load(directory: str | None) -> Marks:
-    remedy = "no device is handed out until you move it away, and set those offline that should be"
-    return (directory and store.load(f"{directory}/marks.json", _parse, remedy)) or Marks()
+def load(file: LastingFile | None) -> Marks:
+    return (file and file.load(_parse)) or Marks()
 
 
 def _parse(document: dict[str, Any]) -> Marks:
@@ -120,6 +119,5 @@ def _parse(document: dict[str, Any]) -> Marks:
     )
 
 
-def save(directory: str, marks: Marks) -> None:
-    """The caller holds the lock."""
-    store.save(f"{directory}/marks.json", marks._asdict(), sync=True)
+def save(file: LastingFile, marks: Marks) -> None:
+    file.save(marks._asdict())

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from cgdev.errors import failing_as
-from cgdev.state import store
+from cgdev.state import clock, lock, store
 from cgdev.state.lease import check_job_id
 from cgdev.system import files
 
@@ -46,6 +46,7 @@ class Stages:
                     os.unlink(path)
             if stage:
                 files.write_atomically(self._path(job), stage.encode(), locked=True)
+                os.utime(self._path(job), (clock.now(self._run_directory),) * 2)
             elif os.path.exists(self._path(job)):
                 os.unlink(self._path(job))
 
@@ -58,7 +59,7 @@ class Stages:
 
     @contextmanager
     def _changing(self) -> Iterator[list[str]]:
-        with store.lock(self._run_directory), failing_as("cannot record the job", with_path=True):
+        with lock.hold(self._run_directory), failing_as("cannot record the job", with_path=True):
             files.make_directory(self._directory)
             yield [f"{self._directory}/{name}" for name in os.listdir(self._directory)]
 

@@ -1,25 +1,22 @@
-"""The state directories: versioned JSON files that all can read, and a lock that only root can."""
+"""The state directories: versioned JSON files that all can read."""
 
 from __future__ import annotations
 
-import fcntl
 import json
 import os
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
-from cgdev.errors import BusyError, NodeFaultError, cause, failing_as
+from cgdev.errors import NodeFaultError, cause, failing_as
 from cgdev.system import serial
-from cgdev.system.files import closing, make_directory, read_bytes, why_untrusted, write_atomically
-from cgdev.system.waiting import attempts
+from cgdev.system.files import make_directory, read_bytes, why_untrusted, write_atomically
 
 T = TypeVar("T")
 
 RUN_DIRECTORY = "/run/cgdev"
 LIB_DIRECTORY = "/var/lib/cgdev"
 FORMAT = 2
-LOCK_SECONDS = 15.0
 
 
 class DamagedError(NodeFaultError):
@@ -50,20 +47,27 @@ def load(path: str, parse: Callable[[dict[str, Any]], T], remedy: str) -> T | No
         raise DamagedError(f"{path} is damaged ({cause(error)}); {remedy}") from None
 
 
-def save(path: str, document: dict[str, Any], *, sync: bool = False, backup: str = "") -> None:
+def save(
+    path: str,
+    document: dict[str, Any],
+    *,
+    sync: bool = False,
+    backup: str = "",
+    earlier: dict[str, Any] | None = None,
+) -> None:
     """Replace a state file, and before it its `backup`, unless that would change nothing.
 
-    The caller holds the lock. Keys that only a later release knows stay as they are.
+    The caller holds the lock. Keys that only a later release knows stay as they are. A caller
+    that has read the file passes what it held as `earlier`.
     """
     before = dict.fromkeys(filter(None, (backup, path)), b"")
-    earlier: dict[str, Any] = {}
     for each in before:
-        with suppress(OSError, ValueError, AttributeError, RecursionError):
+        with suppress(OSError):
             before[each] = read_bytes(each)
-            if not earlier and (old := json.loads(before[each])).get("boot") == document.get(
-                "boot"
-            ):
-                earlier = old
+    if earlier is None:
+        earlier = {}
+        with suppress(ValueError, TypeError, RecursionError):
+            earlier = {**json.loads(before[path])}
     merged = {**earlier, "format": FORMAT, **serial.dump(document, earlier)}
     content = json.dumps(merged).encode() + b"\n"
     for each in (each for each in before if before[each] != content):
@@ -77,29 +81,3 @@ def require_trust(path: str) -> None:
         doubt = why_untrusted(os.stat(part))
         if doubt:
             raise NodeFaultError(f"refusing the state in {part}: {doubt}")
-
-
-@contextmanager
-def lock(directory: str) -> Iterator[None]:
-    """Excludes other writers. Whoever can open a file can lock it, so only root can open this."""
-    path = f"{directory}/lock"
-    with ExitStack() as stack:
-        with failing_as("cannot lock the ledger", with_path=True):
-            make_directory(directory)
-            flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
-            descriptor = stack.enter_context(closing(os.open(path, flags, 0o600)))
-            require_trust(path)
-            if os.fstat(descriptor).st_mode & 0o077:
-                os.fchmod(descriptor, 0o600)  # A chmod -R has reached it.
-            _wait(descriptor, path)
-        # Closing is not enough where another thread has forked meanwhile.
-        stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
-        yield
-
-
-def _wait(descriptor: int, path: str) -> None:
-    # flock has no time limit of its own, and a library cannot borrow SIGALRM.
-    for _ in attempts(LOCK_SECONDS, 0.0005, 0.01):
-        with suppress(BlockingIOError):
-            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    raise BusyError(f"another command has held {path} for {LOCK_SECONDS:g} s; lslocks shows which")

@@ -7,7 +7,7 @@ import pwd
 from collections.abc import Iterable
 from typing import NamedTuple
 
-FIRST_ORDINARY_UID = 1000
+FIRST_ORDINARY_UID, LAST_UID = 1000, (1 << 32) - 2
 
 
 class Account(NamedTuple):
@@ -51,3 +51,13 @@ def service_uids(users: Iterable[str]) -> set[int]:
 
 def user_name(uid: int) -> str:
     return user_of(uid) or f"uid {uid}"
+
+
+def become(uid: int | None, gid: int | None, groups: list[int] | None) -> None:
+    """For good. None leaves that as it is."""
+    if groups is not None:
+        os.setgroups(groups)
+    if gid is not None:
+        os.setresgid(gid, gid, gid)
+    if uid is not None:
+        os.setresuid(uid, uid, uid)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import resource
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -16,6 +16,8 @@ from cgdev.system.files import read_bytes, read_text
 
 GONE = (FileNotFoundError, ProcessLookupError)
 EXITING, KERNEL_THREAD = 0x4, 0x00200000
+# The inode of the pid namespace from which every process can be seen.
+HOST_NAMESPACE = 0xEFFFFFFC
 
 
 class Process(NamedTuple):
@@ -59,11 +61,23 @@ def find(pid: int) -> Process | None:
 
 
 def is_gone(process: Process) -> bool:
-    """True only with proof. A process in another namespace cannot be seen, so it is alive."""
+    """True only with proof. A process that cannot be seen is alive."""
     try:
-        return process.namespace == _pid_namespace() and find(process.pid) != process
+        if process.namespace == _pid_namespace():
+            return find(process.pid) != process
+        # It was named from a container, and here has another pid.
+        return is_in_sight(process) and not any(
+            process.pid in ids(each.pid).get("NSpid", ())
+            for each in map(find, every_pid())
+            if each and each.start == process.start
+        )
     except OSError:
         return False
+
+
+def is_in_sight(process: Process) -> bool:
+    own = _pid_namespace()
+    return own == process.namespace or (own == HOST_NAMESPACE and os.geteuid() == 0)
 
 
 def has_session(leader: Process) -> bool:
@@ -102,15 +116,14 @@ def owner(pid: int) -> int | None:
 
 
 def ids(pid: int) -> dict[str, list[int]]:
-    """Its "Uid" and "Gid", each real, effective, saved and for files, and its "Groups"."""
+    """Its "Uid" and "Gid", each real, effective, saved and for files; "Groups"; and "NSpid"."""
     try:
         # The kernel escapes a newline in the process's name, so no user can forge a line.
         rows = (line.partition(":") for line in read_text(f"/proc/{pid}/status").split("\n"))
     except GONE:
         return {}
-    return {
-        key: [*map(int, ids.split())] for key, _, ids in rows if key in ("Uid", "Gid", "Groups")
-    }
+    keys = "Uid", "Gid", "Groups", "NSpid"
+    return {key: [*map(int, ids.split())] for key, _, ids in rows if key in keys}
 
 
 def uids(pid: int) -> set[int]:
@@ -124,6 +137,11 @@ def name_of(pid: int) -> str | None:
         return os.fsdecode(read_bytes(f"/proc/{pid}/comm")[:-1])
     except GONE:
         return None
+
+
+def label(pid: int) -> str:
+    name = name_of(pid)
+    return f"pid {pid}" if name is None else f"pid {pid} ({name})"
 
 
 def every_pid() -> list[int]:
@@ -184,7 +202,7 @@ def _devices(directory: str, descriptors: list[str], wanted: set[int], deadline:
     return devices
 
 
-def unlimit_locked_memory(pid: int) -> None:
+def unlimit_locked_memory(pid: int, complain: Callable[[str], None] = warn) -> None:
     """RDMA pins the memory that it registers, and only root can raise the limit on that."""
     try:
         resource.prlimit(pid, resource.RLIMIT_MEMLOCK, (resource.RLIM_INFINITY,) * 2)
@@ -195,4 +213,4 @@ def unlimit_locked_memory(pid: int) -> None:
             reached = f"; it is {hard >> 10} KiB"
         except (OSError, ValueError):
             reached = ""
-        warn(f"cannot lift the locked-memory limit (memlock) for RDMA: {cause(error)}{reached}")
+        complain(f"cannot lift the locked-memory limit (memlock) for RDMA: {cause(error)}{reached}")

@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import IO, TYPE_CHECKING, NamedTuple
 
 from cgdev.errors import ConfigError, NodeFaultError, cause, failing_as
-from cgdev.system import forked
+from cgdev.system import forked, forks, signals
 from cgdev.system.files import why_untrusted
 
 if TYPE_CHECKING:
@@ -100,7 +100,7 @@ def run(
         # The kernel would throw its status away. A child can change that, and the caller not care.
         again = forked.call(name, lambda: run(command, seconds, given, env, most_output), None)
         return Result(*again)
-    with failing_as(f"cannot run {command[0]}"):
+    with failing_as(f"cannot run {command[0]}"), forks.held_off():
         child = subprocess.Popen(
             command,
             bufsize=0,
@@ -116,6 +116,7 @@ def run(
             said = {child.stdout: bytearray(), child.stderr: bytearray()}
             deadline = time.monotonic() + seconds
             for _ in _converse(child, child.stdin, given, said):
+                signals.checkpoint()
                 del said[child.stderr][:-MOST_ERRORS]
                 if len(said[child.stdout]) > most_output:
                     raise NodeFaultError(f"{name} wrote more than {most_output >> 20} MiB")

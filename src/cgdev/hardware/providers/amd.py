@@ -8,7 +8,7 @@ from cgdev.errors import NodeFaultError
 from cgdev.hardware.providers import base
 from cgdev.hardware.providers.base import DRM_MAJOR, Provider, ScanInput
 from cgdev.hardware.sysroot import Sysroot
-from cgdev.model.devices import PCI_BUS, Device, DeviceNode, Health, PciFunction, format_pci
+from cgdev.model.devices import PCI_BUS, Device, DeviceNode, Health, Level, PciFunction, format_pci
 from cgdev.system import forked
 from cgdev.system.files import read_text
 
@@ -19,6 +19,10 @@ ROCR, HIP = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
 # HIP filters what ROCr lets through, and reads CUDA's variable when its own is unset. So its own
 # is the one that is right beside NVIDIA GPUs too. Ray also refuses to start with ROCr's.
 USUAL_VARIABLES = (HIP,)
+RAS_ERRORS: tuple[tuple[str, Level, str], ...] = (
+    ("ue", "pre-isolated", "un"),
+    ("ce", "not-handled", ""),
+)
 RESET_SECONDS = 120
 SELECTORS = (ROCR, HIP, "GPU_DEVICE_ORDINAL")
 
@@ -164,7 +168,7 @@ def _ras_errors(root: Sysroot, card: Device) -> Health:
     directory, parts = f"{card.directory}/ras", []
     for name in (name for name in root.names(directory) if name.endswith("_err_count")):
         counts, block = root.fields(f"{directory}/{name}"), name.removesuffix("_err_count")
-        for kind, level, word in (("ue", "pre-isolated", "un"), ("ce", "not-handled", "")):
+        for kind, level, word in RAS_ERRORS:
             if counts.get(kind, "0") != "0":
                 code = f"{block}-{kind}={counts[kind]}"
                 parts.append(Health(level, (code,), f"{word}corrected errors in {block}"))

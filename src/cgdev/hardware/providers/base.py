@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from cgdev.config import Config
 from cgdev.errors import NodeFaultError, cause_with_path
 from cgdev.hardware.sysroot import Sysroot
-from cgdev.model.devices import Device, DeviceNode, Health, PciFunction, PlacementRule
+from cgdev.model.devices import Device, DeviceNode, Health, Kind, PciFunction, PlacementRule
 from cgdev.system import forked
 
 DRM_MAJOR = 226
@@ -49,7 +49,7 @@ class Provider:
     """A minimal family sets the first three, and has `claims`, `nodes` and `variables`."""
 
     family: str
-    kind: str
+    kind: Kind
     vendor: str
     # Names in /proc/devices. No file on their majors is open to a job that was not given it.
     drivers: tuple[str, ...] = ()

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 from cgdev.hardware.providers.base import ACCEL_MAJOR, Provider, ScanInput, read_each, verbs_files
 from cgdev.hardware.sysroot import Sysroot
-from cgdev.model.devices import Device, DeviceNode, Health, PciFunction, PlacementRule, Pool
+from cgdev.model.devices import Device, DeviceNode, Health, Level, PciFunction, PlacementRule, Pool
 from cgdev.system import forked
 
 # By the driver's status. Any other is a card that is starting, or that the driver is resetting.
-LEVELS = {
+LEVELS: dict[str, Level] = {
     "operational": "healthy",
     # The driver does this whenever a job lets go of the card.
     "in reset after device release": "not-handled",
@@ -109,7 +109,7 @@ class Gaudi(Provider):
 
 def _health(root: Sysroot, card: Device) -> Health:
     status = (root.text(f"{card.directory}/status") or "").lower()
-    level = LEVELS.get(status, "pre-isolated") if status else "unknown"
+    level: Level = LEVELS.get(status, "pre-isolated") if status else "unknown"
     if level == "healthy":
         return Health(level)
     codes = (status.replace(" ", "-"),) if status else ()

@@ -40,7 +40,8 @@ CONNECTX = {
 
 
 class Rdma(Provider):
-    family = vendor = kind = "rdma"
+    family = vendor = "rdma"
+    kind = "rdma"
     drivers = ("infiniband_verbs", "infiniband_mad", "hfi1", "ucxi")
     fixed_majors = (INFINIBAND_MAJOR,)
 

@@ -1,7 +1,5 @@
 """The events of the host: tell PBS how many devices it may hand out, and clear up after it."""
 
-import time
-
 from cgdev.context import Context
 from cgdev.jobs import release
 from cgdev.model.devices import Device
@@ -33,8 +31,8 @@ def startup(context: Context, call: protocol.HookCall) -> None:
 
 
 def periodic(context: Context, call: protocol.HookCall) -> None:
-    known, listed = protocol.known_to_hook(call), set(call.jobs)
+    known, listed = protocol.known_to_hook(context, call), set(call.jobs)
     release.sweep(context, lambda lease: known(lease) and lease.job not in listed)
     stages = Stages(context.run_directory, protocol.SCHEDULER)
-    stages.forget_all_but(listed, before=time.time() - COMMIT_SECONDS)
+    stages.forget_all_but(listed, before=context.now() - COMMIT_SECONDS)
     startup(context, call)

@@ -74,7 +74,7 @@ def attach(context: Context, call: HookCall) -> None:
 
 def end(context: Context, call: HookCall) -> None:
     """Both end and abort, of which a node may get either or both."""
-    PbsJob(context, call).end(protocol.known_to_hook(call))
+    PbsJob(context, call).end(protocol.known_to_hook(context, call))
 
 
 def crash(context: Context, call: HookCall) -> None:

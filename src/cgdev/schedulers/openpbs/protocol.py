@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 import os
 import sys
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from cgdev.context import Context
 from cgdev.errors import BadInputError
 from cgdev.model.devices import Request
+from cgdev.state import clock
 from cgdev.state.lease import Lease
 from cgdev.system import processes
 
@@ -93,7 +94,7 @@ def asked(call: HookCall) -> str:
     )
 
 
-def known_to_hook(call: HookCall) -> Callable[[Lease], bool]:
+def known_to_hook(context: Context, call: HookCall) -> Callable[[Lease], bool]:
     """A test for the leases that PBS had when it forked the hook.
 
     The end and periodic hooks run beside the daemon, which may begin a job meanwhile, even one
@@ -104,6 +105,6 @@ def known_to_hook(call: HookCall) -> Callable[[Lease], bool]:
         raise BadInputError(f"the hook, pid {call.hook}, has exited")
     # The start is counted in whole ticks. No begin is quick enough to fit into the rest of one.
     started = (process.start + 1) / os.sysconf("SC_CLK_TCK")
-    forked = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + started
-    # A grant that lies in the future came before the clock was set back.
-    return lambda lease: lease.scheduler == SCHEDULER and not forked < lease.granted <= time.time()
+    forked = clock.booted(context.run_directory) + started
+    # A grant that lies in the future came before the clock's own file was lost.
+    return lambda x: x.scheduler == SCHEDULER and not forked < x.granted <= context.now()

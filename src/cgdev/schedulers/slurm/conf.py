@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import os
 import re
+from collections import ChainMap
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from cgdev.errors import ConfigError, failing_as
 from cgdev.schedulers.slurm import hostlist
-from cgdev.system.files import read_text
+from cgdev.system.files import closing
 
-PAIR = r'\s*([\w.]+)\s*[-*+/]?=\s*(?:"([^"]*)"|(\S+))'
+# It starts only at a word's start, or a long word would take quadratic time.
+PAIR = r'(?<![\w.])([\w.]+)\s*[-*+/]?=\s*(?:"([^"]*)"|(\S+))'
 DEEPEST_INCLUDE = 20
-MAX_BYTES = 64 << 20
+# For all of the files together, for one line, and for what is kept of them.
+MAX_BYTES, LONGEST_LINE, MOST_KEPT = 64 << 20, 4 << 20, 1_000_000
 REMEDY = "`cgdev export gres` prints lines that leave no doubt"
 
 
@@ -56,6 +59,7 @@ class Conf:
         self.settings: dict[str, str] = {}
         # The node's own line over the defaults. None for a dynamic node, which has no line.
         self.node_line: Line | None = None
+        self._room = MAX_BYTES
         defaults: dict[str, str] = {}
         hosts_with_ports = set()
         for line in self._lines(path):
@@ -66,7 +70,8 @@ class Conf:
             elif self.node_line is None and line.is_for(node):
                 self.node_line = line._replace(values={**defaults, **line.values})
             elif "port" in line.values:
-                hosts_with_ports |= _hosts({**defaults, **line.values})
+                hosts_with_ports |= _hosts(defaults, line.values)
+            _require_few(len(self.settings) + len(defaults), line)
         # Nodes are given ports of their own only to run several slurmd on one host.
         own = self.node_line.values if self.node_line else {}
         self.shares_host = "port" in own or bool(hosts_with_ports & {node, *_hosts(own)})
@@ -105,17 +110,15 @@ class Conf:
     def sibling(self, name: str) -> list[Line]:
         """The lines of a file in slurm.conf's directory, which need not exist."""
         path = os.path.join(self.directory, name)
-        return list(self._lines(path)) if os.path.exists(path) else []
+        self._room, lines, kept = MAX_BYTES, [], 0
+        for line in self._lines(path) if os.path.exists(path) else ():
+            lines.append(line)
+            _require_few(kept := kept + 1 + len(line.values), line)
+        return lines
 
     def _lines(self, path: str, depth: int = 0) -> Iterator[Line]:
-        with failing_as(f"cannot read {path}", ConfigError):
-            if os.path.getsize(path) > MAX_BYTES:
-                raise ConfigError(f"cannot read {path}: it is larger than the limit of 64 MiB")
-            text = read_text(path).lstrip("\ufeff")
-        if "\r" in (body := text.strip()) and "\n" not in body:
-            raise ConfigError(f"cannot read {path}: its lines end in CR alone; save it with LF")
         pair = re.compile(PAIR)
-        for number, line in _logical_lines(text):
+        for number, line in _logical_lines(self._read(path), path):
             where = f"{path}, line {number}"
             words = line.split(None, 2)
             if words[0].lower() != "include" or len(words) < 2:
@@ -127,19 +130,44 @@ class Conf:
                 name = words[1].replace("%c", self.settings.get("clustername", "").lower())
                 yield from self._lines(os.path.join(self.directory, name), depth + 1)
 
+    def _read(self, path: str) -> str:
+        """An Include can name a device or a pipe, which has no size and may have no end."""
+        with failing_as(f"cannot read {path}", ConfigError):
+            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            content = bytearray()
+            with closing(descriptor):
+                while len(content) <= self._room and (chunk := os.read(descriptor, 1 << 16)):
+                    content += chunk
+        self._room -= len(content)
+        if self._room < 0:
+            raise ConfigError(f"cannot read {path}: it goes past the limit of 64 MiB in all")
+        if b"\r" in (body := content.strip()) and b"\n" not in body:
+            raise ConfigError(f"cannot read {path}: its lines end in CR alone; save it with LF")
+        return content.decode("utf-8-sig", "surrogateescape")
 
-def _hosts(values: dict[str, str]) -> set[str]:
+
+def _require_few(count: int, line: Line) -> None:
+    if count > MOST_KEPT:
+        raise ConfigError(f"{line.where}: it has more than {MOST_KEPT} settings by here")
+
+
+def _hosts(*tables: dict[str, str]) -> set[str]:
+    values = ChainMap(*reversed(tables))
     return {values[key] for key in ("nodehostname", "nodeaddr") if key in values}
 
 
-def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
+def _logical_lines(text: str, path: str) -> Iterator[tuple[int, str]]:
     """Strip comments, join continued lines and undo escapes, in that order. Skip what is empty."""
     joined, first = "", 0
-    for number, line in enumerate([*text.split("\n"), ""], 1):
+    # One at a time: a list of all the lines can take fifty times the file's size.
+    for number, found in enumerate(re.finditer("(?m)^.*", f"{text}\n"), 1):
+        line = found[0]
+        if len(joined) + len(line) > LONGEST_LINE:
+            raise ConfigError(f"{path}, line {number}: it is longer than the limit of 4 MiB")
         first = first or number
         continued = False
         if "\\" in line:
-            line = re.sub(r"(\\.)|#.*", r"\1", line).rstrip()  # noqa: PLW2901
+            line = re.sub(r"(\\.)|#.*", r"\1", line).rstrip()
             continued = (len(line) - len(line.rstrip("\\"))) % 2 == 1
             joined += re.sub(r"\\(.?)", r"\1", line)
         else:

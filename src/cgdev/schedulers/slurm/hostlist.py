@@ -49,7 +49,7 @@ def _matches(pieces: list[str], name: str) -> bool:
 
 def _patterns(text: str) -> list[list[str]]:
     """Each name's pieces: text, then ranges and text by turns."""
-    pattern = r"(?:[^\s,\[\]]|\[[^\[\]]*\])+"
+    pattern = r"(?:[^\s,\[\]]+|\[[^\[\]]*\])+"
     if re.sub(pattern, "", text).replace(",", "").strip():
         raise ValueError(f"{text[:80]!r} has an unmatched bracket")
     return [re.split(r"[\[\]]", name) for name in re.findall(pattern, text)]

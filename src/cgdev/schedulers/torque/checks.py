@@ -47,5 +47,5 @@ def inspect(context: Context, pid: int) -> Report:
         )
         yield setting(message, "remove it, or see cgdev setup torque")
 
-    leases = context.ledger().leases.values()
-    yield from (x for x in leases if x.scheduler == NAME and mom.is_forgotten(mom_priv, x))
+    leases, now = context.ledger().leases.values(), context.now()
+    yield from (x for x in leases if x.scheduler == NAME and mom.is_forgotten(mom_priv, x, now))

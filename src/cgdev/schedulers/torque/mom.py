@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import time
 from typing import TYPE_CHECKING, NamedTuple
 
 from cgdev.cgroups import mounts
@@ -153,12 +152,12 @@ def cgroup_on_sister(cgroup_parent: str | None, job: str) -> str | None:
     return path if os.path.isdir(path) else None
 
 
-def has_dropped(mom_priv: str, lease: Lease) -> bool:
-    is_due = lease.keeper is not None or time.time() - lease.granted > JOB_FILE_SECONDS
+def has_dropped(mom_priv: str, lease: Lease, now: float) -> bool:
+    is_due = lease.keeper is not None or now - lease.granted > JOB_FILE_SECONDS
     return is_due and not has_job(mom_priv, lease.job)
 
 
-def is_forgotten(mom_priv: str, lease: Lease) -> bool:
+def is_forgotten(mom_priv: str, lease: Lease, now: float) -> bool:
     is_kept = lease.keeper is not None and not processes.is_gone(lease.keeper)
     # An ending lease has had its release, and no prologue waits for its survivors again.
-    return not is_kept and not lease.ending and has_dropped(mom_priv, lease)
+    return not is_kept and not lease.ending and has_dropped(mom_priv, lease, now)

@@ -117,7 +117,8 @@ class Script(BatchJob):
             # A move out of Torque's cgroup would shed Torque's rules, and leave its tasks behind.
             options = options._replace(keeper=self._parent, pid=None if theirs else self._parent)
 
-        self.clear_away(lambda lease: mom.is_forgotten(self._mom_priv, lease), kill=True)
+        now = context.now()
+        self.clear_away(lambda lease: mom.is_forgotten(self._mom_priv, lease, now), kill=True)
         if context.config.torque_gpu_numbering == "vendor_index":
             leases = context.ledger().leases.values()
             others = [x for x in leases if x.scheduler == NAME and x.job != self.id]
@@ -126,7 +127,8 @@ class Script(BatchJob):
         return self.begin(request, inventory, options, theirs)
 
     def _may_share(self, device: Device, other: Lease) -> bool:
-        return device.kind == "gpu" and not mom.has_dropped(self._mom_priv, other)
+        now = self.context.now()
+        return device.kind == "gpu" and not mom.has_dropped(self._mom_priv, other, now)
 
     def epilogue(self, node_number: int, session: str) -> None:
         def is_ending(lease: Lease) -> bool:

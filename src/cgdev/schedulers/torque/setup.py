@@ -7,7 +7,7 @@ import re
 import shlex
 from pathlib import Path
 
-from cgdev.errors import BadInputError, NodeFaultError
+from cgdev.errors import BadInputError, NodeFaultError, is_one_line
 from cgdev.schedulers.installation import template
 from cgdev.schedulers.interface import File, Installation
 from cgdev.schedulers.torque import MOM_PRIV, SOCKET, STARTER
@@ -49,7 +49,7 @@ def plan(command: list[str], directory: str | None) -> Installation:
     options = dict(word.split("=", 1) for word in command if word.startswith("--"))
     socket = f"{options.get('--state-dir', store.RUN_DIRECTORY)}/{SOCKET}"
     for path in (directory, socket):
-        if not path.isprintable():
+        if not is_one_line(path):
             raise BadInputError(f"the path {path!r} has a control character")
     hook = [*command, "hook", "torque"]
     shell = {"HOOK": shlex.join(hook), "MOM_PRIV": shlex.quote(directory)}

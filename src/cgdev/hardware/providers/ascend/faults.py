@@ -6,9 +6,9 @@ import json
 
 from cgdev.config import decoded, read_trusted
 from cgdev.errors import ConfigError
-from cgdev.model.devices import LEVELS, Health
+from cgdev.model.devices import LEVELS, Health, Level
 
-KEYS = {
+KEYS: dict[str, Level] = {
     "NotHandleFaultCodes": "not-handled",
     "SubHealthFaultCodes": "sub-healthy",
     "RestartRequestCodes": "restart-request",
@@ -26,9 +26,9 @@ WORDS = {0: "OK", 1: "a warning", 2: "an alarm", 3: "a critical alarm", 0xFFFFFF
 MINOR = 1
 
 
-def table(path: str | None) -> dict[int, str]:
+def table(path: str | None) -> dict[int, Level]:
     """Each code's level. Keys that are not about a chip's level are left alone."""
-    levels = {DROPPED: "restart-device"}
+    levels: dict[int, Level] = {DROPPED: "restart-device"}
     if path is None:
         return levels
     content = read_trusted(path, "fault table")
@@ -54,7 +54,7 @@ def _code(key: str, text: str) -> int:
         raise ValueError(f"{key} has {text[:40]!r}, which is not hexadecimal") from None
 
 
-def judge(severity: int, codes: list[int], levels: dict[int, str]) -> Health:
+def judge(severity: int, codes: list[int], levels: dict[int, Level]) -> Health:
     """`severity` is DCMI's health value, which is that of the chip's worst event."""
     own = [code for code in codes if code not in NETWORK]
     listed = [levels[code] for code in own if code in levels]

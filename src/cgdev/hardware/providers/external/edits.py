@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from cgdev.config import ExternalSettings, decoded, read_trusted
-from cgdev.errors import ConfigError, NodeFaultError
+from cgdev.errors import ConfigError, NodeFaultError, is_one_line
 from cgdev.hardware.providers.base import DriverFiles
 from cgdev.hardware.providers.external.protocol import LONGEST_TEXT, call, entries, field
 from cgdev.hardware.sysroot import Sysroot
@@ -123,7 +123,7 @@ def _variables(env: Any, allowed: tuple[str, ...]) -> dict[str, str]:
     for name, value in (env or {}).items():
         if name not in (*allowed, LIBRARY_PATH):
             raise NodeFaultError(f"it may not set {name[:60]!r}")
-        if not (isinstance(value, str) and value.isprintable() and len(value) <= LONGEST_TEXT):
+        if not (isinstance(value, str) and is_one_line(value) and len(value) <= LONGEST_TEXT):
             raise NodeFaultError(f"its {name} is not a line of text")
     return dict(env or {})
 

@@ -11,7 +11,7 @@ from collections import Counter
 from typing import Any
 
 from cgdev.config import ExternalSettings
-from cgdev.errors import NodeFaultError
+from cgdev.errors import NodeFaultError, is_one_line
 from cgdev.hardware.sysroot import Sysroot
 from cgdev.system import programs
 
@@ -46,7 +46,7 @@ def call(
 def field(entry: Any, key: str, kind: type) -> Any:
     value = entry.get(key) if isinstance(entry, dict) else None
     if type(value) is str:
-        is_sound = 0 < len(value) <= LONGEST_TEXT and value.isprintable()
+        is_sound = 0 < len(value) <= LONGEST_TEXT and is_one_line(value)
     else:
         is_sound = type(value) is bool or (type(value) is int and 0 <= value < 1 << 32)
     if type(value) is not kind or not is_sound:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 from collections.abc import Callable
 from typing import Any
 
@@ -10,13 +9,13 @@ from cgdev.errors import NodeFaultError
 from cgdev.hardware.providers.base import Provider, from_replies
 from cgdev.hardware.providers.nvidia import nvml as names
 from cgdev.hardware.sysroot import Sysroot
-from cgdev.model.devices import Device, Health
+from cgdev.model.devices import Device, Health, Level
 from cgdev.system import forked, programs
 
 RESET_SECONDS = 120
 # NVML's own numbers, which old releases of nvidia-ml-py do not all name.
 NOT_SUPPORTED, FUNCTION_NOT_FOUND, GPU_IS_LOST, RESET_REQUIRED = 3, 13, 15, 16
-SIGNS = {
+SIGNS: dict[str, tuple[Level, str]] = {
     "gpu-lost": ("isolated", "NVML has lost it"),
     "remap-failed": ("isolated", "it has no spare row of memory left"),
     "reset-required": ("restart-device", "NVML asks for a reset"),
@@ -53,7 +52,7 @@ class NvidiaHealth(Provider):
 
 def _ask_each(question: Callable[[Any, str], Any], cards: list[Device]) -> list[Any] | None:
     """None where NVML is not installed."""
-    if importlib.util.find_spec("pynvml") is None:
+    if not names.is_installed():
         return None
 
     def ask(addresses: list[str]) -> list[Any]:

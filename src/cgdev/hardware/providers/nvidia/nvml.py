@@ -11,8 +11,17 @@ from cgdev.model.devices import Device
 SECONDS = 10
 
 
+def is_installed() -> bool:
+    """It also imports the bindings, which must come before a fork. They load no library yet."""
+    if importlib.util.find_spec("pynvml") is None:
+        return False
+    with suppress(Exception):  # The child meets it again, and reports it.
+        import pynvml  # noqa: F401
+    return True
+
+
 def with_names(root: Sysroot, devices: list[Device]) -> list[Device]:
-    if not root.can_ask("NVML", importlib.util.find_spec("pynvml") is not None):
+    if not root.can_ask("NVML", is_installed()):
         return devices
     addresses = list(dict.fromkeys(d.pci for d in devices if d.pci and d.working and not d.uuid))
     try:

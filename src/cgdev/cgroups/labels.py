@@ -1,0 +1,67 @@
+"""A copy of the lease on each of a job's cgroups, which outlasts the loss of the state files.
+
+It is an extended attribute that only root can set or read, and it ends with the cgroup.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import zlib
+from contextlib import suppress
+
+from cgdev.cgroups import mounts, tree
+from cgdev.errors import cause, failing_as, warn
+from cgdev.state import store
+from cgdev.state.lease import JobCgroup, Lease, load_lease
+from cgdev.state.ledger import Ledger
+
+LEASE = "trusted.cgdev.lease"
+# On a caller's cgroup whose job has ended.
+SPENT = "trusted.cgdev.spent"
+
+
+def write(ledger: Ledger, lease: Lease, cgroup: JobCgroup) -> None:
+    label = {
+        "format": store.FORMAT,
+        "state": os.path.realpath(ledger.directory),
+        "made": cgroup.made,
+        "lease": {**ledger.stored(lease), "cgroups": [], "joined": []},
+    }
+    try:
+        # An attribute holds 64 KiB.
+        os.setxattr(cgroup.path, LEASE, zlib.compress(json.dumps(label).encode(), 1))
+    except OSError as error:
+        warn(f"job {lease.job} would not outlast the loss of the ledger: {cause(error)}")
+
+
+def remove(path: str, is_spent: bool) -> None:
+    with suppress(OSError):
+        if is_spent:
+            os.setxattr(path, SPENT, b"1")
+        os.removexattr(path, LEASE)
+
+
+def is_spent(path: str) -> bool:
+    return SPENT in os.listxattr(path)
+
+
+def search(directory: str) -> list[Lease]:
+    """The leases of this state directory on every cgroup in sight, each marked as `lost`."""
+    state, leases, seen = os.path.realpath(directory), dict[str, Lease](), set()
+    with failing_as("cannot search the cgroups for running jobs", with_path=True):
+        for hierarchy in mounts.mounted():
+            for place in tree.walk(hierarchy.mount_point):
+                with suppress(OSError, zlib.error, ValueError, LookupError, TypeError):
+                    label = json.loads(zlib.decompress(os.getxattr(place, LEASE)))
+                    cgroup = hierarchy.foreign(os.path.realpath(place))
+                    # A hierarchy can be mounted twice.
+                    if label["state"] != state or (hierarchy.device, cgroup.inode) in seen:
+                        continue
+                    seen.add((hierarchy.device, cgroup.inode))
+                    lease = load_lease(label["lease"], label["format"])
+                    lease = leases.get(lease.token, lease)
+                    cgroup = cgroup._replace(inode=None) if label["made"] else cgroup
+                    cgroups = [*lease.cgroups, cgroup]
+                    leases[lease.token] = lease._replace(cgroups=cgroups, lost=True)
+    return sorted(leases.values(), key=lambda lease: lease.granted)

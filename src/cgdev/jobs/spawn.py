@@ -1,0 +1,119 @@
+"""Starts a program inside a job. The child moves itself in between its fork and its exec."""
+
+from __future__ import annotations
+
+import grp
+import mmap
+import os
+import subprocess
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from cgdev.cgroups import tree
+from cgdev.context import Context
+from cgdev.errors import BadInputError, CgdevError, NodeFaultError, cause, warn
+from cgdev.jobs import confine
+from cgdev.state.lease import Lease
+from cgdev.system import accounts, forks, processes
+
+# For a uid that has no account. It is the kernel's own number for "no group".
+NO_GROUP = 65534
+
+
+class Ids(NamedTuple):
+    """None leaves the caller's."""
+
+    uid: int | None
+    gid: int | None
+    groups: list[int] | None
+
+
+def environ(lease: Lease, base: Mapping[Any, Any] | None) -> dict[str, str]:
+    given = os.environ if base is None else base
+    own = {os.fsdecode(name): os.fsdecode(value) for name, value in given.items()}
+    return lease.env.applied_to(own)
+
+
+def popen(
+    context: Context, job: str, token: str, args: Any, options: dict[str, Any]
+) -> tuple[Lease, subprocess.Popen[Any]]:
+    # Popen would drop root before the child could move itself, or lift its limit for RDMA.
+    ids = _ids(*(options.pop(name, None) for name in ("user", "group", "extra_groups")))
+    callers_step, base = options.pop("preexec_fn", None), options.pop("env", None)
+    lease, cgroup = confine.prepare_for_child(context, job, token)
+
+    # Popen tells only that a child failed, and not why.
+    with mmap.mmap(-1, 8192) as report:
+
+        def say(message: str) -> None:
+            report.seek(0)
+            report.write(message.encode(errors="replace")[:8000] + b"\0")
+
+        def before_exec() -> None:
+            try:
+                if lease.rdma:
+                    processes.unlimit_locked_memory(0, say)
+                if cgroup:
+                    tree.enter(cgroup, os.getpid())
+                accounts.become(*ids)
+            except Exception as error:
+                say(f"!{cause(error)}")
+                raise
+            if callers_step:
+                callers_step()
+
+        try:
+            with forks.held_off():
+                child = subprocess.Popen(
+                    args,
+                    env=environ(lease, base),
+                    preexec_fn=before_exec,  # noqa: PLW1509 - it takes no lock.
+                    **options,
+                )
+        except subprocess.SubprocessError:
+            if report[:1] != b"!":
+                raise
+            context.ledger().live(job, token)  # A release has removed the cgroup.
+            failure = _text(report)[1:]
+            raise NodeFaultError(f"cannot start a process in job {job}: {failure}") from None
+        if complaint := _text(report):
+            warn(complaint)
+    # The program runs, so nothing may fail now.
+    with suppress(CgdevError):
+        lease = confine.note_joined(context, job, token, child.pid)
+    return lease, child
+
+
+def _text(report: mmap.mmap) -> str:
+    return report[:].partition(b"\0")[0].decode(errors="replace")
+
+
+def _ids(
+    user: str | int | None, group: str | int | None, extra_groups: Iterable[str | int] | None
+) -> Ids:
+    """Unlike with Popen, a user brings their own groups, and keeps none of root's."""
+    ids = Ids(None, None, None)
+    if user is not None:
+        if account := accounts.find(str(user)):
+            ids = Ids(account.uid, account.gid, account.groups)
+        else:
+            ids = Ids(_number(user, "user"), NO_GROUP, [])
+    if group is not None:
+        ids = ids._replace(gid=_gid(group))
+    if isinstance(extra_groups, str):
+        raise BadInputError("give extra_groups as a list")
+    return ids if extra_groups is None else ids._replace(groups=[*map(_gid, extra_groups)])
+
+
+def _gid(group: str | int) -> int:
+    with suppress(KeyError, TypeError, ValueError):
+        return grp.getgrnam(group).gr_gid  # type: ignore[arg-type]
+    return _number(group, "group")
+
+
+def _number(given: str | int, what: str) -> int:
+    # To the kernel the next number is -1, which would leave the process root's.
+    if str(given).isdecimal() and int(given) <= accounts.LAST_UID:
+        return int(given)
+    raise BadInputError(f"unknown {what} {given!r}")

@@ -1,0 +1,135 @@
+"""The node's lock, which excludes other writers. Whoever can open a file can lock it, so only
+root can open this one.
+
+The lock itself is an flock. Waiters queue for it with tickets: each has a read lock on the byte of
+its number, which the kernel drops if it dies. The file holds the ticket that was served last.
+The queue only says whose turn it is, so a waiter that is stopped costs the others a moment.
+"""
+
+from __future__ import annotations
+
+import _thread
+import fcntl
+import os
+import struct
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from cgdev.errors import BusyError, failing_as, warnings_held
+from cgdev.state.store import require_trust
+from cgdev.system import forks, processes, signals
+from cgdev.system.files import make_directory, read_text
+
+# A wait fails when no one has got the lock for this long.
+STALL_SECONDS = 15.0
+# What each place in the queue adds to the time before a waiter tries out of turn, and to its pause.
+TURN_SECONDS, PAUSE_SECONDS = 0.25, 0.0005
+LONGEST_PAUSE = 0.1
+FLOCK, TICKET = struct.Struct("hhqqi4x"), struct.Struct("=I")
+
+_holders: set[tuple[int, int]] = set()
+
+
+@contextmanager
+def hold(directory: str) -> Iterator[None]:
+    """Signals and warnings wait until it is released. Do nothing in the block that can hang."""
+    path = f"{directory}/lock"
+    with warnings_held(), signals.deferred(), ExitStack() as stack:
+        with failing_as("cannot lock the ledger", with_path=True):
+            # To remove the file must not give the lock to a second holder.
+            while not _acquire(path, stack):
+                stack.close()
+        _holders.add(_caller())
+        stack.callback(_holders.discard, _caller())
+        yield
+
+
+def is_held() -> bool:
+    """By the calling thread."""
+    return _caller() in _holders
+
+
+def _caller() -> tuple[int, int]:
+    return os.getpid(), _thread.get_ident()
+
+
+def _acquire(path: str, stack: ExitStack) -> bool:
+    make_directory(os.path.dirname(path))
+    # Left last, so that no signal takes effect before the file is closed.
+    firm = stack.enter_context(ExitStack())
+    flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
+    descriptor = stack.enter_context(forks.open_privately(path, flags, 0o600))
+    require_trust(path)
+    if os.fstat(descriptor).st_mode & 0o077:
+        os.fchmod(descriptor, 0o600)  # A chmod -R has reached it.
+    # Closing is not enough while a program that another thread starts has not reached its exec.
+    stack.callback(_let_go, descriptor)
+    ticket = _take_ticket(descriptor)
+    for _ in _turns(descriptor, ticket):
+        firm.enter_context(signals.deferred(firmly=True))
+        with suppress(BlockingIOError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            with suppress(OSError):  # With /run full, a command can still read and kill.
+                os.pwrite(descriptor, TICKET.pack(ticket % (1 << 32)), 0)
+            return os.fstat(descriptor).st_nlink > 0
+        firm.close()
+    raise BusyError(f"{_holder(descriptor)} has held {path} for {STALL_SECONDS:g} s")
+
+
+def _let_go(descriptor: int) -> None:
+    with suppress(OSError):
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+        _lock_bytes(descriptor, fcntl.F_OFD_SETLK, fcntl.F_UNLCK, 0, 0)
+
+
+def _take_ticket(descriptor: int) -> int:
+    """Two that come together may take the same one, and then share a turn."""
+    ticket = _served(descriptor) + 1
+    while taken := _any_ticket(descriptor, ticket):
+        ticket = taken + 1
+    _lock_bytes(descriptor, fcntl.F_OFD_SETLK, fcntl.F_RDLCK, ticket, 1)
+    return ticket
+
+
+def _turns(descriptor: int, ticket: int) -> Iterator[None]:
+    """Yields whenever this waiter may try the lock, and ends when the queue has stalled."""
+    served, moved = _served(descriptor), time.monotonic()
+    while True:
+        # Read first: a waiter that was itself stopped must see what has moved meanwhile.
+        now = time.monotonic()
+        if (latest := _served(descriptor)) != served:
+            served, moved = latest, now
+        ahead = ticket > served + 1 and _any_ticket(descriptor, served + 1, ticket - served - 1)
+        places = ticket - ahead if ahead else 0
+        if now - moved >= min(TURN_SECONDS * places, STALL_SECONDS):
+            yield
+        if now - moved >= STALL_SECONDS:
+            return
+        time.sleep(min(LONGEST_PAUSE, PAUSE_SECONDS * (1 + places) + (now - moved) / 10))
+        signals.checkpoint()
+
+
+def _served(descriptor: int) -> int:
+    return int(TICKET.unpack(os.pread(descriptor, TICKET.size, 0).ljust(TICKET.size, b"\0"))[0])
+
+
+def _any_ticket(descriptor: int, first: int, count: int = 0) -> int | None:
+    """One that another waiter has, of `count` from `first` on, or of all from there."""
+    kind, _, start, _, _ = _lock_bytes(descriptor, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, first, count)
+    return None if kind == fcntl.F_UNLCK or start < first else start
+
+
+def _lock_bytes(
+    descriptor: int, command: int, kind: int, first: int, count: int
+) -> tuple[int, ...]:
+    return FLOCK.unpack(fcntl.fcntl(descriptor, command, FLOCK.pack(kind, 0, first, count, 0)))
+
+
+def _holder(descriptor: int) -> str:
+    status = os.fstat(descriptor)
+    file = f"{os.major(status.st_dev):02x}:{os.minor(status.st_dev):02x}:{status.st_ino}"
+    for _, kind, _, _, pid, locked, *_ in map(str.split, read_text("/proc/locks").splitlines()):
+        if (kind, locked) == ("FLOCK", file) and int(pid) > 0:
+            return processes.label(int(pid))
+    return "another command"

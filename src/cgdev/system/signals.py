@@ -1,0 +1,109 @@
+"""Puts off the caller's signal handlers, which Python would run between any two instructions.
+
+One that raises, as Ctrl-C's does, would skip a `close` or an unlock. One that calls cgdev would
+wait for a lock that its own thread holds. A signal mask is not enough: another thread takes the
+signal, and the handler still runs in the main one.
+"""
+
+from __future__ import annotations
+
+# The wrapper's enums would add a tenth to a library call's time.
+import _signal as signal  # type: ignore[import-not-found]
+import _thread
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType
+
+from cgdev._linux import ffi, lib
+
+STOPS = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
+
+# The caller's handlers, by the signals for which `_record` stands in.
+_handlers: dict[int, Callable[[int, FrameType | None], object]] = {}
+_pending: set[int] = set()
+# The `firmly` of each `deferred` block that the main thread is in.
+_blocks: list[bool] = []
+
+
+@contextmanager
+def deferred(firmly: bool = False) -> Iterator[None]:
+    """Handlers run after the block, or at a `checkpoint` in it.
+
+    `firmly`, they wait through checkpoints too, and so do the signals that stop a process.
+    """
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    depth, is_main = len(_blocks), _is_main_thread()
+    try:
+        if is_main:
+            _blocks.append(firmly)
+            if not depth:
+                _stand_in()
+        if firmly:
+            signal.pthread_sigmask(signal.SIG_BLOCK, STOPS)
+        yield
+    finally:
+        if firmly:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        if is_main:
+            del _blocks[depth:]
+            try:
+                if not depth:
+                    _stand_down()
+            finally:
+                checkpoint()
+
+
+def checkpoint() -> None:
+    """Run the handlers that are due. Every wait calls it, where an exception does no harm."""
+    if _pending and _is_main_thread() and not any(_blocks):
+        number = _pending.pop()
+        try:
+            _handlers[number](number, sys._getframe())
+        finally:
+            checkpoint()
+
+
+def _is_main_thread() -> bool:
+    return _thread.get_native_id() == os.getpid()
+
+
+def _record(number: int, frame: FrameType | None) -> None:
+    if _blocks:
+        _pending.add(number)
+    else:  # An exception cut `_stand_down` short.
+        _handlers[number](number, frame)
+
+
+def _stand_in() -> None:
+    for number in range(1, signal.NSIG):
+        if callable(handler := signal.getsignal(number)) and handler is not _record:
+            _handlers[number] = handler
+            _set_handler(number, _record)
+
+
+def _stand_down() -> None:
+    for number, handler in list(_handlers.items()):
+        if signal.getsignal(number) is _record:
+            _set_handler(number, handler)
+
+
+def _set_handler(number: int, handler: object) -> None:
+    """In Python alone. The kernel keeps its flags, and any handler that C code has set."""
+    action = ffi.new("struct sigaction *")
+    lib.sigaction(number, ffi.NULL, action)
+    try:
+        with suppress(ValueError):  # An embedded Python, whose main thread is another.
+            signal.signal(number, handler)
+    finally:
+        lib.sigaction(number, action, ffi.NULL)
+
+
+def _in_child() -> None:
+    _blocks.clear()
+    _pending.clear()
+    _stand_down()
+
+
+os.register_at_fork(after_in_child=_in_child)

@@ -1,0 +1,138 @@
+"""State files that are gone, empty, unwritable, or another machine's."""
+
+import os
+import shutil
+import subprocess
+
+import pytest
+
+import cgdev
+from cgdev.context import Context
+from cgdev.demo.machine import Machine
+from cgdev.diagnose import repair
+from cgdev.health import monitor, offline
+from cgdev.jobs import grant
+from cgdev.model.devices import Request
+from cgdev.schedulers import checks
+from support import scratch
+from support.marks import only_v2
+
+
+def causes(findings):
+    return [(finding.severity, finding.cause) for finding in findings]
+
+
+@pytest.mark.parametrize("owner", ["cgdev", "caller"])
+def test_a_job_keeps_its_devices_when_the_state_is_deleted(kernel, owner):
+    task, job = kernel.prober(), kernel.node.grant("j", devices="gpu0", user="alice")
+    if owner == "cgdev":
+        job.join(task.pid)
+    else:
+        (own := kernel.parent / "own").mkdir()
+        job.confine(own)
+        (own / "cgroup.procs").write_text(str(task.pid))
+    shutil.rmtree(kernel.state)
+    assert "job j runs with gpu0" in kernel.cgdev("check", status=1).stdout
+    assert "leased to job j" in kernel.cgdev("grant", "k", "--device=gpu0", status=75).stderr
+    assert "gpu0" not in [device.name for device in kernel.node.grant("k", gpus=3).devices]
+    assert causes(kernel.node.check()) == [("fault", "lease-lost")]
+    task.end()
+    assert kernel.devices()["gpu0"].state == "free"
+    assert causes(kernel.node.check()) == [("ok", "healthy")]
+
+
+def test_a_lost_job_can_be_restored_joined_and_released(kernel):
+    first, second = kernel.start("j", devices="gpu0"), kernel.prober()
+    before = kernel.json("jobs")
+    shutil.rmtree(kernel.state)
+    assert "restored the lease of job j" in kernel.cgdev("check", "--repair").stdout
+    assert kernel.json("jobs") == before
+    first.job.join(second.pid)
+    assert second.opens(kernel.machine) == {"nvidia2", "nvidiactl", "nvidia-uvm"}
+    shutil.rmtree(kernel.state)
+    kernel.cgdev("release", "j")
+    assert (first.process.wait(), scratch.children(kernel.parent)) == (-9, [])
+
+
+def test_check_finds_a_job_that_an_older_copy_of_the_ledger_lacks(kernel):
+    kernel.node.grant("j").release()
+    older = (kernel.state / "leases.json").read_text()
+    kernel.start("j", devices="gpu0")
+    (kernel.state / "leases.json").write_text(older)
+    assert causes(kernel.node.check()) == [("fault", "lease-lost")]
+    kernel.node.check(repair=True)
+    assert kernel.devices()["gpu0"].jobs == ("j",)
+
+
+def test_the_job_of_another_state_directory_is_not_ours(kernel):
+    task = kernel.start("j", devices="gpu0")
+    other = cgdev.Node(**{**kernel.keywords, "state_dir": kernel.directory / "other"})
+    assert causes(other.check(repair=True)) == [("ok", "healthy")]
+    other.grant("j", devices="gpu0").release()
+    assert task.access("/dev/null") == "ok"
+
+
+@only_v2
+@pytest.mark.parametrize("name", ["inventory.json", "marks.json"])
+def test_a_damaged_file_costs_only_new_accelerators_until_a_repair(kernel, name):
+    running = kernel.start("j", devices="gpu0")
+    (kernel.state / name).write_text("")
+    assert kernel.start("cpu").opens(kernel.machine) == set()
+    running.job.join(kernel.prober().pid)
+    assert f"{name} is damaged" in kernel.cgdev("grant", "k", "--gpus=1", status=69).stderr
+    assert f"{name} is damaged" in kernel.cgdev("list").stdout
+    assert ("fault", "state-damaged") in causes(kernel.node.check())
+    assert (kernel.state / name).read_text() == ""
+
+    assert "set the damaged" in kernel.cgdev("check", "--repair").stdout
+    assert len(list(kernel.state.glob(f"{name}.damaged-*"))) == 1
+    assert [device.name for device in kernel.node.grant("k", gpus=3).devices] == [
+        *("gpu1", "gpu2", "gpu3")
+    ]
+
+
+@only_v2
+def test_a_device_is_taken_out_while_var_is_full(kernel):
+    (var := kernel.directory / "var").mkdir()
+    if subprocess.call(["mount", "-t", "tmpfs", "-o", "size=64k,mode=755", "var", var]):
+        pytest.skip("cannot mount a tmpfs")
+    try:
+        (var / "filler").write_bytes(bytes(64 << 10))
+        context = Context(**kernel.keywords)
+        context.lib_directory = str(var)
+        offline.offline(context, "gpu0", "fan")
+        card = kernel.machine.root / "sys/bus/pci/devices" / kernel.devices()["gpu1"].pci
+        (card / "aer_dev_fatal").write_text("TOTAL_ERR_FATAL 1\n")
+        monitor.automatic(context, False, None, print)
+        for name in ("gpu0", "gpu1"):
+            with pytest.raises(cgdev.NodeFaultError, match="is offline"):
+                grant.by_hand(context, "j", Request(devices=(name,)), None)
+        assert ("warning", "state-unsaved") in causes(
+            repair.run(context, checks.inspect, True, False)
+        )
+
+        (var / "filler").unlink()
+        found = repair.run(context, checks.inspect, True, False)
+        assert causes(found) == [("warning", "device-offline")] * 2
+        assert sorted(os.listdir(var)) == ["inventory.json", "marks.json"]
+    finally:
+        subprocess.run(["umount", var], check=True)
+
+
+@pytest.mark.parametrize(
+    "file", ["sys/class/dmi/id/product_uuid", "sys/class/dmi/id/product_name", "etc/machine-id"]
+)
+def test_a_record_from_another_machine_is_set_aside(root_bench, file):
+    root_bench.machine.write(root_bench.machine.root / file, "first")
+    root_bench.node.prepare()
+    machine = Machine(root_bench.directory / "another")
+    machine.nvidia_gpu("0000:01:00.0", 0)
+    node = cgdev.Node(**{**root_bench.keywords, "sysroot": machine.root})
+
+    machine.write(machine.root / file, "first")
+    assert ("fault", "card-missing") in causes(node.check())
+    machine.write(machine.root / file, "second")
+    node = cgdev.Node(**{**root_bench.keywords, "sysroot": machine.root})
+    assert causes(node.check()) == [("ok", "healthy")]
+    assert [device.name for device in node.devices()] == ["gpu0"]
+    assert len(list(root_bench.state.glob("inventory.json.other-machine-*"))) == 1
