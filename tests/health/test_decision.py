@@ -7,7 +7,6 @@ import pytest
 import cgdev
 from cgdev.hardware.providers.ascend import faults
 from cgdev.hardware.providers.ascend.health import reset_group
-from cgdev.health import decision
 from cgdev.health.decision import Observations, decide, spend
 from cgdev.model.devices import LEVELS, Device, Health
 from cgdev.state.marks import Budget, Fault, Marks, Reset, Why
@@ -234,6 +233,6 @@ def test_a_bad_fault_table_is_named(tmp_path, text, said):
 
 
 def test_a_budget_from_a_boot_whose_clock_was_a_year_ahead_is_refilled_in_six_hours():
-    seen = decision.Observations({})
-    marks, _ = decision.decide(Marks(budgets={"a": Budget(0, 365 * 86400)}), seen, 100, True)
-    assert decision.spend(marks, ["a"], 100 + 6 * 3600).budgets["a"].tokens == 2
+    seen = Observations({})
+    marks, _ = decide(Marks(budgets={"a": Budget(0, 365 * 86400)}), seen, 100, True)
+    assert spend(marks, ["a"], 100 + 6 * 3600).budgets["a"].tokens == 2
