@@ -21,6 +21,10 @@ LEASE = "trusted.cgdev.lease"
 SPENT = "trusted.cgdev.spent"
 
 
+def is_written(path: str) -> bool:
+    return LEASE in _names(path)
+
+
 def write(ledger: Ledger, lease: Lease, cgroup: JobCgroup) -> None:
     label = {
         "format": store.FORMAT,
@@ -43,7 +47,14 @@ def remove(path: str, is_spent: bool) -> None:
 
 
 def is_spent(path: str) -> bool:
-    return SPENT in os.listxattr(path)
+    return SPENT in _names(path)
+
+
+def _names(path: str) -> list[str]:
+    try:
+        return os.listxattr(path)
+    except OSError:
+        return []
 
 
 def search(directory: str) -> list[Lease]:

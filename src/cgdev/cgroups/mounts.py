@@ -50,6 +50,10 @@ class Hierarchy(NamedTuple):
         raise NodeFaultError(f"pid {pid} is in no cgroup of the hierarchy at {self.mount_point}")
 
 
+# By device, each with its top directory. The kernel is slow to write out the table of mounts.
+_known: dict[int, tuple[Hierarchy, os.stat_result]] = {}
+
+
 def is_within(path: str, ancestor: str) -> bool:
     return f"{path}/".startswith(f"{ancestor.rstrip('/')}/")
 
@@ -70,8 +74,14 @@ def containing(directory: str) -> Hierarchy:
     """The hierarchy of a directory, by its file system: files of the right names prove nothing."""
     with failing_as(f"cannot use the cgroup {directory}"):
         device = os.stat(f"{directory}/").st_dev
+    with suppress(KeyError, OSError):
+        hierarchy, top = _known[device]
+        is_mounted = os.path.samestat(top, os.stat(hierarchy.mount_point))
+        if is_mounted and is_within(directory, hierarchy.mount_point):
+            return hierarchy
     for hierarchy in reversed(mounted()):
         if hierarchy.device == device and is_within(directory, hierarchy.mount_point):
+            _known[device] = hierarchy, os.stat(hierarchy.mount_point)
             return hierarchy
     raise NodeFaultError(
         f"{directory} has no devices controller: it is neither in cgroup v1's devices hierarchy "

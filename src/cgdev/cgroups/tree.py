@@ -94,6 +94,9 @@ def _opened(path: str, directory: int | None) -> int | None:
 
 def children(cgroup: str | int) -> list[str]:
     try:
+        # Most have none, and to list a cgroup's files takes ten times as long.
+        if os.stat(cgroup).st_nlink == 2:
+            return []
         with os.scandir(cgroup) as entries:
             return [entry.name for entry in entries if entry.is_dir()]
     except OSError as error:
@@ -130,7 +133,7 @@ def remove(path: str) -> bool:
 
 def destroy(path: str, deadline: float) -> bool:
     """Kill what is in a subtree and remove it. False if something outlives the deadline."""
-    for _ in attempts(deadline - time.monotonic(), 0.0005, 0.05):
+    for _ in attempts(deadline - time.monotonic(), 0.0002, 0.05):
         if remove(path):
             return True
         _kill(path)

@@ -33,6 +33,8 @@ WORDS = [model.access_letters(access) for access in range(ALL + 1)]
 def apply(path: str, whitelist: Whitelist) -> None:
     wanted = _spell(whitelist)
     current = read(path)
+    if current == wanted:
+        return
     if current is None:
         _write(path, "deny", ["a"])
         current = {}

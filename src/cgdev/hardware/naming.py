@@ -1,7 +1,6 @@
 """The record of the node's cards, which keeps a name with its card for good."""
 
-from cgdev.model.devices import KINDS, Device, load_device
-from cgdev.system import serial
+from cgdev.model.devices import KINDS, Device
 
 GONE = "it was recorded on this node and is gone"
 
@@ -70,7 +69,8 @@ def _as_it_was(device: Device, known: Device) -> Device:
 def _as_recorded(device: Device) -> Device:
     # A port's state changes by the minute, and the record must not be rewritten each time.
     details = {key: value for key, value in device.details.items() if key != "ports"}
-    return load_device({**serial.dump(device), "details": details})
+    kept = {name: getattr(device, name) for name in Device.stored_fields()}
+    return Device(**kept)._replace(details=details)
 
 
 def order(device: Device) -> tuple[int, str, int, tuple[int, ...]]:

@@ -204,7 +204,9 @@ def _set_up(ledger: Ledger, before: Lease, cgroup: JobCgroup, process: Process |
         ledger.save()
         tree.make(cgroup.path)
         # Always, because a command that was killed may have left the cgroup without its rules.
-        _enforce(ledger, lease, cgroup)
+        filters.enforce(cgroup, lease.whitelist, ledger.accelerators, lease)
+        if not labels.is_written(cgroup.path):
+            labels.write(ledger, lease, cgroup)
         if process:
             _raise_limits(lease, process)
             if processes.is_gone(process):

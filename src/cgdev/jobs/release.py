@@ -157,8 +157,11 @@ def _holds_caller(lease: Lease) -> bool:
 def _destroy(lease: Lease, seconds: float) -> None:
     made = [cgroup.path for cgroup in lease.cgroups if cgroup.made]
     # Kill in all of them before waiting for any.
-    for deadline in (0.0, time.monotonic() + seconds):
-        made = [path for path in made if not tree.destroy(path, deadline)]
+    deadline = time.monotonic() + seconds
+    for path in made[1:]:
+        tree.destroy(path, 0.0)
+    for path in made:
+        tree.destroy(path, deadline)
 
 
 def _remove(ledger: Ledger, lease: Lease) -> bool:

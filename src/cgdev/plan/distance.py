@@ -6,6 +6,7 @@ than another if more of its pairs share the first level; on a tie, the second; a
 So the worst link counts first, as it does in a collective operation.
 """
 
+import operator
 from collections.abc import Callable, Iterable, Sequence
 
 from cgdev.model.devices import Device
@@ -94,8 +95,8 @@ class Chooser:
             weight = 0 if branch == NO_HIVE else 1 << LEVEL_BITS * (LEVELS - len(branch))
             free = self._free_below[branch]
             lost = _pairs(free) - _pairs(free - count)
-            here: Choice = (-weight * _pairs(count), 0, weight * lost, 0), ()
-            self._known[branch, count] = _total([here, below])
+            here = -weight * _pairs(count), 0, weight * lost, 0
+            self._known[branch, count] = tuple(map(operator.add, here, below[0])), below[1]
         return self._known[branch, count]
 
     def _spread(self, branch: Place, devices: Sequence[Device], count: int) -> Choice:
@@ -107,6 +108,8 @@ class Chooser:
         children: dict[Place, list[Device]] = {}
         for device in devices:
             children.setdefault(self._places[device.id][: len(branch) + 1], []).append(device)
+        if len(children) == 1:
+            return self._best(next(iter(children)), devices, count)
         rest, taken = count, 0
         for size in sorted(map(len, children.values()), reverse=True):
             if size >= rest:

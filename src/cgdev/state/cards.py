@@ -20,7 +20,7 @@ class CardRecord:
     def load(self) -> list[Device]:
         """A record that came with the image of another machine has none of this one's cards."""
         cards, self._named = self.file.load(_parse) or ([], {})
-        return [] if self._is_foreign else cards
+        return [] if self._is_foreign else list(cards)
 
     @property
     def names_this_machine(self) -> bool:

@@ -26,8 +26,9 @@ class LastingFile:
         return os.path.exists(self._stand_in)
 
     def load(self, parse: Callable[[dict[str, Any]], T]) -> T | None:
-        found = store.load(self._stand_in, parse, REMEDY)
-        return store.load(self.path, parse, REMEDY) if found is None else found
+        """`parse` is a pure function, whose result no one changes."""
+        found = store.load(self._stand_in, parse, REMEDY, is_pure=True)
+        return store.load(self.path, parse, REMEDY, is_pure=True) if found is None else found
 
     def save(self, document: dict[str, Any]) -> None:
         try:

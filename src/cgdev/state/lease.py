@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -99,9 +100,15 @@ class Lease(NamedTuple):
     @property
     def whitelist(self) -> Whitelist:
         try:
-            return Whitelist(map(Rule.parse, self.rules or self.audited or ()))
+            return _parsed(tuple(self.rules or self.audited or ()))
         except (ValueError, TypeError) as error:
             raise NodeFaultError(f"the lease of job {self.job} is damaged: {error}") from None
+
+
+@functools.lru_cache(maxsize=16)
+def _parsed(rules: tuple[str, ...]) -> Whitelist:
+    """Each of a job's processes needs it again."""
+    return Whitelist(map(Rule.parse, rules))
 
 
 LeaseTest = Callable[[Lease], bool]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 from collections.abc import Callable
@@ -23,10 +24,13 @@ class DamagedError(NodeFaultError):
     """A state file is not what any cgdev wrote."""
 
 
-def load(path: str, parse: Callable[[dict[str, Any]], T], remedy: str) -> T | None:
+def load(
+    path: str, parse: Callable[[dict[str, Any]], T], remedy: str, is_pure: bool = False
+) -> T | None:
     """Read a state file. Only one that is absent gives None: a damaged one is never "empty".
 
     `parse` is given every format up to today's, and passes over the keys that it does not know.
+    If it `is_pure`, its result is used again for the same content, and must not be changed.
     """
     try:
         content = read_bytes(path)
@@ -36,15 +40,22 @@ def load(path: str, parse: Callable[[dict[str, Any]], T], remedy: str) -> T | No
     except OSError as error:
         raise NodeFaultError(f"cannot read {path}: {cause(error)}") from None
     try:
-        document = json.loads(content)
-        if document["format"] > FORMAT:
-            raise NodeFaultError(
-                f"{path} has format {document['format']}, which a newer cgdev wrote; "
-                "upgrade this one"
-            )
-        return parse(document)
+        result: T = (_parse_once if is_pure else _parse)(path, content, parse)
+        return result
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise DamagedError(f"{path} is damaged ({cause(error)}); {remedy}") from None
+
+
+def _parse(path: str, content: bytes, parse: Callable[[dict[str, Any]], Any]) -> Any:
+    document = json.loads(content)
+    if document["format"] > FORMAT:
+        raise NodeFaultError(
+            f"{path} has format {document['format']}, which a newer cgdev wrote; upgrade this one"
+        )
+    return parse(document)
+
+
+_parse_once = functools.lru_cache(maxsize=4)(_parse)
 
 
 def save(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,8 +15,12 @@ BOOT_ID = "/proc/sys/kernel/random/boot_id"
 def read_bytes(path: str) -> bytes:
     """Unlike a bare `read`, it names the file in any error."""
     try:
-        with open(path, "rb", buffering=0) as file:
-            return file.read()
+        # Hundreds of small files are read at a job's start, and a file object doubles the cost.
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return b"".join(iter(lambda: os.read(descriptor, 1 << 16), b""))
+        finally:
+            os.close(descriptor)
     except OSError as error:
         error.filename = path
         raise
@@ -25,6 +30,7 @@ def read_text(path: str) -> str:
     return read_bytes(path).decode("utf-8", "surrogateescape")
 
 
+@functools.cache
 def boot_id() -> str:
     return read_text(BOOT_ID).strip()
 
@@ -47,12 +53,12 @@ def write_atomically(
     draft = f"{path}.new" if locked else f"{directory}/.{name[:200]}.{os.urandom(4).hex()}"
     flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | (os.O_TRUNC if locked else os.O_EXCL)
     try:
-        with open(os.open(draft, flags, 0o600), "wb") as file:
-            os.fchmod(file.fileno(), mode if like is None else _copy_access(like, file.fileno()))
-            file.write(content)
-            file.flush()
+        with closing(os.open(draft, flags, 0o600)) as descriptor:
+            os.fchmod(descriptor, mode if like is None else _copy_access(like, descriptor))
+            while content:
+                content = content[os.write(descriptor, content) :]
             if sync:
-                os.fsync(file.fileno())
+                os.fsync(descriptor)
         os.rename(draft, path)
     except BaseException:
         with suppress(OSError):  # The first error is the one to report.

@@ -33,7 +33,7 @@ def deferred(firmly: bool = False) -> Iterator[None]:
 
     `firmly`, they wait through checkpoints too, and so do the signals that stop a process.
     """
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, ()) if firmly else None
     depth, is_main = len(_blocks), _is_main_thread()
     try:
         if is_main:
