@@ -15,7 +15,7 @@ import cgdev.system.syslog
 from cgdev.hardware.providers.ascend import dcmi
 from cgdev.hardware.sysroot import Sysroot
 from cgdev.state import lock
-from cgdev.system import programs
+from cgdev.system import files, programs
 
 pytest.register_assert_rewrite("support")
 
@@ -54,6 +54,14 @@ def pytest_runtest_makereport(item):
         report.outcome = "failed"
         report.longrepr = f"CGDEV_NO_SKIPS is set, but the test wants to skip: {report.longrepr[2]}"
     return report
+
+
+@pytest.fixture(autouse=True)
+def forget_the_boot():
+    """On a fake file system it is another."""
+    files.boot_id.cache_clear()
+    yield
+    files.boot_id.cache_clear()
 
 
 @pytest.fixture(autouse=True)

@@ -89,6 +89,7 @@ def test_the_root_cgroup_is_refused(kernel, node, own, monkeypatch):
     """A scratch cgroup plays the root, so that a fault here cannot confine this machine."""
     hierarchy = mounts.containing(str(own))._replace(mount_point=str(own))
     monkeypatch.setattr(mounts, "mounted", lambda: [hierarchy])
+    monkeypatch.setattr(mounts, "_known", {})
     with pytest.raises(cgdev.BadInputError, match="is the root cgroup"):
         node.grant("j").confine(own)
 

@@ -10,7 +10,7 @@ from cgdev import ConfigError
 from cgdev.config import DEFAULT_PATH, Config, schema
 from cgdev.context import Context
 from cgdev.state import last_config
-from cgdev.system.files import BOOT_ID
+from cgdev.system.files import BOOT_ID, boot_id
 
 STRICT, AUDIT, TYPO = 'policy = "strict"\n', 'mode = "audit"\n', "polcy = 1\n"
 
@@ -82,6 +82,7 @@ def test_a_kept_config_that_cannot_be_relied_on_is_not_used(change):
     context = for_a_hook(STRICT, TYPO)
     if change == "reboot":
         Path(BOOT_ID).write_text("the next boot")
+        boot_id.cache_clear()
     elif change == "open directory":
         os.chmod("/run/cgdev", 0o777)
     else:

@@ -11,7 +11,7 @@ from cgdev import NodeFaultError
 from cgdev.context import Context
 from cgdev.schedulers.torque import rejections
 from cgdev.state import lock, marks, stages, store
-from cgdev.system.files import BOOT_ID, boot_id
+from cgdev.system.files import BOOT_ID
 
 FORMATS = Path(__file__).with_name("formats")
 SAMPLES = {
@@ -48,9 +48,7 @@ def context(fs, monkeypatch):
     monkeypatch.setattr(lock, "_let_go", lambda _: None)
     monkeypatch.setattr(os, "pwrite", lambda *_: None, raising=False)
     fs.create_file("/proc/self/mountinfo")
-    boot_id.cache_clear()
-    yield Context(state_dir=STATE)
-    boot_id.cache_clear()
+    return Context(state_dir=STATE)
 
 
 def put(documents):

@@ -15,12 +15,8 @@ BOOT_ID = "/proc/sys/kernel/random/boot_id"
 def read_bytes(path: str) -> bytes:
     """Unlike a bare `read`, it names the file in any error."""
     try:
-        # Hundreds of small files are read at a job's start, and a file object doubles the cost.
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            return b"".join(iter(lambda: os.read(descriptor, 1 << 16), b""))
-        finally:
-            os.close(descriptor)
+        with open(path, "rb", buffering=0) as file:
+            return file.read()
     except OSError as error:
         error.filename = path
         raise
@@ -53,12 +49,12 @@ def write_atomically(
     draft = f"{path}.new" if locked else f"{directory}/.{name[:200]}.{os.urandom(4).hex()}"
     flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | (os.O_TRUNC if locked else os.O_EXCL)
     try:
-        with closing(os.open(draft, flags, 0o600)) as descriptor:
-            os.fchmod(descriptor, mode if like is None else _copy_access(like, descriptor))
-            while content:
-                content = content[os.write(descriptor, content) :]
+        with open(os.open(draft, flags, 0o600), "wb") as file:
+            os.fchmod(file.fileno(), mode if like is None else _copy_access(like, file.fileno()))
+            file.write(content)
+            file.flush()
             if sync:
-                os.fsync(descriptor)
+                os.fsync(file.fileno())
         os.rename(draft, path)
     except BaseException:
         with suppress(OSError):  # The first error is the one to report.
