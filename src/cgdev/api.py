@@ -66,7 +66,6 @@ class Job:
         """`base`, or this process's environment, with the job's variables set and unset."""
         return spawn.environ(self._lease, base)
 
-    @_uninterrupted
     def popen(self, args: Any, **options: Any) -> subprocess.Popen[Any]:
         """As `subprocess.Popen`, for a program that is confined before its first instruction.
 

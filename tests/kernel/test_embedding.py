@@ -122,3 +122,17 @@ def test_a_keeper_outlasts_the_first_process_and_must_exist(kernel):
     assert (
         "no running process" in kernel.cgdev("grant", "k", "--keeper", first.pid, status=65).stderr
     )
+
+
+def test_a_cgroup_below_another_jobs_is_refused_also_after_that_job(kernel):
+    node = cgdev.Node(**{**kernel.keywords, "cgroup_parent": None})
+    (own := kernel.parent / "own").mkdir()
+    first, second = node.grant("a", devices="gpu1"), node.grant("b", devices="gpu0")
+    first.confine(own)
+    below = cgdev.Node(**{**kernel.keywords, "cgroup_parent": own})
+    with pytest.raises(cgdev.BadInputError, match="is in job a"):
+        below.grant("c", devices="gpu2", pid=kernel.prober().pid)
+    first.release()
+    (own / "b").mkdir()
+    with pytest.raises(cgdev.BadInputError, match="has served another job"):
+        second.confine(own / "b")

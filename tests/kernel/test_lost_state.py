@@ -136,3 +136,19 @@ def test_a_record_from_another_machine_is_set_aside(root_bench, file):
     assert causes(node.check()) == [("ok", "healthy")]
     assert [device.name for device in node.devices()] == ["gpu0"]
     assert len(list(root_bench.state.glob("inventory.json.other-machine-*"))) == 1
+
+
+@only_v2
+def test_a_command_whose_lock_is_removed_writes_over_no_lease(kernel):
+    kernel.node.grant("earlier").release()
+    with pytest.raises(cgdev.BusyError, match="removed"), Context(**kernel.keywords).transaction():
+        shutil.rmtree(kernel.state)
+        kernel.cgdev("grant", "j", "--device=gpu0", "--pid", kernel.prober().pid)
+    assert kernel.devices()["gpu0"].jobs == ("j",)
+
+
+def test_a_damaged_stand_in_costs_no_mark_in_var(root_bench):
+    root_bench.node.offline("gpu0", reason="fan")
+    (root_bench.state / "marks-unsaved.json").write_text("")
+    root_bench.node.check(repair=True)
+    assert [d.name for d in root_bench.node.devices() if d.state == "offline"] == ["gpu0"]

@@ -5,6 +5,7 @@ import os
 import pwd
 import re
 import resource
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -197,3 +198,17 @@ async def main():
 asyncio.run(main())
 """
     assert run(work_queue(kernel, program)).stdout == "True []\n" * 10
+
+
+def test_a_handler_that_raises_leaves_no_program_running(kernel):
+    def time_out(*_):
+        raise TimeoutError
+
+    job, caller = kernel.node.grant("j", gpus=1), os.getpid()
+    before = signal.signal(signal.SIGUSR1, time_out)
+    try:
+        with pytest.raises(TimeoutError):
+            job.popen(["sleep", "100"], preexec_fn=lambda: os.kill(caller, signal.SIGUSR1))
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert next(kernel.parent.glob("cgdev-*/cgroup.procs")).read_text() == ""

@@ -285,3 +285,13 @@ def test_a_run_that_is_killed_with_its_pid_namespace_is_reaped(kernel):
         scratch.wait_until(lambda: kernel.node.jobs() == [])
     else:  # From one container, nothing proves that another's process is gone.
         assert [finding.cause for finding in kernel.node.check()] == ["lease-without-job"]
+
+
+@only_v2
+def test_continuing_cgdev_alone_continues_a_group_that_was_stopped(kernel):
+    with running(kernel, "read line; exit 7") as (job, command):
+        os.killpg(job.pid, signal.SIGSTOP)
+        scratch.wait_until(lambda: state(job.pid) == state(command) == b"T")
+        job.send_signal(signal.SIGCONT)
+        job.communicate(b"\n", timeout=20)
+    assert job.returncode == 7

@@ -1,7 +1,12 @@
 """The library among its caller's threads, forks and signal handlers."""
 
+import multiprocessing
+import subprocess
+import time
+
 import pytest
 
+from cgdev.system import programs
 from support.bench import run
 from support.marks import only_v2
 
@@ -113,3 +118,21 @@ except KeyboardInterrupt as interrupt:
     print(interrupt.__context__)
 """
     assert run(kernel.python(program)).stdout == "None\n"
+
+
+def test_a_programs_input_ends_whoever_else_holds_it(monkeypatch, version):
+    """As a worker does that another thread forks just after the program's start."""
+    workers, popen = [], subprocess.Popen
+
+    def popen_and_fork(*arguments, **keywords):
+        child = popen(*arguments, **keywords)
+        workers.append(multiprocessing.get_context("fork").Process(target=time.sleep, args=[60]))
+        workers[0].start()
+        return child
+
+    monkeypatch.setattr(subprocess, "Popen", popen_and_fork)
+    try:
+        assert programs.output(["cat"], 5, b"given") == "given"
+    finally:
+        workers[0].kill()
+        workers[0].join()

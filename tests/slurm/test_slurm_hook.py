@@ -353,8 +353,8 @@ def test_cpu_jobs_that_lose_their_epilog_do_not_grow_the_ledger(slurm, in_proces
     for job in range(3, 33):
         slurm.vanish(job, start(job))
     assert list(slurm.leases()) == ["1", "2", *map(str, range(16, 33))]
-    # One that was only between two steps gets a lease again.
-    slurm.allocate("")
+    # One that was only between two steps gets a lease again, with the controller down.
+    slurm.controller("exit 1")
     stepd = slurm.stepd("job_3/step_1")
     slurm.step(3, stepd, "srun")
     assert (slurm.opens(stepd), slurm.opens(running)) == (set(), set())

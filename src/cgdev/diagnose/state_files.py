@@ -51,8 +51,11 @@ def repair(context: Context) -> Iterator[Finding]:
                 file.catch_up()
                 continue
             except DamagedError:
-                message = f"set the damaged {file.set_aside('damaged')} aside; {loss}"
-                start_again()
+                was_unsaved = file.is_unsaved
+                message = f"set the damaged {file.set_aside('damaged')} aside; "
+                message += f"{file.path} is in use again" if was_unsaved else loss
+                if not was_unsaved:
+                    start_again()
             except NodeFaultError:
                 continue  # The check reports it.
         syslog.log(syslog.WARNING, message)

@@ -183,16 +183,22 @@ def _place(
 
 
 def _require_narrowing(ledger: Ledger, lease: Lease, source: str, target: str, what: str) -> None:
-    """A process in another job can only go deeper, where it gains none of this job's devices."""
+    """A process in another job can only go deeper, and there no job gains a device."""
     for other in ledger.leases.values():
         for path in (cgroup.path for cgroup in other.cgroups if other.job != lease.job):
-            if not mounts.is_within(source, path):
-                continue
-            foreign = {d.id for d in lease.devices} - {d.id for d in other.devices}
-            if not mounts.is_within(target, path) or (foreign and other.enforced):
+            was_in, is_in = mounts.is_within(source, path), mounts.is_within(target, path)
+            foreign = is_in and {d.id for d in lease.devices} - {d.id for d in other.devices}
+            if (was_in and not is_in) or (foreign and other.enforced):
                 raise BadInputError(
-                    f"{what} is in job {other.job}, whose limits job {lease.job} cannot lift"
+                    f"{what if was_in else target} is in job {other.job}, "
+                    f"whose limits job {lease.job} cannot lift"
                 )
+    while lease.devices and (target := os.path.dirname(target)) != "/":
+        if labels.is_spent(target) and not labels.is_written(target):
+            raise BadInputError(
+                f"{target} has served another job, and denies every accelerator to the cgroups "
+                "below it; make a new cgroup"
+            )
 
 
 def _set_up(ledger: Ledger, before: Lease, cgroup: JobCgroup, process: Process | None) -> Lease:

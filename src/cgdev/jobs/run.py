@@ -200,6 +200,8 @@ def _stop_with(child: int, number: int) -> None:
     except OSError:
         return  # With no one to wake it, it is safer to stay awake.
     try:
+        if signal.SIGCONT in signal.sigpending():
+            return  # A stop would discard it, and it has yet to be passed on.
         mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, {number})
         signal.raise_signal(number)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)

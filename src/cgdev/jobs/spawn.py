@@ -15,7 +15,7 @@ from cgdev.context import Context
 from cgdev.errors import BadInputError, CgdevError, NodeFaultError, cause, warn
 from cgdev.jobs import confine
 from cgdev.state.lease import Lease
-from cgdev.system import accounts, forks, processes
+from cgdev.system import accounts, forks, processes, signals
 
 # For a uid that has no account. It is the kernel's own number for "no group".
 NO_GROUP = 65534
@@ -36,6 +36,25 @@ def environ(lease: Lease, base: Mapping[Any, Any] | None) -> dict[str, str]:
 
 
 def popen(
+    context: Context, job: str, token: str, args: Any, options: dict[str, Any]
+) -> tuple[Lease, subprocess.Popen[Any]]:
+    child = None
+    try:
+        with signals.deferred():
+            lease, child = _start(context, job, token, args, options)
+            # The program runs, so no trouble with the ledger may fail the call now.
+            with suppress(CgdevError):
+                lease = confine.note_joined(context, job, token, child.pid)
+        return lease, child
+    except BaseException:
+        # A signal handler has raised, and the caller would never learn of the program.
+        if child:
+            with child:
+                child.kill()
+        raise
+
+
+def _start(
     context: Context, job: str, token: str, args: Any, options: dict[str, Any]
 ) -> tuple[Lease, subprocess.Popen[Any]]:
     # Popen would drop root before the child could move itself, or lift its limit for RDMA.
@@ -79,9 +98,6 @@ def popen(
             raise NodeFaultError(f"cannot start a process in job {job}: {failure}") from None
         if complaint := _text(report):
             warn(complaint)
-    # The program runs, so nothing may fail now.
-    with suppress(CgdevError):
-        lease = confine.note_joined(context, job, token, child.pid)
     return lease, child
 
 

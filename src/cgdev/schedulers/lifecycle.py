@@ -20,7 +20,7 @@ from cgdev.model.variables import NO_CHANGES, Environment
 from cgdev.plan import environment
 from cgdev.state import ledger
 from cgdev.state.lease import Lease, LeaseTest
-from cgdev.state.stages import AUDIT, CLOSED, EXEMPT, LEASED, Stages
+from cgdev.state.stages import AUDIT, CLOSED, EXEMPT, IDLE, LEASED, Stages
 from cgdev.system import accounts, processes, syslog
 from cgdev.system.waiting import attempts
 
@@ -172,11 +172,21 @@ class BatchJob:
             except CgdevError as error:
                 warn(str(error))  # It matters to this job only if it needs those devices.
 
+    def set_aside(self, idle: list[Lease]) -> None:
+        """End these leases, which have no device. A later step gets one again, and asks no one."""
+        for lease in idle:
+            if self._stages.read(lease.job) == LEASED:
+                self._stages.write(lease.job, IDLE)
+        if idle:
+            self.clear_away(lambda lease: lease in idle)
+
     def lease_for_step(self) -> Lease | None:
         """The lease that a new process of the job must come under, or None if it needs none."""
         if lease := self.lease():
             return lease
         stage = self.stage()
+        if stage == IDLE:
+            return self.begin(Request(), self.context.scan())
         return None if stage in (EXEMPT, AUDIT) else self.without_lease(stage)
 
     def admit(
@@ -216,7 +226,7 @@ class BatchJob:
             return  # The job has been requeued, and has begun here again.
         try:
             # First, so that a step under way does not take the job for older than the hooks.
-            self._stages.write(self.id, CLOSED if self.stage() in (LEASED, CLOSED) else None)
+            self._stages.write(self.id, CLOSED if self.stage() in (LEASED, IDLE, CLOSED) else None)
         finally:
             if lease:
                 self._release(lease)

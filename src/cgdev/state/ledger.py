@@ -99,6 +99,7 @@ class Ledger:
 
     def save(self) -> None:
         """The transaction ends with this. Call it earlier to put a change on disk before acting."""
+        lock.require_intact()
         if self._has_new_marks:
             if self._marks_file is None:
                 raise BadInputError("a sysroot's devices can be marked only with --state-dir")

@@ -25,10 +25,11 @@ from cgdev.system.files import make_directory, read_text
 STALL_SECONDS = 15.0
 # What each place in the queue adds to the time before a waiter tries out of turn, and to its pause.
 TURN_SECONDS, PAUSE_SECONDS = 0.25, 0.0005
-LONGEST_PAUSE = 0.1
+LONGEST_TURN, LONGEST_PAUSE = 2.0, 0.1
 FLOCK, TICKET = struct.Struct("hhqqi4x"), struct.Struct("=I")
 
-_holders: set[tuple[int, int]] = set()
+# The descriptor of each thread that has the lock.
+_holders: dict[tuple[int, int], int] = {}
 
 
 @contextmanager
@@ -38,10 +39,10 @@ def hold(directory: str) -> Iterator[None]:
     with warnings_held(), signals.deferred(), ExitStack() as stack:
         with failing_as("cannot lock the ledger", with_path=True):
             # To remove the file must not give the lock to a second holder.
-            while not _acquire(path, stack):
+            while (descriptor := _acquire(path, stack)) is None:
                 stack.close()
-        _holders.add(_caller())
-        stack.callback(_holders.discard, _caller())
+        _holders[_caller()] = descriptor
+        stack.callback(_holders.pop, _caller(), None)
         yield
 
 
@@ -50,17 +51,26 @@ def is_held() -> bool:
     return _caller() in _holders
 
 
+def require_intact() -> None:
+    """Once the file is removed, another command can lock a new one, and write beside this one."""
+    if is_held() and not os.fstat(_holders[_caller()]).st_nlink:
+        raise BusyError("the state files were removed while they were being changed; try again")
+
+
 def _caller() -> tuple[int, int]:
     return os.getpid(), _thread.get_ident()
 
 
-def _acquire(path: str, stack: ExitStack) -> bool:
+def _acquire(path: str, stack: ExitStack) -> int | None:
     make_directory(os.path.dirname(path))
     # Left last, so that no signal takes effect before the file is closed.
     firm = stack.enter_context(ExitStack())
     flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
     descriptor = stack.enter_context(forks.open_privately(path, flags, 0o600))
-    require_trust(path)
+    try:
+        require_trust(path)
+    except FileNotFoundError:
+        return None
     if os.fstat(descriptor).st_mode & 0o077:
         os.fchmod(descriptor, 0o600)  # A chmod -R has reached it.
     # Closing is not enough while a program that another thread starts has not reached its exec.
@@ -72,7 +82,7 @@ def _acquire(path: str, stack: ExitStack) -> bool:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             with suppress(OSError):  # With /run full, a command can still read and kill.
                 os.pwrite(descriptor, TICKET.pack(ticket % (1 << 32)), 0)
-            return os.fstat(descriptor).st_nlink > 0
+            return descriptor if os.fstat(descriptor).st_nlink else None
         firm.close()
     raise BusyError(f"{_holder(descriptor)} has held {path} for {STALL_SECONDS:g} s")
 
@@ -102,7 +112,7 @@ def _turns(descriptor: int, ticket: int) -> Iterator[None]:
             served, moved = latest, now
         ahead = ticket > served + 1 and _any_ticket(descriptor, served + 1, ticket - served - 1)
         places = ticket - ahead if ahead else 0
-        if now - moved >= min(TURN_SECONDS * places, STALL_SECONDS):
+        if now - moved >= min(TURN_SECONDS * places, LONGEST_TURN, STALL_SECONDS):
             yield
         if now - moved >= STALL_SECONDS:
             return

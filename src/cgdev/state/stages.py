@@ -17,6 +17,8 @@ from cgdev.system import files
 
 # It has had a lease; it needs none; it began in audit mode; it was rejected or has ended.
 LEASED, EXEMPT, AUDIT, CLOSED = "leased", "exempt", "audit", "closed"
+# It has no device, and gave its lease up between two steps.
+IDLE = "idle"
 # No scheduler ends every job, so old files go, closed ones first. A lease does without its own.
 MOST_KEPT = 1000
 

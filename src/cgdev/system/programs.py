@@ -8,7 +8,7 @@ import signal
 import stat
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import IO, TYPE_CHECKING, NamedTuple
 
 from cgdev.errors import ConfigError, NodeFaultError, cause, failing_as
@@ -100,22 +100,23 @@ def run(
         # The kernel would throw its status away. A child can change that, and the caller not care.
         again = forked.call(name, lambda: run(command, seconds, given, env, most_output), None)
         return Result(*again)
-    with failing_as(f"cannot run {command[0]}"), forks.held_off():
+    # No pipe: a child that another thread forks would hold its end, and the input never end.
+    with failing_as(f"cannot run {command[0]}"), _in_memory(given) as stdin, forks.held_off():
         child = subprocess.Popen(
             command,
             bufsize=0,
-            stdin=subprocess.PIPE,
+            stdin=stdin,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             env={"PATH": PATH, "LANG": "C"} if env is None else env,
             preexec_fn=_set_apart,  # noqa: PLW1509 - it takes no lock.
         )
-    assert child.stdin and child.stdout and child.stderr
-    with child.stdin, child.stdout, child.stderr:
+    assert child.stdout and child.stderr
+    with child.stdout, child.stderr:
         try:
             said = {child.stdout: bytearray(), child.stderr: bytearray()}
             deadline = time.monotonic() + seconds
-            for _ in _converse(child, child.stdin, given, said):
+            for _ in _listen(child, said):
                 signals.checkpoint()
                 del said[child.stderr][:-MOST_ERRORS]
                 if len(said[child.stdout]) > most_output:
@@ -130,6 +131,14 @@ def run(
     return Result(child.wait(), *(os.fsdecode(bytes(text)) for text in said.values()))
 
 
+@contextmanager
+def _in_memory(content: bytes) -> Iterator[IO[bytes]]:
+    with open(os.memfd_create("input"), "w+b") as file:
+        file.write(content)
+        file.seek(0)
+        yield file
+
+
 def _set_apart() -> None:
     # So that what it starts can be ended with it. It stays in the session, by which a reset that
     # was killed is known to be still at work.
@@ -140,28 +149,16 @@ def _set_apart() -> None:
         signal.signal(number, signal.SIG_DFL)
 
 
-def _converse(
-    child: Popen[bytes], stdin: IO[bytes], given: bytes, said: dict[IO[bytes], bytearray]
-) -> Iterator[None]:
+def _listen(child: Popen[bytes], said: dict[IO[bytes], bytearray]) -> Iterator[None]:
     """`communicate` would wait for the pipes to close, which a daemon that it started may keep."""
     waiter, texts = select.poll(), {pipe.fileno(): text for pipe, text in said.items()}
-    os.set_blocking(stdin.fileno(), False)
-    waiter.register(stdin, select.POLLOUT)
     for end in texts:
         waiter.register(end, select.POLLIN)
     has_exited, pause = False, 0.25
     while (events := waiter.poll(0 if has_exited else pause)) or not has_exited:
         pause = 0.25 if events else min(2 * pause, 50)
         for end, _ in events:
-            if end not in texts:
-                try:
-                    given = given[os.write(end, given) :]
-                except BrokenPipeError:
-                    given = b""
-                if not given:
-                    waiter.unregister(end)
-                    stdin.close()
-            elif chunk := os.read(end, 1 << 16):
+            if chunk := os.read(end, 1 << 16):
                 texts[end] += chunk
             else:
                 waiter.unregister(end)

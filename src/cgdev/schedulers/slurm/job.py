@@ -118,13 +118,13 @@ class SlurmJob(BatchJob):
             shared |= {device.id for device in gres.devices(name, indexes)}
         ids = dict.fromkeys(device.id for device in devices)
 
-        idle = self._long_idle()
+        self.set_aside(self._long_idle())
 
         # Slurm runs no epilog for a job that it ended while it thought the node down. To be wrong
         # here does no harm: a lease that has processes stays, and a step with none gets one.
         def is_over(lease: Lease) -> bool:
             is_replaced = any(d.id in ids and d.id not in shared for d in lease.devices)
-            return is_replaced or is_forgotten(self._conf, lease) or lease.token in idle
+            return is_replaced or is_forgotten(self._conf, lease)
 
         self.clear_away(is_over)
         if _has_partitions(devices):
@@ -133,18 +133,18 @@ class SlurmJob(BatchJob):
         options = GrantOptions(may_share=lambda device, _: device.id in shared, notes=notes)
         return self.begin(Request(devices=tuple(map(placement.exactly, ids))), inventory, options)
 
-    def _long_idle(self) -> set[str]:
-        """The tokens of all but the latest of the jobs that have neither a device nor a step.
+    def _long_idle(self) -> list[Lease]:
+        """All but the latest of the jobs that have neither a device nor a step.
 
         Without extern steps, nothing tells such a job from one whose epilog was lost.
         """
         leases = self.context.ledger().active
         bare = [lease for lease in leases if lease.scheduler == NAME and not lease.devices]
         if len(bare) <= MOST_IDLE:
-            return set()
+            return []
         before = self.context.now() - FIRST_STEP_SECONDS
         idle = [x for x in bare if (has_lost_its_cgroups(x) if x.cgroups else x.granted < before)]
-        return {lease.token for lease in idle[:-MOST_IDLE]}
+        return idle[:-MOST_IDLE]
 
     def notes(self, lease: Lease) -> Mapping[str, Any]:
         """A lease of format 1 has none, so they come from today's files, if those can be read."""
