@@ -27,6 +27,8 @@ builder.cdef("""
     int cgdev_next_numa_node(hwloc_topology_t, hwloc_obj_t, int);
     hwloc_obj_t cgdev_next_verbs_device(hwloc_obj_t, hwloc_obj_t);
     const char *cgdev_name(hwloc_obj_t);
+    int cgdev_socket(hwloc_topology_t, hwloc_obj_t);
+    int cgdev_linked(hwloc_topology_t, hwloc_obj_t, hwloc_obj_t *, int);
 """)
 builder.set_source(
     "cgdev._hwloc",
@@ -76,6 +78,43 @@ builder.set_source(
     static int cgdev_next_numa_node(hwloc_topology_t topology, hwloc_obj_t object, int previous) {
         return hwloc_bitmap_next(hwloc_get_non_io_ancestor_obj(topology, object)->nodeset,
                                  previous);
+    }
+
+    /* -1 for a function that is as near to several. */
+    static int cgdev_socket(hwloc_topology_t topology, hwloc_obj_t function) {
+        hwloc_const_cpuset_t cpus = hwloc_get_non_io_ancestor_obj(topology, function)->cpuset;
+        hwloc_obj_t first =
+            hwloc_get_next_obj_covering_cpuset_by_type(topology, cpus, HWLOC_OBJ_PACKAGE, NULL);
+        return first && hwloc_bitmap_isincluded(cpus, first->cpuset) ? (int)first->logical_index
+                                                                     : -1;
+    }
+
+    static hwloc_obj_t function_of(hwloc_obj_t object) {
+        if (object && object->type == HWLOC_OBJ_OS_DEVICE)
+            object = object->parent;
+        return object && object->type == HWLOC_OBJ_PCI_DEVICE ? object : NULL;
+    }
+
+    /* Only an export that was made with the vendor's library has this matrix. */
+    static int cgdev_linked(hwloc_topology_t topology, hwloc_obj_t function, hwloc_obj_t *peers,
+                            int most) {
+        struct hwloc_distances_s *matrix;
+        unsigned matrices = 1;
+        int count = 0;
+        if (hwloc_distances_get_by_name(topology, "NVLinkBandwidth", &matrices, &matrix, 0)
+            || !matrices)
+            return 0;
+        for (unsigned row = 0; row < matrix->nbobjs; row++) {
+            if (function_of(matrix->objs[row]) != function)
+                continue;
+            for (unsigned column = 0; column < matrix->nbobjs && count < most; column++) {
+                hwloc_obj_t peer = function_of(matrix->objs[column]);
+                if (peer && peer != function && matrix->values[row * matrix->nbobjs + column])
+                    peers[count++] = peer;
+            }
+        }
+        hwloc_distances_release(topology, matrix);
+        return count;
     }
 
     static hwloc_obj_t cgdev_next_verbs_device(hwloc_obj_t function, hwloc_obj_t previous) {

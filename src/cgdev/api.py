@@ -10,6 +10,7 @@ from typing import Any, Literal, Union
 from cgdev.cgroups import filters
 from cgdev.context import Context, PathArgument
 from cgdev.errors import BadInputError
+from cgdev.hardware import naming
 from cgdev.health import monitor, offline, readings
 from cgdev.jobs import boot, confine, denials, grant, guard, release, run, spawn
 from cgdev.model.devices import Request
@@ -156,7 +157,9 @@ class Node:
     def devices(self, *, all: bool = False) -> list[Device]:
         """Accelerators and RDMA adapters; with `all`, every other PCI function too."""
         inventory = self._context.scan(thorough=True)
-        devices = release.current_ledger(self._context).annotate(inventory.devices)
+        ledger = release.current_ledger(self._context)
+        devices = sorted(inventory.devices + ledger.vanished(inventory.devices), key=naming.order)
+        devices = ledger.annotate(devices)
         return published(devices + inventory.others() if all else devices)
 
     @_uninterrupted
@@ -260,10 +263,10 @@ class Node:
     def health(self) -> list[tuple[Device, Health]]:
         """Each device with its health. A partition has its card's."""
         self._context.require_this_machine("read the devices' health")
-        inventory = self._context.scan(remember=False)
-        found = readings.read(inventory, list(readings.cards(inventory).values()))
+        inventory = self._context.scan(remember=False, pace="patient")
+        found = readings.shown(inventory)
         devices = self._context.ledger().annotate(inventory.devices)
-        return [(device, Health(*found[device.card_id])) for device in published(devices)]
+        return [(device, Health(*found[device.card_identity])) for device in published(devices)]
 
     @_uninterrupted
     def offline(self, device: str, *, reason: str) -> list[Device]:

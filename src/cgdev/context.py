@@ -21,13 +21,14 @@ from cgdev.errors import (
 )
 from cgdev.hardware import identity, topology
 from cgdev.hardware.inventory import Inventory, Thorough
-from cgdev.hardware.sysroot import MANIFEST, Sysroot
+from cgdev.hardware.sysroot import MANIFEST, Pace, Sysroot
 from cgdev.model.devices import Device
 from cgdev.state import clock, last_config, lock, store
 from cgdev.state.cards import CardRecord
 from cgdev.state.lasting import LastingFile
 from cgdev.state.lease import Lease
 from cgdev.state.ledger import Ledger, transaction
+from cgdev.state.marks import MarksFile
 
 PathArgument = Union[str, os.PathLike[str], None]
 
@@ -161,13 +162,25 @@ class Context:
     def _machine(self) -> dict[str, int]:
         return {} if self.is_elsewhere else identity.of(Sysroot(self.sysroot))
 
-    def marks_file(self) -> LastingFile | None:
-        if not self._keeps_records or self.is_elsewhere:
+    def marks_file(self) -> MarksFile | None:
+        record = self.record()
+        if record is None or self.is_elsewhere:
             return None
-        return LastingFile("marks", self.lib_directory, self.run_directory)
+        return MarksFile(LastingFile("marks", self.lib_directory, self.run_directory), record)
+
+    def save_record(self, record: CardRecord, cards: list[Device]) -> None:
+        """The caller holds the lock."""
+        if marks := self.marks_file():
+            marks.leave_places()
+        record.save(cards)
 
     def scan(
-        self, *, thorough: Thorough = False, remember: bool = True, lease: Lease | None = None
+        self,
+        *,
+        thorough: Thorough = False,
+        remember: bool = True,
+        lease: Lease | None = None,
+        pace: Pace = "quick",
     ) -> Inventory:
         """Look at the hardware. With `remember`, root records it; do not hold the lock then.
 
@@ -178,15 +191,17 @@ class Context:
             return Inventory(None, topology.read(self.topology), settings, [])
         if self._snapshot:
             return self._snapshot.scan(settings, thorough)
-        root, record = Sysroot(self.sysroot), self.record()
+        record = self.record()
         if record is None:
+            root = Sysroot(self.sysroot, pace)
             return Inventory(root, topology.read(root), settings, [], thorough=thorough)
 
         remember = remember and lease is None and os.geteuid() == 0
         if remember and self._valid_config is not None:
             last_config.save(self.run_directory, self._config_path, self._valid_config, settings)
             self._valid_config = None
-        functions = topology.read(root, f"{self.run_directory}/pci.json", refill=remember)
+        root = Sysroot(self.sysroot, pace, self.run_directory, refill=remember)
+        functions = topology.read(root)
         try:
             recorded = record.load()
         except NodeFaultError as error:
@@ -199,7 +214,7 @@ class Context:
             try:
                 with self.lock():
                     found.name(record.load())
-                    record.save(found.record)
+                    self.save_record(record, found.record)
             except CgdevError as error:
                 warn(f"the names of the devices are not recorded: {error}")
         return found

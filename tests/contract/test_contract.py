@@ -174,7 +174,7 @@ def test_ucx_tls_is_left_out_for_a_process_that_chooses_an_adapter_it_cannot_dri
     families.adapter(rig.bench.machine, "0000:10:00.0", "mlx5_0", 0)
     families.adapter(rig.bench.machine, "0000:11:00.0", "irdma0", 1, driver="ice", state="1: DOWN")
     assert rig.begin("7", [])
-    for own, transports in {"mlx5_0:1": "rc_x", "mlx5_0:1,irdma0:1": None}.items():
+    for own, transports in {"mlx5_0:1": "rc_x,sm,self", "mlx5_0:1,irdma0:1": None}.items():
         assert rig.step("7", UCX_NET_DEVICES=own, **RDMA).env.get("UCX_TLS") == transports
 
 

@@ -10,7 +10,6 @@ import pytest
 from cgdev.cgroups import mounts
 from cgdev.context import Context
 from cgdev.jobs import membership
-from cgdev.state import marks
 from cgdev.state.marks import Marks, Reset
 from cgdev.system import processes
 from support import families, filters, openable, scratch
@@ -91,13 +90,13 @@ def test_a_card_is_not_missing_while_its_reset(kernel, monkeypatch, change):
     context, card = Context(**kernel.keywords), kernel.devices()["gpu1"]
     resetting = Marks(resets={card.id: Reset(processes.find(os.getpid()), "")})
     before, after = (resetting, Marks()) if change == "ends" else (Marks(), resetting)
-    marks.save(context.marks_file(), before)
+    context.marks_file().save(before)
     families.unplug(kernel.machine, card.pci)
     scan = Context.scan
     monkeypatch.setattr(
         Context,
         "scan",
-        lambda *a, **k: (scan(*a, **k), marks.save(context.marks_file(), after))[0],
+        lambda *a, **k: (scan(*a, **k), context.marks_file().save(after))[0],
     )
     assert problems(kernel.node.check()) == [("warning", "device-offline")]
 

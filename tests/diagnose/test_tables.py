@@ -85,9 +85,11 @@ def test_topo_shows_each_kind_of_link_and_the_tree(bench):
     ]
 
 
-def test_topo_on_a_dgx_2(samples):
+def test_topo_with_nvlink_and_without(samples):
     shown = run([*CGDEV, "topo", "--topology", samples / "topologies/dgx2-16xv100.xml"]).stdout
-    assert rows(shown)[1][1:17] == ["X", "PIX", "PXB", "PXB", *["NODE"] * 4, *["SYS"] * 8]
+    assert rows(shown)[1][1:17] == ["X", *["HIVE"] * 7, *["SYS"] * 8]
+    shown = run([*CGDEV, "topo", "--topology", samples / "topologies/aws-p4d-8xa100.xml"]).stdout
+    assert rows(shown)[1][1:9] == ["X", "PHB", "NODE", "NODE", *["SYS"] * 4]
 
 
 def test_the_man_page_and_the_completion_know_every_command(tmp_path):

@@ -133,7 +133,7 @@ def test_a_fault_that_cannot_be_recorded_still_drains_the_node(host, after):
 def test_a_reset_by_hand_that_a_pass_comes_upon_drains_the_node(host, after):
     after("0", "IDLE|")
     under_way = marks.Reset(find(os.getpid()), cgdev.system.files.boot_id())
-    marks.save(
-        Context(**host.bench.keywords).marks_file(), marks.Marks(resets={"0000:12:00.0": under_way})
+    Context(**host.bench.keywords).marks_file().save(
+        marks.Marks(resets={"0000:12:00.0": under_way})
     )
     assert after("0") == "IDLE+DRAIN|cgdev: npu2 resetting"

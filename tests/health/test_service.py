@@ -8,31 +8,11 @@ import pytest
 from npu_host import said
 
 import cgdev
-from cgdev.config import Config
-from cgdev.hardware.providers.nvidia import Nvidia
-from cgdev.hardware.sysroot import Sysroot
 from cgdev.system import programs
 from support import families, openable
 from support.marks import only_v2
 
 pytestmark = openable.ALONE
-
-NVML = """
-NVML_MEMORY_ERROR_TYPE_UNCORRECTED, NVML_VOLATILE_ECC = 1, 0
-class NVMLError(Exception):
-    def __init__(self, value): self.value = value
-class NVMLError_LibraryNotFound(NVMLError): pass
-class Process: pid = 4711
-def nvmlInit(): pass
-def nvmlDeviceGetHandleByPciBusId(address):
-    if b":af:" in address: raise NVMLError(15)
-    return address[5:7]
-def nvmlDeviceGetRemappedRows(card):
-    if card == b"18": raise NVMLError(3)
-    return 0, 1, card == b"3b", False
-def nvmlDeviceGetTotalEccErrors(card, kind, counter): return 2 * (card == b"86")
-def nvmlDeviceGetComputeRunningProcesses(card): return [Process] * (card == b"3b")
-"""
 
 
 def health(bench, **settings):
@@ -128,6 +108,7 @@ def test_what_pci_says_of_every_family_and_a_forced_return(root_bench):
         "gpu1": ("sub-healthy", "pci-nonfatal=3"),
         "gpu2": ("isolated", "missing"),
         "gpu3": ("isolated", "unusable"),
+        "gpu4": ("unknown",),
     }
     assert not (root_bench.state / "marks.json").exists()
 
@@ -192,32 +173,6 @@ def test_a_split_card_that_loses_its_driver_is_a_fault_and_one_that_never_had_an
         shutil.rmtree(machine.root / "proc/driver/nvidia/gpus" / address)
         node.tend()
     assert [finding.device for finding in node.tend()] == ["gpu0"]
-
-
-def test_nvml_where_it_is_installed(root_bench):
-    assert [name for name in health(root_bench) if "gpu" in name] == []
-    (root_bench.directory / "pynvml.py").write_text(NVML)
-    paths = os.pathsep.join(filter(None, (str(root_bench.directory), os.environ.get("PYTHONPATH"))))
-    settings = {"env": {**os.environ, "PYTHONPATH": paths}}
-    found = health(root_bench, **settings)
-    assert found.pop("npu0") == ("unknown",)  # A sysroot's chips are not this machine's.
-    assert {name: found[name] for name in found if "gpu" in name} == {
-        "gpu1": ("restart-device", "remap-pending"),
-        "gpu2": ("restart-device", "ecc-uncorrected=2"),
-        "gpu3": ("isolated", "gpu-lost"),
-    }
-    assert "pid 4711 is using it" in root_bench.cgdev("reset", "gpu1", status=75, **settings).stderr
-    assert "cannot be listed" in root_bench.cgdev("reset", "gpu3", status=75, **settings).stderr
-    assert "in a sysroot" in root_bench.cgdev("reset", "gpu0", status=69, **settings).stdout
-
-
-def test_nvidia_smi_is_given_the_cards_address(root_bench, monkeypatch):
-    tool, log = root_bench.directory / "nvidia-smi", root_bench.directory / "log"
-    tool.write_text(f'#!/bin/sh\necho "$@" >{log}\n')
-    tool.chmod(0o755)
-    monkeypatch.setattr(programs, "PATH", str(root_bench.directory))
-    Nvidia(Config()).reset(Sysroot(), root_bench.devices()["gpu1"])
-    assert log.read_text() == "--gpu-reset -i 0000:3b:00.0\n"
 
 
 def test_where_no_vendor_can_list_the_processes_roots_own_count(root_bench):

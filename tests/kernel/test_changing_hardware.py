@@ -72,3 +72,28 @@ def test_the_sites_list_does_not_open_the_node_of_a_missing_card(kernel):
     kernel.configure('allow = ["/dev/nvidia*"]')
     families.unplug(kernel.machine, "0000:3b:00.0")
     assert kernel.start("a").opens(kernel.machine) == NVIDIA
+
+
+def swap_minors(machine):
+    renumber(machine, "0000:18:00.0", 2, 0)
+    renumber(machine, "0000:3b:00.0", 0, 2)
+
+
+def test_one_repair_follows_two_jobs_whose_minors_are_swapped(kernel):
+    jobs = [kernel.start(name, devices=f"gpu{n}") for n, name in enumerate("ab")]
+    swap_minors(kernel.machine)
+    assert kernel.findings() == [("fault", "filter-outdated", None)] * 2
+    assert kernel.findings("--repair") == []
+    assert [job.opens(kernel.machine) - NVIDIA for job in jobs] == [{"nvidia0"}, {"nvidia2"}]
+
+
+def test_check_names_a_job_that_its_owners_v1_cgroup_keeps_from_its_gpu(kernel):
+    task, own = kernel.prober(), kernel.parent / "own"
+    own.mkdir()
+    kernel.node.grant("a", devices="gpu0").confine(own)
+    (own / "cgroup.procs").write_text(str(task.pid))
+    swap_minors(kernel.machine)
+    kernel.node.check(repair=True)
+    named = [finding.job for finding in kernel.node.check() if finding.severity != "ok"]
+    expected = (set(), ["a"]) if kernel.version == 1 else ({"nvidia0"}, [])
+    assert (task.opens(kernel.machine) - NVIDIA, named) == expected

@@ -184,3 +184,17 @@ def test_prepare_replaces_a_node_of_an_earlier_load_and_follows_the_modules_opti
     root_bench.cgdev("prepare")
     made = (machine.root / "dev/nvidia0").stat()
     assert (os.major(stale.stat().st_rdev), made.st_mode & 0o777, made.st_gid) == (120, 0o660, 44)
+
+
+def test_prepare_makes_the_links_by_which_systemd_finds_a_device(root_bench):
+    root_bench.node.prepare()
+    root_bench.node.prepare()
+    assert os.readlink(root_bench.machine.root / "dev/char/195:2") == "../nvidia2"
+
+
+@pytest.mark.filterwarnings("ignore::cgdev.CgdevWarning")
+def test_a_capability_that_is_no_instances_can_be_allowed(kernel):
+    families.mig(kernel.machine, 2, [(1, 0)])
+    kernel.machine.node("nvidia-caps/nvidia-cap4323", families.CAPS, 4323)
+    kernel.configure('allow = ["/dev/nvidia-caps/nvidia-cap???*"]')
+    assert kernel.start("j").opens(kernel.machine) == {"nvidia-caps/nvidia-cap4323"}

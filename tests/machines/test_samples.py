@@ -131,25 +131,27 @@ def test_the_mi210_capture_gives_8_gpus_in_kfd_order_and_two_hives(samples, benc
 def distances(path):
     """How far apart each two functions are, read from the XML without hwloc or cgdev.
 
-    0 is one switch, 1 one root port, 2 one host bridge, 3 one NUMA node, 4 nothing in common.
+    0 is one switch, 1 one root port, 2 one host bridge, 3 one NUMA node, 4 one socket, and 5
+    nothing in common.
     """
     places = {}
 
-    def walk(element, nodeset, bridges):
+    def walk(element, socket, nodeset, bridges):
+        socket = element if element.get("type") == "Package" else socket
         if element.get("type") == "PCIDev":
-            places[element.get("pci_busid")] = nodeset, bridges
+            places[element.get("pci_busid")] = socket, nodeset, bridges
         below = [*bridges, element] if element.get("type") == "Bridge" else bridges
         for child in element:
-            walk(child, element.get("nodeset", nodeset), below)
+            walk(child, socket, element.get("nodeset", nodeset), below)
 
     def distance(one, other):
-        (numa, ours), (other_numa, theirs) = places[one], places[other]
+        (socket, numa, ours), (other_socket, other_numa, theirs) = places[one], places[other]
         common = sum(a is b for a, b in zip(ours, theirs))
         if common < 2:
-            return 2 if common else 3 if numa == other_numa else 4
+            return 2 if common else 3 if numa == other_numa else 4 if socket is other_socket else 5
         return 0 if len(ours) == len(theirs) <= common + 1 else 1
 
-    walk(ElementTree.fromstring(path.read_bytes()), None, [])
+    walk(ElementTree.fromstring(path.read_bytes()), None, None, [])
     return {(a, b): distance(a, b) for a in places for b in places}
 
 
@@ -219,3 +221,13 @@ def test_jobs_in_a_row_each_get_a_gpu_whose_nearest_adapter_is_free(samples, tmp
         nearest = min(apart[gpu.pci, other.pci] for other in devices if other.kind == "rdma")
         assert apart[gpu.pci, adapter.pci] == nearest
         devices = [d._replace(state="leased") if d in (gpu, adapter) else d for d in devices]
+
+
+def test_nvlink_in_an_export_makes_hives(samples):
+    def hives(name):
+        gpus = Context(topology=samples / "topologies" / name, config=os.devnull).scan().devices
+        return [gpu.hive and gpu.hive == gpus[0].hive for gpu in gpus if gpu.kind == "gpu"]
+
+    assert hives("power8-4xp100.xml") == [True, True, False, False]
+    assert hives("turin-4xh200-nvml.xml") == [True] * 4
+    assert hives("aws-p4d-8xa100.xml") == [None] * 8

@@ -138,7 +138,15 @@ def test_the_cache_lasts_while_the_boot_and_the_bus_do(root_bench, monkeypatch):
     assert (root_bench.node.devices(all=True), len(loads)) == (first, 1)
     root_bench.machine.nvidia_gpu("0000:d8:00.0", 7)
     assert ("gpu4" in root_bench.devices(), len(loads)) == (True, 2)
-    monkeypatch.setattr(topology, "boot_id", lambda: "another boot")
+    monkeypatch.setattr("cgdev.hardware.sysroot.boot_id", lambda: "another boot")
     assert ("gpu4" in root_bench.devices(), len(loads)) == (True, 3)
     (root_bench.state / "pci.json").write_text("{")
     assert ("gpu4" in root_bench.devices(), len(loads)) == (True, 4)
+
+
+def test_a_pair_stays_on_one_socket(bench):
+    machine = bench.empty_machine(numa_nodes=8, per_socket=4)
+    for minor, numa in enumerate((1, 2, 6, 7)):
+        machine.nvidia_gpu(f"0000:{minor + 1}0:00.0", minor, numa=numa)
+    assert bench.planned(devices="gpu0", gpus=1) == ["gpu0", "gpu1"]
+    assert bench.planned(devices="gpu3", gpus=1) == ["gpu2", "gpu3"]

@@ -157,11 +157,14 @@ def test_host_rdma_is_off_until_a_job_or_the_site_asks(fabric):
     assert rdma_variables(fabric, devices="gpu1", rdma=True) == on
     fabric.configure("[rdma]\nenable = true")
     assert rdma_variables(fabric, devices="gpu1") == on
-    assert rdma_variables(fabric) == {"UCX_NET_DEVICES": "mlx5_1:1,mlx5_0:1", "UCX_TLS": "rc_x"}
+    assert rdma_variables(fabric) == {
+        "UCX_NET_DEVICES": "mlx5_1:1,mlx5_0:1",
+        "UCX_TLS": "rc_x,sm,self",
+    }
 
 
 def test_host_rdma_and_npus_work_together(fabric):
-    expected = {"UCX_NET_DEVICES": "mlx5_0:1", "UCX_TLS": "rc_x"}
+    expected = {"UCX_NET_DEVICES": "mlx5_0:1", "UCX_TLS": "rc_x,sm,self"}
     assert rdma_variables(fabric, npus=1, rdma=True) == expected
 
 

@@ -25,6 +25,7 @@ from cgdev.schedulers.torque import assignment, mom, rejections
 from cgdev.state import ledger
 from cgdev.state.cards import CardRecord
 from cgdev.state.lasting import LastingFile
+from cgdev.state.marks import MarksFile
 from cgdev.system.files import boot_id
 
 EXAMPLES = os.environ.get("CGDEV_EXAMPLES")
@@ -73,8 +74,9 @@ def in_file(name, read):
 
 def listed(directory):
     """What is read must also be fit to use."""
-    kept = ledger.Ledger(directory, LastingFile("marks", directory, directory))
-    cards, _ = CardRecord(directory, directory, {}).load(), kept.marks
+    record = CardRecord(directory, directory, {})
+    kept = ledger.Ledger(directory, MarksFile(LastingFile("marks", directory, directory), record))
+    cards, _ = record.load(), kept.marks
     devices, _ = naming.assign([], cards, {card.family: "gpu" for card in cards})
     devices += [device for lease in kept.leases.values() for device in lease.devices]
     return [device.as_json() for device in kept.annotate(sorted(devices, key=naming.order))]

@@ -116,7 +116,7 @@ def test_an_unknown_model_lists_the_known():
 
 def test_whole_cards_go_before_partitions_and_integrated_gpus_last():
     part, inside, whole = gpus("A100 MIG", "UHD", "A100")
-    devices = [part._replace(card="c"), inside._replace(integrated=True), whole]
+    devices = [part._replace(card="c"), inside._replace(role="integrated"), whole]
     assert choose(devices, gpus=1) == [2]
     assert choose(devices[1:2], gpus=1) == [1]
     with pytest.raises(BusyError):

@@ -10,7 +10,7 @@ from pyfakefs.fake_filesystem import set_uid
 from cgdev import NodeFaultError
 from cgdev.context import Context
 from cgdev.schedulers.torque import rejections
-from cgdev.state import lock, marks, stages, store
+from cgdev.state import lock, stages, store
 from cgdev.system.files import BOOT_ID
 
 FORMATS = Path(__file__).with_name("formats")
@@ -19,6 +19,7 @@ SAMPLES = {
     for folder in FORMATS.iterdir()
 }
 STATE = Path("/state")
+GPU2 = "GPU-22db7e92-4511-5ea9-9d99-196b9d3d51f5"
 # The paths of the objects whose keys are fields, and not ids or the names of variables.
 RECORDS = {
     "leases.json": [
@@ -28,8 +29,8 @@ RECORDS = {
     ],
     "inventory.json": ["", "cards/1", "cards/1/nodes/0"],
     "marks.json": [
-        *("", "faults/0000:86:00.0", "budgets/0000:86:00.0"),
-        *("resets/0000:86:00.0", "resets/0000:86:00.0/worker"),
+        *("", f"faults/{GPU2}", f"budgets/{GPU2}"),
+        *(f"resets/{GPU2}", f"resets/{GPU2}/worker"),
     ],
     "torque-refusals.json": ["", "jobs/8.server"],
 }
@@ -87,12 +88,17 @@ def at(document, path):
 @pytest.mark.parametrize("number", range(1, store.FORMAT + 1))
 def test_the_state_of_every_format_opens_whole(context, number):
     put(SAMPLES[number])
-    states = context.ledger().annotate(context.recorded())[:4]
+    gpus = [card._replace(card_identity=card.uuid) for card in context.recorded()[:4]]
+    states = context.ledger().annotate(gpus)
     assert [(device.state, device.users) for device in states] == [
         *(("leased", ("alice",)), ("offline", ()), ("resetting", ()), ("busy", ())),
     ]
     change_every_file(context)
-    for name, old in SAMPLES[number].items():
+    # Format 1 has its marks by address.
+    marks = json.dumps(SAMPLES[number]["marks.json"])
+    for gpu in gpus:
+        marks = marks.replace(gpu.pci, gpu.uuid)
+    for name, old in {**SAMPLES[number], "marks.json": json.loads(marks)}.items():
         assert has_all(stored(name), {**old, "format": store.FORMAT}), name
 
 
@@ -132,8 +138,8 @@ def test_a_sentence_of_format_1_becomes_a_code(context, sentence, code):
     at(documents["marks.json"], "faults/0000:86:00.0")["operator"] = sentence
     put(documents)
     change_every_file(context)
-    assert at(stored("marks.json"), "faults/0000:86:00.0")["operator"] == code
-    (fault,) = marks.load(context.marks_file()).faults.values()
+    assert at(stored("marks.json"), f"faults/{GPU2}")["operator"] == code
+    (fault,) = context.marks_file().load().faults.values()
     assert fault.needs_operator == f"it needs an operator: {sentence}"
 
 

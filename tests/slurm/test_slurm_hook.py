@@ -89,7 +89,11 @@ def test_ucx_tls_is_left_out_for_a_task_that_chooses_an_adapter_which_it_cannot_
     slurm.prolog(7)
     task = slurm.stepd("job_7/step_batch")
     step = slurm.step(7, task, rdma=True)
-    for own, transports in {"": "rc_x", "mlx5_0:1": "rc_x", "irdma0:1": None}.items():
+    for own, transports in {
+        "": "rc_x,sm,self",
+        "mlx5_0:1": "rc_x,sm,self",
+        "irdma0:1": None,
+    }.items():
         assert slurm.task(step, task, "", own).get("UCX_TLS") == transports
 
 

@@ -65,8 +65,21 @@ class Bench:
         """Run the command, and insist on its exit status unless that is None."""
         return run(self.command(*arguments), status, **settings)
 
-    def json(self, *arguments):
-        return json.loads(self.cgdev(*arguments, "--json").stdout)
+    def json(self, *arguments, **settings):
+        return json.loads(self.cgdev(*arguments, "--json", **settings).stdout)
+
+    def findings(self, *arguments, **settings):
+        """The severity, cause and device of each finding of `check`."""
+        found = self.json("check", *arguments, status=None, **settings)["findings"]
+        return [(f["severity"], f["cause"], f["device"]) for f in found if f["severity"] != "ok"]
+
+    def levels(self, **settings):
+        """Each device's level and codes."""
+        devices = self.json("health", **settings)["devices"]
+        return {device["name"]: (device["level"], *device["codes"]) for device in devices}
+
+    def planned(self, **request):
+        return [device.name for device in self.node.grant("plan", dry_run=True, **request).devices]
 
     def devices(self):
         return {device.name: device for device in self.node.devices()}

@@ -1,6 +1,7 @@
 """Adds each family's files to a stand-in machine, laid out as its driver lays them out."""
 
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -25,6 +26,31 @@ def edit_information(machine, address, old, new):
     path = machine.root / f"proc/driver/nvidia/gpus/{address}/information"
     assert old in path.read_text()
     path.write_text(path.read_text().replace(old, new))
+
+
+def pull_gpu(machine, address):
+    unplug(machine, address)
+    shutil.rmtree(machine.root / "proc/driver/nvidia/gpus" / address)
+
+
+def put_gpus(machine, cards):
+    """Replace every NVIDIA GPU. `cards` has each one's UUID, by its bus, in the order of minors."""
+    for old in list(machine.root.glob("proc/driver/nvidia/gpus/*")):
+        pull_gpu(machine, old.name)
+    for minor, (bus, uuid) in enumerate(cards.items()):
+        machine.nvidia_gpu(f"0000:{bus}:00.0", minor)
+        path = machine.root / f"proc/driver/nvidia/gpus/0000:{bus}:00.0/information"
+        path.write_text(re.sub(r"GPU-\S+", uuid, path.read_text()))
+
+
+def fall_off_the_bus(machine, address):
+    (machine.root / "sys/bus/pci/devices" / address / "config").write_bytes(b"\xff" * 256)
+
+
+def hang(path):
+    """A read of this file never returns."""
+    path.unlink()
+    os.mkfifo(path)
 
 
 def drm(machine, directory, card, render=None):
@@ -115,22 +141,23 @@ def neurons(machine, count, device="7164"):
         machine.class_device("sys/class/neuron_device", f"neuron{number}", NEURON, number)
 
 
-def verbs(machine, directory, name, number, state="4: ACTIVE", layer="InfiniBand"):
+def verbs(machine, directory, name, number, state="4: ACTIVE", layer="InfiniBand", rate=200):
     port = directory / "infiniband" / name / "ports/1"
     for file, content in {
         "state": state,
         "link_layer": layer,
-        "rate": "200 Gb/sec (4X HDR)",
+        "rate": f"{rate} Gb/sec (4X HDR)",
     }.items():
         machine.write(port / file, content)
     machine.register(231, "infiniband_verbs")
     node = f"infiniband/uverbs{number}"
     machine.class_device(directory / "infiniband_verbs", node, 231, 192 + number)
+    machine.write(directory / f"infiniband_verbs/uverbs{number}/ibdev", name)
     machine.class_device("sys/class/misc", "infiniband/rdma_cm", 10, 58)
 
 
 def adapter(machine, address, name, number, *, ids="15b3:101b", class_id=0x0207, **rest):
-    port = {key: rest.pop(key) for key in ("state", "layer") if key in rest}
+    port = {key: rest.pop(key) for key in ("state", "layer", "rate") if key in rest}
     directory = machine.pci(address, ids, class_id, **{"driver": "mlx5_core", **rest})
     verbs(machine, directory, name, number, **port)
     machine.class_device(directory / "infiniband_mad", f"infiniband/umad{number}", 231, number)

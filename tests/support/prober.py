@@ -83,7 +83,7 @@ class Prober:
     def opens(self, machine):
         """The names of a stand-in machine's nodes that it may open. The cgroup refused the rest."""
         dev = machine.root / "dev"
-        nodes = [path for path in dev.rglob("*") if path.is_char_device()]
+        nodes = [path for path in dev.rglob("*") if path.is_char_device() and not path.is_symlink()]
         answers = {str(path.relative_to(dev)): self.access(path) for path in nodes}
         assert set(answers.values()) <= {"ok", "EPERM"}, answers
         return {name for name, answer in answers.items() if answer == "ok"}

@@ -2,12 +2,13 @@
 
 import argparse
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from cgdev.cli import output, parser
 from cgdev.config import InvalidConfigError
 from cgdev.diagnose import repair, topo
-from cgdev.errors import BadInputError, printable
+from cgdev.errors import printable
 from cgdev.jobs import shell_env
 from cgdev.model.findings import fault
 from cgdev.plan.placement import UnknownNameError
@@ -64,14 +65,9 @@ def _explain(arguments: argparse.Namespace) -> int:
     if job is not None and device is None:
         if arguments.pid is not None:
             job, device = None, job
-        else:
-            try:
-                node.job(job)
-            except BadInputError as no_such_job:
-                try:
-                    return output.report(node.explain(device=job), arguments.json)
-                except UnknownNameError:
-                    raise no_such_job from None
+        elif job not in parser.context(arguments).ledger().leases:
+            with suppress(UnknownNameError):
+                return output.report(node.explain(device=job), arguments.json)
     return output.report(node.explain(job, pid=arguments.pid, device=device), arguments.json)
 
 

@@ -16,7 +16,7 @@ DEFAULT_PATH = "/etc/cgdev/cgdev.toml"
 MAX_BYTES = 1 << 20
 LEASE_SETTINGS = (
     *("mode", "policy", "allow", "family", "adapter", "nvidia_visible_devices", "amd_variables"),
-    *("rdma_exclusive", "rdma_enable", "rdma_env"),
+    *("exclude", "rdma_exclusive", "rdma_enable", "rdma_env"),
 )
 T = TypeVar("T")
 
@@ -58,6 +58,7 @@ class Config(NamedTuple):
     policy: str = "accelerators"
     mode: str = "enforce"
     allow: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
     service_users: tuple[str, ...] = ()
     nvidia_visible_devices: str = "index"
     amd_variables: tuple[str, ...] | None = None

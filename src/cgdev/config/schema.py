@@ -132,6 +132,7 @@ KEYS: dict[str, Check] = {
     "policy": _one_of("accelerators", "strict"),
     "mode": _one_of("enforce", "audit"),
     "allow": _list_of(_allow_entry),
+    "exclude": _list_of(_words),
     "service_users": _list_of(lambda user: _words(str(user) if type(user) is int else user)),
     "nvidia.visible_devices": _one_of("index", "uuid"),
     "amd.variables": _list_of(_variable),

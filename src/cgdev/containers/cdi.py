@@ -23,9 +23,10 @@ PLAIN, WITH_HOST_PATHS = "0.3.0", "0.5.0"
 def specs(context: Context) -> dict[str, dict[str, Any] | None]:
     """By file name. A family that fails costs only its own, which is None."""
     context.require_this_machine("export CDI specs")
-    inventory = context.scan(thorough=True)
+    inventory = context.scan(thorough=True, pace="patient")
     found: dict[str, dict[str, Any] | None] = {}
-    for family, devices in needs.by_family([d for d in inventory.devices if d.working]).items():
+    offered = [device for device in inventory.devices if device.working and device.is_for_jobs]
+    for family, devices in needs.by_family(offered).items():
         try:
             found[f"cgdev-{family}.json"] = _spec(inventory, devices)
         except CgdevError as error:
@@ -37,7 +38,7 @@ def specs(context: Context) -> dict[str, dict[str, Any] | None]:
 
 
 def _spec(inventory: Inventory, devices: list[Device]) -> dict[str, Any]:
-    root = inventory.machine
+    root, provider = inventory.machine, inventory.providers[devices[0].family]
     usable = {}
     for device in devices:
         try:
@@ -53,17 +54,18 @@ def _spec(inventory: Inventory, devices: list[Device]) -> dict[str, Any]:
         source = root.path(node.path)
         return {"path": path} if source == path else {"path": path, "hostPath": source}
 
-    own = {name: [entry(node, node.path) for node in nodes] for name, nodes in usable.items()}
+    own = {name: [entry(n, path) for path, n in nodes.items()] for name, nodes in usable.items()}
     shared = [entry(node, path) for path, node in files.nodes.items()]
     mounts = [
         {"hostPath": root.path(source), "containerPath": path, "options": needs.MOUNT_OPTIONS}
         for path, source in files.mounts.items()
     ]
     moved = any("hostPath" in node for nodes in (shared, *own.values()) for node in nodes)
-    edits = {"deviceNodes": shared, "mounts": mounts}
+    env = [f"{name}={value}" for name, value in provider.cdi_variables.items()]
+    edits = {"deviceNodes": shared, "mounts": mounts, "env": env}
     return {
         "cdiVersion": WITH_HOST_PATHS if moved else PLAIN,
-        "kind": f"{VENDOR}/{inventory.providers[devices[0].family].prefix}",
+        "kind": f"{VENDOR}/{provider.prefix}",
         "devices": [{"name": n, "containerEdits": {"deviceNodes": own[n]}} for n in own],
         "containerEdits": {key: value for key, value in edits.items() if value},
     }

@@ -9,12 +9,13 @@ MOUNT_OPTIONS = ["ro", "bind", "nosuid", "nodev"]
 PREPARE = "run cgdev prepare"
 
 
-def own_files(inventory: Inventory, device: Device) -> list[DeviceNode]:
-    root = inventory.machine
-    for node in inventory.providers[device.family].main_files(device):
+def own_files(inventory: Inventory, device: Device) -> dict[str, DeviceNode]:
+    """By their paths in the container."""
+    root, provider = inventory.machine, inventory.providers[device.family]
+    for node in provider.main_files(device):
         if root.node(node.path) != node:
             raise NodeFaultError(f"{node.path} of {device.name} is absent or stale; {PREPARE}")
-    return [node for node in device.nodes if root.node(node.path) == node]
+    return {provider.path_in_container(n): n for n in device.nodes if root.node(n.path) == n}
 
 
 def for_family(inventory: Inventory, devices: list[Device]) -> DriverFiles:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import resource
 
 from cgdev._linux import lib
 from cgdev.containers import bundle, needs, spec
@@ -14,6 +15,7 @@ from cgdev.plan import environment, policy
 from cgdev.state.lease import Lease
 
 RUNTIMES = ("runc", "crun", "runsc")
+UNLIMITED = (1 << 64) - 1
 
 
 def edit(
@@ -50,7 +52,7 @@ def _edits(
     context: Context, inventory: Inventory, lease: Lease, runtime: str, directory: str
 ) -> spec.Edits:
     root, held = inventory.machine, _held(context, inventory, lease)
-    shared = [d for d in inventory.devices if lease.rdma and d.working and not d.exclusive]
+    shared = [d for d in inventory.devices if lease.rdma and d.in_service and not d.exclusive]
     families = needs.by_family(held + shared)
     for family, (first, *_) in families.items():
         supported = inventory.providers[family].runtimes
@@ -60,7 +62,7 @@ def _edits(
                 f"the {family} devices work with {' and '.join(supported)}"
             )
 
-    nodes = {n.path: n for device in held + shared for n in needs.own_files(inventory, device)}
+    nodes = {p: n for d in held + shared for p, n in needs.own_files(inventory, d).items()}
     mounts, libraries = {}, []
     variables: dict[str, str] = {}
     for devices in families.values():
@@ -90,6 +92,7 @@ def _edits(
         mounts=mounts,
         libraries=list(dict.fromkeys(libraries)),
         env=env._replace(forced={**variables, **env.forced}),
+        memlock=_memlock() if lease.rdma else None,
         lease={
             "schema": 1,
             "job": lease.job,
@@ -99,6 +102,12 @@ def _edits(
         foreign=foreign,
         foreign_at=foreign_at,
     )
+
+
+def _memlock() -> int:
+    """A runtime fails where it may not set a limit. Only root's can lift its own."""
+    hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
+    return UNLIMITED if os.geteuid() == 0 or hard == resource.RLIM_INFINITY else hard
 
 
 def _device_at(path: str) -> int | None:

@@ -14,6 +14,7 @@ from cgdev.model.variables import Environment
 
 ANNOTATION = "cgdev.lease"
 LIBRARY_PATH = "LD_LIBRARY_PATH"
+MEMLOCK = "RLIMIT_MEMLOCK"
 DENY_ALL = {"allow": False, "access": "rwm"}
 NAMES: dict[type, str] = {dict: "an object", list: "a list"}
 RULE_KEYS = ("allow", "access", "type", "major", "minor")
@@ -26,6 +27,8 @@ class Edits(NamedTuple):
     mounts: dict[str, str]
     libraries: list[str]
     env: Environment
+    # In bytes, for a job that uses RDMA.
+    memlock: int | None
     # What the annotation says of the lease.
     lease: dict[str, Any]
     # For a major and a minor, or None for every minor: the foreign accelerator they reach.
@@ -41,6 +44,8 @@ def apply(spec: dict[str, Any], edits: Edits) -> None:
         "rules": _at(spec, list, "linux", "resources", "devices"),
         "mounts": _at(spec, list, "mounts"),
     }
+    if edits.memlock is not None or _at(spec, dict, "process").get("rlimits"):
+        lists["rlimits"] = _at(spec, list, "process", "rlimits")
     for name, entries in lists.items():
         if not all(isinstance(entry, dict) for entry in entries):
             raise ValueError(f"its {name} are not all objects")
@@ -52,7 +57,7 @@ def apply(spec: dict[str, Any], edits: Edits) -> None:
     if annotations.get(ANNOTATION) is not None:
         _take_out(lists, env, annotations[ANNOTATION])
 
-    devices, rules, mounts = lists.values()
+    devices, rules, mounts, *_ = lists.values()
     found = [edits.foreign(*numbers) for numbers in device_rules.reached(rules, devices)]
     found += [edits.foreign_at(str(mount.get("source"))) for mount in mounts]
     for name in filter(None, found):
@@ -66,6 +71,9 @@ def apply(spec: dict[str, Any], edits: Edits) -> None:
         "rules": _rules(rules, edits),
         "mounts": _mounts(mounts, edits),
     }
+    # A limit of the bundle's own stays.
+    if edits.memlock is not None and all(e.get("type") != MEMLOCK for e in lists["rlimits"]):
+        added["rlimits"] = [{"type": MEMLOCK, "hard": edits.memlock, "soft": edits.memlock}]
     for name, entries in added.items():
         lists[name] += entries
     own = _variables(env)
@@ -104,7 +112,7 @@ def _take_out(lists: dict[str, list[Any]], env: list[str], annotation: Any) -> N
     try:
         note, own = json.loads(annotation), _variables(env)
         for name, entries in lists.items():
-            for ours in note["added"][name]:
+            for ours in note["added"].get(name, ()):
                 if ours in entries:
                     del entries[-1 - entries[::-1].index(ours)]
         changed = note["changed"].items()

@@ -15,7 +15,7 @@ NVIDIA_UVM, DAVINCI, DAVINCI_MANAGER, DEVMM_SVM, HISI_HDC = 120, 121, 122, 123, 
 class Machine:
     """A sysroot with one CPU for each NUMA node. Without root it gets no device files."""
 
-    def __init__(self, root: Path, numa_nodes: int = 2) -> None:
+    def __init__(self, root: Path, numa_nodes: int = 2, per_socket: int = 1) -> None:
         self.root = root
         self._drivers = [(1, "mem"), (5, "/dev/tty"), (10, "misc"), (136, "pts")]
         self.register(4, "tty")
@@ -23,10 +23,14 @@ class Machine:
         self.write("sys/devices/system/node/online", f"0-{numa_nodes - 1}")
         for node in range(numa_nodes):
             mask = f"{1 << node:08x}"
-            for name in ("core_siblings", "thread_siblings", "package_cpus", "core_cpus"):
-                self.write(f"sys/devices/system/cpu/cpu{node}/topology/{name}", mask)
-            self.write(f"sys/devices/system/cpu/cpu{node}/topology/physical_package_id", node)
-            self.write(f"sys/devices/system/cpu/cpu{node}/topology/core_id", 0)
+            socket, core = divmod(node, per_socket)
+            package = f"{(1 << per_socket) - 1 << socket * per_socket:08x}"
+            for name, content in {
+                **dict.fromkeys(("core_siblings", "package_cpus"), package),
+                **dict.fromkeys(("thread_siblings", "core_cpus"), mask),
+                **{"physical_package_id": socket, "core_id": core},
+            }.items():
+                self.write(f"sys/devices/system/cpu/cpu{node}/topology/{name}", content)
             self.write(f"sys/devices/system/node/node{node}/cpumap", mask)
             self.write(f"sys/devices/system/node/node{node}/meminfo", f"Node {node} MemTotal: 1 kB")
         (root / "sys/bus/pci/devices").mkdir(parents=True)

@@ -9,6 +9,8 @@ import os
 import re
 import tarfile
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from cgdev.config import Config
@@ -16,7 +18,7 @@ from cgdev.context import Context
 from cgdev.errors import BadInputError, NodeFaultError, cause, warn
 from cgdev.hardware import replay, topology
 from cgdev.hardware.inventory import Inventory
-from cgdev.hardware.sysroot import MANIFEST, Sysroot
+from cgdev.hardware.sysroot import MANIFEST, MOST_LINKS, Content, Sysroot
 from cgdev.model.devices import PCI_BUS, DeviceNode
 from cgdev.plan import policy
 from cgdev.system import serial
@@ -31,12 +33,11 @@ PCI_FILES = (*topology.ID_FILES, "numa_node", "local_cpus")
 PCI_HEADER_BYTES = 64
 PRIVATE = r"(serial|guid|host[ _-]?name)"
 PRIVATE_LINE = rf"(?im)^[^:=\n]*{PRIVATE}[^\n]*\n?"
-MOST_LINKS = 40
 
 
 class _Recorder(Sysroot):
     def __init__(self, directory: str | None) -> None:
-        super().__init__(directory)
+        super().__init__(directory, "patient")
         self.files: dict[str, bytes] = {}
         self.links: dict[str, str] = {}
         self.directories: set[str] = {"sys"}
@@ -69,10 +70,22 @@ class _Recorder(Sysroot):
         return super().exists(path)
 
     def text(self, path: str) -> str | None:
-        text = super().text(path)
+        text = None if re.search(PRIVATE, os.path.basename(path)) else super().text(path)
         if text is not None:
             self.keep(path, os.fsencode(re.sub(PRIVATE_LINE, "", text) + "\n"))
         return text
+
+    def read_apart(self, driver: str, files: dict[str, list[str]]) -> dict[str, list[Content]]:
+        found = super().read_apart(driver, files)
+        # What the child kept has gone with it.
+        for path in (path for card in found for path in files[card]):
+            with suppress(OSError):
+                self.text(path)
+        return found
+
+    def resolve(self, path: str) -> str:
+        self.keep(path)
+        return super().resolve(path)
 
     def names(self, directory: str) -> list[str]:
         names = super().names(directory)
@@ -99,12 +112,20 @@ class _Recorder(Sysroot):
         return node
 
     def ask(self, library: str, question: Callable[[], Any], seconds: float | None) -> Any:
+        return self._noted(library, partial(super().ask, library, question, seconds))
+
+    def _noted(self, library: str, ask: Callable[[], Any]) -> Any:
         try:
-            self.answers[library] = [True, _public(super().ask(library, question, seconds))]
+            self.answers[library] = [True, _public(ask())]
         except NodeFaultError as error:
             self.answers[library] = [False, str(error)]
             raise
         return self.answers[library][1]
+
+    def ask_each(self, library: str, *arguments: Any, **keywords: Any) -> dict[str, Any]:
+        return dict(
+            self._noted(library, partial(super().ask_each, library, *arguments, **keywords))
+        )
 
 
 def _public(answer: Any) -> Any:
@@ -118,6 +139,8 @@ def take(context: Context, path: str) -> None:
     context.require_this_machine("take a snapshot")
     _require_nothing_to_lose(path)
     root, recorded = _Recorder(context.sysroot), context.recorded()
+    # An adapter's own id is its GUID, which is its address on the fabric too.
+    recorded = [card._replace(uuid=None) if card.kind == "rdma" else card for card in recorded]
     functions = topology.read(Sysroot(context.sysroot))
     inventory = Inventory(root, functions, context.config, recorded, thorough=True)
     policy.whitelist(inventory, [], Config())  # So that a grant can be planned on it too.
@@ -176,7 +199,8 @@ def _for_discovery(config: Config) -> dict[str, Any]:
         adapter.name: {k: v for k, v in adapter._asdict().items() if v is not None and k != "name"}
         for adapter in config.adapter
     }
-    return {"family": families, "adapter": adapters, "rdma": {"exclusive": config.rdma_exclusive}}
+    rdma, exclude = {"exclusive": config.rdma_exclusive}, list(config.exclude)
+    return {"exclude": exclude, "family": families, "adapter": adapters, "rdma": rdma}
 
 
 def _archive(root: _Recorder) -> bytes:

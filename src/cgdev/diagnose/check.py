@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from cgdev.context import Context
-from cgdev.diagnose import drift, hardware, state_files, strays
+from cgdev.diagnose import drift, hardware, health, state_files, strays
 from cgdev.diagnose.drift import REPAIR
 from cgdev.errors import NodeFaultError, some
 from cgdev.hardware.inventory import Inventory
@@ -36,10 +36,10 @@ Inspect = Callable[[Context], Inspection]
 
 
 def examine(context: Context, inspect: Inspect) -> tuple[list[Finding], Inventory, Ledger]:
-    """It changes nothing, and asks no vendor's library."""
+    """It changes nothing, and waits only briefly for a driver."""
     context.require_control("check the node")
     resets = _marks(context.ledger()).resets
-    inventory = context.scan(remember=False)
+    inventory = context.scan(remember=False, pace="brief")
     ledger = context.ledger()
     # A reset that ends during the scan may have hidden its card from it.
     marks = _marks(ledger)
@@ -62,7 +62,8 @@ def examine(context: Context, inspect: Inspect) -> tuple[list[Finding], Inventor
     now = context.now()
     findings += [
         *drift.check_rules(inventory, ledger.active),
-        *hardware.check_cards(inventory, context.config, marks),
+        *hardware.check_cards(inventory, ledger, marks),
+        *health.check(inventory, marks),
         *hardware.check_files(inventory, ledger.active),
         *hardware.check_rdma(inventory, context.config, ledger.active),
         *filter(None, (_check_lease(lease, now) for lease in ledger.leases.values())),

@@ -8,6 +8,7 @@ from cgdev.cgroups import filters, probe, tree, v1, v2
 from cgdev.cgroups.program import assemble
 from cgdev.errors import NodeFaultError, cause_with_path, some
 from cgdev.hardware.inventory import Inventory
+from cgdev.jobs import refresh
 from cgdev.model.findings import Finding, fault, warning
 from cgdev.state.lease import JobCgroup, Lease
 from cgdev.system.files import closing
@@ -103,16 +104,15 @@ def check_rules(inventory: Inventory, leases: Iterable[Lease]) -> Iterator[Findi
 
     So has a family that the config adds, or makes exclusive.
     """
-    now = {device.id: device for device in inventory.devices}
-    reserved = {(n.major, n.minor): n.path for d in now.values() if d.exclusive for n in d.nodes}
+    leasable = (device for device in inventory.devices if device.exclusive)
+    reserved = {(n.major, n.minor): n.path for device in leasable for n in device.nodes}
     on_major = {major: path for (major, _), path in sorted(reserved.items(), reverse=True)}
     for lease in leases:
         if not lease.enforced:
             continue
         whitelist = lease.whitelist
-        held = [now.get(device.id, device) for device in lease.devices]
-        # What a lost card had is still the job's, and no one else's until the job ends.
-        own = {(n.major, n.minor) for d in [*held, *lease.devices] for n in d.nodes}
+        held = refresh.devices(inventory, lease)
+        own = {(n.major, n.minor) for device in held for n in device.nodes}
         single = {
             (r.first, r.minor) for r in whitelist.rules if r.type == "c" and r.minor is not None
         }
@@ -134,3 +134,6 @@ def check_rules(inventory: Inventory, leases: Iterable[Lease]) -> Iterator[Findi
         elif wide:
             message = f"{start} can open every device of major {some([*map(str, wide)])}"
             yield warning("filter-outdated", message, REPAIR, job=lease.job)
+        if paths := [node.path for node in needed if node.path in lease.out_of_reach]:
+            message = f"{start} is denied {some(paths)} in the v1 cgroups that its owner had made"
+            yield warning("out-of-reach", message, "start the job again", job=lease.job)

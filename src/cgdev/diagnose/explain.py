@@ -6,19 +6,22 @@ import os
 import shlex
 import stat
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 from cgdev.cgroups import filters, probe
 from cgdev.context import Context
 from cgdev.diagnose import drift, filter_chain, hardware, target, variables
-from cgdev.errors import BadInputError, some
+from cgdev.errors import BadInputError, CgdevError, NodeFaultError, failing_as, some
 from cgdev.jobs import denials
 from cgdev.model.devices import Device, DeviceNode
 from cgdev.model.findings import Finding, fault, ok, warning
 from cgdev.plan import placement
-from cgdev.system import accounts, processes
+from cgdev.state.lease import Lease
+from cgdev.system import accounts, forked, processes
 
 READ_WRITE = os.R_OK | os.W_OK
+MOST_WALKS = 3
 
 
 def explain(
@@ -27,7 +30,35 @@ def explain(
     context.require_this_machine("explain a job")
     if job is not None and pid is not None:
         raise BadInputError("give a job or a pid, not both")
-    return list(_Walk(context, job, pid, device).findings())
+
+    def walk() -> list[Finding]:
+        lease = context.ledger().leases.get(job or "")
+        if lease and lease.ending:
+            message = f"job {lease.job} has ended, and waits for its last process to exit"
+            return [warning("lease-without-job", message, "see cgdev check", job=lease.job)]
+        return list(_Walk(context, job, pid, device).findings())
+
+    # A job that is starting or ending looks like a fault, or has its cgroup removed mid-way.
+    before = None
+    for _ in range(MOST_WALKS - 1):
+        findings = None
+        with suppress(OSError, NodeFaultError):
+            findings = walk()
+        if findings and all(finding.severity != "fault" for finding in findings):
+            return findings
+        earlier, before = before, _settled(context)
+        if findings and earlier == before:
+            return findings
+    with failing_as("cannot explain the job", with_path=True):
+        return walk()
+
+
+def _settled(context: Context) -> list[Lease]:
+    """The leases, once whatever is changing them has finished."""
+    if os.geteuid() == 0:
+        with suppress(CgdevError), context.lock():
+            pass
+    return list(context.ledger().leases.values())
 
 
 class _Walk:
@@ -41,18 +72,22 @@ class _Walk:
         else:
             self._target = target.for_job(ledger, job)
         self._lease = self._target.lease
-        self._inventory = inventory = context.scan(remember=False)
+        self._inventory = inventory = context.scan(remember=False, pace="brief")
         self._root = inventory.machine
         self._devices = {device.id: device for device in ledger.annotate(inventory.devices)}
         gone = "it was there when the job started"
         leased = self._lease.devices if self._lease else []
         self._held = [
-            self._devices.get(d.id) or d._replace(state="missing", reason=gone) for d in leased
+            self._devices[now.id] if now else old._replace(state="missing", reason=gone)
+            for old, now in zip(leased, map(inventory.current, leased))
         ]
         self._asked, self._path = self._choose(selector)
         self._filters = filter_chain.Filters(self._target, ledger)
         self._denials = self._lease and filters.denials(self._lease)
-        self._answers = self._probe()
+        try:
+            self._answers, self._is_frozen = self._probe(), False
+        except forked.NoAnswerError:
+            self._answers, self._is_frozen = {}, True
 
     def _choose(self, selector: str | None) -> tuple[list[Device], str | None]:
         """The devices that were asked about, or else the path of an ordinary file."""
@@ -96,6 +131,11 @@ class _Walk:
         if lease and os.geteuid() == 0:
             yield from drift.check_filters(self._inventory, [lease])
         yield from drift.check_rules(self._inventory, [lease] if lease else [])
+        if self._is_frozen:
+            yield from (hardware.describe_broken(d) for d in self._held if not d.working)
+            message = "its cgroup is frozen, as when it is suspended, so no file can be tried there"
+            yield warning("incomplete", message, "run this again once it is resumed")
+            return
         if self._path:
             yield self._check_other_file(self._path)
         focus = [] if self._path else self._asked or self._held

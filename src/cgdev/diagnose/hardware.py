@@ -9,12 +9,15 @@ from collections.abc import Iterator
 
 from cgdev.config import Config
 from cgdev.errors import some
+from cgdev.hardware import roles
 from cgdev.hardware.inventory import Inventory
 from cgdev.hardware.sysroot import Sysroot
 from cgdev.jobs import membership, release
-from cgdev.model.devices import NOUNS, Device, DeviceNode, counted, whole_cards
+from cgdev.model import fabric
+from cgdev.model.devices import NOUNS, Device, DeviceNode, countable, counted, whole_cards
 from cgdev.model.findings import Finding, fault, warning
 from cgdev.state.lease import Lease
+from cgdev.state.ledger import Ledger, with_state
 from cgdev.state.marks import Marks
 from cgdev.system import accounts, processes
 from cgdev.system.accounts import Account
@@ -27,20 +30,32 @@ CAP_SYS_RESOURCE = 1 << 24
 
 def cards(inventory: Inventory) -> dict[str, int]:
     """How many work, of each kind that the node has. A card that is split counts once."""
-    working = {(d.kind, d.card_id) for d in inventory.devices if d.working}
+    counted_ids = {device.id for device in countable(inventory.devices)}
+    working = {
+        (device.kind, device.card_id)
+        for device in inventory.devices
+        if device.working and not _has_lost_its_links(device)
+        if device.id in counted_ids or device.role == "integrated"
+    }
     counts = {kind: sum(kind == each for each, _ in working) for kind in NOUNS}
     return {kind: count for kind, count in counts.items() if count}
 
 
-def check_cards(inventory: Inventory, config: Config, marks: Marks) -> Iterator[Finding]:
-    have = cards(inventory)
-    for card in whole_cards(inventory.devices):
-        if card.id in marks.resets:
+def _has_lost_its_links(device: Device) -> bool:
+    return bool(fabric.lost_ports(device)) and not fabric.active_ports(device)
+
+
+def check_cards(inventory: Inventory, ledger: Ledger, marks: Marks) -> Iterator[Finding]:
+    config, have = inventory.config, cards(inventory)
+    every = [*whole_cards(inventory.devices), *ledger.vanished(inventory.devices)]
+    owners = ledger.owners(every)
+    for card in (with_state(card, owners[card.id], None) for card in every):
+        if card.identity in marks.resets:
             # A reset takes a card's device files away for a while.
             have[card.kind] = have.get(card.kind, 0) + (not card.working)
             remedy = "wait, or if it was cut short, run cgdev reset --auto"
             yield warning("device-offline", f"{card.name} is resetting", remedy, device=card.name)
-        elif not card.working:
+        elif not (card.working or card.is_silent) and (card.is_for_jobs or card.jobs):
             yield describe_broken(card)
     for device in map(marks.applied_to, inventory.devices):
         if device.state == "offline":
@@ -54,22 +69,32 @@ def check_cards(inventory: Inventory, config: Config, marks: Marks) -> Iterator[
                 f"the config expects {counted(count, kind)}, but {have.get(kind, 0)} work",
                 "see cgdev list, or correct [expect]",
             )
+    for entry in config.exclude:
+        if not any(roles.is_named(device, entry) for device in inventory.devices):
+            message = f"exclude has {entry!r}, which is no device of this node"
+            yield warning("config", message, "correct it, unless it is another node's")
 
 
 def describe_broken(device: Device) -> Finding:
     message = f"{device.name} ({device.pci or device.model}) is {device.state}: {device.reason}"
+    about = {"device": device.name, "job": device.jobs[0] if device.jobs else None}
+    remedy = ACCEPT
+    if device.jobs:
+        jobs = [f"job {j}" + (f" of {u}" if u else "") for j, u in zip(device.jobs, device.users)]
+        message += f"; {some(jobs)} has it" + (f" as {device.uuid}" if device.uuid else "")
+        remedy = f"end the job, and {ACCEPT}"
     if device.state == "missing":
-        return fault("card-missing", message, ACCEPT, device=device.name)
-    if device.has_worked:
-        return fault("card-unusable", message, ACCEPT, device=device.name)
-    return warning("card-unusable", message, "fix its driver, if jobs need it", device=device.name)
+        return fault("card-missing", message, remedy, **about)
+    if device.has_worked or device.jobs:
+        return fault("card-unusable", message, remedy, **about)
+    return warning("card-unusable", message, "fix its driver, if jobs need it", **about)
 
 
 def check_files(inventory: Inventory, leases: list[Lease]) -> Iterator[Finding]:
     root = inventory.machine
     needed: dict[str, DeviceNode | None] = {}
     for family, provider in inventory.providers.items():
-        devices = inventory.working(family)
+        devices = [device for device in inventory.working(family) if device.is_for_jobs]
         needed.update({n.path: n for device in devices for n in provider.main_files(device)})
         needed.update(inventory.needed_controls(family) if devices else {})
         yield from _check_modes(root, [d for d in devices if d.nodes and d.exclusive], leases)

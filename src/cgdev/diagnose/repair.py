@@ -4,7 +4,8 @@ from cgdev.context import Context
 from cgdev.diagnose import check, drift, state_files
 from cgdev.errors import BadInputError, CgdevError, NodeFaultError, cause_with_path
 from cgdev.hardware.inventory import Inventory
-from cgdev.jobs import confine, draft, guard, holders, release
+from cgdev.jobs import confine, guard, holders, refresh, release
+from cgdev.model.devices import Device
 from cgdev.model.findings import Finding, ok, warning
 from cgdev.state.lease import Lease
 from cgdev.state.ledger import Ledger
@@ -32,7 +33,7 @@ def _repair(context: Context, inspect: check.Inspect) -> list[Finding]:
         ok("repaired", f"ended the lease of job {lease.job}", job=lease.job)
         for lease in release.sweep(context, lambda lease: lease.token in lost)
     ]
-    inventory = context.scan()
+    inventory = context.scan(pace="brief")
     seen = holders.look(context, context.ledger(), everywhere=True, scanned=inventory.devices)
     guard_settings = guard.look_up(context, inventory)
     with context.transaction() as ledger:
@@ -42,7 +43,14 @@ def _repair(context: Context, inspect: check.Inspect) -> list[Finding]:
             if device.id in ledger.busy and device.id not in flagged:
                 done.append(ok("repaired", f"marked {device.name} as busy", device=device.name))
         ledger.accelerators |= inventory.exclusive_files()
-        outdated = {finding.job for finding in drift.check_rules(inventory, ledger.active)}
+        findings = drift.check_rules(inventory, ledger.active)
+        outdated = {finding.job for finding in findings if finding.cause == "filter-outdated"}
+        # A lease's old numbers keep other cards from jobs, even where no filter has them.
+        outdated |= {
+            lease.job
+            for lease in ledger.active
+            if _places(lease.devices) != _places(refresh.devices(inventory, lease))
+        }
         drifted = {finding.job for finding in drift.check_filters(inventory, ledger.active)}
         for lease in ledger.active:
             if lease.job in outdated | drifted:
@@ -54,11 +62,15 @@ def _repair(context: Context, inspect: check.Inspect) -> list[Finding]:
     return done
 
 
+def _places(devices: list[Device]) -> list[object]:
+    return [(device.id, device.nodes) for device in devices]
+
+
 def _restore(inventory: Inventory, ledger: Ledger, lease: Lease, is_outdated: bool) -> Finding:
     try:
         if is_outdated:
             config = inventory.config._replace(policy=lease.policy)
-            lease = ledger.put(draft.refreshed(config, inventory, ledger, lease))
+            lease = ledger.put(refresh.lease_now(config, inventory, lease))
             # If the command is killed from here on, the next check sees a changed filter.
             ledger.save()
         confine.reapply(ledger, lease, lease.cgroups)
@@ -74,9 +86,9 @@ def _accept(context: Context) -> list[Finding]:
     record = context.record()
     if record is None:
         raise BadInputError("a sysroot's cards are recorded only with --state-dir")
-    inventory = context.scan(thorough=True, remember=False)
+    inventory = context.scan(thorough=True, remember=False, pace="patient")
     before = {device.id: device for device in inventory.devices}
-    inventory.name([])
+    inventory.name_again()
     after = {device.id: device for device in inventory.devices}
     with context.transaction() as ledger:
         for lease in ledger.leases.values():
@@ -87,8 +99,8 @@ def _accept(context: Context) -> list[Finding]:
                     )
             devices = [device._replace(name=after[device.id].name) for device in lease.devices]
             ledger.put(lease._replace(devices=devices))
-        record.save(inventory.record)
-        marks, cards = ledger.marks, {device.card_id for device in after.values()}
+        context.save_record(record, inventory.record)
+        marks, cards = ledger.marks, {device.card_identity for device in after.values()}
         if marks.resets.keys() - cards:
             ledger.marks = marks._replace(
                 resets={i: r for i, r in marks.resets.items() if i in cards}

@@ -11,9 +11,9 @@ from cgdev.diagnose.drift import REPAIR
 from cgdev.errors import NodeFaultError, some
 from cgdev.jobs import release
 from cgdev.model.findings import Finding, fault, ok, warning
-from cgdev.state import marks
 from cgdev.state.lasting import LastingFile
 from cgdev.state.ledger import recover
+from cgdev.state.marks import Marks
 from cgdev.state.store import DamagedError
 from cgdev.system import syslog
 
@@ -75,7 +75,7 @@ def _lasting_files(
     context: Context,
 ) -> Iterator[tuple[LastingFile, Callable[[], object], Callable[[], None], str]]:
     """Each with the way to read it, the way to empty it, and what is lost by that."""
-    if (record := context.record()) and (file := context.marks_file()):
+    if (record := context.record()) and (marks := context.marks_file()):
         yield record.file, record.load, lambda: record.save([]), "the cards are named again"
         loss = "every device is in service again, so set offline those that should be"
-        yield file, lambda: marks.load(file), lambda: marks.save(file, marks.Marks()), loss
+        yield marks.file, marks.load, lambda: marks.save(Marks()), loss

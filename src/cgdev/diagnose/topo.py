@@ -6,7 +6,7 @@ from cgdev.model.devices import Device, whole_cards
 from cgdev.plan import distance
 
 # By the number of levels that two devices share. The words are those of nvidia-smi topo.
-KINDS = ("SYS", "NODE", "PHB", "PXB", "PXB", "PIX", "CARD")
+KINDS = ("SYS", "SYS", "NODE", "PHB", "PXB", "PXB", "PIX", "CARD")
 LEGEND = {
     "HIVE": "a direct link of the vendor's own",
     "CARD": "on one card",

@@ -6,7 +6,7 @@ from typing import Union
 
 from cgdev.config import Config
 from cgdev.errors import cause_with_path, failing_as, warn
-from cgdev.hardware import naming, pci_ids
+from cgdev.hardware import links, naming, pci_ids, roles
 from cgdev.hardware.providers import non_accelerators
 from cgdev.hardware.providers.base import Provider, ScanInput
 from cgdev.hardware.sysroot import Sysroot
@@ -14,6 +14,7 @@ from cgdev.model.devices import Device, DeviceNode, PciFunction
 
 # Whether to ask the vendors' libraries, or those of which families.
 Thorough = Union[bool, set[str]]
+DEAD = "it has fallen off the bus: its config space reads all ones"
 
 
 class Inventory:
@@ -36,8 +37,8 @@ class Inventory:
         self.claimed: dict[str, list[PciFunction]] = {family: [] for family in self.providers}
         self.unclaimed: list[PciFunction] = []
         self.control_files: dict[str, list[DeviceNode]] = {}
-        # Majors on which a job may open only what it was given.
-        self.withheld: set[int] = set()
+        # By family, the majors on which a job may open only what it was given.
+        self.majors: dict[str, set[int]] = {}
         # Of those, the ones with files that could not be traced to their devices.
         self.untraced: set[int] = set()
         # The families of which a thorough scan would find more.
@@ -50,6 +51,8 @@ class Inventory:
                 cards = [card for card in recorded if card.family == family]
                 asked = thorough if isinstance(thorough, bool) else family in thorough
                 self._discover(provider, cards, asked)
+            if root:
+                self._found = roles.with_display(root, self._found, functions)
         self.name(recorded)
 
     @property
@@ -57,6 +60,14 @@ class Inventory:
         """The `root`, for a caller that has ruled an XML file out."""
         assert self.root is not None
         return self.root
+
+    @property
+    def withheld(self) -> set[int]:
+        return set().union(*self.majors.values())
+
+    def has_failed(self, family: str) -> bool:
+        """Then its devices are only those of the record."""
+        return family in self.majors and family not in self.control_files
 
     def _sort_out(self, functions: list[PciFunction]) -> None:
         for function in functions:
@@ -86,8 +97,10 @@ class Inventory:
             reason = f"cannot read the {provider.family} devices: {cause_with_path(error)}"
             warn(reason)
             devices = _as_unusable(provider, functions, recorded, reason)
+        dead = {f.address for f in functions if self.root.is_dead(f.directory)}
+        devices = [device.broken(DEAD) if device.pci in dead else device for device in devices]
         majors.update(node.major for device in devices if device.exclusive for node in device.nodes)
-        self.withheld |= majors
+        self.majors[provider.family] = majors
         if any(device.exclusive and not (device.working or device.nodes) for device in devices):
             self.untraced |= majors
         self._found += devices
@@ -96,8 +109,29 @@ class Inventory:
         """Set `devices`, in the order of their names, and `record`, which is what to keep."""
         prefixes = {family: provider.prefix for family, provider in self.providers.items()}
         named, self.record = naming.assign(self._found, recorded, prefixes)
-        self._named = [self._lost(d) if d.state == "missing" else d for d in named]
+        named = [
+            self._lost(d) if d.state == "missing" else d
+            for d in links.with_hives(named)
+            if d.state != "missing" or not self.providers[d.family].comes_and_goes(d)
+        ]
+        self._named = [roles.with_exclusion(device, self.config.exclude) for device in named]
         self.devices = sorted(self._named, key=naming.order)
+        for device in (d for d in self.devices if d.role == "excluded" and d.working and self.root):
+            self.majors[device.family].update(node.major for node in device.nodes)
+            controls = self.control_files[device.family]
+            self.control_files[device.family] = [n for n in controls if n not in device.nodes]
+
+    def name_again(self) -> None:
+        """As at first sight, so that what was lost is forgotten."""
+        self._found = naming.with_recorded_ids(self._found, self.record)
+        self.name([])
+
+    def current(self, leased: Device) -> Device | None:
+        """A leased device as it is now, even if a rescan of the bus has moved it."""
+        by_id = next((device for device in self.devices if device.id == leased.id), None)
+        if leased.uuid is None or (by_id and by_id.uuid == leased.uuid):
+            return by_id
+        return next((device for device in self.devices if device.uuid == leased.uuid), by_id)
 
     def _lost(self, card: Device) -> Device:
         """A card that no provider found. Some are known only by what their driver offers."""
@@ -123,7 +157,8 @@ class Inventory:
 
     def complaints(self, family: str, held: list[Device]) -> list[str]:
         mine = [device for device in held if device.family == family]
-        return self.providers[family].complaints(self.root, mine) if self.root else []
+        every = self.working(family)
+        return self.providers[family].complaints(self.root, mine, every) if self.root else []
 
     def needed_controls(self, family: str) -> dict[str, DeviceNode | None]:
         """The shared files that a family cannot do without. None is for one with no driver."""
@@ -138,7 +173,7 @@ class Inventory:
         """As `exclusive_files`, with those that reach an accelerator but have no owner."""
         nodes: list[DeviceNode] = []
         for family, functions in self.claimed.items():
-            if self.root and family in self.control_files:  # Or else its provider failed.
+            if self.root and not self.has_failed(family):
                 nodes += self.providers[family].reserved_files(self.root, functions)
         return self.exclusive_files() | {(node.major, node.minor) for node in nodes}
 
@@ -146,8 +181,8 @@ class Inventory:
         """Device files on the withheld majors that are no accelerator's."""
         if self.root is None:
             return []
-        leased = {device.family for device in self._found if device.exclusive}
-        shared = [f for family, fs in self.claimed.items() if family not in leased for f in fs]
+        unleased = {device.pci for device in self.devices if not device.exclusive}
+        shared = [f for fs in self.claimed.values() for f in fs if f.address in unleased]
         try:
             nodes = non_accelerators.find(self.root, self.unclaimed + shared, self.withheld)
         except (OSError, ValueError) as error:

@@ -1,6 +1,8 @@
 """The record of the node's cards, which keeps a name with its card for good."""
 
-from cgdev.model.devices import KINDS, Device
+from __future__ import annotations
+
+from cgdev.model.devices import KINDS, Device, identities
 
 GONE = "it was recorded on this node and is gone"
 
@@ -12,46 +14,134 @@ def assign(
 
     `prefixes` gives each family's name prefix. Recorded cards of other families are ignored.
     """
-    cards = {card.id: card for card in recorded}
-    taken = {card.name for card in recorded}
     # Until its driver has spoken, the vendor's order is unknown and a family's names may change.
-    settled = {device.family for device in found if device.working}
-    names: dict[str, str] = {}
-    counters = dict.fromkeys(prefixes.values(), 0)
-    devices = []
-    for device in sorted(found, key=lambda device: device.family not in settled):
-        key = device.card_id
-        known = cards.get(key)
-        if known and known.family != device.family:
-            known = None  # Another kind of card is in the slot now.
-        if key not in names:
-            prefix = prefixes[device.family]
-            while not known and f"{prefix}{counters[prefix]}" in taken:
-                counters[prefix] += 1
-            names[key] = known.name if known else f"{prefix}{counters[prefix]}"
-            taken.add(names[key])
-        named = device._replace(name=names[key])
-        if device.card:
-            devices.append(named._replace(name=".".join([named.name, *map(str, device.partition)])))
-            # Partitions come and go, so only their card is recorded.
-            if not (known and _has_worked(known)):
-                cards[key] = _as_recorded(named._replace(id=key, card=None, uuid=None, nodes=()))
-        else:
-            devices.append(named if device.working or not known else _as_it_was(named, known))
-            if device.working or (not known and device.family in settled):
-                # A UUID that only the vendor's library knows is not forgotten at a job's start.
-                uuid = device.uuid or (known.uuid if known else None)
-                kept = named if device.working else named._replace(nodes=(), vendor_index=None)
-                cards[key] = _as_recorded(kept._replace(uuid=uuid))
-    # A card that was recorded before its driver had told its identity is not lost once it has.
-    slots = {device.pci for device in found if device.pci}
-    cards = {i: c for i, c in cards.items() if i in names or c.nodes or c.pci not in slots}
+    settled = {d.family for d in found if d.working or (d.nodes and d.vendor_index is not None)}
+    found = sorted(found, key=lambda device: device.family not in settled)
+    cards = _cards(found)
+    forerunners, same = _match(cards, recorded)
+    taken = {card.name for card in recorded}
+    named, entries = {}, {}
+    for place, card in cards.items():
+        known, forerunner = same.get(place), forerunners.get(place)
+        name = forerunner.name if forerunner else _next_name(prefixes[card.family], taken)
+        taken.add(name)
+        named[place] = (_with_record(card, known) if known else card)._replace(name=name)
+        if forerunner or card.family in settled:
+            entries[place] = _entry(named[place], known)
+
+    keys = identities(card._replace(card=None) for card in named.values())
+    devices = [_as_named(device, named[device.card_id], keys, same) for device in found]
+    left = _left_over(recorded, cards, forerunners)
     lost = [
         _as_it_was(card._replace(state="missing", reason=GONE, nodes=()), card)
-        for card in cards.values()
-        if card.id not in names and card.family in prefixes
+        for card in left
+        if card.family in prefixes
     ]
-    return devices + lost, list(cards.values())
+    before = identities(left)
+    devices += [card._replace(card_identity=before[card.id]) for card in lost]
+    position = {card.name: index for index, card in enumerate(recorded)}
+    record = sorted([*entries.values(), *left], key=lambda c: position.get(c.name, len(position)))
+    return devices, record
+
+
+def with_recorded_ids(found: list[Device], recorded: list[Device]) -> list[Device]:
+    """For a new record. A card whose driver does not tell its id just now must keep its marks."""
+    known = {place: card.uuid for place, card in _match(_cards(found), recorded)[1].items()}
+    return [
+        device._replace(card_uuid=device.card_uuid or known.get(device.card))
+        if device.card
+        else device._replace(uuid=device.uuid or known.get(device.id))
+        for device in found
+    ]
+
+
+def _cards(found: list[Device]) -> dict[str, Device]:
+    """Partitions come and go, so only their card is recorded. Its `card` says that it is split."""
+    cards: dict[str, Device] = {}
+    for d in found:
+        card = d._replace(id=d.card, uuid=d.card_uuid, nodes=()) if d.card else d
+        cards.setdefault(card.id, card)
+    return cards
+
+
+def _match(
+    cards: dict[str, Device], recorded: list[Device]
+) -> tuple[dict[str, Device], dict[str, Device]]:
+    """By a card's place: the recorded card whose name it takes, and those that are that very card.
+
+    Its own id decides. Then comes its place, and last a lost card that it may have replaced, as
+    when a cloud host starts again on other hardware.
+    """
+    now, before = identities(cards.values()), identities(recorded)
+    left = {card.id: card for card in recorded}
+    matches: dict[str, Device] = {}
+
+    def pair(place: str, old: str | None) -> None:
+        if place not in matches and old in left and left[old].family == cards[place].family:
+            matches[place] = left.pop(old)
+
+    by_identity = {identity: old for old, identity in before.items() if identity != old}
+    for place in cards:
+        pair(place, by_identity.get(now[place]))
+    for place in cards:
+        pair(place, place)
+    for place, card in cards.items():
+        for old in [old for old in left if before[old] != old]:
+            if not card.working or (now[place] != place and card.model == left[old].model):
+                pair(place, old)
+    same = {
+        place: old
+        for place, old in matches.items()
+        if now[place] in (place, before[old.id]) or before[old.id] == old.id
+    }
+    return matches, same
+
+
+def _left_over(
+    recorded: list[Device], cards: dict[str, Device], forerunners: dict[str, Device]
+) -> list[Device]:
+    used = {card.id for card in forerunners.values()}
+    slots = {card.pci for card in cards.values() if card.pci}
+    left = []
+    for card in (card for card in recorded if card.id not in used):
+        if card.id in forerunners and card.uuid:
+            # A known card has moved to its address.
+            left.append(card._replace(id=f"lost/{card.name}", pci=None))
+        # One that was recorded before its driver had told its place is not lost once it has.
+        elif card.id not in cards and (card.nodes or card.pci not in slots):
+            left.append(card)
+    return left
+
+
+def _next_name(prefix: str, taken: set[str]) -> str:
+    return next(name for n in range(len(taken) + 1) if (name := f"{prefix}{n}") not in taken)
+
+
+def _with_record(card: Device, known: Device) -> Device:
+    """What only the vendor's library knows is not forgotten at a job's start."""
+    return card._replace(uuid=card.uuid or known.uuid, notes={**known.notes, **card.notes})
+
+
+def _entry(card: Device, known: Device | None) -> Device:
+    is_whole = card.working and not (card.is_silent or card.card)
+    if known and not is_whole and (_has_worked(known) or not card.working):
+        kept = ("id", "pci", "numa", "uuid", "notes")
+        return known._replace(**{name: getattr(card, name) for name in kept})
+    if not card.working:
+        card = card._replace(nodes=(), vendor_index=None)
+    # A port's state changes by the minute, and the record must not be rewritten each time.
+    details = {key: value for key, value in card.details.items() if key != "ports"}
+    stored = {name: getattr(card, name) for name in Device.stored_fields()}
+    return Device(**stored)._replace(details=details, card=None)
+
+
+def _as_named(
+    device: Device, card: Device, keys: dict[str, str], same: dict[str, Device]
+) -> Device:
+    name = ".".join([card.name, *map(str, device.partition)])
+    device = device._replace(name=name, card_identity=keys[card.id], notes=card.notes)
+    is_told = device.card or (device.working and not device.is_silent)
+    return device if is_told or card.id not in same else _as_it_was(device, same[card.id])
 
 
 def _has_worked(known: Device) -> bool:
@@ -62,15 +152,8 @@ def _has_worked(known: Device) -> bool:
 def _as_it_was(device: Device, known: Device) -> Device:
     """A request for a broken card is the node's fault, so the card must still answer to it."""
     paths = tuple(node.path for node in known.nodes)
-    uuid, worked = device.uuid or known.uuid, _has_worked(known)
+    uuid, worked = device.uuid or known.uuid, device.has_worked or _has_worked(known)
     return device._replace(model=known.model, uuid=uuid, former_paths=paths, has_worked=worked)
-
-
-def _as_recorded(device: Device) -> Device:
-    # A port's state changes by the minute, and the record must not be rewritten each time.
-    details = {key: value for key, value in device.details.items() if key != "ports"}
-    kept = {name: getattr(device, name) for name in Device.stored_fields()}
-    return Device(**kept)._replace(details=details)
 
 
 def order(device: Device) -> tuple[int, str, int, tuple[int, ...]]:

@@ -96,3 +96,6 @@ class _Replay(Sysroot):
         if not succeeded:
             raise NodeFaultError(answer)
         return answer
+
+    def ask_each(self, library: str, *_: Any, **__: Any) -> dict[str, Any]:
+        return dict(self.ask(library, dict, None))

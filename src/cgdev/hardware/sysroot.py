@@ -10,23 +10,39 @@ import os
 import stat
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal, Union
 
 from cgdev.errors import BadInputError
 from cgdev.model.devices import DeviceNode
 from cgdev.model.whitelist import Rule
-from cgdev.system import forked
-from cgdev.system.files import read_text
+from cgdev.system import cache, forked
+from cgdev.system.files import boot_id, read_text
+from cgdev.system.stuck import Stuck
 
 ABSENT = (FileNotFoundError, NotADirectoryError)
 # The file that makes a directory a snapshot.
 MANIFEST = "cgdev-snapshot.json"
+# How long a scan waits for a driver's file: at a job's start, in `check`, and where the answer
+# is worth it. Only then is a card that gives none taken for hung.
+Pace = Literal["quick", "brief", "patient"]
+SECONDS: dict[Pace, float] = {"quick": 0.2, "brief": 1.5, "patient": 10.0}
+MOST_LINKS = 40
+# None is for a file that is absent.
+Content = Union[str, OSError, None]
 
 
 class Sysroot:
     """One look at the hardware. Make a new one for each scan, as it remembers two listings."""
 
-    def __init__(self, directory: str | None = None) -> None:
+    def __init__(
+        self,
+        directory: str | None = None,
+        pace: Pace = "quick",
+        caches: str | None = None,
+        refill: bool = False,
+    ) -> None:
+        """`caches` is a directory for what lasts a boot, and `refill` allows writing there."""
+        self.pace, self._caches, self._refill = pace, caches, refill
         self.prefix = os.path.abspath(directory or "/").rstrip("/")
         if directory is not None and not (directory and os.path.isdir(self.path("/sys"))):
             raise BadInputError(f"cannot use {directory!r} as a sysroot: it has no sys directory")
@@ -39,6 +55,60 @@ class Sysroot:
     def ask(self, library: str, question: Callable[[], Any], seconds: float | None) -> Any:
         """What only a vendor's code can tell. It goes through here so that a snapshot has it."""
         return forked.call(library, question, seconds)
+
+    def ask_each(
+        self,
+        library: str,
+        start: forked.Start,
+        items: list[str],
+        seconds: float,
+        start_seconds: float = 0,
+    ) -> dict[str, Any]:
+        """As `ask`, for each card. One on which the library hangs or crashes is left out."""
+        if self.pace == "brief":
+            seconds, start_seconds = min(seconds, SECONDS["brief"]), 0
+        return self._each(library, start, items, seconds, start_seconds)
+
+    def read_apart(self, driver: str, files: dict[str, list[str]]) -> dict[str, list[Content]]:
+        """Each card's files, whose reads can hang with it. Such a card is left out."""
+
+        def content(path: str) -> str | int | None:
+            try:
+                return self.text(path)
+            except OSError as error:
+                return error.errno
+
+        def start() -> Callable[[str], Any]:
+            return lambda card: [*map(content, files[card])]
+
+        return {
+            card: [
+                OSError(got, os.strerror(got), self.path(path)) if isinstance(got, int) else got
+                for path, got in zip(files[card], contents)
+            ]
+            for card, contents in self._each(driver, start, [*files], SECONDS[self.pace]).items()
+        }
+
+    def _each(
+        self, what: str, start: forked.Start, items: list[str], seconds: float, extra: float = 0
+    ) -> dict[str, Any]:
+        stuck = Stuck(f"{self._caches}/stuck-{what}.json") if self._caches and items else None
+        hung = stuck.wait(items, seconds + extra) if stuck else ()
+        if not (items := [item for item in items if item not in hung]):
+            return {}
+        replies = forked.call_for_each(what, start, items, seconds, extra)
+        if stuck and os.geteuid() == 0:
+            stuck.add(replies.stuck)
+        return replies.answers
+
+    def load_cache(self, name: str, key: object = None) -> Any:
+        """What `save_cache` was given for this key in this boot, or None."""
+        path = f"{self._caches}/{name}.json"
+        return cache.load(path, [self.prefix, boot_id(), key]) if self._caches else None
+
+    def save_cache(self, name: str, value: object, key: object = None) -> None:
+        if self._caches and self._refill:
+            cache.save(f"{self._caches}/{name}.json", [self.prefix, boot_id(), key], value)
 
     def can_ask(self, library: str, is_here: bool) -> bool:
         """A snapshot has the answers of its own machine's libraries, and asks none here."""
@@ -55,8 +125,14 @@ class Sysroot:
 
     def fields(self, path: str, separator: str | None = ":") -> dict[str, str]:
         """Read a file with one key and its value on each line."""
-        pairs = (line.split(separator, 1) for line in (self.text(path) or "").splitlines())
-        return {pair[0].strip(): pair[1].strip() for pair in pairs if len(pair) == 2}
+        return as_fields(self.text(path) or "", separator)
+
+    def is_dead(self, directory: str) -> bool:
+        """Does this PCI function's config space read all ones, as an empty slot's does?"""
+        # Its class and revision. A virtual function's ids are all ones when it is well.
+        with suppress(OSError), open(self.path(f"{directory}/config"), "rb", 0) as file:
+            return os.pread(file.fileno(), 4, 8) == b"\xff" * 4
+        return False
 
     def names(self, directory: str) -> list[str]:
         """List a directory, with node10 after node9."""
@@ -84,6 +160,14 @@ class Sysroot:
             return os.readlink(self.prefix + path)
         except ABSENT:
             return None
+
+    def resolve(self, path: str) -> str:
+        """Follow a file's links. An absolute one stays below the sysroot."""
+        with suppress(OSError):  # It is no link.
+            for _ in range(MOST_LINKS):
+                target = os.readlink(self.prefix + path)
+                path = os.path.normpath(os.path.join(os.path.dirname(path), target))
+        return path
 
     def driver(self, directory: str) -> str | None:
         """The name of the driver that is bound to the device at this sysfs directory."""
@@ -144,3 +228,8 @@ class Sysroot:
         names = [name for name in self.names(directory) if name.rstrip("0123456789") in stems]
         found = (self.class_file(f"{directory}/{name}", dev_directory) for name in names)
         return [node for node in found if node]
+
+
+def as_fields(text: str, separator: str | None = ":") -> dict[str, str]:
+    pairs = (line.split(separator, 1) for line in text.splitlines())
+    return {pair[0].strip(): pair[1].strip() for pair in pairs if len(pair) == 2}

@@ -8,29 +8,27 @@ from __future__ import annotations
 import importlib
 import os
 import re
+from contextlib import suppress
 from typing import Any
 
 from cgdev.errors import BadInputError, NodeFaultError, cause, cause_with_path
 from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import PCI_BUS, PciFunction, format_pci, pci_address, pci_order
-from cgdev.system import cache, forked
-from cgdev.system.files import BOOT_ID, boot_id
+from cgdev.system import forked
+from cgdev.system.files import BOOT_ID
 
 ID_FILES = ("class", "vendor", "device", "subsystem_vendor", "subsystem_device")
 PCI_TO_PCI_BRIDGE = 0x0604
-CACHE_FORMAT = 1
+CACHE_FORMAT = 2
 HWLOC_SECONDS = 60
+MOST_PEERS = 256
 MAX_XML_BYTES = 64 << 20
 PREAMBLE = rb"(?s)\A(?:\xef\xbb\xbf)?(?:\s*<!--.*?-->)*\s*"
 
 
-def read(source: Sysroot | str, kept: str | None = None, refill: bool = False) -> list[PciFunction]:
-    """List the functions of a machine or of an XML file, in address order, without bridges.
-
-    Reading PCI config space is the slow part, so `kept` names a file that caches hwloc's answer
-    for as long as the boot and the listing of the bus stay the same. `refill` allows writing it.
-    """
-    rows = _from_xml(source) if isinstance(source, str) else _from_machine(source, kept, refill)
+def read(source: Sysroot | str) -> list[PciFunction]:
+    """List the functions of a machine or of an XML file, in address order, without bridges."""
+    rows = _from_xml(source) if isinstance(source, str) else _from_machine(source)
     functions = [
         PciFunction(*(tuple(field) if type(field) is list else field for field in row))  # type: ignore[arg-type]
         for row in rows
@@ -38,28 +36,40 @@ def read(source: Sysroot | str, kept: str | None = None, refill: bool = False) -
     return sorted(functions, key=lambda function: pci_order(function.address))
 
 
-def _from_machine(root: Sysroot, kept: str | None, refill: bool) -> Any:
+def _from_machine(root: Sysroot) -> Any:
+    """Reading PCI config space is the slow part, so hwloc's answer is cached."""
     try:
-        addresses = root.names(PCI_BUS)
-        key = [CACHE_FORMAT, root.prefix, root.text(BOOT_ID), boot_id(), addresses]
-        rows = cache.load(kept, key) if kept else None
+        bus = _listing(root)
+        key = [CACHE_FORMAT, root.text(BOOT_ID), bus]
+        rows = root.load_cache("pci", key)
         if rows is not None:
             return rows
-        rows = _load(root.prefix, None) if addresses else []
+        rows = _load(root.prefix, None) if bus else []
         # hwloc 2 drops the functions in domains above ffff, which Intel VMD uses.
-        seen = {row[0] for row in rows}
-        added = (_from_sysfs(root, address) for address in addresses if address not in seen)
+        seen, sockets = {row[0] for row in rows}, {tuple(row[6]): row[8] for row in rows}
+        added = (_from_sysfs(root, address, sockets) for address in bus if address not in seen)
         rows += [row for row in added if row]
+        if _listing(root) == bus:
+            root.save_cache("pci", rows, key)
     except (OSError, ValueError, NodeFaultError) as error:
         failure = BadInputError if root.prefix else NodeFaultError
         where = root.prefix or "this machine"
         raise failure(f"cannot read the PCI devices of {where}: {cause_with_path(error)}") from None
-    if kept and refill:
-        cache.save(kept, key, rows)
     return rows
 
 
-def _from_sysfs(root: Sysroot, address: str) -> list[object] | None:
+def _listing(root: Sysroot) -> dict[str, int]:
+    """Each address, with a number that changes when a function is put there."""
+    found = {}
+    for address in root.names(PCI_BUS):
+        with suppress(FileNotFoundError):
+            status = os.stat(root.path(f"{PCI_BUS}/{address}/class"))
+            # sysfs uses no inode number twice, but forgets its times. A disk does the reverse.
+            found[address] = status.st_ctime_ns if root.prefix else status.st_ino
+    return found
+
+
+def _from_sysfs(root: Sysroot, address: str, sockets: dict[Any, int | None]) -> list[object] | None:
     directory = f"{PCI_BUS}/{address}"
     class_code, *ids = (int(root.text(f"{directory}/{name}") or "0", 16) for name in ID_FILES)
     if class_code >> 8 == PCI_TO_PCI_BRIDGE or not root.exists(directory):
@@ -68,7 +78,7 @@ def _from_sysfs(root: Sysroot, address: str) -> list[object] | None:
     numa = [node] if node >= 0 else root.numbered("/sys/devices/system/node", "node") or [0]
     above = os.path.realpath(root.path(directory))[len(root.prefix) :].split("/")[:-1]
     bridges = [part for part in above if pci_address(part) or (part[:3] == "pci" and ":" in part)]
-    return [address, class_code >> 8, *ids, numa, bridges]
+    return [address, class_code >> 8, *ids, numa, bridges, sockets.get(tuple(numa))]
 
 
 def _from_xml(path: str) -> Any:
@@ -167,6 +177,8 @@ def _describe(topology: Any, function: Any, with_names: bool) -> list[object]:
     lib.cgdev_describe(function, pci)
     row: list[object] = [format_pci(pci.domain, pci.bus, pci.slot, pci.function), pci.class_id]
     row += [pci.vendor, pci.device, pci.subvendor, pci.subdevice, numa, bridges]
+    socket = lib.cgdev_socket(topology, function)
+    row.append(None if socket < 0 else socket)
     if with_names:
         label = lib.hwloc_obj_get_info_by_name(function, b"PCIDevice")
         verbs = []
@@ -174,4 +186,17 @@ def _describe(topology: Any, function: Any, with_names: bool) -> list[object]:
         while child := lib.cgdev_next_verbs_device(function, child):
             verbs.append(ffi.string(lib.cgdev_name(child)).decode(errors="replace"))
         row += [ffi.string(label).decode(errors="replace") if label else None, verbs]
+        row.append(_links(topology, function))
     return row
+
+
+def _links(topology: Any, function: Any) -> list[str]:
+    """The addresses of the functions that it has a direct link to."""
+    from cgdev._hwloc import ffi, lib
+
+    peers, pci = ffi.new("hwloc_obj_t[]", MOST_PEERS), ffi.new("struct cgdev_pci *")
+    addresses = []
+    for index in range(lib.cgdev_linked(topology, function, peers, MOST_PEERS)):
+        lib.cgdev_describe(peers[index], pci)
+        addresses.append(format_pci(pci.domain, pci.bus, pci.slot, pci.function))
+    return addresses

@@ -10,12 +10,12 @@ from cgdev.state.marks import MOST_RESETS, REFILL_SECONDS, Budget, Fault, Marks,
 
 IDLE_SECONDS = 60
 
-# The ids of the cards that a reset takes down together. It is issued on the first.
+# The identities of the cards that a reset takes down together. It is issued on the first.
 Group = tuple[str, ...]
 
 
 class Observations(NamedTuple):
-    """By card id. A card that is not in `health` is no longer part of the node."""
+    """By a card's identity. A card that is not in `health` is no longer part of the node."""
 
     health: dict[str, Health]
     # For each card at a restart level, its group, or why it can never be reset. Absent if unknown.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterable
 
 from cgdev.config import Config
 from cgdev.errors import BadInputError, cause_with_path
@@ -37,6 +38,11 @@ def of(
     return group
 
 
+def released(ledger: Ledger, cards: Iterable[Device]) -> dict[str, float]:
+    """When each one's last lease ended, by its identity."""
+    return {card.identity: ledger.released[card.id] for card in cards if card.id in ledger.released}
+
+
 def names(group: list[Device]) -> str:
     return ", ".join(sorted((member.name for member in group), key=lambda n: (len(n), n)))
 
@@ -50,7 +56,7 @@ def why_taken(ledger: Ledger, group: list[Device]) -> str | None:
     for member in group:
         if owners := ledger.owners([member])[member.id]:
             return f"job {owners[0].job} has {member.name}"
-        if is_under_way(ledger.marks.resets.get(member.id)):
+        if is_under_way(ledger.marks.resets.get(member.identity)):
             return "another reset is under way"
     return None
 

@@ -25,10 +25,10 @@ def by_hand(
 ) -> list[Finding]:
     """It needs no budget and no idle time, and works at any level. It ends no job."""
     context.require_control("reset a device")
-    inventory = context.scan(thorough=True, remember=not dry_run)
+    inventory = context.scan(thorough=True, remember=not dry_run, pace="patient")
     cards = readings.cards(inventory)
     device = offline.select(inventory.devices, selector)[0]
-    group = groups.of(inventory, context.config, cards, cards[device.card_id])
+    group = groups.of(inventory, context.config, cards, cards[device.card_identity])
     planned = reset.GroupReset(context, inventory, group, reset.BY_HAND, progress)
     ledger = context.ledger() if dry_run else release.current_ledger(context)
     obstacle = groups.why_taken(ledger, group)
@@ -48,11 +48,13 @@ def automatic(
     context: Context, dry_run: bool, drain: Drain, progress: reset.Progress
 ) -> list[Finding]:
     context.require_control("check and reset the devices")
-    inventory = context.scan(remember=not dry_run)
-    # A card that has never worked here, or that every job shares, is not cgdev's to take out.
+    inventory = context.scan(remember=not dry_run, pace="patient")
+    # A card that has never worked here, or that all jobs get or none, is not cgdev's to take out.
     every = readings.cards(inventory)
     cards = {
-        i: c for i, c in every.items() if c.exclusive and (c.state != "unusable" or c.has_worked)
+        identity: card
+        for identity, card in every.items()
+        if card.exclusive and card.is_for_jobs and (card.state != "unusable" or card.has_worked)
     }
     ledger = context.ledger() if dry_run else release.current_ledger(context)
     seen, obstacles = _look(context, inventory, ledger, cards)
@@ -62,7 +64,9 @@ def automatic(
 
     with nullcontext(ledger) if dry_run else context.transaction() as ledger:
         taken = {i for i, card in cards.items() if groups.why_taken(ledger, [card])}
-        seen = seen._replace(busy=seen.busy | taken, released=ledger.released)
+        seen = seen._replace(
+            busy=seen.busy | taken, released=groups.released(ledger, cards.values())
+        )
         before = ledger.marks
         marks, due = decision.decide(before, seen, context.now(), context.config.reset_auto)
         ledger.marks = marks
@@ -85,7 +89,9 @@ def automatic(
         if not _out(marks):
             findings += _tell(context, drain, marks, cards)
     faulty = [cards[i] for i in marks.faults if i in cards]
-    return findings + [offline.describe(marks, card, obstacles.get(card.id)) for card in faulty]
+    return findings + [
+        offline.describe(marks, card, obstacles.get(card.identity)) for card in faulty
+    ]
 
 
 def _look(
@@ -107,11 +113,13 @@ def _look(
         except NodeFaultError as error:
             obstacles[identity] = str(error)  # The next health check asks again.
             continue
-        if strangers := [member for member in group if member.id not in cards]:
-            found[identity] = f"{groups.names(strangers)}, in its reset group, does not work"
+        if strangers := [member for member in group if member.identity not in cards]:
+            found[identity] = (
+                f"{groups.names(strangers)}, in its reset group, does not work or is excluded"
+            )
             continue
-        found[identity] = tuple(member.id for member in group)
-        key = frozenset(member.id for member in group)
+        found[identity] = tuple(member.identity for member in group)
+        key = frozenset(member.identity for member in group)
         if key not in busy and context.config.reset_auto:
             reason = groups.why_taken(ledger, group)
             busy[key] = reason or groups.why_in_use(inventory, context.config, group)
@@ -121,7 +129,7 @@ def _look(
         health,
         found,
         busy=frozenset(i for key, reason in busy.items() if reason for i in key),
-        released=ledger.released,
+        released=groups.released(ledger, cards.values()),
         booted=frozenset(i for i in waiting if offline.has_booted(inventory, cards[i])),
     )
     return seen, obstacles

@@ -29,10 +29,12 @@ def _marked_as(inventory: Inventory, selector: str) -> tuple[list[Device], list[
     """The devices, and the ids to mark. A card's mark covers the partitions that it gets later."""
     devices = select(inventory.devices, selector)
     card, pci = devices[0].card_name, devices[0].pci
-    of_card = card, (devices[0].card_uuid or "").lower()
+    of_card = card, devices[0].card_identity.lower()
     is_one_part = len(devices) == 1 and selector.strip().lower() not in of_card
     is_one_part = is_one_part and (pci is None or pci != pci_address(selector.strip()))
-    return devices, list(dict.fromkeys(d.id if is_one_part else d.card_id for d in devices))
+    return devices, list(
+        dict.fromkeys(d.identity if is_one_part else d.card_identity for d in devices)
+    )
 
 
 def offline(context: Context, selector: str, reason: str) -> list[Device]:
@@ -59,9 +61,11 @@ def online(context: Context, selector: str, force: bool) -> list[Device]:
     inventory = _inventory_for(context, selector)
     devices, ids = _marked_as(inventory, selector)
     every = readings.cards(inventory)
-    cards = [every[i] for i in dict.fromkeys(device.card_id for device in devices)]
+    cards = [every[i] for i in dict.fromkeys(device.card_identity for device in devices)]
     known = context.ledger().marks
-    health = readings.read(inventory, [c for c in cards if c.id in {*known.faults, *known.resets}])
+    health = readings.read(
+        inventory, [c for c in cards if c.identity in {*known.faults, *known.resets}]
+    )
     well = {i for i, h in health.items() if h.in_service and has_booted(inventory, every[i])}
     with context.transaction() as ledger:
         marks = ledger.marks
@@ -72,13 +76,13 @@ def online(context: Context, selector: str, force: bool) -> list[Device]:
         }
         marks = marks._replace(offline=kept)
         for card in cards:
-            marks = _cleared(marks, card, health.get(card.id), card.id in well, force)
+            marks = _cleared(marks, card, health.get(card.identity), card.identity in well, force)
         ledger.marks = marks
     syslog.log(syslog.INFO, f"online devices={_names(devices)}")
     devices = context.ledger().annotate(devices)
     for device in devices:
         if device.state in ("offline", "resetting"):
-            hint = "; --force overrides a fault" if device.card_id in marks.faults else ""
+            hint = "; --force overrides a fault" if device.card_identity in marks.faults else ""
             warn(f"{device.name} stays {device.state}: {device.reason}{hint}")
     return devices
 
@@ -93,19 +97,19 @@ def _is_part(marked: str, card: str, cards: dict[str, Device]) -> bool:
 def _cleared(
     marks: Marks, card: Device, health: Health | None, is_well: bool, force: bool
 ) -> Marks:
-    if groups.is_under_way(marks.resets.get(card.id)):
+    if groups.is_under_way(marks.resets.get(card.identity)):
         raise BusyError(f"{card.name} is being reset")
 
     def others(table: Mapping[str, T]) -> dict[str, T]:
-        return {identity: value for identity, value in table.items() if identity != card.id}
+        return {identity: value for identity, value in table.items() if identity != card.identity}
 
     marks = marks._replace(budgets=others(marks.budgets))
     if force and health and not health.in_service and health.level != "unknown":
-        marks = marks._replace(waived={**marks.waived, card.id: list(health.codes)})
+        marks = marks._replace(waived={**marks.waived, card.identity: list(health.codes)})
     if force or is_well:
         return marks._replace(faults=others(marks.faults), resets=others(marks.resets))
-    if fault := marks.faults.get(card.id):
-        return marks._replace(faults={**marks.faults, card.id: fault._replace(operator=None)})
+    if fault := marks.faults.get(card.identity):
+        return marks._replace(faults={**marks.faults, card.identity: fault._replace(operator=None)})
     return marks
 
 
@@ -127,7 +131,7 @@ def has_booted(inventory: Inventory, card: Device) -> bool:
 
 def describe(marks: Marks, card: Device, obstacle: str | None = None) -> Finding:
     """What stands against a card that a health check has taken out of service."""
-    fault = marks.faults[card.id]
+    fault = marks.faults[card.identity]
     message = f"{card.name} is out of service, as {fault.level}: {fault.reason}"
     if fault.needs_operator:
         remedy = fault.needs_operator

@@ -1,8 +1,13 @@
-"""Each card's health: what its provider says, and what PCI says of every family."""
+"""Each card's health: what its provider says, and what PCI says of every family.
+
+The cards and their health are by identity, as the marks are.
+"""
+
+from __future__ import annotations
 
 from cgdev.errors import ConfigError, cause_with_path
 from cgdev.hardware.inventory import Inventory
-from cgdev.hardware.sysroot import Sysroot
+from cgdev.hardware.providers.base import Reading
 from cgdev.model.devices import Device, Health, Level, whole_cards
 
 # A fatal error has reset the link, and the count stays until the next boot.
@@ -10,30 +15,64 @@ PCI_ERRORS: dict[str, Level] = {"fatal": "pre-isolated", "nonfatal": "sub-health
 
 
 def cards(inventory: Inventory) -> dict[str, Device]:
-    return {card.id: card for card in whole_cards(inventory.devices)}
+    return {card.identity: card for card in whole_cards(inventory.devices)}
 
 
 def read(inventory: Inventory, wanted: list[Device]) -> dict[str, Health]:
+    """To act on. Where a driver's health cannot ever be read, the rest decides."""
+    return {i: _worst(parts) for i, parts in _readings(inventory, wanted).items()}
+
+
+def shown(inventory: Inventory) -> dict[str, Health]:
+    """To tell a person, who must not take a card that was not read for a healthy one."""
+    found = {}
+    for identity, parts in _readings(inventory, list(cards(inventory).values())).items():
+        health, unread = _worst(parts), [part for part in parts if isinstance(part, str)]
+        is_unread = unread and health.level == "healthy"
+        found[identity] = Health("unknown", (), unread[0]) if is_unread else health
+    return found
+
+
+def _worst(parts: list[Reading]) -> Health:
+    return Health.worst([part for part in parts if isinstance(part, Health)])
+
+
+def _readings(inventory: Inventory, wanted: list[Device]) -> dict[str, list[Reading]]:
     root = inventory.machine
-    found = {card.id: _bus_health(root, card) for card in wanted}
+    found = {card.id: _seen_in_scan(inventory, card) for card in wanted}
     for family, provider in inventory.providers.items():
-        working = [card for card in wanted if card.family == family and card.working]
+        asked = [c for c in wanted if c.family == family and c.working and not c.is_silent]
+        if not asked or (root.pace == "brief" and not provider.has_quick_health):
+            continue
         try:
-            told = provider.health(root, working) if working else {}
+            told = provider.health(root, asked)
         except ConfigError:
             raise
         # Whatever a vendor's library does to one family, the others are still read.
         except Exception as error:
-            told = {card.id: Health("unknown", (), cause_with_path(error)) for card in working}
-        for identity, health in told.items():
-            found[identity].append(health)
-    return {identity: Health.worst(parts) for identity, parts in found.items()}
+            told = {card.id: Health("unknown", (), cause_with_path(error)) for card in asked}
+        for card in asked:
+            found[card.id].append(told[card.id])
+    return {card.identity: found[card.id] for card in wanted}
 
 
-def _bus_health(root: Sysroot, card: Device) -> list[Health]:
+def _seen_in_scan(inventory: Inventory, card: Device) -> list[Reading]:
+    root, provider = inventory.machine, inventory.providers[card.family]
+    if card.is_silent:
+        is_hung = root.pace == "patient"
+        message = "its driver gives no answer for it"
+        return [
+            Health("pre-isolated", ("no-answer",), message)
+            if is_hung
+            else Health("unknown", (), message)
+        ]
     if not card.working:
         return [Health("isolated", (card.state,), card.reason)]
-    found = []
+    found: list[Reading] = []
+    for node in () if provider.makes_files_late else card.nodes[:1]:
+        if root.node(node.path) != node:
+            message = f"{node.path} is absent or stale"
+            found.append(Health("pre-isolated", ("no-device-file",), message))
     for kind, level in PCI_ERRORS.items() if card.pci else ():
         try:
             counts = root.fields(f"{card.directory}/aer_dev_{kind}", None)

@@ -89,7 +89,7 @@ class GroupReset:
         return [*self._findings, outcome]
 
     def _mark(self) -> None:
-        context, ids = self._context, [member.id for member in self._group]
+        context, ids = self._context, [member.identity for member in self._group]
         if self._why != SETTLE:
             self._health = readings.read(self._inventory, self._group)
             # No lock keeps out a process that has no lease, so this look comes last.
@@ -104,7 +104,7 @@ class GroupReset:
             if self._why == SETTLE and not all(i in marks.resets for i in ids):
                 raise BusyError("another health check has settled it")
             if self._why == AUTOMATIC:
-                marks = self._spend_budget(marks, ledger.released, now)
+                marks = self._spend_budget(marks, groups.released(ledger, self._group), now)
             mine = dict.fromkeys(ids, Reset(worker, boot_id()))
             ledger.marks = marks._replace(resets={**marks.resets, **mine})
 
@@ -113,7 +113,7 @@ class GroupReset:
         faulty = [i for i, health in self._health.items() if health.level in RESTART_LEVELS]
         if not faulty:
             raise BusyError("its health has changed")
-        ids = tuple(member.id for member in self._group)
+        ids = tuple(member.identity for member in self._group)
         seen = decision.Observations(self._health, dict.fromkeys(faulty, ids), released=released)
         if not decision.decide(marks, seen, now, automatic=True)[1]:
             raise BusyError("it is no longer due")
@@ -122,7 +122,7 @@ class GroupReset:
     def _reset(self) -> str | None:
         self._progress(f"{self.names}: resetting")
         try:
-            self._provider.reset(self._root, self._group[0])
+            self._provider.reset(self._root, self._group)
         except Exception as error:
             return cause_with_path(error)
         return None
@@ -153,7 +153,10 @@ class GroupReset:
         for hook in self._hooks[stage]:
             self._progress(f"{self.names}: running {hook}")
             devices = [
-                {**member.as_json(), **self._health.get(member.id, Health("unknown")).as_json()}
+                {
+                    **member.as_json(),
+                    **self._health.get(member.identity, Health("unknown")).as_json(),
+                }
                 for member in self._group
             ]
             given = {"schema": 1, "stage": stage, "devices": devices, "error": failure}
@@ -170,9 +173,9 @@ class GroupReset:
         return failure
 
     def _finish(self, failure: str | None) -> Finding:
-        context, ids = self._context, [member.id for member in self._group]
+        context, ids = self._context, [member.identity for member in self._group]
         # A reset removes the nodes and makes them again, perhaps with other numbers.
-        inventory = context.scan(thorough=True)
+        inventory = context.scan(thorough=True, pace="patient")
         now = readings.cards(inventory)
         health = readings.read(inventory, [now[i] for i in ids if i in now])
         known = context.ledger().marks
@@ -200,7 +203,7 @@ class GroupReset:
         if trouble:
             message = f"the reset of {self.names} failed: {trouble}"
             return fault("reset-failed", message, "cgdev online puts back what is healthy")
-        parts = (d for d in inventory.devices if d.card_id in ids)
+        parts = (d for d in inventory.devices if d.card_identity in ids)
         if offline := [d for d in parts if marks.applied_to(d).state == "offline"]:
             rest = f"{groups.names(offline)} stays offline until cgdev online"
             return ok("reset", f"{self.names} reset; {rest}")

@@ -8,7 +8,7 @@ from cgdev.jobs import guard
 def prepare(context: Context) -> None:
     """Have the lazily made device files created, record the inventory, and put the guard back."""
     context.require_control("prepare the node")
-    inventory = context.scan(remember=False)
+    inventory = context.scan(remember=False, pace="patient")
     faults = []
     for family, functions in inventory.claimed.items():
         try:
@@ -16,12 +16,12 @@ def prepare(context: Context) -> None:
                 inventory.providers[family].prepare(inventory.machine, functions)
         except (CgdevError, OSError, ValueError) as error:
             faults.append(f"cannot prepare the {family} devices: {cause_with_path(error)}")
-    inventory = context.scan(thorough=True)
+    inventory = context.scan(thorough=True, pace="patient")
     guard_settings = guard.look_up(context, inventory)
     with context.transaction() as ledger:
         guard.update(context, ledger, guard_settings)
     for device in inventory.devices:
-        if not device.working:
+        if device.is_for_jobs and not device.working:
             warn(f"{device.name} is {device.state}: {device.reason}")
     if faults:
         raise NodeFaultError("; ".join(faults))

@@ -14,8 +14,8 @@ from cgdev.cgroups import filters, labels, mounts, tree
 from cgdev.context import Context
 from cgdev.errors import BadInputError, CgdevError, NodeFaultError, failing_as
 from cgdev.hardware.inventory import Inventory
-from cgdev.jobs import guard
-from cgdev.jobs.draft import process_of, refreshed
+from cgdev.jobs import guard, refresh
+from cgdev.jobs.draft import process_of
 from cgdev.state.lease import JobCgroup, Lease, LeaseTest, check_job_id
 from cgdev.state.ledger import Ledger
 from cgdev.system import processes, syslog
@@ -108,7 +108,7 @@ def _up_to_date(context: Context, job: str, token: str | None) -> Iterator[tuple
     with _scanned(context, job, token, lambda lease: not lease.cgroups) as (ledger, inventory):
         lease = ledger.live(job, token)
         if inventory and not lease.cgroups:
-            lease = ledger.put(refreshed(inventory.config, inventory, ledger, lease))
+            lease = ledger.put(refresh.for_job(inventory.config, inventory, ledger, lease))
             ledger.save()
             guard.follow(context, ledger)
         yield ledger, lease

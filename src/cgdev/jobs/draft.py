@@ -6,10 +6,12 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from cgdev.config import Config
 from cgdev.context import Context
-from cgdev.errors import BadInputError, BusyError, NodeFaultError, warn
+from cgdev.errors import BadInputError, BusyError, CgdevError, NodeFaultError, some, warn
 from cgdev.hardware.inventory import Inventory
+from cgdev.hardware.sysroot import Pace
+from cgdev.jobs import holders, refresh
+from cgdev.model import fabric
 from cgdev.model.devices import Device, Request
 from cgdev.plan import environment, placement, policy
 from cgdev.state.lease import Lease, check_job_id
@@ -33,6 +35,8 @@ class GrantOptions(NamedTuple):
     mode: str | None = None
     # Does the scheduler mean this job to share the device with another of its leases?
     may_share: Callable[[Device, Lease], bool] = lambda device, other: False
+    # The numbers of the device files that some user has open, which a count passes over.
+    open_files: frozenset[int] = frozenset()
     # These three go into the lease as they are.
     scheduler: str | None = None
     job_variables: Mapping[str, str] = {}
@@ -46,10 +50,15 @@ def inventory_for(
     check_job_id(job)
     placement.validate(request)
     inventory = inventory or context.scan(remember=remember)
+    pace: Pace = "quick"
+    if _awaits_silent_card(context, inventory, request):
+        pace = "patient"
+        inventory = context.scan(remember=remember, pace=pace)
     counts = {"gpu": request.gpus, "npu": request.npus}
     if not placement.knows_names(inventory.devices, request):
-        return context.scan(thorough=True, remember=remember)
-    named = {device.family for device in placement.named(inventory.devices, request.devices)}
+        return context.scan(thorough=True, remember=remember, pace=pace)
+    # A partition that is listed is known to be there.
+    named = {d.family for d in placement.named(inventory.devices, request.devices) if not d.card}
     families = {
         f for f in inventory.skipped if f in named or counts.get(inventory.providers[f].kind)
     }
@@ -57,7 +66,24 @@ def inventory_for(
     families |= {
         d.family for d in inventory.devices if d.card and d.kind == "gpu" and request.gpus > 1
     }
-    return context.scan(thorough=families, remember=remember) if families else inventory
+    return context.scan(thorough=families, remember=remember, pace=pace) if families else inventory
+
+
+def _awaits_silent_card(context: Context, inventory: Inventory, request: Request) -> bool:
+    """Its driver may only be slow. That is waited for where the request can be met no other way."""
+    if not any(device.is_silent for device in inventory.devices):
+        return False
+    devices = context.ledger().annotate(inventory.devices)
+    # One that is out of service is not worth the wait.
+    kinds = {d.kind for d in devices if d.is_silent and d.state != "offline"}
+    adapters = [device for device in devices if device.kind == "rdma"]
+    if request.rdma and "rdma" in kinds and not fabric.best_ports(adapters):
+        return True
+    try:
+        placement.choose(devices, request, inventory.providers)
+    except CgdevError:
+        return bool(kinds)
+    return False
 
 
 def draft(
@@ -78,17 +104,15 @@ def draft(
         _require_repeat(earlier, asked, options)
         if earlier.keeper and not (keeper and processes.is_gone(earlier.keeper)):
             keeper = earlier.keeper
-        return refreshed(config, inventory, ledger, earlier)._replace(keeper=keeper)
+        return refresh.for_job(config, inventory, ledger, earlier)._replace(keeper=keeper)
 
-    held = placement.choose(
-        devices, request, inventory.providers, _shareable(ledger, named, options)
-    )
-    if not config.rdma_exclusive and (request.nics or any(not d.exclusive for d in named)):
-        warn("every job shares the RDMA adapters; to lease them, set exclusive = true in [rdma]")
-    if request.rdma and config.rdma_exclusive and not any(d.kind == "rdma" for d in held):
-        warn(
-            "the job asks for host RDMA, but has no adapter; adapters are leased here, so add nics"
-        )
+    # A partition shares its card's device file with its siblings, whose jobs hold that rightly.
+    leased = (device for lease in ledger.leases.values() for device in lease.devices)
+    strays = options.open_files and options.open_files - holders.numbers_of(leased)
+    avoided = {d.id for d in devices if strays and strays & holders.numbers_of([d])}
+    shareable = _shareable(ledger, named, options)
+    held = placement.choose_around(avoided, devices, request, inventory.providers, shareable)
+    _warn_of_adapters(inventory, request, held)
     rdma = request.rdma or config.rdma_enable
     rules = [str(rule) for rule in policy.whitelist(inventory, held, config).rules]
     token = os.urandom(4).hex()
@@ -118,28 +142,19 @@ def draft(
     )
 
 
-def refreshed(config: Config, inventory: Inventory, ledger: Ledger, lease: Lease) -> Lease:
-    """The lease with today's device numbers, and the rules that follow from them."""
-    now = {device.id: device for device in inventory.devices}
-    held = [now.get(device.id) for device in lease.devices]
-    # What a driver cannot tell at the moment is no reason to take it from a running job.
-    if any(device is None or device.state == "unusable" for device in held):
-        return lease
-    # The vendor's index stays as granted: it is what the job's scheduler knows the device by.
-    devices = [now[old.id]._replace(vendor_index=old.vendor_index) for old in lease.devices]
-    if clashes := ledger.clashes(devices, ignored=lease.job):
-        reason = next(iter(clashes.values()))
-        raise BusyError(f"cannot confine job {lease.job} to its devices: {reason}")
-    rules = [str(rule) for rule in policy.whitelist(inventory, devices, config).rules]
-    # A job that began confined stays so, and one that began in audit mode is left alone.
-    settings = config._replace(mode="enforce" if lease.enforced else "audit").for_lease()
-    return lease._replace(
-        devices=devices,
-        rules=lease.rules and rules,
-        audited=lease.audited and rules,
-        policy=config.policy,
-        settings=None if lease.settings is None else settings,
-    )
+def _warn_of_adapters(inventory: Inventory, request: Request, held: list[Device]) -> None:
+    config, adapters = inventory.config, environment.adapters_of(inventory, held)
+    named = placement.named(inventory.devices, request.devices)
+    if not config.rdma_exclusive and (request.nics or any(not d.exclusive for d in named)):
+        warn("every job shares the RDMA adapters; to lease them, set exclusive = true in [rdma]")
+    if request.rdma and config.rdma_exclusive and not adapters:
+        warn(
+            "the job asks for host RDMA, but has no adapter; adapters are leased here, so add nics"
+        )
+    uses_them = request.rdma or config.rdma_enable or any(d.exclusive for d in adapters)
+    if uses_them and adapters and not fabric.best_ports(adapters):
+        names = some([adapter.name for adapter in adapters])
+        warn(f"the job uses RDMA, but its fabric has no active port on {names}")
 
 
 def _require_repeat(earlier: Lease, asked: dict[str, object], options: GrantOptions) -> None:

@@ -8,7 +8,7 @@ from cgdev.cgroups import mounts
 from cgdev.context import Context
 from cgdev.errors import BadInputError, CgdevError, is_one_line, warn
 from cgdev.hardware.inventory import Inventory
-from cgdev.jobs import confine, guard, release
+from cgdev.jobs import confine, guard, holders, release
 from cgdev.jobs.draft import GrantOptions, draft, inventory_for, process_of
 from cgdev.model.devices import Request
 from cgdev.state.lease import Lease, check_job_id
@@ -37,6 +37,7 @@ def plan(context: Context, job: str, request: Request, options: GrantOptions) ->
     inventory = inventory_for(context, job, request, None, remember=False)
     if context.cgroup_parent:
         mounts.for_jobs(context.cgroup_parent)
+    options = options._replace(open_files=holders.open_files(inventory, request))
     ledger = context.ledger()
     ledger.leases = {j: old for j, old in ledger.leases.items() if not release.is_finished(old)}
     return draft(context, inventory, ledger, job, request, options)._replace(token="")
@@ -57,6 +58,7 @@ def grant(
     hierarchy = mounts.for_jobs(context.cgroup_parent)
     process = None if options.pid is None else process_of(options.pid)
     release.sweep(context)
+    options = options._replace(open_files=holders.open_files(inventory, request))
     guard_settings = guard.look_up(context, inventory, options.uid, options.user)
     with context.transaction() as ledger:
         earlier = ledger.leases.get(job)

@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 from cgdev.context import Context
 from cgdev.errors import CgdevError, warn
-from cgdev.model.devices import Device
+from cgdev.hardware.inventory import Inventory
+from cgdev.model.devices import Device, Request
 from cgdev.state.ledger import BusyFlag, Ledger
 from cgdev.system import accounts, processes
 
 # A user can open millions of descriptors, and must not be able to stall a hook with them.
-SEARCH_SECONDS = 5.0
+SEARCH_SECONDS, GLANCE_SECONDS = 5.0, 0.5
 
 
 class HolderScan(NamedTuple):
@@ -58,6 +59,16 @@ def look(
     if not finished:
         warn(f"the search for processes that hold a device was cut off after {SEARCH_SECONDS:g} s")
     return HolderScan(found, devices if everywhere else [], ledger.busy if finished else {})
+
+
+def open_files(inventory: Inventory, request: Request) -> frozenset[int]:
+    """The numbers of the device files that ordinary users have open, if a count can avoid them."""
+    counts = {"gpu": request.gpus, "npu": request.npus, "rdma": request.nics}
+    wanted = numbers_of(d for d in inventory.devices if d.exclusive and counts.get(d.kind))
+    if not wanted:
+        return frozenset()
+    exempt = accounts.service_uids(inventory.config.service_users)
+    return frozenset(processes.open_devices(wanted, exempt, time.monotonic() + GLANCE_SECONDS))
 
 
 def flag(ledger: Ledger, seen: HolderScan) -> None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple, get_args
 
 from cgdev.system import serial
@@ -12,8 +13,11 @@ PCI_BUS = "/sys/bus/pci/devices"
 Kind = Literal["gpu", "npu", "other", "rdma"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 NOUNS = {"gpu": "GPU", "npu": "NPU", "rdma": "RDMA adapter", "other": "other device"}
-State = Literal["missing", "unusable", "resetting", "offline", "leased", "busy", "free"]
+State = Literal["missing", "unusable", "resetting", "offline", "leased", "busy", "free", "excluded"]
 STATES: tuple[State, ...] = get_args(State)
+# What a device is for. A count means the first; a GPU inside the CPU, or the display's, only on
+# a node that has no other. No job gets the last two, which the hardware and the site set apart.
+Role = Literal["compute", "integrated", "display", "management", "excluded"]
 # From the best to the worst.
 Level = Literal[
     "healthy",
@@ -50,9 +54,11 @@ class PciFunction(NamedTuple):
     numa: tuple[int, ...] = ()
     # From the host bridge down to the port that the function hangs on.
     bridges: tuple[str, ...] = ()
-    # These two come from an XML file alone. On a node, sysfs is asked each time.
+    socket: int | None = None
+    # These three come from an XML file alone. On a node, sysfs is asked each time.
     label: str | None = None
     verbs: tuple[str, ...] = ()
+    links: tuple[str, ...] = ()
 
     @property
     def directory(self) -> str:
@@ -65,7 +71,7 @@ class Device(NamedTuple):
     The attributes that `as_json` reports are public. The rest are cgdev's own.
     """
 
-    # The provider's stable identity, which leases refer to.
+    # Its place, most often its address, which leases refer to. After a reboot it may be another's.
     id: str
     family: str
     kind: Kind
@@ -100,14 +106,21 @@ class Device(NamedTuple):
     bridges: tuple[str, ...] = ()
     # Devices of one hive have direct links to each other.
     hive: str | None = None
-    # A GPU inside the CPU, which a count picks only on a node that has no other.
-    integrated: bool = False
+    socket: int | None = None
+    role: Role = "compute"
+    # What its card is known by across reboots: the card's own id, or else its place.
+    card_identity: str = ""
+    # Its driver has not answered in time, so all that is known of it is from the record.
+    is_silent: bool = False
+    # What its provider has learned, as JSON values. The record keeps each until it is learned
+    # again. "links" holds the addresses that its direct links lead to.
+    notes: Mapping[str, Any] = {}
 
     @staticmethod
     def stored_fields() -> list[str]:
         """What the state files keep: enough to list it after it is gone."""
         identity = ["id", "name", "family", "kind", "vendor", "model", "pci", "uuid", "card"]
-        return [*identity, "numa", "nodes", "vendor_index", "details"]
+        return [*identity, "numa", "nodes", "vendor_index", "details", "notes"]
 
     def __hash__(self) -> int:
         return hash(self.id)
@@ -116,6 +129,18 @@ class Device(NamedTuple):
     def card_id(self) -> str:
         """Its own id, or for a partition its card's."""
         return self.card or self.id
+
+    @property
+    def identity(self) -> str:
+        """What its marks refer to. A partition's extends its card's."""
+        return (self.card_identity or self.card_id) + self.id.removeprefix(self.card_id)
+
+    @property
+    def spellings(self) -> set[str]:
+        """All that a person may call it by, in lower case. Some stand for its whole card."""
+        words = {self.id, self.name, self.card_name, self.pci, self.uuid, self.card_uuid}
+        words |= {self.card_identity, self.details.get("interface")}
+        return {word.lower() for word in words | {node.path for node in self.nodes} if word}
 
     @property
     def card_name(self) -> str:
@@ -134,12 +159,20 @@ class Device(NamedTuple):
     def in_service(self) -> bool:
         return self.state in ("leased", "busy", "free")
 
+    @property
+    def is_for_jobs(self) -> bool:
+        return self.role not in ("management", "excluded")
+
     def unusable(self, reason: str) -> Device:
         return self._replace(state="unusable", reason=reason)
 
+    def broken(self, reason: str) -> Device:
+        """Unusable in a way that no one intends, even if it has never been seen to work."""
+        return self._replace(state="unusable", reason=reason, has_worked=True)
+
     def in_doubt(self, reason: str) -> Device:
         """While a state file cannot be read, no new job gets an accelerator."""
-        is_offered = self.exclusive and self.working
+        is_offered = self.exclusive and self.in_service
         return self._replace(state="offline", reason=reason) if is_offered else self
 
     def as_json(self) -> dict[str, Any]:
@@ -166,6 +199,21 @@ def counted(count: int, kind: str) -> str:
     return f"{count} {NOUNS[kind]}{'' if count == 1 else 's'}"
 
 
+def countable(devices: Iterable[Device]) -> list[Device]:
+    """Those that a count means."""
+    offered = [device for device in devices if device.is_for_jobs]
+    with_compute = {device.kind for device in offered if device.role == "compute"}
+    return [d for d in offered if d.role == "compute" or d.kind not in with_compute]
+
+
+def identities(cards: Iterable[Device]) -> dict[str, str]:
+    """By its id, what each card is known by. An id that two cards give is that of neither."""
+    own = {card.card_id: card.card_uuid if card.card else card.uuid for card in cards}
+    times = Counter(own.values())
+    # A place that is made from the card's own id is as good, and cannot be another family's.
+    return {i: u if u and times[u] == 1 and not i.endswith(f"/{u}") else i for i, u in own.items()}
+
+
 def whole_cards(devices: list[Device]) -> list[Device]:
     """The devices, with one card in place of its partitions, which has all of their files."""
     cards: dict[str, Device] = {}
@@ -173,9 +221,10 @@ def whole_cards(devices: list[Device]) -> list[Device]:
         if device.card is None:
             cards[device.id] = device
             continue
-        name = device.card_name
-        card = cards.get(device.card) or device._replace(id=device.card, name=name, uuid=None)
+        own = device._replace(id=device.card, name=device.card_name, uuid=device.card_uuid)
+        card = cards.get(device.card, own)
         nodes = tuple(dict.fromkeys([*card.nodes, *device.nodes]))
+        card = card if card.is_for_jobs else own
         cards[device.card] = card._replace(nodes=nodes, card=None, partition=())
     return list(cards.values())
 

@@ -1,7 +1,7 @@
 """How close devices are to each other, and which of them make the closest set.
 
-A device's place is a path through a tree: hive, NUMA node, host bridge, three levels of PCI
-switches, card. Two devices are as close as their paths have levels in common. One set is closer
+A device's place is a path through a tree: hive, socket, NUMA node, host bridge, three levels of
+PCI switches, card. Two devices are as close as their paths have levels in common. One set is closer
 than another if more of its pairs share the first level; on a tie, the second; and so on down.
 So the worst link counts first, as it does in a collective operation.
 """
@@ -18,7 +18,7 @@ Place = tuple[object, ...]
 Cost = tuple[int, ...]
 Choice = tuple[Cost, tuple[Device, ...]]
 
-LEVELS = 7
+LEVELS = 8
 NO_HIVE = (None,)
 # Room for any number of pairs, so that no deeper level can outweigh the one above it.
 LEVEL_BITS = 32
@@ -32,7 +32,7 @@ def place(device: Device) -> Place:
     # A switch is two bridges, and is known by the port above it. Some cards have one inside.
     # None joins the devices that hang directly on the switch of the level before.
     second, third = (bridges[port] if len(bridges) > port + 1 else None for port in (3, 5))
-    return device.hive, device.numa, host, root_port, second, third, card
+    return device.hive, device.socket, device.numa, host, root_port, second, third, card
 
 
 def closeness(one: Device, other: Device) -> int:

@@ -8,6 +8,7 @@ from typing import Union
 from cgdev.config import Config
 from cgdev.hardware.inventory import Inventory
 from cgdev.hardware.providers.base import Provider
+from cgdev.model import fabric
 from cgdev.model.devices import Device
 from cgdev.model.variables import ADAPTERS, TRANSPORTS, Environment
 from cgdev.plan import placement
@@ -83,24 +84,32 @@ def device_selection(
     return dict(sorted(variables.items()))
 
 
+def adapters_of(inventory: View, held: Sequence[Device]) -> list[Device]:
+    """Those that the job has leased, or else those that all jobs share."""
+    shared = (
+        d for d in inventory.devices if d.kind == "rdma" and d.is_for_jobs and not d.exclusive
+    )
+    return [device for device in held if device.kind == "rdma"] or list(shared)
+
+
 def _rdma_defaults(
     inventory: View, held: Sequence[Device], leased: list[Device], switched_on: bool
 ) -> dict[str, str]:
     # A lease does not keep where its devices are in the PCI tree.
     ids = {device.id for device in held}
     accelerators = [d for d in inventory.devices if d.id in ids and d.kind != "rdma"]
+    verbs = [device for device in adapters_of(inventory, leased) if device.details.get("verbs")]
+    best = fabric.best_ports(verbs)
     if leased:
-        adapters = [device for device in leased if device.details.get("verbs")]
+        adapters = [adapter for adapter in verbs if adapter.id in best] or verbs
     else:
-        shared = [d for d in inventory.devices if d.kind == "rdma" and not d.exclusive]
-        live = [d for d in shared if d.details.get("verbs") and placement.active_ports(d)]
-        adapters = placement.nearest([d for d in live if d.working], accelerators)
+        adapters = placement.nearest([a for a in verbs if a.id in best and a.working], accelerators)
     if not adapters:
         return {}
     ports = ",".join(
         f"{adapter.details['interface']}:{port}"
         for adapter in adapters
-        for port in placement.active_ports(adapter) or [1]
+        for port in best.get(adapter.id, [1])
     )
     defaults = {ADAPTERS: ports}
     if leased:
@@ -112,6 +121,7 @@ def _rdma_defaults(
 
     if switched_on and all(transports(adapters)):
         gpu = [name for names in transports(accelerators) for name in names]
-        local = ["sm", "self", *gpu] if gpu else []
-        defaults[TRANSPORTS] = ",".join(dict.fromkeys([*transports(adapters)[0], *local]))
+        # Without sm, two processes of one node would talk through the adapter.
+        names = [*transports(adapters)[0], "sm", "self", *gpu]
+        defaults[TRANSPORTS] = ",".join(dict.fromkeys(names))
     return defaults

@@ -4,10 +4,20 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 
 from cgdev.errors import BadInputError, BusyError, CgdevError, NodeFaultError, some
 from cgdev.hardware.providers.base import Provider
-from cgdev.model.devices import Device, PlacementRule, Pool, Request, counted, pci_address
+from cgdev.model.devices import (
+    Device,
+    PlacementRule,
+    Pool,
+    Request,
+    countable,
+    counted,
+    pci_address,
+)
+from cgdev.model.fabric import active_ports, best_ports
 from cgdev.plan import distance
 
 MOST_NAMED = 16
@@ -54,10 +64,7 @@ def named(devices: Sequence[Device], selectors: Sequence[str]) -> list[Device]:
         return []
     index: dict[str, list[Device]] = {}
     for device in devices:
-        keys = {device.id, device.name, device.card_name, device.pci, device.uuid}
-        keys |= {exactly(device.id), device.card_uuid, device.details.get("interface")}
-        keys |= {node.path for node in device.nodes}
-        for key in {key.lower() for key in keys if key}:
+        for key in {*device.spellings, exactly(device.id).lower()}:
             index.setdefault(key, []).append(device)
     for device in devices:
         for path in device.former_paths:
@@ -105,10 +112,10 @@ def choose(
 
     counts = {"gpu": request.gpus, "npu": request.npus, "rdma": request.nics}
     named_ids = {device.id for device in chosen}
-    with_model = _with_model(
-        [d for d in devices if d.kind != "rdma" and counts.get(d.kind)], request.model
-    )
-    adapters = [d for d in devices if d.kind == "rdma" and d.exclusive and _is_ready(d)]
+    offered = [device for device in devices if device.is_for_jobs and counts.get(device.kind)]
+    with_model = _with_model([d for d in offered if d.kind != "rdma"], request.model)
+    ready = [d for d in offered if d.kind == "rdma" and d.exclusive and _is_ready(d)]
+    adapters = _on_best_fabric(ready, offered) or ready
 
     def remoteness(device: Device) -> int:
         near = sum(distance.closeness(device, other) for other in chosen)
@@ -121,10 +128,9 @@ def choose(
             continue
         # The model binds a kind only if it names one of that kind.
         candidates = [d for d in with_model if d.kind == kind] or [
-            d for d in devices if d.kind == kind
+            d for d in offered if d.kind == kind
         ]
-        candidates = [device for device in candidates if not device.integrated] or candidates
-        candidates = [device for device in candidates if device.id not in named_ids]
+        candidates = [device for device in countable(candidates) if device.id not in named_ids]
         try:
             if kind == "rdma":
                 chosen += _adapters(candidates, count, [d for d in chosen if d.kind != "rdma"])
@@ -137,6 +143,24 @@ def choose(
         raise min(errors, key=lambda error: error.status)
     ids = {device.id for device in chosen if device.exclusive}
     return [device for device in devices if device.id in ids]
+
+
+def choose_around(
+    avoided: set[str],
+    devices: Sequence[Device],
+    request: Request,
+    providers: Mapping[str, Provider],
+    shareable: frozenset[str] = frozenset(),
+) -> list[Device]:
+    """As `choose`, but a count takes a device whose id is `avoided` only if it must."""
+    asked = {device.id for device in named(devices, request.devices)}
+    left = [d.id for d in devices if d.id in avoided and d.state == "free" and d.id not in asked]
+    while left:
+        with suppress(CgdevError):
+            others = [d._replace(state="busy") if d.id in left else d for d in devices]
+            return choose(others, request, providers, shareable)
+        left.pop()
+    return choose(devices, request, providers, shareable)
 
 
 def _with_model(devices: list[Device], model: str | None) -> list[Device]:
@@ -227,13 +251,13 @@ def _adapters(candidates: list[Device], count: int, accelerators: list[Device]) 
     free = [device for device in linked if device.state == "free"]
     if len(free) < count:
         raise BusyError(f"{failure} now: {_holders([d for d in linked if d.state != 'free'])}")
+    best = _on_best_fabric(free, candidates)
+    # Others only make up the number.
+    chosen, free = ([], best) if len(best) >= count else (best, free)
     if not accelerators:
-        # Beside a fabric, Ethernet adapters are mostly for storage or management.
-        fabric = [adapter for adapter in free if not _is_ethernet(adapter)]
-        pool = fabric if len(fabric) >= count else free
-        return list(distance.Chooser(pool, lambda _: 0).closest(pool, count)[1])
+        left = [adapter for adapter in free if adapter not in chosen]
+        return [*chosen, *distance.Chooser(left, lambda _: 0).closest(left, count - len(chosen))[1]]
 
-    chosen: list[Device] = []
     served = dict.fromkeys(accelerators, 0)
     while len(chosen) < count:
         left = [adapter for adapter in free if adapter not in chosen]
@@ -252,18 +276,13 @@ def _adapters(candidates: list[Device], count: int, accelerators: list[Device]) 
     return chosen
 
 
-def active_ports(adapter: Device) -> list[int]:
-    """Where no port is shown, as in an XML file, the first counts as active."""
-    ports = adapter.details.get("ports") or [{"port": 1, "state": "ACTIVE"}]
-    return [port["port"] for port in ports if port["state"] == "ACTIVE"]
-
-
 def _is_ready(adapter: Device) -> bool:
     return adapter.state == "free" and bool(active_ports(adapter))
 
 
-def _is_ethernet(adapter: Device) -> bool:
-    return any(port["link_layer"] == "Ethernet" for port in adapter.details.get("ports", ()))
+def _on_best_fabric(adapters: list[Device], every: list[Device]) -> list[Device]:
+    best = best_ports([device for device in every if device.kind == "rdma"])
+    return [adapter for adapter in adapters if adapter.id in best]
 
 
 def nearest(adapters: Sequence[Device], accelerators: Sequence[Device]) -> list[Device]:

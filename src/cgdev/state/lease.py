@@ -89,6 +89,9 @@ class Lease(NamedTuple):
     job_variables: Mapping[str, str] = {}
     # Whatever else its scheduler's steps need, as JSON values.
     notes: Mapping[str, Any] = {}
+    # Files that became the job's after a v1 cgroup of another owner's had been denied them.
+    # There cgdev allows nothing, as it cannot tell its own denials from the owner's.
+    out_of_reach: Sequence[str] = ()
     # The ledger lost it, and it was found on its cgroups. `check --repair` clears this.
     lost: bool = False
 

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from cgdev.errors import BadInputError, NodeFaultError, cause_with_path
-from cgdev.model.devices import Device
-from cgdev.state import lock, marks, store
-from cgdev.state.lasting import LastingFile
+from cgdev.model.devices import Device, identities
+from cgdev.state import lock, store
 from cgdev.state.lease import Lease, check_job_id, load_lease
-from cgdev.state.marks import Marks
+from cgdev.state.marks import Marks, MarksFile
 from cgdev.system import serial
 from cgdev.system.files import boot_id
 from cgdev.system.processes import Process
@@ -47,7 +46,7 @@ class Ledger:
     def __init__(
         self,
         directory: str | None,
-        marks_file: LastingFile | None = None,
+        marks_file: MarksFile | None = None,
         from_backup: bool = False,
     ) -> None:
         """With no directory the ledger is empty, and cannot be saved."""
@@ -103,7 +102,7 @@ class Ledger:
         if self._has_new_marks:
             if self._marks_file is None:
                 raise BadInputError("a sysroot's devices can be marked only with --state-dir")
-            marks.save(self._marks_file, self.marks)
+            self._marks_file.save(self.marks)
             self._has_new_marks = False
         document = {
             "boot": boot_id(),
@@ -141,7 +140,7 @@ class Ledger:
     def marks(self) -> Marks:
         """Read at first use, so that a damaged file stops no release."""
         if self._marks is None:
-            self._marks = marks.load(self._marks_file)
+            self._marks = self._marks_file.load() if self._marks_file else Marks()
         return self._marks
 
     @marks.setter
@@ -168,19 +167,36 @@ class Ledger:
         """The leases on each device, by its id.
 
         A card can be split or made whole under a lease, so a lease on a card also covers its
-        partitions, and a lease on a partition covers the whole card.
+        partitions, and a lease on a partition covers the whole card. It follows a card that a
+        rescan of the bus has moved.
         """
         exact: dict[str, list[Lease]] = {}
         parts: dict[str, list[Lease]] = {}
+        devices = list(devices)
+        places = {uuid: place for place, uuid in identities(devices).items() if uuid != place}
         for lease in self.leases.values():
             for device in lease.devices:
-                exact.setdefault(device.id, []).append(lease)
+                for place in {device.id, places.get(device.uuid or "", device.id)}:
+                    exact.setdefault(place, []).append(lease)
             for card in {device.card for device in lease.devices if device.card}:
                 parts.setdefault(card, []).append(lease)
         return {
             d.id: exact.get(d.id, []) + (exact.get(d.card, []) if d.card else parts.get(d.id, []))
             for d in devices
         }
+
+    def vanished(self, devices: list[Device]) -> list[Device]:
+        """The leased devices that no row stands for, such as a partition that was destroyed."""
+        rows = {key for d in devices for key in (d.id, d.card, d.uuid) if key}
+        broken = {device.id for device in devices if not device.working}
+        reason = "it has gone since it was leased"
+        gone = {
+            old.id: old._replace(state="missing", reason=reason, nodes=())
+            for lease in self.active
+            for old in lease.devices
+            if rows.isdisjoint((old.id, old.uuid)) and old.card not in broken
+        }
+        return list(gone.values())
 
     def annotate(self, devices: list[Device], with_holders: bool = True) -> list[Device]:
         """Give each device its jobs and its state."""
@@ -198,7 +214,7 @@ class Ledger:
             for d in annotated
         ]
 
-    def clashes(self, devices: Iterable[Device], ignored: str | None = None) -> dict[str, str]:
+    def clashes(self, devices: Iterable[Device], ignored: Container[str] = ()) -> dict[str, str]:
         """The devices whose files a job can open as another card's, each with the reason.
 
         A driver hands out its minors again when it reloads or loses a card.
@@ -206,7 +222,7 @@ class Ledger:
         given = {
             (node.major, node.minor): (lease.job, device)
             for lease in self.leases.values()
-            if lease.job != ignored
+            if lease.job not in ignored
             for device in lease.devices
             for node in device.nodes
         }
@@ -214,13 +230,14 @@ class Ledger:
         for device in devices if given else ():
             for node in device.nodes:
                 job, old = given.get((node.major, node.minor), ("", device))
-                if old.card_id != device.card_id:
+                has_moved = old.uuid is not None and old.uuid == device.uuid
+                if old.card_id != device.card_id and not has_moved:
                     reasons[device.id] = f"job {job} was given {node.path} when it was {old.name}"
         return reasons
 
 
 @contextmanager
-def transaction(directory: str, marks_file: LastingFile | None) -> Iterator[Ledger]:
+def transaction(directory: str, marks_file: MarksFile | None) -> Iterator[Ledger]:
     """Lock, load, and save what has changed. After an exception nothing more is saved."""
     with lock.hold(directory):
         ledger = Ledger(directory, marks_file)

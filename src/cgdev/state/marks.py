@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from cgdev.model.devices import Device
+from cgdev.errors import NodeFaultError
+from cgdev.model.devices import Device, identities
+from cgdev.state.cards import CardRecord
 from cgdev.state.lasting import LastingFile
 from cgdev.system import serial
 from cgdev.system.processes import Process
@@ -71,7 +73,7 @@ class Reset(NamedTuple):
 
 
 class Marks(NamedTuple):
-    """Each table is by a card's id. Only an administrator's mark can be on a partition."""
+    """Each table is by a card's identity. Only an administrator's mark can be on a partition."""
 
     # The administrator's reason.
     offline: Mapping[str, str] = {}
@@ -82,19 +84,57 @@ class Marks(NamedTuple):
     waived: Mapping[str, list[str]] = {}
 
     def applied_to(self, device: Device) -> Device:
-        card = device.card_id
-        if card in self.resets and device.working:
+        if not (device.working and device.is_for_jobs):
+            return device
+        # A mark stays with a place until the record has the own id of the card that is there.
+        keys = dict.fromkeys((device.card_identity, device.card_id, device.identity, device.id))
+        if not self.resets.keys().isdisjoint(keys):
             return device._replace(state="resetting", reason="its reset has not finished")
-        reasons = [self.offline[i] for i in dict.fromkeys((card, device.id)) if i in self.offline]
-        if fault := self.faults.get(card):
+        reasons = [self.offline[key] for key in keys if key in self.offline]
+        for fault in (self.faults[key] for key in keys if key in self.faults):
             reasons += filter(None, (f"{fault.level}: {fault.reason}", fault.needs_operator))
-        if reasons and device.working:
-            return device._replace(state="offline", reason="; ".join(reasons))
-        return device
+        return device._replace(state="offline", reason="; ".join(reasons)) if reasons else device
+
+    def by_identity(self, recorded: list[Device]) -> Marks:
+        """Give each mark that is on a place, as all are in format 1, to the card recorded there."""
+        known = identities(recorded)
+
+        def key(marked: str) -> str:
+            places = [place for place in known if f"{marked}/".startswith(f"{place}/")]
+            place = max(places, key=len, default="")
+            return known.get(place, "") + marked.removeprefix(place)
+
+        tables: list[Any] = [{key(i): mark for i, mark in table.items()} for table in self]
+        return Marks(*tables)
 
 
-def load(file: LastingFile | None) -> Marks:
-    return (file and file.load(_parse)) or Marks()
+class MarksFile:
+    def __init__(self, file: LastingFile, record: CardRecord) -> None:
+        self.file, self._record = file, record
+
+    def load(self) -> Marks:
+        # In this order, a reader with no lock never has a newer record than marks.
+        recorded = self._recorded()
+        marks = self.file.load(_parse)
+        return marks.by_identity(recorded) if marks else Marks()
+
+    def save(self, marks: Marks) -> None:
+        self.file.save(marks._asdict())
+
+    def leave_places(self) -> None:
+        """Call it with the lock, before the record changes: its places may then be other cards'."""
+        try:
+            stored, marks = self.file.load(_parse), self.load()
+        except NodeFaultError:
+            return  # It keeps every card from jobs until it is repaired.
+        if stored not in (None, marks):
+            self.save(marks)
+
+    def _recorded(self) -> list[Device]:
+        try:
+            return self._record.load()
+        except NodeFaultError:
+            return []
 
 
 def _parse(document: dict[str, Any]) -> Marks:
@@ -117,7 +157,3 @@ def _parse(document: dict[str, Any]) -> Marks:
         budgets={card: serial.load(Budget, kept) for card, kept in document["budgets"].items()},
         waived=dict(document["waived"]),
     )
-
-
-def save(file: LastingFile, marks: Marks) -> None:
-    file.save(marks._asdict())

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import gc
 import json
+import math
 import os
 import select
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from functools import partial
-from typing import IO, Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn
 
 from cgdev.errors import NodeFaultError, cause_with_path
-from cgdev.system import forks, signals
+from cgdev.system import forks, processes, signals
 from cgdev.system.files import closing
 from cgdev.system.waiting import attempts
 
-T = TypeVar("T")
+# Readies a library, and returns the function for one item.
+Start = Callable[[], Callable[[str], Any]]
+# A child that is only waiting for a CPU gets this long, however short its time limit.
+BUSY_SECONDS = 5.0
 
 
 class NoAnswerError(NodeFaultError):
@@ -30,74 +33,128 @@ def call(what: str, function: Callable[[], Any], seconds: float | None) -> Any:
     return Call(what, function).result(seconds)
 
 
+class Replies(NamedTuple):
+    # By item. One on which the function hung or crashed is left out.
+    answers: dict[str, Any]
+    # The pid that each of those has left behind, where not even SIGKILL ended it.
+    stuck: dict[str, int]
+
+
 def call_for_each(
-    what: str, function: Callable[[list[T]], list[Any]], items: list[T], seconds: float
-) -> list[Any]:
-    """One result for each item. None is for one on which the function hangs or crashes alone."""
+    what: str, start: Start, items: list[str], seconds: float, start_seconds: float = 0
+) -> Replies:
+    """The time limit is for each step, as a driver that serves its cards in turn is not hung.
+
+    One child takes the items in order. If it stalls, each of the rest gets a child of its own.
+    """
+
+    def replies(some: list[str]) -> Iterator[Any]:
+        function = start()
+        yield None
+        yield from map(function, some)
+
+    # Each child's steps to come. None is its start.
+    steps: dict[Call, list[str | None]] = {}
+    answers, failed = {}, []
+
+    def begin(some: list[str]) -> None:
+        steps[Call(what, lambda: replies(some), streams=True)] = [None, *some]
+
     try:
-        return list(call(what, lambda: function(items), seconds))
-    except NoAnswerError as error:
-        failure = error
-    results = []
-    for each in [Call(what, partial(function, [item])) for item in items if items[1:]]:
-        try:
-            results += each.result(seconds)
-        except NodeFaultError:
-            results.append(None)
-    if all(result is None for result in results):
-        raise failure
-    return results
+        begin(items)
+        while waiting := [call for call, left in steps.items() if left and call not in failed]:
+            is_starting = any(steps[call][0] is None for call in waiting)
+            ready = _wait(waiting, time.monotonic(), seconds + start_seconds * is_starting)
+            for call in ready or waiting:
+                left = steps[call]
+                if ready and call.has_reply:
+                    answers[left.pop(0)] = call.take()
+                    continue
+                failed.append(call)
+                for item in left[1:] if left[0] is not None else ():
+                    left.remove(item)
+                    begin([str(item)])
+    finally:
+        stuck = {
+            item: call.pid for call, left in steps.items() if not call.cancel() for item in left
+        }
+    return Replies(
+        {item: answers[item] for item in items if item in answers},
+        {item: stuck[item] for item in items if item in stuck},
+    )
 
 
 class Call:
     """Import what the function needs first: the child may inherit another thread's import lock."""
 
-    def __init__(self, what: str, function: Callable[[], Any], detached: bool = False) -> None:
+    def __init__(
+        self, what: str, function: Callable[[], Any], detached: bool = False, streams: bool = False
+    ) -> None:
         """A `detached` child leads a new session, keeps its standard error, and outlives a wait
-        that is interrupted."""
+        that is interrupted. A function that `streams` yields several replies."""
         self._what, self._started, self._is_detached = what, time.monotonic(), detached
+        self._received = bytearray()
+        self.has_ended = False
         with forks.held_off():
             reader, writer = os.pipe()
             # As a file, so that it is closed even if no one asks for the result.
-            self._reader = open(reader, "rb", buffering=0)  # noqa: SIM115
+            self.reader = open(reader, "rb", buffering=0)  # noqa: SIM115
             with closing(writer):
-                self._child = os.fork()
-                if self._child == 0:
-                    _answer(function, writer, detached)
+                self.pid = os.fork()
+                if self.pid == 0:
+                    _answer(function if streams else lambda: [function()], writer, detached)
 
-    def result(self, seconds: float | None) -> Any:
-        """`seconds` counts from the child's start."""
+    @property
+    def has_reply(self) -> bool:
+        """The pipe's end comes late if a program that the child started has inherited it."""
+        return b"\n" in self._received
+
+    def receive(self) -> None:
+        chunk = self.reader.read(1 << 16)
+        self._received += chunk
+        self.has_ended = not chunk
+
+    def take(self) -> Any:
+        line, _, self._received = self._received.partition(b"\n")
         try:
-            with self._reader:
-                reply = _read(self._reader, None if seconds is None else self._started + seconds)
-        except BaseException:
-            if not self._is_detached:
-                self.cancel()
-            raise
-        if reply is None:
-            self.cancel()
-            raise NoAnswerError(f"{self._what} gave no answer in {seconds:g} s")
-        with suppress(ChildProcessError):  # The caller ignores SIGCHLD, or reaps every child.
-            os.waitpid(self._child, 0)
-        try:
-            succeeded, result = json.loads(reply)
+            succeeded, result = json.loads(line)
         except ValueError:
             raise NoAnswerError(f"{self._what} crashed") from None
         if not succeeded:
             raise NodeFaultError(result)
         return result
 
-    def cancel(self) -> None:
-        self._reader.close()
+    def result(self, seconds: float | None) -> Any:
+        """`seconds` counts from the child's start."""
+        try:
+            with self.reader:
+                is_ready = _wait([self], self._started, math.inf if seconds is None else seconds)
+        except BaseException:
+            if not self._is_detached:
+                self.cancel()
+            raise
+        if not is_ready:
+            self.cancel()
+            raise NoAnswerError(f"{self._what} gave no answer in {seconds:g} s")
+        with suppress(ChildProcessError):  # The caller ignores SIGCHLD, or reaps every child.
+            os.waitpid(self.pid, 0)
+        return self.take()
+
+    def cancel(self) -> bool:
+        """A child stuck inside a driver may never die, so it gets a moment. Is it gone?"""
+        self.reader.close()
         with suppress(ChildProcessError, ProcessLookupError):
-            # A child stuck inside a driver may never die, so it gets a moment and no more.
-            for _ in attempts(0.05, 0.001, 0.01):
-                if os.waitpid(self._child, os.WNOHANG)[0]:
-                    return
-                os.kill(self._child, signal.SIGKILL)
+            for left in attempts(BUSY_SECONDS, 0.0005, 0.005):
+                is_stuck = BUSY_SECONDS - left > 0.02 and (left <= 0 or not _is_running(self))
+                if os.waitpid(self.pid, os.WNOHANG)[0]:
+                    break
+                os.kill(self.pid, signal.SIGKILL)
+                if is_stuck:
+                    return False
+        return True
 
 
-def _answer(function: Callable[[], Any], writer: int, detached: bool) -> NoReturn:
+def _answer(replies: Callable[[], Iterable[Any]], writer: int, detached: bool) -> NoReturn:
     try:
         # The caller's files are closed below, and their numbers will be used again.
         gc.freeze()
@@ -113,28 +170,34 @@ def _answer(function: Callable[[], Any], writer: int, detached: bool) -> NoRetur
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         if detached:
             os.setsid()
-        try:
-            reply = [True, function()]
-        except Exception as error:
-            reply = [False, cause_with_path(error)]
         with open(3, "wb") as pipe:
-            pipe.write(json.dumps(reply).encode() + b"\n")
+            try:
+                for reply in replies():
+                    pipe.write(json.dumps([True, reply]).encode() + b"\n")
+                    pipe.flush()
+            except Exception as error:
+                pipe.write(json.dumps([False, cause_with_path(error)]).encode() + b"\n")
     finally:
         os._exit(0)
 
 
-def _read(reader: IO[bytes], deadline: float | None) -> bytes | None:
-    """One line. The pipe's end comes late if a program that the child started has inherited it."""
-    waiter = select.poll()
-    waiter.register(reader, select.POLLIN)
-    reply = bytearray()
-    while not reply.endswith(b"\n"):
+def _wait(calls: list[Call], start: float, seconds: float) -> list[Call]:
+    """Those that have a reply or have ended, or none when the time is up."""
+    waiter, by_descriptor = select.poll(), {call.reader.fileno(): call for call in calls}
+    for descriptor in by_descriptor:
+        waiter.register(descriptor, select.POLLIN)
+    while not (ready := [call for call in calls if call.has_reply or call.has_ended]):
         signals.checkpoint()
-        is_late = deadline is not None and time.monotonic() > deadline
-        if waiter.poll(0 if is_late else 50):
-            if not (chunk := reader.read(1 << 16)):
-                break
-            reply += chunk
-        elif is_late:
-            return None
-    return bytes(reply)
+        waited = time.monotonic() - start
+        is_late = waited > seconds and (waited > BUSY_SECONDS or not any(map(_is_running, calls)))
+        events = waiter.poll(0 if is_late else 20)
+        if is_late and not events:
+            break
+        for descriptor, _ in events:
+            by_descriptor[descriptor].receive()
+    return ready
+
+
+def _is_running(call: Call) -> bool:
+    status = processes.status(call.pid)
+    return status is not None and status.state == b"R"

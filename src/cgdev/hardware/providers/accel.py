@@ -38,7 +38,7 @@ class Accel(Provider):
         return device._replace(
             vendor=VENDORS.get(function.vendor, f"{function.vendor:04x}"),
             model=KNOWN.get((function.vendor, function.device), device.model),
-            integrated=function.vendor in (0x8086, 0x1022),
+            role="integrated" if function.vendor in (0x8086, 0x1022) else "compute",
         )
 
     def nodes(self, root: Sysroot, function: PciFunction) -> list[DeviceNode]:

@@ -6,9 +6,18 @@ from collections.abc import Mapping, Sequence
 
 from cgdev.errors import NodeFaultError
 from cgdev.hardware.providers import base
-from cgdev.hardware.providers.base import DRM_MAJOR, Provider, ScanInput
+from cgdev.hardware.providers.base import DRM_MAJOR, Provider, Reading, ScanInput
 from cgdev.hardware.sysroot import Sysroot
-from cgdev.model.devices import PCI_BUS, Device, DeviceNode, Health, Level, PciFunction, format_pci
+from cgdev.model.devices import (
+    PCI_BUS,
+    Device,
+    DeviceNode,
+    Health,
+    Level,
+    PciFunction,
+    format_pci,
+    pci_order,
+)
 from cgdev.system import forked
 from cgdev.system.files import read_text
 
@@ -20,8 +29,10 @@ ROCR, HIP = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
 # is the one that is right beside NVIDIA GPUs too. Ray also refuses to start with ROCr's.
 USUAL_VARIABLES = (HIP,)
 RAS_ERRORS: tuple[tuple[str, Level, str], ...] = (
-    ("ue", "pre-isolated", "un"),
-    ("ce", "not-handled", ""),
+    ("ue", "pre-isolated", "uncorrected"),
+    # The driver retires the page, and whatever uses it first counts as uncorrected.
+    ("de", "sub-healthy", "deferred"),
+    ("ce", "not-handled", "corrected"),
 )
 RESET_SECONDS = 120
 SELECTORS = (ROCR, HIP, "GPU_DEVICE_ORDINAL")
@@ -61,7 +72,8 @@ class Amd(Provider):
 
     def describe(self, function: PciFunction) -> Device:
         # The GPUs inside Ryzen processors have the low ids. MI300A's is among the cards'.
-        return super().describe(function)._replace(integrated=function.device < 0x2000)
+        device = super().describe(function)
+        return device._replace(role="integrated") if function.device < 0x2000 else device
 
     def nodes(self, root: Sysroot, function: PciFunction) -> list[DeviceNode]:
         return base.drm_files(root, function.directory)
@@ -94,21 +106,24 @@ class Amd(Provider):
                 nodes=own or (DeviceNode(f"/dev/dri/renderD{minor}", DRM_MAJOR, minor),),
                 hive=f"{agent['hive_id']:x}" if agent.get("hive_id") else None,
             )
+            uuid = _uuid([other for other, place in zip(agents, homes) if place == home])
             if home in split:
                 # Partitions share their card's unique id, so it names none of them.
                 part = agent["location_id"] & 7
                 model = f"{card.model} {_mode(root, home) or 'partition'}"
                 device = device._replace(
-                    id=f"{home}/p{part}", card=home, partition=(part,), model=model
+                    id=f"{home}/p{part}", card=home, partition=(part,), model=model, card_uuid=uuid
                 )
-            elif agent.get("unique_id"):
-                device = device._replace(uuid=f"GPU-{agent['unique_id']:016x}")
+            else:
+                device = device._replace(uuid=uuid)
             devices.append(device)
         rest = [card for card in cards.values() if card.id not in homes]
         if not some_hidden:
             unlisted = "KFD does not list it, so it cannot compute"
             lost = [card.unusable(unlisted) if agents and card.working else card for card in rest]
-            return base.numbered(devices) + lost
+            # rocm-smi counts by address.
+            order = sorted(devices, key=lambda d: (pci_order(d.card_id), d.partition))
+            return [device._replace(vendor_index=order.index(device)) for device in devices] + lost
         # Inside a job KFD tells only of the job's own GPUs. The record knows the others.
         known = {card.id: card for card in scan.recorded}
         return [
@@ -149,10 +164,11 @@ class Amd(Provider):
     def ucx_transports(self, device: Device) -> tuple[str, ...]:
         return "rocm_copy", "rocm_ipc"
 
-    def health(self, root: Sysroot, cards: list[Device]) -> dict[str, Health]:
-        return base.read_each("amdgpu", cards, lambda card: _ras_errors(root, card))
+    def health(self, root: Sysroot, cards: list[Device]) -> dict[str, Reading]:
+        return base.read_each(root, "amdgpu", cards, lambda card: _ras_errors(root, card))
 
-    def reset(self, root: Sysroot, card: Device) -> None:
+    def reset(self, root: Sysroot, group: list[Device]) -> None:
+        card = group[0]  # The driver takes the rest of its hive along.
         minor = next((node.minor for node in card.nodes if "/card" in node.path), None)
         if minor is None:
             raise NodeFaultError(f"{card.name} has no card node, by which debugfs would know it")
@@ -163,16 +179,27 @@ class Amd(Provider):
             raise NodeFaultError(f"amdgpu_gpu_recover gave {result}")
 
 
-def _ras_errors(root: Sysroot, card: Device) -> Health:
+def _ras_errors(root: Sysroot, card: Device) -> Reading:
     """The driver resets a card itself where that helps, and the counts stay when it has."""
     directory, parts = f"{card.directory}/ras", []
-    for name in (name for name in root.names(directory) if name.endswith("_err_count")):
-        counts, block = root.fields(f"{directory}/{name}"), name.removesuffix("_err_count")
+    # A driver that uses ACA has the second form, and some have both.
+    names = [n for n in root.names(directory) if n.endswith("_err_count") or n.startswith("aca_")]
+    for name in names:
+        block = name.removesuffix("_err_count").removeprefix("aca_")
+        counts = root.fields(f"{directory}/{name}")
+        if "ue" not in counts:
+            parts.append(Health("unknown", (), f"the driver does not give its counts for {block}"))
         for kind, level, word in RAS_ERRORS:
             if counts.get(kind, "0") != "0":
                 code = f"{block}-{kind}={counts[kind]}"
-                parts.append(Health(level, (code,), f"{word}corrected errors in {block}"))
-    return Health.worst(parts)
+                parts.append(Health(level, (code,), f"{word} errors in {block}"))
+    return Health.worst([*dict.fromkeys(parts)]) if names else "amdgpu keeps no error counts for it"
+
+
+def _uuid(agents: list[dict[str, int]]) -> str | None:
+    """A card's, from all of its agents."""
+    first, *others = {agent.get("unique_id") for agent in agents}
+    return f"GPU-{first:016x}" if first and not others else None
 
 
 def _kfd_agents(root: Sysroot) -> tuple[list[dict[str, int]], bool]:

@@ -1,20 +1,26 @@
-"""What a family of devices must tell cgdev. Every answer is plain data."""
+"""What a family of devices must tell cgdev. Every answer is plain data.
+
+A new family needs little of it: `family`, `kind`, `vendor` and `pci_drivers`, the majors to
+withhold in `drivers` or `fixed_majors`, and the methods `claims`, `nodes` and `variables`. Then
+add it to `registry.BUILT_IN`. intel.py is such a family. All the rest has a default.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Union
 
 from cgdev.config import Config
 from cgdev.errors import NodeFaultError, cause_with_path
 from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import Device, DeviceNode, Health, Kind, PciFunction, PlacementRule
-from cgdev.system import forked
 
 DRM_MAJOR = 226
 INFINIBAND_MAJOR = 231
 ACCEL_MAJOR = 261
 SYSFS_SECONDS = 10
+# A card's health, or why there is no means to read it.
+Reading = Union[Health, str]
 
 
 class ScanInput:
@@ -33,6 +39,13 @@ class ScanInput:
         # The provider sets this where it could not do without the library.
         self.skipped = False
 
+    def record_of(self, device: Device) -> Device | None:
+        """By its card's own id, or if either has none, by its place."""
+        uuid = device.card_uuid or device.uuid
+        by_id = (card for card in self.recorded if uuid and card.uuid == uuid)
+        by_place = (c for c in self.recorded if c.id == device.card_id and not (uuid and c.uuid))
+        return next(by_id, None) or next(by_place, None)
+
 
 class DriverFiles(NamedTuple):
     """What a container needs beside its devices' own files. The keys are paths in the container."""
@@ -46,8 +59,6 @@ class DriverFiles(NamedTuple):
 
 
 class Provider:
-    """A minimal family sets the first three, and has `claims`, `nodes` and `variables`."""
-
     family: str
     kind: Kind
     vendor: str
@@ -69,10 +80,16 @@ class Provider:
     # The trusted profile: patterns for the driver's files, and those of them that hold libraries.
     mounts: tuple[str, ...] = ()
     libraries: tuple[str, ...] = ()
+    # What a CDI spec sets for every container.
+    cdi_variables: Mapping[str, str] = {}
     # Whether the site's config describes it.
     is_configured = False
     # Whether `reset` does anything.
     can_reset = False
+    # Whether `health` is quick enough for `check`. If not, that goes by the timer's marks.
+    has_quick_health = True
+    # Whether the driver makes a device file only when it is first used.
+    makes_files_late = False
     # Names of PCI device ids, for when the driver gives none.
     models: Mapping[int, str] = {}
 
@@ -100,6 +117,8 @@ class Provider:
             pci=function.address,
             numa=function.numa,
             bridges=function.bridges,
+            socket=function.socket,
+            notes={"links": list(function.links)} if function.links else {},
         )
 
     def discover(self, scan: ScanInput) -> list[Device]:
@@ -124,6 +143,10 @@ class Provider:
             return f"the {bound} driver is bound, but has not set the device up"
         return f"it is bound to {bound}, not to {wanted}"
 
+    def comes_and_goes(self, card: Device) -> bool:
+        """Is this recorded card taken away and put back in the normal running of its host?"""
+        return False
+
     def withheld_majors(self, root: Sysroot, present: bool) -> set[int]:
         """Asked apart from `discover`, so that a family that fails there stays denied."""
         return {*root.majors(*self.drivers), *(self.fixed_majors if present else ())}
@@ -136,8 +159,8 @@ class Provider:
         """Files that reach an accelerator, though no device may own them: a split card's, say."""
         return []
 
-    def complaints(self, root: Sysroot, held: Sequence[Device]) -> list[str]:
-        """What an administrator should know about a job that has been given these."""
+    def complaints(self, root: Sysroot, held: list[Device], every: list[Device]) -> list[str]:
+        """What an administrator should know about a job that has these of the family's devices."""
         return []
 
     def variables(self, held: Sequence[Device], visible: Sequence[Device]) -> dict[str, str | None]:
@@ -156,6 +179,10 @@ class Provider:
     def main_files(self, device: Device) -> tuple[DeviceNode, ...]:
         """Those of its files that a program needs, which are what Slurm's gres.conf lists."""
         return device.nodes[:1]
+
+    def path_in_container(self, node: DeviceNode) -> str:
+        """Where a container must have one of a device's own files."""
+        return node.path
 
     def huge_page_bytes(self, device: Device) -> int:
         """How much memory in huge pages its host should have for RDMA."""
@@ -186,9 +213,12 @@ class Provider:
 
     # The rest is never called at a job's start. It is given whole cards, and may raise anything.
 
-    def health(self, root: Sysroot, cards: list[Device]) -> dict[str, Health]:
-        """What the driver knows of these working cards, by id. One that is left out is healthy."""
-        return {}
+    def health(self, root: Sysroot, cards: list[Device]) -> Mapping[str, Reading]:
+        """What the driver knows of each of these working cards, by id.
+
+        A healthy card's message is advice, which `check` passes on.
+        """
+        return {card.id: "its driver tells no health that cgdev can read" for card in cards}
 
     def is_virtual(self, card: Device) -> bool:
         return "VF" in card.model.split()
@@ -202,7 +232,7 @@ class Provider:
         """Those that compute on these cards, or None if only their open files can tell."""
         return None
 
-    def reset(self, root: Sysroot, card: Device) -> None:
+    def reset(self, root: Sysroot, group: list[Device]) -> None:
         raise NodeFaultError("cgdev knows no reset for this driver")
 
     def has_booted(self, root: Sysroot, cards: list[Device]) -> bool:
@@ -210,38 +240,36 @@ class Provider:
 
 
 def read_each(
-    driver: str, cards: list[Device], read: Callable[[Device], Health]
-) -> dict[str, Health]:
+    root: Sysroot, driver: str, cards: list[Device], read: Callable[[Device], Reading]
+) -> dict[str, Reading]:
     """For health that is in sysfs files, whose reads go to the card and can hang with it."""
+    by_id = {card.id: card for card in cards}
 
-    def ask(some: list[Device]) -> list[object]:
-        replies: list[object] = []
-        for card in some:
-            try:
-                replies.append(read(card))
-            except OSError as error:
-                replies.append(cause_with_path(error))
-        return replies
+    def ask(identity: str) -> Reading:
+        try:
+            return read(by_id[identity])
+        except OSError as error:
+            return Health("unknown", (), cause_with_path(error))
 
-    def health(reply: Any) -> Health:
-        return Health(reply[0], tuple(reply[1]), reply[2])
+    def reading(reply: Any) -> Reading:
+        return reply if isinstance(reply, str) else Health(reply[0], tuple(reply[1]), reply[2])
 
-    return from_replies(
-        driver, cards, forked.call_for_each(driver, ask, cards, SYSFS_SECONDS), health
-    )
+    replies = root.ask_each(driver, lambda: ask, [*by_id], SYSFS_SECONDS)
+    return {
+        i: reading(replies[i]) if i in replies else no_answer(root, driver, replies) for i in by_id
+    }
 
 
-def from_replies(
-    library: str, cards: list[Device], replies: list[Any], judge: Callable[[Any], Health]
-) -> dict[str, Health]:
-    """A reply is an error's text, None where the library hung on that card alone, or its facts."""
+def no_answer(root: Sysroot, library: str, replies: Mapping[str, Any]) -> Health:
+    """The card is to blame only if it has had its full time, and others have answered."""
+    if replies and root.pace != "brief":
+        return Health("pre-isolated", ("no-answer",), f"{library} hangs or crashes on it")
+    return Health("unknown", (), f"{library} gave no answer in time, or crashed")
 
-    def health(reply: Any) -> Health:
-        if reply is None:
-            return Health("pre-isolated", ("no-answer",), f"{library} hangs or crashes on it")
-        return Health("unknown", (), reply) if isinstance(reply, str) else judge(reply)
 
-    return {card.id: health(reply) for card, reply in zip(cards, replies)}
+def silent(card: Device, driver: str) -> Device:
+    """It may only be slow, so it keeps its place, and a request for it is told to try again."""
+    return card._replace(state="busy", reason=f"{driver} gives no answer for it", is_silent=True)
 
 
 def drm_files(root: Sysroot, directory: str) -> list[DeviceNode]:

@@ -5,7 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-from cgdev.hardware.providers.base import ACCEL_MAJOR, Provider, ScanInput, read_each, verbs_files
+from cgdev.hardware.providers.base import (
+    ACCEL_MAJOR,
+    Provider,
+    Reading,
+    ScanInput,
+    read_each,
+    verbs_files,
+)
 from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import Device, DeviceNode, Health, Level, PciFunction, PlacementRule, Pool
 from cgdev.system import forked
@@ -92,28 +99,30 @@ class Gaudi(Provider):
         text = "a Gaudi job takes 1 module, a pair (0-1, 2-3, 4-5, 6-7), a half (0-3, 4-7) or all 8"
         return PlacementRule(text, pools)
 
-    def health(self, root: Sysroot, cards: list[Device]) -> dict[str, Health]:
-        return read_each("habanalabs", cards, lambda card: _health(root, card))
+    def health(self, root: Sysroot, cards: list[Device]) -> dict[str, Reading]:
+        return read_each(root, "habanalabs", cards, lambda card: _health(root, card))
 
-    def reset(self, root: Sysroot, card: Device) -> None:
+    def reset(self, root: Sysroot, group: list[Device]) -> None:
         def write() -> None:
             # sysfs refuses even root an open for reading of a file that is only written.
-            trigger = os.open(root.path(f"{card.directory}/hard_reset"), os.O_WRONLY)
+            trigger = os.open(root.path(f"{group[0].directory}/hard_reset"), os.O_WRONLY)
             os.write(trigger, b"1")
 
         forked.call("habanalabs", write, RESET_SECONDS)
 
     def has_booted(self, root: Sysroot, cards: list[Device]) -> bool:
-        return all(health.in_service for health in self.health(root, cards).values())
+        readings = self.health(root, cards).values()
+        return all(isinstance(health, Health) and health.in_service for health in readings)
 
 
-def _health(root: Sysroot, card: Device) -> Health:
+def _health(root: Sysroot, card: Device) -> Reading:
     status = (root.text(f"{card.directory}/status") or "").lower()
-    level: Level = LEVELS.get(status, "pre-isolated") if status else "unknown"
+    if not status:
+        return "the driver shows no status"
+    level = LEVELS.get(status, "pre-isolated")
     if level == "healthy":
         return Health(level)
-    codes = (status.replace(" ", "-"),) if status else ()
-    return Health(level, codes, f"the driver's status is {status or 'not shown'}")
+    return Health(level, (status.replace(" ", "-"),), f"the driver's status is {status}")
 
 
 def _modules(devices: Sequence[Device]) -> dict[int, str]:

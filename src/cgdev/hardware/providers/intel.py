@@ -34,7 +34,7 @@ class Intel(Provider):
     def describe(self, function: PciFunction) -> Device:
         # A virtual machine can have a passed-through card at that address.
         inside_cpu = function.address == INTEGRATED_ADDRESS and function.device not in self.models
-        return super().describe(function)._replace(integrated=inside_cpu)
+        return super().describe(function)._replace(role="integrated" if inside_cpu else "compute")
 
     def nodes(self, root: Sysroot, function: PciFunction) -> list[DeviceNode]:
         return base.drm_files(root, function.directory)
@@ -42,7 +42,7 @@ class Intel(Provider):
     def discover(self, scan: ScanInput) -> list[Device]:
         # Level Zero's order: discrete cards first, each group by address.
         cards = [self.card(scan.root, function) for function in scan.functions]
-        return base.numbered(sorted(cards, key=lambda card: card.integrated))
+        return base.numbered(sorted(cards, key=lambda card: card.role == "integrated"))
 
     def variables(self, held: Sequence[Device], visible: Sequence[Device]) -> dict[str, str | None]:
         # No mask means "none": an empty one means all. And by default an index is a tile, so "0"

@@ -54,7 +54,9 @@ class Neuron(Provider):
         known.update({ids[n]: address for n, address in _addresses(scan.root, ask).items()})
 
         cards = {function.address: self.describe(function) for function in scan.functions}
-        unplaced = self.describe(scan.functions[0])._replace(pci=None, numa=(), bridges=())
+        unplaced = self.describe(scan.functions[0])._replace(
+            pci=None, numa=(), bridges=(), socket=None
+        )
         devices = []
         for number, node in numbers.items():
             address = known.get(ids[number])

@@ -2,9 +2,17 @@
 
 from __future__ import annotations
 
-from cgdev.hardware.providers.base import INFINIBAND_MAJOR, Provider, ScanInput, verbs_files
+from cgdev.hardware.providers import ports
+from cgdev.hardware.providers.base import (
+    INFINIBAND_MAJOR,
+    Provider,
+    Reading,
+    ScanInput,
+    verbs_files,
+)
 from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import Device, DeviceNode, PciFunction
+from cgdev.model.fabric import once_active
 
 # InfiniBand, fabric, and InfiniBand's older class. RoCE and EFA have Ethernet's.
 FABRIC_CLASSES = (0x0207, 0x0208, 0x0C06)
@@ -18,9 +26,13 @@ VENDORS = {
     0x14E4: "broadcom",
     0x19E5: "huawei",
 }
+EFA = "AWS EFA"
+# On an HGX B200 or B300, ConnectX-7 functions with this in their product data lead only to the
+# NVSwitches.
+SWITCH_BRIDGE, SWITCH_MARK = (0x15B3, 0x1021), "SMDL=SW_MNG"
 # These are RDMA adapters whether or not their driver is loaded.
 FABRIC_MODELS = {
-    **{(0x1D0F, device): "AWS EFA" for device in range(0xEFA0, 0xEFA5)},
+    **{(0x1D0F, device): EFA for device in range(0xEFA0, 0xEFA5)},
     **dict.fromkeys([(0x8086, 0x24F0), (0x8086, 0x24F1), (0x434E, 0x0001)], "Omni-Path"),
     **dict.fromkeys([(0x17DB, 0x0501), (0x1590, 0x0371), (0x1590, 0x0372)], "HPE Slingshot"),
 }
@@ -69,17 +81,39 @@ class Rdma(Provider):
         )
 
     def discover(self, scan: ScanInput) -> list[Device]:
-        return [self._adapter(scan, function) for function in scan.functions]
+        root = scan.root
+        adapters = [self._adapter(root, function) for function in scan.functions]
+        wanted = {adapter.id: ports.files(root, adapter) for adapter in adapters}
+        known = {a.id: record.notes for a in adapters if (record := scan.record_of(a))}
+        for function in scan.functions:
+            is_new = "management" not in known.get(function.address, {})
+            if (function.vendor, function.device) == SWITCH_BRIDGE and is_new:
+                wanted[f"{function.address}/vpd"] = [f"{function.directory}/vpd"]
+        # Each of these reads is a call to the adapter's firmware.
+        contents = root.read_apart("rdma", {key: paths for key, paths in wanted.items() if paths})
 
-    def _adapter(self, scan: ScanInput, function: PciFunction) -> Device:
-        root, directory = scan.root, function.directory
-        device = self.describe(function)
-        verbs = root.names(f"{directory}/infiniband")
+        found = []
+        for adapter in adapters:
+            (product,) = contents.get(f"{adapter.id}/vpd", [None])
+            is_marked = known.get(adapter.id, {}).get("management")
+            is_marked = SWITCH_MARK in product if isinstance(product, str) else is_marked
+            notes = {} if is_marked is None else {"management": is_marked}
+            files = wanted[adapter.id]
+            found.append(
+                ports.added(adapter._replace(notes=notes), files, contents.get(adapter.id))
+            )
+        # Not every function of the slot has the mark.
+        slots = {adapter.id[:-2] for adapter in found if adapter.notes.get("management")}
+        return [a._replace(role="management") if a.id[:-2] in slots else a for a in found]
+
+    def _adapter(self, root: Sysroot, function: PciFunction) -> Device:
+        directory, device = function.directory, self.describe(function)
         nodes = verbs_files(root, directory)
+        name = verbs = _verbs_name(root, directory, nodes)
         if verbs:
-            name = verbs[0]
-            place = f"{directory}/infiniband/{name}/ports"
-            ports = [_port(root, place, port, scan.thorough) for port in root.numbered(place)]
+            guid = root.text(f"{directory}/infiniband/{verbs}/node_guid") or ""
+            # A virtual function has zeros until it is given one.
+            device = device._replace(uuid=guid if guid.strip("0:") else None)
             # Omni-Path's own file has no PCI parent. It is found by name, unless udev renamed that.
             own = name.startswith("hfi1_") and root.class_file(
                 f"/sys/class/hfi1_user/{name}", "/dev"
@@ -88,16 +122,33 @@ class Rdma(Provider):
         else:
             nodes += root.class_files(f"{directory}/cxi_user", "/dev", "cxi")
             name = nodes[0].path.rpartition("/")[2] if nodes else ""
-            links = root.names(f"{directory}/net")[:1]
-            ports = [_slingshot_port(root, f"{directory}/net/{link}") for link in links]
         driver = root.driver(directory)
         if name:
-            details = {"interface": name, "verbs": bool(verbs), "driver": driver, "ports": ports}
+            details = {"interface": name, "verbs": bool(verbs), "driver": driver}
             device = device._replace(details=details)
         if not nodes:
             missing = "no driver is bound" if driver is None else "it has no device file"
             return device.unusable(f"{missing}; is ib_uverbs loaded?" if verbs else missing)
         return device._replace(nodes=tuple(nodes))
+
+    def comes_and_goes(self, card: Device) -> bool:
+        # A cloud takes its Ethernet's virtual function away while it services the host.
+        layers = {layer for layer, _ in once_active(card).values()}
+        return self.is_virtual(card) and layers <= {"Ethernet"}
+
+    def is_virtual(self, card: Device) -> bool:
+        return card.model == "ConnectX-VF"
+
+    def health(self, root: Sysroot, cards: list[Device]) -> dict[str, Reading]:
+        return {card.id: ports.health(card) for card in cards}
+
+    def complaints(self, root: Sysroot, held: list[Device], every: list[Device]) -> list[str]:
+        if len(held) == len(every) or not any(device.model == EFA for device in held):
+            return []
+        return [
+            "libfabric gives up on every EFA adapter if it is denied any adapter; "
+            f"give the job all {len(every)}, or set exclusive = false in [rdma]"
+        ]
 
     def withheld_majors(self, root: Sysroot, present: bool) -> set[int]:
         return super().withheld_majors(root, present) if self.config.rdma_exclusive else set()
@@ -116,28 +167,10 @@ class Rdma(Provider):
         return ("rc_x",) if name.startswith("mlx5") else ()
 
 
-def _port(root: Sysroot, directory: str, port: int, with_rate: bool) -> dict[str, object]:
-    return {
-        "port": port,
-        "link_layer": _attribute(root, f"{directory}/{port}/link_layer"),
-        "state": (_attribute(root, f"{directory}/{port}/state") or "UNKNOWN").split()[-1],
-        # Each read is a call to the adapter's firmware, and no job's start depends on the rate.
-        "rate": _attribute(root, f"{directory}/{port}/rate") if with_rate else None,
-    }
-
-
-def _slingshot_port(root: Sysroot, link: str) -> dict[str, object]:
-    speed = _attribute(root, f"{link}/speed") or ""
-    return {
-        "port": 1,
-        "link_layer": "Slingshot",
-        "state": "ACTIVE" if _attribute(root, f"{link}/operstate") == "up" else "DOWN",
-        "rate": f"{int(speed) / 1000:g} Gb/sec" if speed.isdecimal() else None,
-    }
-
-
-def _attribute(root: Sysroot, path: str) -> str | None:
-    try:
-        return root.text(path)
-    except OSError:
-        return None  # Drivers answer EINVAL for the rate of a link that is down.
+def _verbs_name(root: Sysroot, directory: str, nodes: list[DeviceNode]) -> str:
+    """A function can have further RDMA devices, such as smi0 for management, with no verbs."""
+    names = root.names(f"{directory}/infiniband")
+    for node in nodes if names[1:] else ():
+        if name := root.text(f"{directory}/infiniband_verbs/{node.path.rpartition('/')[2]}/ibdev"):
+            return name
+    return min(names, key=lambda name: name.startswith("smi"), default="")

@@ -2,7 +2,7 @@
 
 from cgdev.context import Context
 from cgdev.jobs import release
-from cgdev.model.devices import Device
+from cgdev.model.devices import Device, countable
 from cgdev.schedulers.openpbs import protocol
 from cgdev.state.stages import Stages
 
@@ -25,8 +25,7 @@ def startup(context: Context, call: protocol.HookCall) -> None:
 
     counts = {}
     for resource, kind in RESOURCES.items():
-        every = [device for device in devices if device.kind == kind]
-        counts[resource] = sum(map(usable, [d for d in every if not d.integrated] or every))
+        counts[resource] = sum(usable(d) for d in countable(devices) if d.kind == kind)
     protocol.answer(counts=counts)
 
 

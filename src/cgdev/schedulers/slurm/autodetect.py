@@ -57,13 +57,15 @@ def order(
 def _detected(
     inventory: Inventory, family: str, release: Callable[[], float]
 ) -> dict[Files, Device]:
-    for device in inventory.devices:
-        if device.family == family and not device.working:
+    devices = [device for device in inventory.devices if device.family == family]
+    for device in devices:
+        # One that its driver still counts keeps its place.
+        if not device.working and (device.vendor_index is None or not device.nodes):
             raise NodeFaultError(
                 f"{device.name} is {device.state} ({device.reason}), "
                 "so cgdev cannot tell how AutoDetect has numbered the others"
             )
-    devices = inventory.working(family)
+    devices.sort(key=lambda device: device.vendor_index or 0)
     if any(device.card for device in devices) and release() < PARTITIONS_LAST:
         raise ValueError(
             f"before {PARTITIONS_LAST}, Slurm sorts partitions in no way that is known"

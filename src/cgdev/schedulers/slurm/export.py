@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 
 from cgdev.errors import BadInputError, printable, warn
+from cgdev.hardware import roles
 from cgdev.hardware.inventory import Inventory
 from cgdev.hardware.sysroot import Sysroot
-from cgdev.model.devices import Device
+from cgdev.model.devices import Device, countable
 from cgdev.schedulers.slurm.gres import GPU
 
 CPUS = "/sys/devices/system/cpu"
@@ -24,9 +25,12 @@ def gres_conf(inventory: Inventory) -> str:
     # Slurm numbers type by type, so in this order a line's position is its index.
     groups: dict[str, dict[str, list[Device]]] = {}
     shared, left_out = [], []
+    counted = countable(inventory.devices)
     for device in inventory.devices:
         provider = inventory.providers[device.family]
-        if not (device.working and provider.main_files(device)):
+        if device not in counted:
+            left_out.append(f"# {device.name} is left out: {roles.REASONS[device.role]}")
+        elif not (device.working and provider.main_files(device)):
             why = f"is {device.state}: {device.reason}" if device.reason else "has no device file"
             warn(f"{device.name} is left out, as it {why}")
             left_out.append(f"# {device.name} {printable(why)}".rstrip("\\"))

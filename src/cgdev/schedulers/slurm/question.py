@@ -11,7 +11,7 @@ from cgdev.state.lease import Lease
 from cgdev.system import serial
 
 # What a device's variables depend on, beyond what the state files keep of it.
-ALSO_KEPT = ("exclusive", "partition", "card_uuid", "bridges", "hive", "integrated")
+ALSO_KEPT = ("exclusive", "partition", "card_uuid", "bridges", "socket", "role")
 
 
 def dump_device(device: Device) -> dict[str, Any]:

@@ -28,7 +28,7 @@ def answer(asked: str) -> None:
         # Only a confined job's tasks are asked, whatever mode the question names.
         config = restore(facts["config"])._replace(mode="enforce")
         devices = [
-            load_device(kept)._replace(**{name: kept[name] for name in ALSO_KEPT})
+            load_device(kept)._replace(**{name: kept[name] for name in ALSO_KEPT if name in kept})
             for kept in facts["devices"]
         ]
         indexes, rdma = facts["indexes"], facts["rdma"]

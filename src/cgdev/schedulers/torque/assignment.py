@@ -127,22 +127,24 @@ def _numbered_gpus(inventory: Inventory) -> list[Device]:
     def rank(gpu: Device) -> tuple[bool, bool, bool, int]:
         is_left_out = not (gpu.working or gpu.has_worked)
         is_configured = inventory.providers[gpu.family].is_configured
-        return gpu.integrated, is_left_out, is_configured, [*inventory.providers].index(gpu.family)
+        position = [*inventory.providers].index(gpu.family)
+        return gpu.role == "integrated", is_left_out, is_configured, position
 
     gpus = [device for device in inventory.devices if device.kind == "gpu"]
     if not gpus:
         return []
     first = min(gpus, key=rank)
     gpus = [gpu for gpu in gpus if gpu.family == first.family]
-    if first.integrated:
+    if first.role == "integrated":
         return gpus
     # Torque's row has no gap where the vendor's tool counts a GPU inside the CPU.
-    gaps = [gpu.vendor_index for gpu in gpus if gpu.integrated and gpu.vendor_index is not None]
+    inside = [gpu for gpu in gpus if gpu.role == "integrated"]
+    gaps = [gpu.vendor_index for gpu in inside if gpu.vendor_index is not None]
 
     def without_gaps(index: int | None) -> int | None:
         return None if index is None else index - sum(gap < index for gap in gaps)
 
-    return [g._replace(vendor_index=without_gaps(g.vendor_index)) for g in gpus if not g.integrated]
+    return [g._replace(vendor_index=without_gaps(g.vendor_index)) for g in gpus if g not in inside]
 
 
 def require_same_indexes(ids: tuple[str, ...], inventory: Inventory, others: list[Lease]) -> None:

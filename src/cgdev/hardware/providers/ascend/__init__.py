@@ -150,6 +150,17 @@ class Ascend(AscendHealth):
             "ASCEND_VISIBLE_DEVICES": None,
         }
 
+    def complaints(self, root: Sysroot, held: list[Device], every: list[Device]) -> list[str]:
+        return [
+            f"{device.name} is a vNPU, which its driver serves only in a container; see cgdev oci"
+            for device in held
+            if device.card and not device.model.startswith("Ascend 950")
+        ]
+
+    def path_in_container(self, node: DeviceNode) -> str:
+        # The driver looks for a container's chips by this name alone.
+        return node.path.replace("/vdavinci", "/davinci")
+
     def huge_page_bytes(self, device: Device) -> int:
         # Its hosts cannot register more shared memory than this in ordinary pages.
         return 20 << 30 if device.model.startswith("Ascend 910B") else 0

@@ -92,20 +92,24 @@ def ask(
     return list(forked.call("DCMI", answers, seconds or SECONDS))
 
 
-def ask_each(library: str | None, question: Question, physical_ids: list[int]) -> list[Any]:
-    """As `ask`, but a chip that fails costs only its own answer: an error's text, or None."""
+def ask_each(
+    root: Sysroot, library: str | None, question: Question, physical_ids: list[int]
+) -> dict[str, Any]:
+    """As `ask`, by physical id. A chip that fails costs only its own answer: an error's text."""
     _declared()
 
-    def answers(some: list[int]) -> list[Any]:
-        dcmi, found = Dcmi(library), []
-        for physical in some:
-            try:
-                found.append(question(dcmi, dcmi.place(physical)))
-            except NodeFaultError as error:
-                found.append(str(error))
-        return found
+    def start() -> Callable[[str], Any]:
+        dcmi = Dcmi(library)
 
-    return forked.call_for_each("DCMI", answers, physical_ids, SECONDS)
+        def answer(physical: str) -> Any:
+            try:
+                return question(dcmi, dcmi.place(int(physical)))
+            except NodeFaultError as error:
+                return str(error)
+
+        return answer
+
+    return root.ask_each("DCMI", start, [*map(str, physical_ids)], SECONDS)
 
 
 @functools.cache

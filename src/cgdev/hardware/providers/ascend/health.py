@@ -6,7 +6,7 @@ import math
 
 from cgdev.errors import NodeFaultError
 from cgdev.hardware.providers.ascend import dcmi, faults
-from cgdev.hardware.providers.base import Provider, from_replies
+from cgdev.hardware.providers.base import Provider, Reading, no_answer
 from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import Device, Health
 
@@ -17,23 +17,28 @@ RESET_SECONDS = 120
 
 class AscendHealth(Provider):
     can_reset = True
+    has_quick_health = False
 
     def _library(self, root: Sysroot) -> str | None:
         if root.prefix and not self.config.ascend_dcmi_library:
             raise NodeFaultError("this machine's DCMI knows nothing of the chips in a sysroot")
         return self.config.ascend_dcmi_library
 
-    def health(self, root: Sysroot, cards: list[Device]) -> dict[str, Health]:
+    def health(self, root: Sysroot, cards: list[Device]) -> dict[str, Reading]:
         library, levels = self._library(root), faults.table(self.config.ascend_fault_table)
 
-        def judge(reply: list[int]) -> Health:
+        def judge(reply: list[int] | str | None) -> Health:
+            if reply is None:
+                return no_answer(root, "DCMI", replies)
+            if isinstance(reply, str):
+                return Health("unknown", (), reply)
             if reply != [dcmi.NOT_READY]:
                 return faults.judge(reply[0], reply[1:], levels)
             dropped = faults.judge(0, [faults.DROPPED], levels)
             return dropped._replace(message="DCMI says that it is not ready")
 
-        replies = dcmi.ask_each(library, dcmi.Dcmi.health, [*map(_physical, cards)])
-        return from_replies("DCMI", cards, replies, judge)
+        replies = dcmi.ask_each(root, library, dcmi.Dcmi.health, [*map(_physical, cards)])
+        return {card.id: judge(replies.get(str(_physical(card)))) for card in cards}
 
     def is_virtual(self, card: Device) -> bool:
         return card.model.endswith((" vNPU", " VF"))
@@ -51,8 +56,8 @@ class AscendHealth(Provider):
         lists = dcmi.ask(self._library(root), dcmi.Dcmi.processes, [*map(_physical, cards)])
         return [pid for pids in lists for pid in pids]
 
-    def reset(self, root: Sysroot, card: Device) -> None:
-        dcmi.ask(self._library(root), dcmi.Dcmi.reset, [_physical(card)], RESET_SECONDS)
+    def reset(self, root: Sysroot, group: list[Device]) -> None:
+        dcmi.ask(self._library(root), dcmi.Dcmi.reset, [_physical(group[0])], RESET_SECONDS)
 
     def has_booted(self, root: Sysroot, cards: list[Device]) -> bool:
         known = [_physical(chip) for chip in cards if "physical_id" in chip.details]

@@ -143,7 +143,7 @@ class ExternalAscend(External, Ascend):
         quick = ScanInput(scan.root, scan.functions, scan.recorded, thorough=False)
         built_in = Ascend(self.config).discover(quick)
         chips = {chip.nodes: chip for chip in built_in if chip.working}
-        places = ("model", "pci", "numa", "bridges")
+        places = ("model", "pci", "numa", "bridges", "socket")
         return [
             card._replace(**{key: getattr(chips[card.nodes], key) for key in places})
             if card.nodes in chips

@@ -7,26 +7,18 @@ from collections.abc import Sequence
 from cgdev.errors import cause_with_path
 from cgdev.hardware.providers import base
 from cgdev.hardware.providers.base import DRM_MAJOR, DriverFiles, ScanInput
-from cgdev.hardware.providers.nvidia import boot, nvml
+from cgdev.hardware.providers.nvidia import boot, nvml, procfs, userland
 from cgdev.hardware.providers.nvidia.health import NvidiaHealth
-from cgdev.hardware.sysroot import Sysroot
+from cgdev.hardware.sysroot import Content, Sysroot, as_fields
 from cgdev.model.devices import Device, DeviceNode, PciFunction, PlacementRule, Pool
 
-PROC = "/proc/driver/nvidia"
 MAJOR = 195
 CARD_MINORS = 248  # The rest belong to nvidiactl and the like.
-MONITOR_MINOR = 2  # The capabilities after it are those of instances.
+# The capabilities of MIG instances: 135 for each of 32 GPUs, after config and monitor.
+INSTANCE_MINORS = range(3, 3 + 32 * 135)
 CORE_DRIVERS = ("nvidia", "nvidia-frontend")  # The second is its name up to release 535.
 # No job is given an IMEX channel or an NVSwitch: they reach other jobs' memory and links.
 FABRIC = ("nvidia-caps-imex-channels", "nvidia-nvswitch", "nvidia-nvlink")
-
-LIBRARY_DIRECTORIES = ("/usr/lib64", "/usr/lib/*-linux-gnu")
-LIBRARIES = (
-    *("cuda", "cudadebugger", "nvcuvid", "nvidia-allocator", "nvidia-cfg", "nvidia-encode"),
-    *("nvidia-gpucomp", "nvidia-ml", "nvidia-nvvm", "nvidia-opencl", "nvidia-ptxjitcompiler"),
-)
-# CUDA's images look here. The host's own directory would put all its other files in front as well.
-IN_CONTAINERS = "/usr/local/nvidia/lib64"
 
 
 class Nvidia(NvidiaHealth):
@@ -37,7 +29,9 @@ class Nvidia(NvidiaHealth):
     pci_drivers = ("nvidia",)
     needed_paths = ("/dev/nvidiactl", "/dev/nvidia-uvm")
     runtimes = ("runc", "crun", "runsc")
-    mounts = ("/usr/bin/nvidia-smi", "/usr/bin/nvidia-debugdump", "/usr/bin/nvidia-cuda-mps-*")
+    # An image's "all" would have NVIDIA's own runtime add every GPU.
+    cdi_variables = {"NVIDIA_VISIBLE_DEVICES": "void"}
+    makes_files_late = True
     gres_flags = "nvidia_gpu_env"
     gres_autodetect = {"nvml": "vendor", "nvidia": "file"}
     models = {
@@ -59,37 +53,56 @@ class Nvidia(NvidiaHealth):
         return function.vendor == 0x10DE and function.class_id in (0x0300, 0x0302)
 
     def discover(self, scan: ScanInput) -> list[Device]:
+        root = scan.root
+        texts = procfs.information(root, [function.address for function in scan.functions])
+        cards = [
+            self._card(root, function, texts[function.address])
+            if function.address in texts
+            else base.silent(self.describe(function), "its driver")
+            for function in scan.functions
+        ]
         # NVML, and so nvidia-smi, counts in PCI order. Minors follow the order of probing.
-        cards = base.numbered([self._card(scan.root, function) for function in scan.functions])
-        devices = [device for card in cards for device in _instances(scan.root, card) or [card]]
-        if any(self._needs_nvml(device, scan.thorough) for device in devices):
-            return nvml.with_names(scan.root, devices)
+        cards = [_with_record(scan, card, cards) for card in base.numbered(cards)]
+        devices = [device for card in cards for device in _instances(root, card) or [card]]
+        if any(card.working for card in cards) and (mismatch := userland.mismatch(root)):
+            return [device.broken(mismatch) if device.working else device for device in devices]
+        if any(card.working for card in cards) and root.can_ask("NVML", nvml.is_installed()):
+            devices = [*map(_unless_mig_empty, self._with_nvml(scan, devices))]
+        return [_unless_fileless(root, device) for device in devices]
+
+    def _with_nvml(self, scan: ScanInput, devices: list[Device]) -> list[Device]:
+        asked = [device for device in devices if device.working and not device.is_silent]
+        # What the record has of a card holds until the card moves, or its instances are gone.
+        is_in_doubt = any(map(_is_mig_empty, asked))
+        is_needed = scan.thorough or (is_in_doubt and scan.root.pace != "quick")
+        if is_needed or any(map(self._needs_uuid, asked)):
+            return nvml.with_facts(scan.root, devices)
+        scan.skipped = is_in_doubt or any(d.notes.get("asked_at") != d.pci for d in asked)
         return devices
 
-    def _needs_nvml(self, device: Device, thorough: bool) -> bool:
-        if device.uuid or not device.working:
-            return False
+    def _needs_uuid(self, device: Device) -> bool:
+        config = self.config
         # An index cannot pick one instance from several that are all visible.
-        by_uuid = self.config.nvidia_visible_devices == "uuid"
-        return thorough or by_uuid or (self.config.audit and device.card is not None)
+        is_named = config.audit or any(entry.upper().startswith("MIG-") for entry in config.exclude)
+        by_uuid = config.nvidia_visible_devices == "uuid"
+        return device.uuid is None and (by_uuid or (is_named and device.card is not None))
 
-    def _card(self, root: Sysroot, function: PciFunction) -> Device:
+    def _card(self, root: Sysroot, function: PciFunction, text: Content) -> Device:
         card = self.describe(function)
-        path = f"{PROC}/gpus/{function.address}/information"
-        try:
-            facts = root.fields(path)
-        except OSError as error:
-            return card.unusable(cause_with_path(error))
+        if isinstance(text, OSError):
+            return card.unusable(cause_with_path(text))
+        facts = as_fields(text or "")
         if not facts:
             return card.unusable(self.why_unbound(root, function))
         minor = facts.get("Device Minor", "")
         if not (minor.isdecimal() and int(minor) < CARD_MINORS):
-            return card.unusable(f"{path} gives no valid Device Minor")
+            return card.unusable(f"{procfs.path_of(card.id)} gives no valid Device Minor")
         uuid = facts.get("GPU UUID", "")
         model = facts.get("Model", "Unknown")
         node = DeviceNode(f"/dev/nvidia{int(minor)}", core_major(root), int(minor))
         card = card._replace(
             model=card.model if model == "Unknown" else model,
+            role="display" if model.endswith("DGX Display") else card.role,
             # Drivers that do not know the UUID yet print question marks.
             uuid=uuid if uuid.startswith("GPU-") and "?" not in uuid else None,
             nodes=(node, *base.drm_files(root, function.directory)),
@@ -116,10 +129,12 @@ class Nvidia(NvidiaHealth):
     def reserved_files(self, root: Sysroot, functions: list[PciFunction]) -> list[DeviceNode]:
         # Device files outlive their cards and instances, whose numbers the next ones get.
         nodes = [DeviceNode("", core_major(root), minor) for minor in range(CARD_MINORS)]
-        nodes += [node for node in root.nodes("/dev/nvidia-caps/*") if node.minor > MONITOR_MINOR]
+        nodes += [
+            node for node in root.nodes("/dev/nvidia-caps/*") if node.minor in INSTANCE_MINORS
+        ]
         return nodes + [node for f in functions for node in base.drm_files(root, f.directory)]
 
-    def complaints(self, root: Sysroot, held: Sequence[Device]) -> list[str]:
+    def complaints(self, root: Sysroot, held: list[Device], every: list[Device]) -> list[str]:
         found = []
         # The default policy leaves a major that appears later open; the strict one cannot.
         if self.config.policy == "strict" and not root.majors("nvidia-uvm"):
@@ -172,21 +187,42 @@ class Nvidia(NvidiaHealth):
     def driver_files(
         self, root: Sysroot, held: list[Device], controls: list[DeviceNode]
     ) -> DriverFiles:
-        files = super().driver_files(root, held, controls)
-        libraries = {
-            f"{IN_CONTAINERS}/{path.rpartition('/')[2]}": path
-            for directory in LIBRARY_DIRECTORIES
-            for name in LIBRARIES
-            for path in root.glob(f"{directory}/lib{name}.so*")
-            # A host can have the 32-bit libraries too.
-            if root.exists(path) and "/i386-" not in path
-        }
-        mounts = {**files.mounts, **libraries}
-        return files._replace(mounts=mounts, libraries=[IN_CONTAINERS] if libraries else [])
+        mounts = userland.for_containers(root)
+        libraries = {userland.IN_CONTAINERS} & {path.rpartition("/")[0] for path in mounts}
+        return DriverFiles({node.path: node for node in controls}, mounts, [*libraries])
 
 
 def core_major(root: Sysroot) -> int:
     return next(iter(root.majors(*CORE_DRIVERS)), MAJOR)
+
+
+def _with_record(scan: ScanInput, card: Device, cards: list[Device]) -> Device:
+    known = scan.record_of(card)
+    card = card._replace(notes=known.notes) if known else card
+    if not card.is_silent:
+        return card
+    taken = {node for other in cards for node in other.nodes}
+    if known and known.nodes and known.nodes[0] not in taken:
+        return card._replace(nodes=known.nodes, model=known.model)
+    return card.broken(str(card.reason))
+
+
+def _is_mig_empty(device: Device) -> bool:
+    return bool(device.working and device.notes.get("mig") and device.card is None)
+
+
+def _unless_mig_empty(card: Device) -> Device:
+    return card.unusable("it is in MIG mode, but has no instance") if _is_mig_empty(card) else card
+
+
+def _unless_fileless(root: Sysroot, device: Device) -> Device:
+    """Elsewhere a GPU's first user makes its file."""
+    if not device.working or root.node(device.nodes[0].path) == device.nodes[0]:
+        return device
+    if boot.options(root).get("ModifyDeviceFiles") != "0":
+        return device
+    path = device.nodes[0].path
+    return device.broken(f"{path} is absent or stale, and ModifyDeviceFiles=0 lets no one make it")
 
 
 def _instances(root: Sysroot, card: Device) -> list[Device]:
@@ -194,7 +230,7 @@ def _instances(root: Sysroot, card: Device) -> list[Device]:
     if not card.working:
         return []
     parent = card.nodes[0]
-    directory = f"{PROC}/capabilities/gpu{parent.minor}/mig"
+    directory = f"{procfs.DIRECTORY}/capabilities/gpu{parent.minor}/mig"
     gpu_instances = root.numbered(directory, "gi")
     found: list[Device] = []
     for gi in gpu_instances:
@@ -213,6 +249,7 @@ def _instances(root: Sysroot, card: Device) -> list[Device]:
                 card_uuid=card.uuid,
                 nodes=(parent, *capabilities),
                 details={"gpu_instance": gi, "compute_instance": ci},
+                notes={**card.notes, "mig": True},
             )
             found.append(instance)
     if gpu_instances and not found:

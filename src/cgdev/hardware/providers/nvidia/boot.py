@@ -2,9 +2,12 @@
 
 import os
 import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from cgdev.errors import NodeFaultError
 from cgdev.hardware.providers.base import Provider, ScanInput
+from cgdev.hardware.providers.nvidia import procfs
 from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import DeviceNode, PciFunction
 from cgdev.system import programs
@@ -13,23 +16,27 @@ from cgdev.system.files import make_directory
 LOAD_SECONDS = 120
 
 
+def options(root: Sysroot) -> dict[str, str]:
+    return root.fields(f"{procfs.DIRECTORY}/params")
+
+
 def prepare(provider: Provider, root: Sysroot, functions: list[PciFunction]) -> None:
     # Cards that are all passed through to guests, or driven by nouveau, need nothing.
     if all(root.driver(function.directory) not in (None, "nvidia") for function in functions):
         return
     if not root.majors("nvidia-uvm"):
         said = _load_modules(real_machine=not root.prefix)
-        root = Sysroot(root.prefix or None)
+        root = Sysroot(root.prefix or None, root.pace)
         if not root.majors("nvidia-uvm"):
             raise NodeFaultError(f"cannot load nvidia-uvm: {said}")
 
-    options = root.fields("/proc/driver/nvidia/params")
-    if options.get("ModifyDeviceFiles") == "0":
+    told = options(root)
+    if told.get("ModifyDeviceFiles") == "0":
         return  # The site makes the files itself.
-    mode = int(options.get("DeviceFileMode", 0o666))
-    owner = int(options.get("DeviceFileUID", 0)), int(options.get("DeviceFileGID", 0))
+    mode = int(told.get("DeviceFileMode", 0o666))
+    owner = int(told.get("DeviceFileUID", 0)), int(told.get("DeviceFileGID", 0))
     devices = provider.discover(ScanInput(root, functions, [], thorough=False))
-    nodes = [node for device in devices if device.working for node in device.nodes]
+    nodes = [node for device in devices if device.vendor_index is not None for node in device.nodes]
     for node in dict.fromkeys(nodes + provider.control_files(root)):
         name = node.path.removeprefix("/dev/")
         # Modes are those that nvidia-modprobe gives. DRM's and GPUDirect's files are not its own.
@@ -55,12 +62,19 @@ def _load_modules(real_machine: bool) -> str:
 
 
 def _make(root: Sysroot, node: DeviceNode, mode: int, owner: tuple[int, int]) -> None:
-    if root.node(node.path) == node:
-        return
-    path = root.path(node.path)
+    if root.node(node.path) != node:
+        with _replacing(root.path(node.path)) as draft:
+            os.mknod(draft, stat.S_IFCHR, os.makedev(node.major, node.minor))
+            os.chown(draft, *owner)
+            os.chmod(draft, mode)
+    # udev never hears of these files. systemd and runc find a device by this link.
+    with _replacing(root.path(f"/dev/char/{node.major}:{node.minor}")) as draft:
+        os.symlink(os.path.relpath(node.path, "/dev/char"), draft)
+
+
+@contextmanager
+def _replacing(path: str) -> Iterator[str]:
     make_directory(os.path.dirname(path))
     draft = f"{path}.{os.getpid()}"
-    os.mknod(draft, stat.S_IFCHR, os.makedev(node.major, node.minor))
-    os.chown(draft, *owner)
-    os.chmod(draft, mode)
+    yield draft
     os.rename(draft, path)

@@ -2,101 +2,150 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import os
 from typing import Any
 
 from cgdev.errors import NodeFaultError
-from cgdev.hardware.providers.base import Provider, from_replies
-from cgdev.hardware.providers.nvidia import nvml as names
+from cgdev.hardware import links
+from cgdev.hardware.providers.base import Provider, Reading, no_answer
+from cgdev.hardware.providers.nvidia import nvml, procfs
 from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import Device, Health, Level
-from cgdev.system import forked, programs
+from cgdev.system import programs
 
 RESET_SECONDS = 120
-# NVML's own numbers, which old releases of nvidia-ml-py do not all name.
-NOT_SUPPORTED, FUNCTION_NOT_FOUND, GPU_IS_LOST, RESET_REQUIRED = 3, 13, 15, 16
+# The lowest PCI device id of Ampere, from which on a GPU with NVLink can be reset alone.
+AMPERE = 0x2000
+PERSISTENCE = "each program waits seconds for its GPUs; run nvidia-persistenced"
 SIGNS: dict[str, tuple[Level, str]] = {
     "gpu-lost": ("isolated", "NVML has lost it"),
+    "unreachable": ("isolated", "NVML reaches other GPUs, but not this one"),
+    "version-mismatch": ("isolated", "NVML is not of the driver's version"),
     "remap-failed": ("isolated", "it has no spare row of memory left"),
+    "reboot-required": ("isolated", "the driver asks for a reboot, or a reset of its bus"),
+    "timeout": ("pre-isolated", "NVML times out on it, and not on other GPUs"),
+    "drain-required": ("pre-isolated", "the driver asks that its work be stopped"),
+    "mig-empty": ("pre-isolated", "it is in MIG mode, but has no instance"),
+    "fabric-not-ready": ("pre-isolated", "it has not joined its NVLink fabric; see fabricmanager"),
     "reset-required": ("restart-device", "NVML asks for a reset"),
     "remap-pending": ("restart-device", "bad memory is set aside only by a reset"),
     "ecc-uncorrected": ("restart-device", "it has had uncorrected memory errors"),
+    "reset-advised": ("restart-when-free", "the driver asks for a reset once it is free"),
+    "imex-recovery": ("sub-healthy", "its IMEX domain needs to be recovered"),
 }
+# By NVML's error, whatever the other GPUs do; and where they answer, by the step and the error.
+ERRORS = {15: "gpu-lost", 16: "reset-required", 18: "version-mismatch"}
+OWN_ERRORS = {
+    **{("look-up", error): "unreachable" for error in (6, 8, 28, 999)},
+    **{(step, 10): "timeout" for step in ("look-up", "query")},
+}
+RECOVERY_FIELD = 230
+RECOVERY_ACTIONS = {
+    1: "reset-required",
+    4: "reset-advised",
+    5: "imex-recovery",
+    **dict.fromkeys((2, 6, 7), "reboot-required"),
+}
+FABRIC_COMPLETED = 3
 
 
 class NvidiaHealth(Provider):
     can_reset = True
 
-    def health(self, root: Sysroot, cards: list[Device]) -> dict[str, Health]:
-        def judge(codes: list[str]) -> Health:
-            signs = [(code, *SIGNS[code.partition("=")[0]]) for code in codes]
-            return Health.worst([Health(level, (code,), text) for code, level, text in signs])
-
-        return from_replies("NVML", cards, _ask_each(_signs, cards) or [], judge)
+    def health(self, root: Sysroot, cards: list[Device]) -> dict[str, Reading]:
+        if not nvml.is_installed():
+            return {card.id: "install nvidia-ml-py, without which it is not read" for card in cards}
+        # NVML fails on a GPU that the caller's cgroup hides, as it does on a dead one.
+        hidden = [card for card in cards if _is_denied(root.path(card.nodes[0].path))]
+        asked = [card for card in cards if card not in hidden]
+        replies = nvml.ask_each(root, _signs, [card.id for card in asked])
+        return {
+            **{card.id: "this process is denied it, and so is NVML" for card in hidden},
+            **{card.id: _judge(root, card, replies) for card in asked},
+        }
 
     def processes(self, root: Sysroot, cards: list[Device]) -> list[int] | None:
-        replies = _ask_each(_pids, cards)
-        for reply in replies or ():
-            if not isinstance(reply, list):
-                raise NodeFaultError(reply or "NVML gave no answer")
-        return None if replies is None else [pid for reply in replies for pid in reply]
+        if not nvml.is_installed():
+            return None
+        replies, pids = nvml.ask_each(root, _pids, [card.id for card in cards]), []
+        for reply in (replies.get(card.id, {"text": "NVML gave no answer"}) for card in cards):
+            if reply.get("error") == nvml.LIBRARY_NOT_FOUND:
+                return None
+            if "pids" not in reply:
+                raise NodeFaultError(reply["text"])
+            pids += reply["pids"]
+        return pids
 
-    def reset(self, root: Sysroot, card: Device) -> None:
+    def reset_group(self, root: Sysroot, card: Device, cards: list[Device]) -> list[Device]:
+        is_old = int(root.text(f"{card.directory}/device") or "ffff", 16) < AMPERE
+        return links.connected(card, cards) if is_old else [card]
+
+    def reset(self, root: Sysroot, group: list[Device]) -> None:
         if root.prefix:
             raise NodeFaultError("this machine's nvidia-smi knows nothing of the GPUs in a sysroot")
         tool = programs.find("nvidia-smi", programs.PATH)
         if tool is None:
             raise NodeFaultError("nvidia-smi is not installed")
-        programs.output([tool, "--gpu-reset", "-i", str(card.pci)], RESET_SECONDS)
+        addresses = ",".join(str(card.pci) for card in group)
+        programs.output([tool, "--gpu-reset", "-i", addresses], RESET_SECONDS)
 
 
-def _ask_each(question: Callable[[Any, str], Any], cards: list[Device]) -> list[Any] | None:
-    """None where NVML is not installed."""
-    if not names.is_installed():
-        return None
-
-    def ask(addresses: list[str]) -> list[Any]:
-        import pynvml as nvml
-
-        try:
-            nvml.nvmlInit()
-        except nvml.NVMLError_LibraryNotFound:
-            return [False] * len(addresses)
-        replies = []
-        for address in addresses:
-            try:
-                replies.append(question(nvml, address))
-            except nvml.NVMLError as error:
-                replies.append(f"NVML: {error}")
-        return replies
-
-    replies = forked.call_for_each("NVML", ask, [str(c.pci) for c in cards], names.SECONDS)
-    return None if any(reply is False for reply in replies) else replies
+def _is_denied(path: str) -> bool:
+    return os.path.exists(path) and not os.access(path, os.F_OK)
 
 
-def _pids(nvml: Any, address: str) -> list[int]:
-    card = nvml.nvmlDeviceGetHandleByPciBusId(address.encode())
-    return [process.pid for process in nvml.nvmlDeviceGetComputeRunningProcesses(card)]
+def _judge(root: Sysroot, card: Device, replies: dict[str, Any]) -> Reading:
+    reply = replies.get(card.id)
+    if reply is None:
+        health = no_answer(root, "NVML", replies)
+        hint = f"{health.message}; without persistence mode, {PERSISTENCE}"
+        return health._replace(message=hint) if health.level == "unknown" else health
+    if (error := reply.get("error")) == nvml.LIBRARY_NOT_FOUND:
+        return "install the driver's libnvidia-ml, without which it is not read"
+    if error is None:
+        codes = reply["signs"]
+    elif error in ERRORS:
+        codes = [ERRORS[error]]
+    elif (reply["step"], error) in OWN_ERRORS and any("signs" in r for r in replies.values()):
+        codes = [f"{OWN_ERRORS[reply['step'], error]}={error}"]
+    else:
+        return Health("unknown", (), reply["text"])
+    instances = f"{procfs.DIRECTORY}/capabilities/gpu{card.nodes[0].minor}/mig"
+    if reply.get("mig") and not root.numbered(instances, "gi"):
+        codes = [*codes, "mig-empty"]
+    if not codes and reply["persistence"] == 0:
+        return Health("healthy", (), f"persistence mode is off, so {PERSISTENCE}")
+    signs = [(code, *SIGNS[code.partition("=")[0]]) for code in codes]
+    return Health.worst([Health(level, (code,), text) for code, level, text in signs])
 
 
-def _signs(nvml: Any, address: str) -> list[str]:
-    def optional(name: str, *arguments: Any) -> Any:
-        try:
-            return getattr(nvml, name)(card, *arguments) if hasattr(nvml, name) else None
-        except nvml.NVMLError as error:
-            if error.value not in (NOT_SUPPORTED, FUNCTION_NOT_FOUND):
-                raise
-            return None
+def _pids(gpu: nvml.Gpu) -> dict[str, list[int]]:
+    processes = gpu.nvml.nvmlDeviceGetComputeRunningProcesses(gpu.handle)
+    return {"pids": [process.pid for process in processes]}
 
-    try:
-        card = nvml.nvmlDeviceGetHandleByPciBusId(address.encode())
-        _, _, pending, failed = optional("nvmlDeviceGetRemappedRows") or (0, 0, 0, 0)
-        pending = pending or optional("nvmlDeviceGetRetiredPagesPendingStatus")
-        uncorrected = nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, nvml.NVML_VOLATILE_ECC
-        errors = optional("nvmlDeviceGetTotalEccErrors", *uncorrected)
-    except nvml.NVMLError as error:
-        if error.value not in (GPU_IS_LOST, RESET_REQUIRED):
-            raise
-        return ["gpu-lost" if error.value == GPU_IS_LOST else "reset-required"]
+
+def _signs(gpu: nvml.Gpu) -> dict[str, Any]:
+    _, _, pending, failed = gpu.optional("RemappedRows") or (0, 0, 0, 0)
+    pending = pending or gpu.optional("RetiredPagesPendingStatus")
+    uncorrected = gpu.nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, gpu.nvml.NVML_VOLATILE_ECC
+    errors = gpu.optional("TotalEccErrors", *uncorrected)
+    is_split = gpu.is_in_mig_mode()
     signs = {"remap-failed": failed, "remap-pending": pending, f"ecc-uncorrected={errors}": errors}
-    return [code for code, is_there in signs.items() if is_there]
+    # MIG mode turns NVLink off.
+    signs["fabric-not-ready"] = not is_split and _awaits_fabric(gpu)
+    for field in gpu.optional("FieldValues", [RECOVERY_FIELD]) or ():
+        if action := field.nvmlReturn == 0 and field.value.uiVal:
+            signs[RECOVERY_ACTIONS.get(action, "drain-required")] = True
+    codes = [code for code, is_there in signs.items() if is_there]
+    return {"signs": codes, "mig": is_split, "persistence": gpu.optional("PersistenceMode")}
+
+
+def _awaits_fabric(gpu: nvml.Gpu) -> bool:
+    """Until then CUDA does not start. A GPU with no NVSwitch has the state 0."""
+    import ctypes
+
+    if not hasattr(gpu.nvml, "c_nvmlGpuFabricInfo_t"):
+        return False
+    info = gpu.nvml.c_nvmlGpuFabricInfo_t()
+    gpu.optional("GpuFabricInfo", ctypes.byref(info))
+    return bool(info.state) and (info.state, info.status) != (FABRIC_COMPLETED, 0)

@@ -1,63 +1,137 @@
-"""Adds the names that procfs lacks, through NVML. Without NVML the devices work unnamed."""
+"""What only NVML can tell. The GPUs work without it, but have no health and no MIG names."""
 
-import importlib.util
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
 from contextlib import suppress
+from importlib.machinery import PathFinder
 from typing import Any
 
 from cgdev.errors import NodeFaultError, warn
 from cgdev.hardware.sysroot import Sysroot
-from cgdev.model.devices import Device
+from cgdev.model.devices import Device, pci_address
 
 SECONDS = 10
+# Without persistence mode, NVML's start may attach each GPU in turn.
+ATTACH_SECONDS = 5
+# NVML's own numbers, which old releases of nvidia-ml-py do not all name.
+DRIVER_NOT_LOADED, LIBRARY_NOT_FOUND = 9, 12
+# Invalid argument, not supported, function not found, a structure's version, deprecated.
+NOT_OFFERED = (2, 3, 13, 25, 26)
+MOST_LINKS = 36
+
+
+class Gpu:
+    """One GPU, in the child that has loaded NVML."""
+
+    def __init__(self, nvml: Any, address: str) -> None:
+        self.nvml, self.address = nvml, address
+        self.handle = nvml.nvmlDeviceGetHandleByPciBusId(address.encode())
+
+    def optional(self, name: str, *arguments: Any) -> Any:
+        """None where the card, the driver or the binding lacks the query."""
+        try:
+            query = getattr(self.nvml, f"nvmlDeviceGet{name}", None)
+            return query and query(self.handle, *arguments)
+        except self.nvml.NVMLError as error:
+            if error.value not in NOT_OFFERED:
+                raise
+            return None
+
+    def is_in_mig_mode(self) -> bool:
+        return bool((self.optional("MigMode") or [0])[0])
 
 
 def is_installed() -> bool:
-    """It also imports the bindings, which must come before a fork. They load no library yet."""
-    if importlib.util.find_spec("pynvml") is None:
-        return False
+    return "pynvml" in sys.modules or PathFinder.find_spec("pynvml") is not None
+
+
+def ask_each(root: Sysroot, question: Callable[[Gpu], Any], addresses: list[str]) -> dict[str, Any]:
+    """By address, each answer, or {"error": NVML's number, "text": its words, "step": where}."""
+    # The import must come before the fork. It loads no library yet.
     with suppress(Exception):  # The child meets it again, and reports it.
         import pynvml  # noqa: F401
-    return True
 
+    def failure(error: Any, step: str) -> dict[str, Any]:
+        return {"error": error.value, "text": f"NVML: {error}", "step": step}
 
-def with_names(root: Sysroot, devices: list[Device]) -> list[Device]:
-    if not root.can_ask("NVML", is_installed()):
-        return devices
-    addresses = list(dict.fromkeys(d.pci for d in devices if d.pci and d.working and not d.uuid))
-    try:
-        names = root.ask("NVML", lambda: _ask(addresses), SECONDS)
-    except NodeFaultError as error:
-        warn(f"some GPUs are listed without a UUID or a MIG profile: {error}")
-        return devices
-    return [device._replace(**names.get(device.id, {})) for device in devices]
+    def start() -> Callable[[str], Any]:
+        import pynvml as nvml
 
+        def answer(address: str) -> Any:
+            gpu = None
+            try:
+                gpu = Gpu(nvml, address)
+                return question(gpu)
+            except nvml.NVMLError as error:
+                return failure(error, "query" if gpu else "look-up")
 
-def _ask(addresses: list[str]) -> dict[str, dict[str, str]]:
-    import pynvml as nvml
-
-    try:
-        nvml.nvmlInit()
-    except (nvml.NVMLError_LibraryNotFound, nvml.NVMLError_DriverNotLoaded):
-        return {}
-    names = {}
-    for address in addresses:
-        # A card that fails, or that the caller's cgroup hides, costs only its own names.
         try:
-            card = nvml.nvmlDeviceGetHandleByPciBusId(address.encode())
-            names[address] = {"uuid": _text(nvml.nvmlDeviceGetUUID(card))}
-            slots = nvml.nvmlDeviceGetMaxMigDeviceCount(card)
-        except nvml.NVMLError:
-            continue
-        for slot in range(slots):
-            with suppress(nvml.NVMLError):  # The slot is empty.
-                instance = nvml.nvmlDeviceGetMigDeviceHandleByIndex(card, slot)
-                gi = nvml.nvmlDeviceGetGpuInstanceId(instance)
-                ci = nvml.nvmlDeviceGetComputeInstanceId(instance)
-                names[f"{address}/gi{gi}/ci{ci}"] = {
-                    "uuid": _text(nvml.nvmlDeviceGetUUID(instance)),
-                    "model": _text(nvml.nvmlDeviceGetName(instance)),
-                }
-    return names
+            nvml.nvmlInit()
+        except nvml.NVMLError as error:
+            return dict.fromkeys(addresses, failure(error, "start")).get
+        return answer
+
+    return root.ask_each("NVML", start, addresses, SECONDS, ATTACH_SECONDS * len(addresses))
+
+
+def with_facts(root: Sysroot, devices: list[Device]) -> list[Device]:
+    """Add the UUIDs and MIG profiles, and note each card's MIG mode and links."""
+    addresses = list(dict.fromkeys(d.card_id for d in devices if d.working and not d.is_silent))
+    try:
+        replies = ask_each(root, _facts, addresses) if addresses else {}
+        troubles = [_trouble(replies.get(address)) for address in addresses]
+    except NodeFaultError as error:
+        replies, troubles = {}, [str(error)]
+
+    def told(device: Device) -> Device:
+        if device.card_id not in addresses:
+            return device
+        card = replies.get(device.card_id, {})
+        # A snapshot of format 1 has each instance beside the cards.
+        own = replies.get(device.id) or card.get("instances", {}).get(device.id, {})
+        notes = {**device.notes, **card.get("notes", {}), "asked_at": device.pci}
+        if card.get("error") == LIBRARY_NOT_FOUND:
+            notes["mig"] = False
+        card_uuid = device.card_uuid or (card.get("uuid") if device.card else None)
+        names = {key: own[key] for key in ("uuid", "model") if key in own}
+        return device._replace(notes=notes, card_uuid=card_uuid, **names)
+
+    devices = [*map(told, devices)]
+    if (trouble := next(filter(None, troubles), None)) and not all(d.uuid for d in devices):
+        warn(f"some GPUs are listed without a UUID or a MIG profile: {trouble}")
+    return devices
+
+
+def _trouble(reply: dict[str, Any] | None) -> str | None:
+    """A card that fails, or that the caller's cgroup hides, costs only its own facts."""
+    if reply is None:
+        return "NVML gave no answer in time, or crashed"
+    is_absent = reply.get("error") in (DRIVER_NOT_LOADED, LIBRARY_NOT_FOUND)
+    return reply["text"] if reply.get("step") == "start" and not is_absent else None
+
+
+def _facts(gpu: Gpu) -> dict[str, Any]:
+    nvml, instances, links = gpu.nvml, {}, set()
+    for slot in range(gpu.optional("MaxMigDeviceCount") or 0):
+        with suppress(nvml.NVMLError):  # The slot is empty.
+            instance = nvml.nvmlDeviceGetMigDeviceHandleByIndex(gpu.handle, slot)
+            gi = nvml.nvmlDeviceGetGpuInstanceId(instance)
+            ci = nvml.nvmlDeviceGetComputeInstanceId(instance)
+            instances[f"{gpu.address}/gi{gi}/ci{ci}"] = {
+                "uuid": _text(nvml.nvmlDeviceGetUUID(instance)),
+                "model": _text(nvml.nvmlDeviceGetName(instance)),
+            }
+    for link in range(MOST_LINKS):
+        with suppress(nvml.NVMLError):
+            if gpu.optional("NvLinkState", link) and (
+                end := gpu.optional("NvLinkRemotePciInfo", link)
+            ):
+                links.add(pci_address(_text(end.busId)))
+    notes = {"mig": gpu.is_in_mig_mode(), "links": sorted(filter(None, links))}
+    uuid = gpu.optional("UUID")
+    return {"instances": instances, "notes": notes, **({"uuid": _text(uuid)} if uuid else {})}
 
 
 def _text(value: Any) -> str:

@@ -1,0 +1,44 @@
+"""What a brief reading of the cards' health adds to `check`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from cgdev.errors import some
+from cgdev.hardware.inventory import Inventory
+from cgdev.health import decision, readings
+from cgdev.model.findings import Finding, fault, warning
+from cgdev.state.marks import Marks
+
+TAKE_OUT = "run cgdev reset --auto, which keeps it from new jobs, and enable cgdev-health.timer"
+
+
+def check(inventory: Inventory, marks: Marks) -> Iterator[Finding]:
+    """A card that is broken, or out of service, has its finding already."""
+    cards = {
+        identity: card
+        for identity, card in readings.cards(inventory).items()
+        if marks.applied_to(card).in_service or (card.is_silent and not card.working)
+    }
+    unread: dict[str, list[str]] = {}
+    advice: dict[str, list[str]] = {}
+    for identity, health in readings.read(inventory, list(cards.values())).items():
+        card = cards[identity]
+        message = f"{card.name} is {health.level}: {health.summary}"
+        if health.level in ("unknown", "healthy") and health.message:
+            table = unread if health.level == "unknown" else advice
+            table.setdefault(health.message, []).append(card.name)
+        elif health.level in ("healthy", "not-handled") or decision.is_waived(
+            marks, identity, health
+        ):
+            continue
+        elif health.in_service or not card.exclusive:
+            yield warning("card-unhealthy", message, "see cgdev health", device=card.name)
+        else:
+            yield fault("card-unhealthy", message, TAKE_OUT, device=card.name)
+    for reason, names in unread.items():
+        message = f"cannot read the health of {some(names)}: {reason}"
+        yield warning("incomplete", message, "cgdev health waits longer")
+    for text, names in advice.items():
+        what, _, remedy = text.rpartition("; ")
+        yield warning("card-setting", f"on {some(names)}, {what}", remedy)

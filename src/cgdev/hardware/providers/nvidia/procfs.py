@@ -1,0 +1,50 @@
+"""What the driver says of each GPU in procfs.
+
+From release 535 to 580 a read takes the driver's one lock, and cannot be interrupted. That lock
+is held for seconds while a GPU is attached, and for good by one that hangs. So a child reads the
+files, and a job's start goes by the last answer for as long as a file is the same one.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+
+from cgdev.hardware.sysroot import Content, Sysroot
+
+DIRECTORY = "/proc/driver/nvidia"
+# A file's times are no finer than this, so a younger one may change again unnoticed.
+TICK_NS = 10_000_000
+
+
+def path_of(address: str) -> str:
+    return f"{DIRECTORY}/gpus/{address}/information"
+
+
+def information(root: Sysroot, addresses: list[str]) -> dict[str, Content]:
+    """By address. A GPU that gives no answer is left out."""
+    started, stamps = time.time_ns(), {address: _stamp(root, address) for address in addresses}
+    kept = (root.load_cache("nvidia") if addresses else None) or {}
+    usable = kept if root.pace == "quick" else {}
+    found: dict[str, Content] = {address: None for address in addresses if not stamps[address]}
+    found.update({a: text for a, (stamp, text) in usable.items() if stamps.get(a) == stamp})
+    if wanted := {address: [path_of(address)] for address in addresses if address not in found}:
+        found.update({a: content for a, (content,) in root.read_apart("nvidia", wanted).items()})
+        lasting = {
+            address: [stamps[address], text]
+            for address, text in found.items()
+            # Question marks stand for what the driver does not know yet.
+            if isinstance(text, str) and "?" not in text and stamps[address][1] < started - TICK_NS
+        }
+        if lasting != kept:
+            root.save_cache("nvidia", lasting)
+    return found
+
+
+def _stamp(root: Sysroot, address: str) -> list[int]:
+    """A driver that reloads, or takes a card again, makes the file anew."""
+    try:
+        status = os.stat(root.path(path_of(address)))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    return [status.st_ino, status.st_ctime_ns]

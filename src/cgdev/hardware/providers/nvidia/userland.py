@@ -1,0 +1,74 @@
+"""The driver's libraries and tools, which must be of the kernel module's own version."""
+
+from __future__ import annotations
+
+import os
+
+from cgdev.errors import warn
+from cgdev.hardware.providers.nvidia import procfs
+from cgdev.hardware.sysroot import Sysroot
+
+# The second is where NVIDIA's driver container puts them.
+TOPS = ("", "/run/nvidia/driver")
+DIRECTORIES = (
+    *(f"/usr/lib/{machine}-linux-gnu" for machine in ("x86_64", "aarch64", "powerpc64le")),
+    *("/usr/lib64", "/usr/lib"),
+)
+CORE = ("libcuda.so.1", "libnvidia-ml.so.1")
+# A library is the driver's if its name ends in the driver's version. These are even if not.
+ALWAYS = ("libcuda.so", "libcudadebugger.so", "libnvcuvid.so", "libnvidia-")
+NEVER = ("libnvidia-container",)
+OTHER_FILES = (
+    *("/usr/bin/nvidia-smi", "/usr/bin/nvidia-debugdump", "/usr/bin/nvidia-cuda-mps-*"),
+    *("/run/nvidia-persistenced/socket", "/run/nvidia-fabricmanager/socket"),
+    *("/usr/share/nvidia/nvoptix.bin", "/usr/share/glvnd/egl_vendor.d/10_nvidia.json"),
+    *("/usr/share/vulkan/icd.d/nvidia_icd*.json", "/etc/vulkan/icd.d/nvidia_icd*.json"),
+)
+# CUDA's images look here. The host's own directory would put all its other files in front as well.
+IN_CONTAINERS = "/usr/local/nvidia/lib64"
+
+
+def _is_version(word: str) -> bool:
+    return "." in word and word.replace(".", "").isdecimal()
+
+
+def module_version(root: Sysroot) -> str | None:
+    first_line = (root.text(f"{procfs.DIRECTORY}/version") or "").partition("\n")[0]
+    return next(filter(_is_version, first_line.split()), None)
+
+
+def _version_of(root: Sysroot, path: str) -> str | None:
+    target = root.resolve(path)
+    version = target.rpartition(".so.")[2]
+    return version if _is_version(version) and root.exists(target) else None
+
+
+def mismatch(root: Sysroot) -> str | None:
+    """An upgrade has replaced the libraries, and the old module is still loaded."""
+    module, found = module_version(root), None
+    for path in (f"{t}{d}/{name}" for t in TOPS for d in DIRECTORIES for name in CORE):
+        if module is None or (version := _version_of(root, path)) == module:
+            return None
+        found = found or version
+    return found and (
+        f"the driver's module is version {module}, but its libraries are {found}; "
+        "reload the module, or reboot"
+    )
+
+
+def for_containers(root: Sysroot) -> dict[str, str]:
+    """The files on the host, by their paths in a container."""
+    versions, mounts = {module_version(root)} - {None}, dict[str, str]()
+    for top in TOPS:
+        for path in (path for pattern in OTHER_FILES for path in root.glob(top + pattern)):
+            if root.exists(path):
+                mounts.setdefault(path.removeprefix(top), path)
+        for directory in (top + each for each in DIRECTORIES):
+            for path in root.glob(f"{directory}/lib*.so*"):
+                name = os.path.basename(path)
+                is_listed = name.startswith(ALWAYS) and not name.startswith(NEVER)
+                if (is_listed and root.exists(path)) or _version_of(root, path) in versions:
+                    mounts.setdefault(f"{IN_CONTAINERS}/{name}", path)
+    if IN_CONTAINERS not in map(os.path.dirname, mounts):
+        warn("NVIDIA's libraries were not found, so a container must bring its own")
+    return mounts

@@ -1,0 +1,85 @@
+"""Brings a lease up to today's device numbers, which change when a driver reloads."""
+
+from __future__ import annotations
+
+from cgdev.config import Config
+from cgdev.errors import BusyError
+from cgdev.hardware.inventory import Inventory
+from cgdev.model.devices import Device, DeviceNode
+from cgdev.model.whitelist import Rule, Whitelist
+from cgdev.plan import policy
+from cgdev.state.lease import Lease
+from cgdev.state.ledger import Ledger
+
+
+def devices(inventory: Inventory, lease: Lease) -> list[Device]:
+    return [_now(inventory, device) for device in lease.devices]
+
+
+def _now(inventory: Inventory, old: Device) -> Device:
+    now = inventory.current(old)
+    if now and now.working and not now.is_silent:
+        # The vendor's index stays as granted: it is what the job's scheduler knows the device by.
+        return now._replace(vendor_index=old.vendor_index)
+    # What a driver cannot tell at the moment is no reason to take a file from a running job,
+    # unless that file is another's by now.
+    is_told = now is not None and not (now.is_silent or inventory.has_failed(now.family))
+    others = {
+        (node.major, node.minor)
+        for other in inventory.devices
+        if other.card_id != (now or old).card_id and not inventory.has_failed(other.family)
+        for node in other.nodes
+    }
+    own_majors = inventory.majors.get(old.family, set())
+
+    def is_own(node: DeviceNode) -> bool:
+        is_anothers = node.major in inventory.withheld - own_majors
+        return not is_anothers and (node.major, node.minor) not in others
+
+    nodes = now.nodes if now and now.nodes and is_told else tuple(filter(is_own, old.nodes))
+    return old._replace(nodes=nodes)
+
+
+def lease_now(config: Config, inventory: Inventory, lease: Lease) -> Lease:
+    held = devices(inventory, lease)
+    allowed = [*policy.whitelist(inventory, held, config).rules, *_untold(inventory, lease)]
+    rules = [str(rule) for rule in Whitelist(allowed).rules]
+    # A job that began confined stays so, and one that began in audit mode is left alone.
+    settings = config._replace(mode="enforce" if lease.enforced else "audit").for_lease()
+    had = {node for device in lease.devices for node in device.nodes}
+    gained = [node.path for device in held for node in device.nodes if node not in had]
+    is_one_way = lease.enforced and any(c.version == 1 and not c.made for c in lease.cgroups)
+    return lease._replace(
+        devices=held,
+        rules=lease.rules and rules,
+        audited=lease.audited and rules,
+        policy=config.policy,
+        settings=None if lease.settings is None else settings,
+        out_of_reach=sorted({*lease.out_of_reach, *gained}) if is_one_way else (),
+    )
+
+
+def _untold(inventory: Inventory, lease: Lease) -> list[Rule]:
+    """The job's control files of a family whose provider has failed, and so lists none."""
+    if not any(inventory.has_failed(device.family) for device in lease.devices):
+        return []
+    told = [
+        majors for family, majors in inventory.majors.items() if not inventory.has_failed(family)
+    ]
+    majors = set().union(*told)
+    files = inventory.exclusive_files() | {
+        (n.major, n.minor) for d in lease.devices for n in d.nodes
+    }
+    singles = (rule for rule in lease.whitelist.rules if rule.minor is not None)
+    return [r for r in singles if r.first not in majors and (r.first, r.minor) not in files]
+
+
+def for_job(config: Config, inventory: Inventory, ledger: Ledger, lease: Lease) -> Lease:
+    """As `lease_now`, unless another job's filter would let it open this one's device."""
+    lease = lease_now(config, inventory, lease)
+    # A job with no cgroup has no filter yet, and gets today's numbers with its first.
+    ignored = {lease.job, *(other.job for other in ledger.leases.values() if not other.cgroups)}
+    if clashes := ledger.clashes(lease.devices, ignored):
+        reason = next(iter(clashes.values()))
+        raise BusyError(f"cannot confine job {lease.job} to its devices: {reason}")
+    return lease

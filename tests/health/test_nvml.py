@@ -1,0 +1,186 @@
+"""What NVML says of NVIDIA's GPUs, and what follows for `health`, `check` and new jobs."""
+
+import shutil
+import sys
+
+import pytest
+
+from cgdev.config import Config
+from cgdev.hardware.providers.nvidia import Nvidia
+from cgdev.hardware.providers.nvidia import nvml as asking
+from cgdev.hardware.sysroot import Sysroot
+from cgdev.system import programs
+from support import families, nvml
+from support.bench import run
+from support.marks import only_v2
+
+BUSES = ["10", "20", "30", "40"]
+
+
+@pytest.fixture
+def gpus(root_bench):
+    families.put_gpus(root_bench.empty_machine(), {bus: f"GPU-{bus}" for bus in BUSES})
+    return root_bench
+
+
+@pytest.fixture
+def in_process(gpus, monkeypatch):
+    """With NVML's time limits cut down: a second stands for ten."""
+    monkeypatch.syspath_prepend(gpus.directory)
+    monkeypatch.setattr(asking, "SECONDS", 1)
+    monkeypatch.setattr(asking, "ATTACH_SECONDS", 0.5)
+    yield gpus
+    sys.modules.pop("pynvml", None)
+
+
+def names(plan):
+    return [device["name"] for device in plan["devices"]]
+
+
+@pytest.mark.parametrize("absent", ["nvidia-ml-py", "libnvidia-ml"])
+def test_what_is_not_read_is_unknown_with_what_to_install(gpus, absent):
+    settings = nvml.install(gpus, {"all": {"Init": {"error": 12}}}) if "lib" in absent else {}
+    devices = gpus.json("health", **settings)["devices"]
+    assert {(d["level"], absent in d["message"]) for d in devices} == {("unknown", True)}
+    assert gpus.findings(**settings) == []
+    assert gpus.cgdev("reset", "--auto", **settings).stdout == ""
+
+
+def test_a_mark_for_what_the_bus_showed_is_cleared_without_nvml(gpus):
+    gpus.node.prepare()
+    config = gpus.machine.root / "sys/bus/pci/devices/0000:20:00.0/config"
+    families.fall_off_the_bus(gpus.machine, "0000:20:00.0")
+    gpus.node.tend()
+    config.write_bytes(bytes(64))
+    assert gpus.devices()["gpu1"].state == "offline"
+    assert [finding.cause for finding in gpus.node.tend()] == ["recovered"]
+
+
+@pytest.mark.parametrize(
+    ("answers", "health"),
+    [
+        *(({"Handle": {"error": n}}, ("isolated", f"unreachable={n}")) for n in (999, 6, 8)),
+        ({"Handle": {"error": 15}}, ("isolated", "gpu-lost")),
+        ({"TotalEccErrors": {"error": 10}}, ("pre-isolated", "timeout=10")),
+        ({"TotalEccErrors": 2}, ("restart-device", "ecc-uncorrected=2")),
+        ({"RemappedRows": [0, 1, 1, 0]}, ("restart-device", "remap-pending")),
+        ({"Field230": 1}, ("restart-device", "reset-required")),
+        ({"Field230": 2}, ("isolated", "reboot-required")),
+        ({"Field230": 3}, ("pre-isolated", "drain-required")),
+        ({"Field230": 4}, ("restart-when-free", "reset-advised")),
+        ({"Fabric": [2, 0]}, ("pre-isolated", "fabric-not-ready")),
+        ({"Fabric": [3, 999]}, ("pre-isolated", "fabric-not-ready")),
+    ],
+    ids=str,
+)
+def test_a_fault_shows_in_health_and_check_and_the_timer_takes_the_card_out(
+    in_process, answers, health
+):
+    node = in_process.node
+    nvml.install(in_process, {"all": {"Field230": 0, "Fabric": [3, 0]}, "10": answers})
+    assert [(h.level, *h.codes) for _, h in node.health()] == [health, *[("healthy",)] * 3]
+    assert [(f.severity, f.cause, f.device) for f in node.check()] == [
+        ("fault", "card-unhealthy", "gpu0")
+    ]
+    node.tend()
+    assert [(f.severity, f.cause) for f in node.check()] == [("warning", "device-offline")]
+    assert in_process.planned(gpus=3) == ["gpu1", "gpu2", "gpu3"]
+
+
+def test_an_error_on_every_card_blames_none_unless_the_versions_differ(gpus):
+    settings = nvml.install(gpus, {"all": {"Handle": {"error": 999}}})
+    assert set(gpus.levels(**settings).values()) == {("unknown",)}
+    assert gpus.findings(**settings) == [("warning", "incomplete", None)]
+    nvml.install(gpus, {"all": {"Init": {"error": 18}}})
+    assert set(gpus.levels(**settings).values()) == {("isolated", "version-mismatch")}
+
+
+@only_v2
+def test_a_card_that_the_callers_cgroup_hides_is_not_blamed(kernel):
+    hidden = {"Handle": {"error": 6}}
+    settings = nvml.install(kernel, dict.fromkeys(("3b", "86", "af"), hidden))
+    shown = kernel.cgdev("run", "--device=gpu0", "--", *kernel.command("health"), **settings).stdout
+    assert [row.split()[2] for row in shown.splitlines()[1:5]] == ["healthy", *["unknown"] * 3]
+
+
+@pytest.mark.parametrize(
+    "slow", [{"Init": {"sleep": 1.6}}, {"Handle": {"sleep": 0.4, "in turn": True}}], ids=str
+)
+def test_cards_that_are_slow_to_attach_are_not_hung(in_process, slow):
+    nvml.install(in_process, {"all": slow})
+    assert [health.level for _, health in in_process.node.health()] == ["healthy"] * 4
+
+
+def test_a_card_that_hangs_among_slow_ones_is_the_only_one_out(in_process):
+    slow, hung = {"sleep": 0.4, "in turn": True}, {"sleep": 100}
+    nvml.install(in_process, {"all": {"Handle": slow}, "10": {"Handle": hung}})
+    levels = [health.level for _, health in in_process.node.health()]
+    assert levels == ["pre-isolated", *["healthy"] * 3]
+
+
+@pytest.mark.parametrize("answers", [{"PersistenceMode": 0}, {"Init": {"sleep": 30}}], ids=str)
+def test_check_advises_persistence_mode(gpus, answers):
+    shown = gpus.cgdev("check", **nvml.install(gpus, {"all": answers})).stdout
+    assert shown.startswith("warning: ") and "nvidia-persistenced" in shown
+
+
+def test_a_card_in_mig_mode_with_no_instance_is_not_offered(gpus):
+    settings = nvml.install(gpus, {"all": {"MigMode": [0, 0]}, "10": {"MigMode": [1, 1]}})
+    assert gpus.levels(**settings)["gpu0"] == ("pre-isolated", "mig-empty")
+    assert gpus.findings(**settings) == [("fault", "card-unhealthy", "gpu0")]
+    refused = gpus.cgdev("grant", "j", "--dry-run", "--device=gpu0", status=69, **settings)
+    assert "has no instance" in refused.stderr
+    assert "nvidia0" not in gpus.cgdev("export", "gres", **settings).stdout
+
+    families.mig(gpus.machine, 0, [(1, 0)])
+    assert gpus.json("list", **settings)["devices"][0]["state"] == "free"
+    # As after a reset.
+    shutil.rmtree(gpus.machine.root / "proc/driver/nvidia/capabilities")
+    gpus.cgdev("grant", "j", "--dry-run", "--gpus=4", status=69, **settings)
+    nvml.install(gpus, {"all": {"MigMode": [0, 0]}})
+    gpus.cgdev("grant", "j", "--dry-run", "--gpus=4", **settings)
+
+
+def test_a_count_gets_a_bridged_pair_and_only_the_first_job_asks_nvml(gpus):
+    pairs = {"10": "40", "40": "10", "20": "30", "30": "20"}
+    settings = nvml.install(gpus, {bus: {"Links": [peer] * 2} for bus, peer in pairs.items()})
+    request = ["grant", "j", "--dry-run", "--gpus=2"]
+    assert names(gpus.json(*request, **settings)) == ["gpu0", "gpu3"]
+    gpus.cgdev("prepare", **settings)
+    (gpus.directory / "asked").unlink()
+    assert names(gpus.json(*request, **settings)) == ["gpu0", "gpu3"]
+    assert not (gpus.directory / "asked").exists()
+
+
+@pytest.mark.parametrize(("device", "group"), [("0x1db5", "gpu0, gpu1, gpu2"), ("0x20b0", "gpu0")])
+def test_before_ampere_all_that_nvlink_reaches_is_reset_together(gpus, device, group):
+    for path in gpus.machine.root.glob("sys/bus/pci/devices/*/device"):
+        path.write_text(device)
+    links = {"10": ["20"], "20": ["10", "30"], "30": ["20"]}
+    settings = nvml.install(gpus, {bus: {"Links": peers} for bus, peers in links.items()})
+    assert f"reset {group}, through" in gpus.cgdev("reset", "gpu0", "--dry-run", **settings).stdout
+
+
+def test_a_reset_waits_for_the_processes_that_nvml_lists(gpus):
+    settings = nvml.install(gpus, {"20": {"Processes": [4711]}, "40": {"Handle": {"error": 15}}})
+    assert "pid 4711 is using it" in gpus.cgdev("reset", "gpu1", status=75, **settings).stderr
+    assert "cannot be listed" in gpus.cgdev("reset", "gpu3", status=75, **settings).stderr
+    assert "in a sysroot" in gpus.cgdev("reset", "gpu0", status=69, **settings).stdout
+
+
+def test_nvidia_smi_is_given_the_groups_addresses_at_once(gpus, monkeypatch):
+    tool, log = gpus.directory / "nvidia-smi", gpus.directory / "log"
+    tool.write_text(f'#!/bin/sh\necho "$@" >>{log}\n')
+    tool.chmod(0o755)
+    monkeypatch.setattr(programs, "PATH", str(gpus.directory))
+    Nvidia(Config()).reset(Sysroot(), gpus.node.devices()[:2])
+    assert log.read_text() == "--gpu-reset -i 0000:10:00.0,0000:20:00.0\n"
+
+
+def test_a_jobs_start_knows_of_mig_mode_from_the_record(gpus):
+    settings = nvml.install(gpus, {"all": {"MigMode": [1, 1]}})
+    gpus.cgdev("prepare", **settings)
+    (gpus.directory / "asked").unlink()
+    program = "print({device.state for device in node._context.scan().devices})"
+    assert run(gpus.python(program), **settings).stdout == "{'unusable'}\n"
+    assert not (gpus.directory / "asked").exists()
