@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cached_property
 from typing import Union
 
@@ -168,10 +168,17 @@ class Context:
             return None
         return MarksFile(LastingFile("marks", self.lib_directory, self.run_directory), record)
 
+    def with_marks(self, devices: list[Device]) -> list[Device]:
+        """A damaged file counts as none here. The ledger reports it."""
+        with suppress(NodeFaultError):
+            if file := self.marks_file():
+                return [*map(file.load().applied_to, devices)]
+        return devices
+
     def save_record(self, record: CardRecord, cards: list[Device]) -> None:
         """The caller holds the lock."""
         if marks := self.marks_file():
-            marks.leave_places()
+            marks.leave_places(cards)
         record.save(cards)
 
     def scan(
@@ -207,7 +214,7 @@ class Context:
         except NodeFaultError as error:
             # A card may be missing, and the others would then answer to the wrong names.
             found = Inventory(root, functions, settings, [], thorough=thorough)
-            found.devices = [device.in_doubt(str(error)) for device in found.devices]
+            found.put_in_doubt(str(error))
             return found
         found = Inventory(root, functions, settings, recorded, thorough=thorough)
         if remember and not (found.record == recorded and record.names_this_machine):

@@ -5,6 +5,7 @@ from bundles import Bundle
 
 import cgdev
 from cgdev.demo.machine import DAVINCI
+from cgdev.system import processes
 from support import families
 from support.marks import only_v2
 
@@ -21,11 +22,16 @@ def test_every_library_of_the_drivers_version_and_its_sockets(kernel, top):
     for name in (*wanted, "libc.so.6", "libnvidia-container.so.1.17.0", "libcudart.so.12.4.127"):
         machine.write(f"{directory}/{name}", "")
     (machine.root / directory / "libnvoptix.so.1").symlink_to(f"libnvoptix.so.{VERSION}")
+    (machine.root / directory / "libcuda.so.1").symlink_to(f"libcuda.so.{VERSION}")
+    if top:
+        machine.write("usr/lib64/libcuda.so.535.1", "")
     sockets = [f"/run/nvidia-{name}/socket" for name in ("persistenced", "fabricmanager")]
     for path in sockets:
         machine.write(top + path[1:], "")
     kernel.node.grant("j", gpus=1).oci((bundle := Bundle(kernel.directory)).path)
-    libraries = [f"/usr/local/nvidia/lib64/{name}" for name in (*wanted, "libnvoptix.so.1")]
+    libraries = [
+        f"/usr/local/nvidia/lib64/{name}" for name in (*wanted, "libnvoptix.so.1", "libcuda.so.1")
+    ]
     assert sorted(bundle.mounts) == sorted(libraries + sockets)
     edits = kernel.node.cdi()[0]["containerEdits"]
     assert [mount["containerPath"] for mount in edits["mounts"]] == bundle.mounts
@@ -43,7 +49,11 @@ def test_an_rdma_job_may_lock_memory_unless_its_bundle_says_otherwise(kernel):
     for _ in range(2):
         rdma.oci(bundle.path)
         (limit,) = bundle.spec["process"]["rlimits"]
-        assert limit == {"type": "RLIMIT_MEMLOCK", "hard": 2**64 - 1, "soft": 2**64 - 1}
+        assert (limit["type"], limit["soft"]) == ("RLIMIT_MEMLOCK", limit["hard"])
+    # It is the highest that the kernel lets a runtime set.
+    task = kernel.prober()
+    assert task.ask("limit_memlock", -1 if limit["hard"] == 2**64 - 1 else limit["hard"]) == "ok"
+    assert limit["hard"] == 2**64 - 1 or not processes.may_lift_limits()
     plain.oci(bundle.path)
     assert bundle.spec["process"]["rlimits"] == []
     (kernel.directory / "other").mkdir()

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import threading
 import time
 
 import pytest
@@ -64,21 +63,34 @@ def test_the_timer_takes_it_out_and_puts_it_back(kernel, monkeypatch, buses):
 
 def test_a_job_that_needs_a_slow_card_waits_for_it(root_bench):
     root_bench.devices()
-    path = information(root_bench)
-    text = path.read_text()
-    families.hang(path)
+    with families.slow(information(root_bench)):
+        assert root_bench.planned(devices="gpu1") == ["gpu1"]
 
-    def answer():
-        pipe = os.open(path, os.O_RDWR)
-        path.with_name("new").write_text(text)
-        path.with_name("new").rename(path)
-        os.write(pipe, text.encode())
-        time.sleep(0.1)
-        os.close(pipe)
 
-    (late := threading.Timer(1.5, answer)).start()
-    assert root_bench.planned(devices="gpu1") == ["gpu1"]
-    late.join()
+def test_a_job_that_needs_a_slow_adapter_waits_for_it(root_bench):
+    directory = families.adapter(root_bench.machine, "0000:60:00.0", "mlx5_0", 0)
+    root_bench.configure("[rdma]\nenable = true")
+    with families.slow(directory / "infiniband/mlx5_0/ports/1/state"):
+        assert root_bench.node.grant("j", dry_run=True).env["UCX_NET_DEVICES"] == "mlx5_0:1"
+
+
+@only_v2
+def test_a_request_that_the_card_could_not_help_does_not_wait(kernel, no_long_wait):
+    kernel.start("j", gpus=3)
+    free = next(device for device in kernel.node.devices() if device.state == "free")
+    families.hang(information(kernel, free.pci[5:7]))
+    kernel.node.grant("j", gpus=3)
+    with pytest.raises(cgdev.BusyError):
+        kernel.node.grant("k", gpus=2)
+
+
+def test_a_config_space_that_is_locked_for_a_reset_stops_no_one_else(root_bench, monkeypatch):
+    monkeypatch.setitem(sysroot.SECONDS, "patient", 0.5)
+    root_bench.devices()
+    families.hang(root_bench.machine.root / "sys/bus/pci/devices/0000:3b:00.0/config")
+    assert (root_bench.planned(), root_bench.planned(devices="gpu0")) == ([], ["gpu0"])
+    assert [finding.device for finding in root_bench.node.tend() if finding.device] == ["gpu1"]
+    assert root_bench.planned(gpus=3) == ["gpu0", "gpu2", "gpu3"]
 
 
 def test_a_jobs_start_reads_no_file_again_until_the_driver_makes_it_anew(root_bench, monkeypatch):

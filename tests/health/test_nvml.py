@@ -62,6 +62,7 @@ def test_a_mark_for_what_the_bus_showed_is_cleared_without_nvml(gpus):
         *(({"Handle": {"error": n}}, ("isolated", f"unreachable={n}")) for n in (999, 6, 8)),
         ({"Handle": {"error": 15}}, ("isolated", "gpu-lost")),
         ({"TotalEccErrors": {"error": 10}}, ("pre-isolated", "timeout=10")),
+        ({"TotalEccErrors": {"error": 999}}, ("isolated", "unreachable=999")),
         ({"TotalEccErrors": 2}, ("restart-device", "ecc-uncorrected=2")),
         ({"RemappedRows": [0, 1, 1, 0]}, ("restart-device", "remap-pending")),
         ({"Field230": 1}, ("restart-device", "reset-required")),
@@ -184,3 +185,36 @@ def test_a_jobs_start_knows_of_mig_mode_from_the_record(gpus):
     program = "print({device.state for device in node._context.scan().devices})"
     assert run(gpus.python(program), **settings).stdout == "{'unusable'}\n"
     assert not (gpus.directory / "asked").exists()
+
+
+def test_a_query_that_fails_hides_no_fault_that_another_has_found(gpus):
+    settings = nvml.install(
+        gpus, {"all": {"Field230": {"error": 999}}, "10": {"TotalEccErrors": 2}}
+    )
+    levels = gpus.levels(**settings)
+    assert (levels["gpu0"], levels["gpu1"]) == (
+        ("restart-device", "ecc-uncorrected=2"),
+        ("unknown",),
+    )
+
+
+def test_a_card_that_hangs_with_the_drivers_lock_is_the_one_blamed(in_process):
+    quick, hung = {"sleep": 0, "in turn": True}, {"sleep": 100, "in turn": True}
+    nvml.install(in_process, {"all": {"Handle": quick}, "20": {"Handle": hung}})
+    levels = [health.level for _, health in in_process.node.health()]
+    assert levels == ["healthy", "pre-isolated", "healthy", "healthy"]
+
+
+def test_a_job_with_no_gpu_never_waits_for_nvml(gpus):
+    families.mig(gpus.machine, 0, [(1, 0)])
+    gpus.configure('mode = "audit"')
+    settings = nvml.install(gpus, {})
+    gpus.cgdev("grant", "j", "--dry-run", **settings)
+    gpus.cgdev("offline", "gpu1", "--reason=fan", **settings)
+    assert not (gpus.directory / "asked").exists()
+
+
+def test_nvml_is_asked_again_after_a_start_that_failed(gpus):
+    gpus.cgdev("prepare", **nvml.install(gpus, {"all": {"Init": {"error": 999}}}))
+    settings = nvml.install(gpus, {"all": {"MigMode": [1, 1]}})
+    gpus.cgdev("grant", "j", "--dry-run", "--gpus=1", status=69, **settings)

@@ -166,3 +166,23 @@ def test_a_running_jobs_instance_that_is_destroyed_keeps_its_row(kernel, gone):
     assert [(f.severity, f.job, f.device) for f in kernel.node.check()] == [
         ("fault", "j", "gpu0.1")
     ]
+
+
+def test_each_library_is_judged_and_the_linkers_cache_has_the_last_word(root_bench):
+    machine = root_bench.machine
+    driver(machine, "550.90.07", "550.90.07")
+    (machine.root / LIBRARIES / "libcuda.so.1").unlink()
+    machine.write(f"{LIBRARIES}/libcuda.so.535.1", "")
+    (machine.root / LIBRARIES / "libcuda.so.1").symlink_to("libcuda.so.535.1")
+    assert len(root_bench.findings()) == 4
+    (machine.root / LIBRARIES / "nvidia/libcuda.so.1").symlink_to("libcuda.so.550.90.07")
+    machine.write("etc/ld.so.cache", f"glibc-ld.so.cache\0/{LIBRARIES}/nvidia/libcuda.so.1\0")
+    assert root_bench.findings() == []
+
+
+@only_v2
+def test_a_card_that_is_split_under_its_job_is_a_fault(kernel):
+    families.mig(kernel.machine, 2, [])
+    kernel.start("j", devices="gpu0")
+    families.mig(kernel.machine, 2, [(1, 0)])
+    assert [(f.severity, f.job, f.device) for f in kernel.node.check()] == [("fault", "j", "gpu0")]

@@ -4,6 +4,7 @@ The model knows which card each job was given, and which numbers each card has n
 find a fault whenever a job can open another card, and one repair must leave each job its own.
 """
 
+import contextlib
 import os
 import random
 import re
@@ -16,7 +17,7 @@ import cgdev
 from support import families
 
 pytestmark = pytest.mark.filterwarnings("ignore::cgdev.CgdevWarning")
-GPUS, NPUS = [f"GPU-{letter}" for letter in "abcd"], ["0000:c1:00.0", "0000:c2:00.0"]
+NPUS = ["0000:c1:00.0", "0000:c2:00.0"]
 # Dynamic majors, which pass from one driver to another.
 MAJORS = [60, 61, 62, 63]
 
@@ -26,15 +27,18 @@ class World:
         self.bench, self.rng, self.jobs = bench, random.Random(seed), {}
         self.machine = bench.empty_machine()
         self.machine.ascend_npus(NPUS)
-        self.buses = dict(zip(GPUS, ("10", "20", "30", "40")))
-        self.minors = dict(zip(GPUS, range(4)))
+        self.gpus = [f"GPU-{letter}" for letter in "abcd"]
+        self.buses = dict(zip(self.gpus, ("10", "20", "30", "40")))
+        self.minors = dict(zip(self.gpus, range(4)))
         self.uvm, self.davinci = MAJORS[:2]
         self.trouble = {}
         self.write()
 
     def write(self):
         machine, root = self.machine, self.machine.root
-        on_bus = sorted((g for g in GPUS if self.trouble.get(g) != "gone"), key=self.minors.get)
+        on_bus = sorted(
+            (g for g in self.gpus if self.trouble.get(g) != "gone"), key=self.minors.get
+        )
         for address in [path.name for path in root.glob("sys/bus/pci/devices/*:?0:00.0")]:
             families.unplug(machine, address)
         shutil.rmtree(root / "proc/driver", ignore_errors=True)
@@ -57,22 +61,32 @@ class World:
 
     def files(self):
         """The file of each card that its driver has now."""
-        bound = [gpu for gpu in GPUS if self.trouble.get(gpu) in (None, "dead")]
+        bound = [gpu for gpu in self.gpus if self.trouble.get(gpu) in (None, "dead")]
         gpus = {gpu: f"nvidia{self.minors[gpu]}" for gpu in bound}
         return {**gpus, **{npu: f"davinci{n}" for n, npu in enumerate(NPUS)}}
 
     def reload_gpus(self):
-        self.minors = dict(zip(GPUS, self.rng.sample(range(4), 4)))
+        self.minors = dict(zip(self.gpus, self.rng.sample(range(4), 4)))
         self.uvm = self.rng.choice([major for major in MAJORS if major != self.davinci])
 
     def reload_npus(self):
         self.davinci = self.rng.choice([major for major in MAJORS if major != self.uvm])
 
     def rescan(self):
-        self.buses = dict(zip(GPUS, self.rng.sample(["10", "20", "30", "40", "50"], 4)))
+        self.buses = dict(zip(self.gpus, self.rng.sample(["10", "20", "30", "40", "50"], 4)))
 
     def break_one(self):
-        self.trouble[self.rng.choice(GPUS)] = self.rng.choice(["gone", "no driver", "dead"])
+        self.trouble[self.rng.choice(self.gpus)] = self.rng.choice(["gone", "no driver", "dead"])
+
+    def replace_one(self):
+        old, new = self.rng.choice(self.gpus), f"GPU-{self.rng.getrandbits(32):x}"
+        self.gpus[self.gpus.index(old)] = new
+        self.buses[new], self.minors[new] = self.buses[old], self.minors[old]
+        self.trouble.pop(old, None)
+
+    def accept(self):
+        with contextlib.suppress(cgdev.NodeFaultError):  # A job has a card that is gone.
+            self.bench.node.check(accept=True)
 
     def mend(self):
         self.trouble.clear()
@@ -111,10 +125,12 @@ class World:
         assert not [finding for finding in findings if finding.cause.startswith("filter-")]
         for job, (process, cards) in self.jobs.items():
             assert self.opened(job) == cards & self.files().keys(), findings
-            if cards & set(GPUS):
+            if cards & set(self.gpus):
                 assert "nvidia-uvm" in process.opens(self.machine)
             is_named = any(f.job == job and f.severity != "ok" for f in findings)
-            assert is_named == bool(cards & self.trouble.keys()), findings
+            assert is_named == bool(cards - {*self.gpus, *NPUS} or cards & self.trouble.keys()), (
+                findings
+            )
         again = self.bench.node.check(repair=True)
         assert [finding for finding in again if finding.cause == "repaired"] == []
 
@@ -133,8 +149,11 @@ def test_check_never_misses_a_job_and_one_repair_is_enough(kernel, seed):
     world = World(kernel, seed)
     kernel.node.prepare()
     changes = [world.reload_gpus, world.reload_npus, world.rescan, world.break_one, world.mend]
+    changes += [world.replace_one]
     for _ in range(40):
-        step = world.rng.choice([*changes, *[world.grant] * 3, world.release, *[world.repair] * 2])
+        step = world.rng.choice(
+            [*changes, *[world.grant] * 3, world.release, world.accept, *[world.repair] * 2]
+        )
         step()
         if step in changes:
             world.write()

@@ -151,3 +151,19 @@ def test_a_rescan_during_a_listing_is_not_remembered(root_bench, monkeypatch):
         assert root_bench.devices()["gpu0"].state == "missing"
     root_bench.machine.nvidia_gpu("0000:18:00.0", 2)
     assert root_bench.devices()["gpu0"].state == "free"
+
+
+@pytest.mark.parametrize("unknown", [["43"], ["42", "43", "44"]])
+def test_cards_that_give_no_uuid_after_a_shift_keep_their_order(node, unknown):
+    families.put_gpus(node.machine, {**SHIFTED, **dict.fromkeys(unknown, "GPU-????")})
+    assert [(d.name, d.pci[5:7]) for d in node.node.devices() if d.state != "free"] == [
+        ("gpu1", "43")
+    ]
+
+
+def test_a_card_that_first_gives_its_uuid_after_a_shift_keeps_its_mark(root_bench):
+    """Format 1 recorded no UUID for a card that was always split."""
+    families.put_gpus(root_bench.empty_machine(), dict.fromkeys(BEFORE, "GPU-????"))
+    root_bench.node.offline("gpu1", reason="Xid 79")
+    families.put_gpus(root_bench.machine, SHIFTED)
+    assert (rows(root_bench), root_bench.findings()) == (AS_BEFORE, ONLY_THE_MARK)

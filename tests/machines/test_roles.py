@@ -9,6 +9,7 @@ import cgdev
 from cgdev.context import Context
 from cgdev.schedulers.openpbs import host, protocol
 from support import families, openable
+from support.marks import only_v2
 
 pytestmark = openable.ALONE
 
@@ -113,7 +114,7 @@ def test_a_job_with_only_some_efa_adapters_is_warned(bench):
         )
     inventory = Context(**bench.keywords).scan()
     first, second = inventory.working("rdma")
-    assert "give the job all 2" in inventory.complaints("rdma", [first])[0]
+    assert "is denied nic1" in inventory.complaints("rdma", [first])[0]
     assert inventory.complaints("rdma", [first, second]) == []
 
 
@@ -173,3 +174,58 @@ def test_amds_index_is_rocm_smis_and_hips_follows_kfd(bench):
     bench.configure('mode = "audit"')
     assert [(d.pci[5:7], d.vendor_index) for d in bench.node.devices()] == [("63", 1), ("43", 0)]
     assert bench.node.grant("j", devices="gpu0", dry_run=True).env["HIP_VISIBLE_DEVICES"] == "0"
+
+
+def test_a_card_with_twins_or_with_no_working_compute_card_is_not_the_displays(bench):
+    machine = bench.empty_machine()
+    graphics_card(machine, "0000:01:00.0", 0, "NVIDIA RTX A6000", True)
+    machine.pci("0000:09:00.0", "10de:20b0", 0x0302, driver="vfio-pci")
+    assert bench.planned(gpus=1) == ["gpu0"]
+    graphics_card(machine, "0000:02:00.0", 1, "NVIDIA RTX A6000", False)
+    machine.nvidia_gpu("0000:03:00.0", 2)
+    assert bench.planned(gpus=2) == ["gpu0", "gpu1"]
+
+
+def test_the_display_card_does_not_stand_in_for_a_lost_one(root_bench):
+    graphics_card(root_bench.empty_machine(), "0000:01:00.0", 0, "NVIDIA T400", True)
+    root_bench.machine.nvidia_gpu("0000:02:00.0", 1)
+    root_bench.devices()
+    families.pull_gpu(root_bench.machine, "0000:02:00.0")
+    with pytest.raises(cgdev.NodeFaultError, match="gpu1 is missing"):
+        root_bench.planned(gpus=1)
+
+
+@only_v2
+def test_a_job_waits_for_the_fabric_and_takes_no_other(kernel):
+    families.adapter(kernel.machine, "0000:60:00.0", "mlx5_0", 0)
+    families.adapter(kernel.machine, "0000:61:00.0", "mlx5_1", 1, layer="Ethernet", rate=25)
+    kernel.configure("[rdma]\nexclusive = true")
+    with kernel.node.grant("first", nics=1), pytest.raises(cgdev.BusyError):
+        kernel.planned(nics=1)
+    assert kernel.planned(nics=2) == ["nic0", "nic1"]
+    families.unplug(kernel.machine, "0000:60:00.0")
+    with pytest.raises(cgdev.NodeFaultError):
+        kernel.planned(nics=1)
+    kernel.configure("")
+    with pytest.warns(cgdev.CgdevWarning, match="no active port"):
+        kernel.planned(rdma=True)
+
+
+@pytest.mark.parametrize("policy", ["accelerators", "strict"])
+def test_a_running_job_keeps_a_shared_adapter_that_is_then_excluded(kernel, policy):
+    families.adapter(kernel.machine, "0000:60:00.0", "mlx5_0", 0)
+    kernel.configure(f'policy = "{policy}"')
+    job = kernel.start("j", devices="gpu0")
+    kernel.configure(f'policy = "{policy}"\nexclude = ["nic0"]')
+    assert kernel.findings() == []
+    families.edit_information(kernel.machine, "0000:18:00.0", "Minor: \t 2", "Minor: \t 7")
+    kernel.machine.node("nvidia7", 195, 7)
+    assert kernel.findings("--repair") == []
+    assert job.opens(kernel.machine) >= {"nvidia7", "infiniband/uverbs0"}
+
+
+def test_whoever_holds_an_excluded_card_is_no_stray(root_bench):
+    user = root_bench.prober()
+    user.ask("become", 4242)
+    openable.hold(user, openable.add(root_bench, 'exclude = ["card0"]\n'))
+    assert root_bench.findings() == []

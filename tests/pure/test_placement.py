@@ -149,3 +149,9 @@ def test_a_model_is_never_a_longer_number():
     assert choose(gpus("NVIDIA L40S", "AMD MI300X"), gpus=1, model="MI300") == [1]
     with pytest.raises(BadInputError, match="no device has the model 'L4'"):
         choose(gpus("NVIDIA L40S"), gpus=1, model="L4")
+
+
+def test_a_held_device_that_must_be_taken_makes_no_other_so():
+    devices = [*gpus("A100"), *(npu._replace(id=f"n{npu.id}") for npu in board("910B")[:2])]
+    chosen = placement.choose_around({"0", "n0"}, devices, Request(gpus=1, npus=1), PROVIDERS)
+    assert [device.id for device in chosen] == ["0", "n1"]

@@ -1,6 +1,10 @@
-"""Slurm hands out each chip of a card alone, though the first one's id is the card's address."""
+"""Slurm hands out the parts of a card: its chips, and its partitions."""
 
+import pytest
 from slurm_node import NPUS, SlurmNode
+
+from support import families
+from support.marks import only_v2
 
 
 def test_each_chip_of_a_duo_goes_to_its_own_job(kernel):
@@ -17,3 +21,17 @@ def test_each_chip_of_a_duo_goes_to_its_own_job(kernel):
         opened.append(slurm.opens(stepd))
     assert opened == [{"davinci0"}, {"davinci1"}, {"davinci2", "davinci3"}]
     assert slurm.leases() == {"1": ["npu0"], "2": ["npu1"], "3": ["npu2", "npu3"]}
+
+
+@only_v2
+@pytest.mark.parametrize("is_recorded", [False, True])
+def test_a_split_card_that_is_slow_does_not_fail_the_prolog(slurm, is_recorded):
+    machine = slurm.bench.machine
+    families.mig(machine, 2, [(1, 0)])
+    if is_recorded:
+        slurm.bench.node.prepare()
+    files = "/dev/nvidia2,/dev/nvidia-caps/nvidia-cap282,/dev/nvidia-caps/nvidia-cap283"
+    slurm.configure("gpu:1", f"Name=gpu MultipleFiles={files}\n")
+    with families.slow(machine.root / "proc/driver/nvidia/gpus/0000:18:00.0/information"):
+        slurm.prolog(7, "0")
+    assert slurm.bench.devices()["gpu0.1"].jobs == ("7",)

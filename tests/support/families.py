@@ -1,9 +1,12 @@
 """Adds each family's files to a stand-in machine, laid out as its driver lays them out."""
 
+import contextlib
 import os
 import re
 import shutil
 import subprocess
+import threading
+import time
 from pathlib import Path
 
 CAPS, KFD, HABANALABS, NEURON, HFI1, UCXI = 125, 126, 127, 60, 61, 62
@@ -51,6 +54,27 @@ def hang(path):
     """A read of this file never returns."""
     path.unlink()
     os.mkfifo(path)
+
+
+@contextlib.contextmanager
+def slow(path, seconds=1.5):
+    """A read of this file is answered only after a while."""
+    text = path.read_text()
+    hang(path)
+
+    def answer():
+        pipe = os.open(path, os.O_RDWR)
+        path.with_name("new").write_text(text)
+        path.with_name("new").rename(path)
+        os.write(pipe, text.encode())
+        time.sleep(0.1)
+        os.close(pipe)
+
+    (timer := threading.Timer(seconds, answer)).start()
+    try:
+        yield
+    finally:
+        timer.join()
 
 
 def drm(machine, directory, card, render=None):

@@ -13,6 +13,7 @@ from cgdev.hardware.inventory import Inventory
 from cgdev.model.devices import Device
 from cgdev.plan import environment, policy
 from cgdev.state.lease import Lease
+from cgdev.system import processes
 
 RUNTIMES = ("runc", "crun", "runsc")
 UNLIMITED = (1 << 64) - 1
@@ -26,9 +27,9 @@ def edit(
     if runtime not in RUNTIMES:
         raise BadInputError(f"unknown runtime {runtime!r}; cgdev knows {', '.join(RUNTIMES)}")
     lease = context.ledger().live(job, token)
-    inventory = context.scan(remember=False)
+    inventory = context.scan(remember=False, pace="brief")
     if families := inventory.skipped & {device.family for device in lease.devices}:
-        inventory = context.scan(thorough=families, remember=False)
+        inventory = context.scan(thorough=families, remember=False, pace="patient")
     edits = _edits(context, inventory, lease, runtime, directory)
     bundle.edit(directory, lambda document: spec.apply(document, edits))
 
@@ -36,16 +37,18 @@ def edit(
 def _held(context: Context, inventory: Inventory, lease: Lease) -> list[Device]:
     """The job's devices as they are now, if they are still those that it was given."""
     now = {device.id: device for device in context.ledger().annotate(inventory.devices)}
-    for leased in lease.devices:
+    held = [*map(inventory.follow, lease.devices)]
+    for leased in held:
         device = now.get(leased.id)
         if device is None or not device.working:
             reason = f"{device.state}: {device.reason}" if device else "gone"
+            reason += f"; it was given {leased.uuid}" if leased.uuid else ""
             raise NodeFaultError(f"{leased.name} of job {lease.job} is {reason}")
         if device.nodes != leased.nodes:
             raise NodeFaultError(
                 f"{leased.name} has other device files than job {lease.job} was given"
             )
-    return [now[leased.id] for leased in lease.devices]
+    return [now[leased.id] for leased in held]
 
 
 def _edits(
@@ -105,9 +108,9 @@ def _edits(
 
 
 def _memlock() -> int:
-    """A runtime fails where it may not set a limit. Only root's can lift its own."""
+    """A runtime fails where it may not set a limit. So go by what this process may."""
     hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
-    return UNLIMITED if os.geteuid() == 0 or hard == resource.RLIM_INFINITY else hard
+    return UNLIMITED if processes.may_lift_limits() or hard == resource.RLIM_INFINITY else hard
 
 
 def _device_at(path: str) -> int | None:

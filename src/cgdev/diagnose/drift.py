@@ -112,11 +112,13 @@ def check_rules(inventory: Inventory, leases: Iterable[Lease]) -> Iterator[Findi
             continue
         whitelist = lease.whitelist
         held = refresh.devices(inventory, lease)
-        own = {(n.major, n.minor) for device in held for n in device.nodes}
+        shared = [n for device in refresh.still_shared(inventory, lease) for n in device.nodes]
+        own = {(n.major, n.minor) for n in [*shared, *(n for d in held for n in d.nodes)]}
+        withheld = inventory.withheld - {node.major for node in shared}
         single = {
             (r.first, r.minor) for r in whitelist.rules if r.type == "c" and r.minor is not None
         }
-        wide = sorted(m for m in inventory.withheld if whitelist.access("c", m, None))
+        wide = sorted(m for m in withheld if whitelist.access("c", m, None))
         exposed = [on_major[major] for major in wide if major in on_major]
         exposed += sorted(reserved[n] for n in single if n in reserved and n not in own)
         needed = [n for device in held for n in device.nodes]

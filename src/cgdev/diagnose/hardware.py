@@ -25,7 +25,6 @@ from cgdev.system.files import read_text
 
 ACCEPT = "repair it, or run cgdev check --accept if the change is planned"
 PREPARE = "run cgdev prepare, and enable cgdev-prepare.service"
-CAP_SYS_RESOURCE = 1 << 24
 
 
 def cards(inventory: Inventory) -> dict[str, int]:
@@ -78,11 +77,11 @@ def check_cards(inventory: Inventory, ledger: Ledger, marks: Marks) -> Iterator[
 def describe_broken(device: Device) -> Finding:
     message = f"{device.name} ({device.pci or device.model}) is {device.state}: {device.reason}"
     about = {"device": device.name, "job": device.jobs[0] if device.jobs else None}
-    remedy = ACCEPT
+    remedy = ACCEPT if device.state == "missing" else f"{ACCEPT}, or add it to exclude"
     if device.jobs:
         jobs = [f"job {j}" + (f" of {u}" if u else "") for j, u in zip(device.jobs, device.users)]
         message += f"; {some(jobs)} has it" + (f" as {device.uuid}" if device.uuid else "")
-        remedy = f"end the job, and {ACCEPT}"
+        remedy = f"end the job, and {remedy}"
     if device.state == "missing":
         return fault("card-missing", message, remedy, **about)
     if device.has_worked or device.jobs:
@@ -172,7 +171,7 @@ def check_rdma(inventory: Inventory, config: Config, leases: list[Lease]) -> Ite
     jobs = [lease for lease in leases if lease.rdma and has_adapters]
     everywhere = config.rdma_enable and has_adapters
     remedy = "set LimitMEMLOCK=infinity in the scheduler's unit"
-    if everywhere and not _may_lift_limits() and (limit := _memlock(os.getpid())):
+    if everywhere and not processes.may_lift_limits() and (limit := _memlock(os.getpid())):
         message = f"root cannot lift the locked-memory limit of {limit >> 10} KiB, as RDMA needs"
         yield warning("memlock", message, remedy)
     for lease in jobs:
@@ -194,11 +193,6 @@ def check_rdma(inventory: Inventory, config: Config, leases: list[Lease]) -> Ite
             f"{have} huge pages are reserved, but RDMA on large shared memory needs {wanted}",
             "raise vm.nr_hugepages, or set huge_pages in [expect]",
         )
-
-
-def _may_lift_limits() -> bool:
-    capabilities = read_text("/proc/self/status").partition("\nCapEff:")[2].split()[0]
-    return bool(int(capabilities, 16) & CAP_SYS_RESOURCE)
 
 
 def _memlock(pid: int) -> int | None:

@@ -86,18 +86,19 @@ def _accept(context: Context) -> list[Finding]:
     record = context.record()
     if record is None:
         raise BadInputError("a sysroot's cards are recorded only with --state-dir")
-    inventory = context.scan(thorough=True, remember=False, pace="patient")
+    inventory = context.scan(thorough=True, pace="patient")
     before = {device.id: device for device in inventory.devices}
     inventory.name_again()
     after = {device.id: device for device in inventory.devices}
     with context.transaction() as ledger:
         for lease in ledger.leases.values():
+            devices = []
             for device in lease.devices:
-                if device.id not in after:
+                if (now := inventory.current(device)) is None:
                     raise NodeFaultError(
                         f"job {lease.job} has {device.name}, which is gone; release it first"
                     )
-            devices = [device._replace(name=after[device.id].name) for device in lease.devices]
+                devices.append(device._replace(name=now.name))
             ledger.put(lease._replace(devices=devices))
         context.save_record(record, inventory.record)
         marks, cards = ledger.marks, {device.card_identity for device in after.values()}

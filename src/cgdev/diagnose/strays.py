@@ -27,7 +27,7 @@ class Search:
         self._audit = config.audit
         # A card's file is named for the card, and not for one of the partitions that share it.
         self._devices: dict[int, str] = {}
-        for device in (device for device in inventory.devices if device.exclusive):
+        for device in (d for d in inventory.devices if d.exclusive and d.is_for_jobs):
             for number in holders.numbers_of([device]):
                 shared = number in self._devices
                 self._devices[number] = device.card_name if shared else device.name

@@ -8,9 +8,9 @@ from cgdev.config import Config
 from cgdev.errors import cause_with_path, failing_as, warn
 from cgdev.hardware import links, naming, pci_ids, roles
 from cgdev.hardware.providers import non_accelerators
-from cgdev.hardware.providers.base import Provider, ScanInput
+from cgdev.hardware.providers.base import Provider, ScanInput, silent
 from cgdev.hardware.sysroot import Sysroot
-from cgdev.model.devices import Device, DeviceNode, PciFunction
+from cgdev.model.devices import Device, DeviceNode, PciFunction, follower
 
 # Whether to ask the vendors' libraries, or those of which families.
 Thorough = Union[bool, set[str]]
@@ -43,6 +43,8 @@ class Inventory:
         self.untraced: set[int] = set()
         # The families of which a thorough scan would find more.
         self.skipped: set[str] = set()
+        # The ids of the devices of which it would tell more.
+        self.unsure: set[str] = set()
         self._found: list[Device] = []
         self.config = config
         with failing_as("cannot tell the devices apart", with_path=True):
@@ -51,9 +53,10 @@ class Inventory:
                 cards = [card for card in recorded if card.family == family]
                 asked = thorough if isinstance(thorough, bool) else family in thorough
                 self._discover(provider, cards, asked)
-            if root:
-                self._found = roles.with_display(root, self._found, functions)
-        self.name(recorded)
+            self._has_looked_for_dead = bool(root and (thorough or root.pace != "quick"))
+            if root and self._has_looked_for_dead:
+                self._found = _with_dead(root, self._found)
+            self.name(recorded)
 
     @property
     def machine(self) -> Sysroot:
@@ -64,6 +67,11 @@ class Inventory:
     @property
     def withheld(self) -> set[int]:
         return set().union(*self.majors.values())
+
+    def may_be_slow(self) -> bool:
+        """Is a card silent that has not had its full time?"""
+        is_hasty = self.root is not None and self.root.pace != "patient"
+        return is_hasty and any(device.is_silent for device in self.devices)
 
     def has_failed(self, family: str) -> bool:
         """Then its devices are only those of the record."""
@@ -89,6 +97,7 @@ class Inventory:
             devices = provider.discover(scan)
             if scan.skipped:
                 self.skipped.add(provider.family)
+            self.unsure |= scan.unsure
             self.control_files[provider.family] = (
                 provider.control_files(self.root) if devices else []
             )
@@ -97,8 +106,6 @@ class Inventory:
             reason = f"cannot read the {provider.family} devices: {cause_with_path(error)}"
             warn(reason)
             devices = _as_unusable(provider, functions, recorded, reason)
-        dead = {f.address for f in functions if self.root.is_dead(f.directory)}
-        devices = [device.broken(DEAD) if device.pci in dead else device for device in devices]
         majors.update(node.major for device in devices if device.exclusive for node in device.nodes)
         self.majors[provider.family] = majors
         if any(device.exclusive and not (device.working or device.nodes) for device in devices):
@@ -114,8 +121,8 @@ class Inventory:
             for d in links.with_hives(named)
             if d.state != "missing" or not self.providers[d.family].comes_and_goes(d)
         ]
-        self._named = [roles.with_exclusion(device, self.config.exclude) for device in named]
-        self.devices = sorted(self._named, key=naming.order)
+        named = [roles.with_exclusion(device, self.config.exclude) for device in named]
+        self._set(roles.with_display(self.root, named) if self.root else named)
         for device in (d for d in self.devices if d.role == "excluded" and d.working and self.root):
             self.majors[device.family].update(node.major for node in device.nodes)
             controls = self.control_files[device.family]
@@ -127,11 +134,23 @@ class Inventory:
         self.name([])
 
     def current(self, leased: Device) -> Device | None:
-        """A leased device as it is now, even if a rescan of the bus has moved it."""
-        by_id = next((device for device in self.devices if device.id == leased.id), None)
-        if leased.uuid is None or (by_id and by_id.uuid == leased.uuid):
-            return by_id
-        return next((device for device in self.devices if device.uuid == leased.uuid), by_id)
+        """A leased device as it is now, wherever its card is."""
+        return self._by_id.get(self.follow(leased).id)
+
+    def look_for_dead(self, devices: list[Device]) -> None:
+        """For a quick scan, which has not. It waits while the kernel resets one of them."""
+        if self.root and not self._has_looked_for_dead:
+            dead = {d.pci for d in devices if d.pci and self.root.is_dead(d.directory)}
+            self._set([d.broken(DEAD) if d.pci in dead else d for d in self._named])
+
+    def put_in_doubt(self, reason: str) -> None:
+        self._set([device.in_doubt(reason) for device in self._named])
+
+    def _set(self, named: list[Device]) -> None:
+        self._named = named
+        self.devices = sorted(named, key=naming.order)
+        self._by_id = {device.id: device for device in named}
+        self.follow = follower(named)
 
     def _lost(self, card: Device) -> Device:
         """A card that no provider found. Some are known only by what their driver offers."""
@@ -212,6 +231,17 @@ class Inventory:
             )
             devices.append(device)
         return devices
+
+
+def _with_dead(root: Sysroot, devices: list[Device]) -> list[Device]:
+    answers = root.which_are_dead(sorted({device.directory for device in devices if device.pci}))
+
+    def judged(device: Device) -> Device:
+        if device.pci and device.directory not in answers and device.working:
+            return silent(device, "its config space")
+        return device.broken(DEAD) if answers.get(device.directory) else device
+
+    return [*map(judged, devices)]
 
 
 def _as_unusable(

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from cgdev.model.devices import KINDS, Device, identities
+from collections.abc import Iterable
+
+from cgdev.model.devices import KINDS, Device, identities, pci_order
 
 GONE = "it was recorded on this node and is gone"
 
@@ -69,8 +71,9 @@ def _match(
 ) -> tuple[dict[str, Device], dict[str, Device]]:
     """By a card's place: the recorded card whose name it takes, and those that are that very card.
 
-    Its own id decides. Then comes its place, and last a lost card that it may have replaced, as
-    when a cloud host starts again on other hardware.
+    Its own id decides. Where only one side knows the ids, shifted buses keep the cards' order. Then
+    comes its place, and last a lost card that it may have replaced, as when a cloud host starts
+    again on other hardware.
     """
     now, before = identities(cards.values()), identities(recorded)
     left = {card.id: card for card in recorded}
@@ -83,6 +86,13 @@ def _match(
     by_identity = {identity: old for old, identity in before.items() if identity != old}
     for place in cards:
         pair(place, by_identity.get(now[place]))
+    for family in {card.family for card in cards.values()} if left else ():
+        new = _by_address(c for c in cards.values() if c.family == family and c.id not in matches)
+        olds = _by_address(card for card in left.values() if card.family == family)
+        is_half_known = ((now[a] == a) != (before[b] == b) for a, b in zip(new, olds))
+        if len(new) == len(olds) and all(is_half_known):
+            for place, old in zip(new, olds):
+                pair(place, old)
     for place in cards:
         pair(place, place)
     for place, card in cards.items():
@@ -95,6 +105,10 @@ def _match(
         if now[place] in (place, before[old.id]) or before[old.id] == old.id
     }
     return matches, same
+
+
+def _by_address(cards: Iterable[Device]) -> list[str]:
+    return sorted((card.id for card in cards), key=pci_order)
 
 
 def _left_over(

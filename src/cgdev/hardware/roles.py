@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from cgdev.hardware.sysroot import Sysroot
-from cgdev.model.devices import Device, PciFunction, pci_address
+from cgdev.model.devices import Device, pci_address
 
-VGA = 0x0300
 REASONS = {
     "integrated": "it is inside the CPU",
     "display": "it is for the display",
@@ -16,21 +15,19 @@ REASONS = {
 }
 
 
-def with_display(
-    root: Sysroot, devices: list[Device], functions: Iterable[PciFunction]
-) -> list[Device]:
-    """The card that shows the console is for the display, if others have no output for one.
+def with_display(root: Sysroot, devices: list[Device]) -> list[Device]:
+    """The one card of its model that shows the console is for that, if others have no outputs.
 
     Where all are graphics cards, as in a workstation, all are there to compute.
     """
-    graphics = {function.address for function in functions if function.class_id == VGA}
-    gpus = [device for device in devices if device.kind == "gpu" and device.role == "compute"]
-    if all(gpu.pci in graphics for gpu in gpus):
-        return devices
-    shown = {
-        g.id for g in gpus if g.pci in graphics and root.text(f"{g.directory}/boot_vga") == "1"
-    }
-    return [d._replace(role="display") if d.id in shown else d for d in devices]
+    gpus = [d for d in devices if d.kind == "gpu" and d.role == "compute"]
+    gpus = [gpu for gpu in gpus if gpu.working or gpu.has_worked]
+    graphics = [gpu for gpu in gpus if gpu.notes.get("has_outputs")]
+    models = [gpu.model for gpu in gpus]
+    for gpu in graphics if len(graphics) < len(gpus) else ():
+        if models.count(gpu.model) == 1 and root.text(f"{gpu.directory}/boot_vga") == "1":
+            return [d._replace(role="display") if d is gpu else d for d in devices]
+    return devices
 
 
 def is_named(device: Device, entry: str) -> bool:

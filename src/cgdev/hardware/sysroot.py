@@ -134,6 +134,10 @@ class Sysroot:
             return os.pread(file.fileno(), 4, 8) == b"\xff" * 4
         return False
 
+    def which_are_dead(self, directories: list[str]) -> dict[str, bool]:
+        """The read waits for a function's reset. One that gives no answer is left out."""
+        return self._each("pci", lambda: self.is_dead, directories, SECONDS[self.pace])
+
     def names(self, directory: str) -> list[str]:
         """List a directory, with node10 after node9."""
         try:

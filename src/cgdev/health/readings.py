@@ -60,7 +60,7 @@ def _seen_in_scan(inventory: Inventory, card: Device) -> list[Reading]:
     root, provider = inventory.machine, inventory.providers[card.family]
     if card.is_silent:
         is_hung = root.pace == "patient"
-        message = "its driver gives no answer for it"
+        message = card.reason
         return [
             Health("pre-isolated", ("no-answer",), message)
             if is_hung

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from cgdev.context import Context
 from cgdev.errors import BadInputError, BusyError, CgdevError, NodeFaultError, some, warn
 from cgdev.hardware.inventory import Inventory
-from cgdev.hardware.sysroot import Pace
 from cgdev.jobs import holders, refresh
 from cgdev.model import fabric
 from cgdev.model.devices import Device, Request
@@ -50,40 +50,51 @@ def inventory_for(
     check_job_id(job)
     placement.validate(request)
     inventory = inventory or context.scan(remember=remember)
-    pace: Pace = "quick"
-    if _awaits_silent_card(context, inventory, request):
-        pace = "patient"
-        inventory = context.scan(remember=remember, pace=pace)
-    counts = {"gpu": request.gpus, "npu": request.npus}
+    if _awaits_silent_card(context, inventory, job, request):
+        inventory = context.scan(remember=remember, pace="patient")
+    pace = inventory.root.pace if inventory.root else "quick"
     if not placement.knows_names(inventory.devices, request):
         return context.scan(thorough=True, remember=remember, pace=pace)
-    # A partition that is listed is known to be there.
-    named = {d.family for d in placement.named(inventory.devices, request.devices) if not d.card}
-    families = {
-        f for f in inventory.skipped if f in named or counts.get(inventory.providers[f].kind)
+    named = placement.named(inventory.devices, request.devices)
+    wanted = named + [device for device in inventory.devices if request.count_of(device.kind)]
+    families = {f for f in inventory.skipped if request.count_of(inventory.providers[f].kind)}
+    families |= {
+        d.family for d in wanted if d.family in inventory.skipped or d.id in inventory.unsure
     }
     # Several partitions must be of one size, which only their full model shows.
-    families |= {
-        d.family for d in inventory.devices if d.card and d.kind == "gpu" and request.gpus > 1
-    }
-    return context.scan(thorough=families, remember=remember, pace=pace) if families else inventory
+    families |= {d.family for d in wanted if d.card and d.kind == "gpu" and request.gpus > 1}
+    if families:
+        return context.scan(thorough=families, remember=remember, pace=pace)
+    if wanted:
+        # A card that is being reset, or that has hung, is marked.
+        inventory.look_for_dead([d for d in context.with_marks(wanted) if d.in_service])
+    return inventory
 
 
-def _awaits_silent_card(context: Context, inventory: Inventory, request: Request) -> bool:
+def _awaits_silent_card(context: Context, inventory: Inventory, job: str, request: Request) -> bool:
     """Its driver may only be slow. That is waited for where the request can be met no other way."""
-    if not any(device.is_silent for device in inventory.devices):
+    if not inventory.may_be_slow():
         return False
-    devices = context.ledger().annotate(inventory.devices)
+    ledger = context.ledger()
+    devices = ledger.annotate(inventory.devices)
     # One that is out of service is not worth the wait.
-    kinds = {d.kind for d in devices if d.is_silent and d.state != "offline"}
+    slow = [device for device in devices if device.is_silent and device.state != "offline"]
+    if job in ledger.leases or not slow:
+        return False
     adapters = [device for device in devices if device.kind == "rdma"]
-    if request.rdma and "rdma" in kinds and not fabric.best_ports(adapters):
+    uses_rdma = request.rdma or inventory.config.rdma_enable
+    if uses_rdma and any(a in slow for a in adapters) and not fabric.best_ports(adapters):
         return True
-    try:
-        placement.choose(devices, request, inventory.providers)
-    except CgdevError:
-        return bool(kinds)
-    return False
+
+    def can_be_met(devices: list[Device]) -> bool:
+        with suppress(CgdevError):
+            placement.choose(devices, request, inventory.providers)
+            return True
+        return False
+
+    hoped = [d._replace(state="free") if d in slow and not d.jobs else d for d in devices]
+    is_unknown = not placement.knows_names(devices, request)
+    return is_unknown or (not can_be_met(devices) and can_be_met(hoped))
 
 
 def draft(

@@ -84,7 +84,8 @@ def grant(
     is_roots = process is not None and processes.owner(process.pid) == 0
     if ledger.guard and lease.devices and lease.uid is None and not is_roots:
         warn(f"the guard denies ordinary users the devices of job {job}, which has no known user")
-    for family in {device.family for device in lease.devices}:
-        for complaint in inventory.complaints(family, lease.devices):
+    used = lease.devices + [d for d in inventory.devices if lease.rdma and not d.exclusive]
+    for family in {device.family for device in used}:
+        for complaint in inventory.complaints(family, used):
             warn(complaint)
     return lease

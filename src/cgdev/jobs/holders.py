@@ -63,8 +63,7 @@ def look(
 
 def open_files(inventory: Inventory, request: Request) -> frozenset[int]:
     """The numbers of the device files that ordinary users have open, if a count can avoid them."""
-    counts = {"gpu": request.gpus, "npu": request.npus, "rdma": request.nics}
-    wanted = numbers_of(d for d in inventory.devices if d.exclusive and counts.get(d.kind))
+    wanted = numbers_of(d for d in inventory.devices if d.exclusive and request.count_of(d.kind))
     if not wanted:
         return frozenset()
     exempt = accounts.service_uids(inventory.config.service_users)

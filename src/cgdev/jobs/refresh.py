@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from cgdev.config import Config
 from cgdev.errors import BusyError
+from cgdev.hardware import roles
 from cgdev.hardware.inventory import Inventory
 from cgdev.model.devices import Device, DeviceNode
 from cgdev.model.whitelist import Rule, Whitelist
@@ -20,14 +21,14 @@ def _now(inventory: Inventory, old: Device) -> Device:
     now = inventory.current(old)
     if now and now.working and not now.is_silent:
         # The vendor's index stays as granted: it is what the job's scheduler knows the device by.
-        return now._replace(vendor_index=old.vendor_index)
+        return now._replace(vendor_index=old.vendor_index, uuid=now.uuid or old.uuid)
     # What a driver cannot tell at the moment is no reason to take a file from a running job,
     # unless that file is another's by now.
     is_told = now is not None and not (now.is_silent or inventory.has_failed(now.family))
     others = {
         (node.major, node.minor)
         for other in inventory.devices
-        if other.card_id != (now or old).card_id and not inventory.has_failed(other.family)
+        if not other.is_on_card_of(old) and not inventory.has_failed(other.family)
         for node in other.nodes
     }
     own_majors = inventory.majors.get(old.family, set())
@@ -37,20 +38,43 @@ def _now(inventory: Inventory, old: Device) -> Device:
         return not is_anothers and (node.major, node.minor) not in others
 
     nodes = now.nodes if now and now.nodes and is_told else tuple(filter(is_own, old.nodes))
-    return old._replace(nodes=nodes)
+    return inventory.follow(old)._replace(nodes=nodes)
+
+
+def still_shared(inventory: Inventory, lease: Lease) -> list[Device]:
+    """The adapters that all jobs shared when this one began, and that have been excluded since."""
+    return [
+        device
+        for device in inventory.devices
+        if device.role == "excluded" and device.kind == "rdma"
+        if not inventory.config.rdma_exclusive
+        if not any(roles.is_named(device, entry) for entry in _exclude(lease))
+    ]
+
+
+def _exclude(lease: Lease) -> tuple[str, ...]:
+    return tuple((lease.settings or {}).get("exclude", ()))
 
 
 def lease_now(config: Config, inventory: Inventory, lease: Lease) -> Lease:
     held = devices(inventory, lease)
-    allowed = [*policy.whitelist(inventory, held, config).rules, *_untold(inventory, lease)]
+    config = config._replace(exclude=_exclude(lease))
+    whitelist = policy.whitelist(inventory, held + still_shared(inventory, lease), config)
+    allowed = [*whitelist.rules, *_untold(inventory, lease)]
     rules = [str(rule) for rule in Whitelist(allowed).rules]
     # A job that began confined stays so, and one that began in audit mode is left alone.
     settings = config._replace(mode="enforce" if lease.enforced else "audit").for_lease()
-    had = {node for device in lease.devices for node in device.nodes}
-    gained = [node.path for device in held for node in device.nodes if node not in had]
+    nodes = (node for device in held for node in device.nodes)
+    gained = [n.path for n in nodes if not lease.whitelist.access("c", n.major, n.minor)]
+    ids = {old.id: new.id for old, new in zip(lease.devices, held)}
     is_one_way = lease.enforced and any(c.version == 1 and not c.made for c in lease.cgroups)
     return lease._replace(
         devices=held,
+        request={
+            **lease.request,
+            "devices": sorted(ids.get(i, i) for i in lease.request["devices"]),
+        },
+        indexes={ids.get(i, i): index for i, index in lease.indexes.items()},
         rules=lease.rules and rules,
         audited=lease.audited and rules,
         policy=config.policy,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple, get_args
 
 from cgdev.system import serial
@@ -120,7 +120,7 @@ class Device(NamedTuple):
     def stored_fields() -> list[str]:
         """What the state files keep: enough to list it after it is gone."""
         identity = ["id", "name", "family", "kind", "vendor", "model", "pci", "uuid", "card"]
-        return [*identity, "numa", "nodes", "vendor_index", "details", "notes"]
+        return [*identity, "numa", "nodes", "vendor_index", "details", "notes", "card_identity"]
 
     def __hash__(self) -> int:
         return hash(self.id)
@@ -134,6 +134,21 @@ class Device(NamedTuple):
     def identity(self) -> str:
         """What its marks refer to. A partition's extends its card's."""
         return (self.card_identity or self.card_id) + self.id.removeprefix(self.card_id)
+
+    @property
+    def own_id(self) -> str | None:
+        """Its card's, if that is known."""
+        return None if self.card_identity in ("", self.card_id) else self.card_identity
+
+    def is_on_card_of(self, other: Device) -> bool:
+        if self.own_id and other.own_id:
+            return self.own_id == other.own_id
+        return self.card_id == other.card_id
+
+    def at(self, card_id: str) -> Device:
+        """With its card in another place."""
+        part = self.id.removeprefix(self.card_id)
+        return self._replace(id=card_id + part, card=self.card and card_id)
 
     @property
     def spellings(self) -> set[str]:
@@ -214,6 +229,23 @@ def identities(cards: Iterable[Device]) -> dict[str, str]:
     return {i: u if u and times[u] == 1 and not i.endswith(f"/{u}") else i for i, u in own.items()}
 
 
+def follower(devices: Iterable[Device]) -> Callable[[Device], Device]:
+    """A function that gives a leased device the id that it has among these devices.
+
+    A rescan of the bus can move a card. One whose place is another's by now gets an id of its own.
+    """
+    cards = {device.card_id: device for device in devices}
+    places = {card.own_id: place for place, card in cards.items() if card.own_id}
+
+    def follow(leased: Device) -> Device:
+        place = places.get(leased.own_id or "", leased.card_id)
+        if not cards.get(place, leased).is_on_card_of(leased):
+            place = f"lost/{leased.own_id}"
+        return leased if place == leased.card_id else leased.at(place)
+
+    return follow
+
+
 def whole_cards(devices: list[Device]) -> list[Device]:
     """The devices, with one card in place of its partitions, which has all of their files."""
     cards: dict[str, Device] = {}
@@ -272,6 +304,9 @@ class Request(NamedTuple):
     model: str | None = None
     rdma: bool = False
     devices: tuple[str, ...] = ()
+
+    def count_of(self, kind: str) -> int:
+        return {"gpu": self.gpus, "npu": self.npus, "rdma": self.nics}.get(kind, 0)
 
 
 class Pool(NamedTuple):

@@ -36,7 +36,7 @@ def once_active(adapter: Device) -> dict[int, Link]:
 def active_ports(adapter: Device) -> list[int]:
     """Where no port is shown, as in an XML file, the first counts as active."""
     ports = adapter.details.get("ports") or [{"port": 1, "state": "ACTIVE"}]
-    return [port["port"] for port in ports if port["state"] == "ACTIVE"]
+    return [port["port"] for port in ports if port["state"] == "ACTIVE" and adapter.working]
 
 
 def lost_ports(adapter: Device) -> list[int]:
@@ -45,6 +45,13 @@ def lost_ports(adapter: Device) -> list[int]:
 
 def best_ports(adapters: Sequence[Device]) -> dict[str, list[int]]:
     """The active ports on the best fabric, by the ids of the adapters that have any."""
+    members = members_of_best(adapters)
+    found = {a.id: [p for p in active_ports(a) if p in members.get(a.id, ())] for a in adapters}
+    return {identity: ports for identity, ports in found.items() if ports}
+
+
+def members_of_best(adapters: Sequence[Device]) -> dict[str, list[int]]:
+    """As `best_ports`, whether they are active now or only once were."""
     rates: dict[str, list[float]] = {}
     for layer, rate in (link for adapter in adapters for link in once_active(adapter).values()):
         rates.setdefault(layer, []).append(rate)
@@ -53,11 +60,10 @@ def best_ports(adapters: Sequence[Device]) -> dict[str, list[int]]:
     if ETHERNET in rates and all(f(rates[ETHERNET]) > f(rates[best]) > 0 for f in (max, sum)):
         best = ETHERNET
 
-    def is_on_it(link: Link | None) -> bool:
+    def ports(adapter: Device) -> list[int]:
+        links = once_active(adapter)
         # A port that is far slower is on another network of the same kind.
-        return link is None or (link[0] == best and not 0 < 2 * link[1] < max(rates[best]))
+        fast = (p for p, (_, rate) in links.items() if not 0 < 2 * rate < max(rates[best]))
+        return [port for port in fast if links[port][0] == best] if links else active_ports(adapter)
 
-    found = {
-        a.id: [p for p in active_ports(a) if is_on_it(once_active(a).get(p))] for a in adapters
-    }
-    return {identity: ports for identity, ports in found.items() if ports}
+    return {adapter.id: found for adapter in adapters if (found := ports(adapter))}

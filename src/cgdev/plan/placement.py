@@ -9,6 +9,7 @@ from contextlib import suppress
 from cgdev.errors import BadInputError, BusyError, CgdevError, NodeFaultError, some
 from cgdev.hardware.providers.base import Provider
 from cgdev.model.devices import (
+    KINDS,
     Device,
     PlacementRule,
     Pool,
@@ -17,7 +18,7 @@ from cgdev.model.devices import (
     counted,
     pci_address,
 )
-from cgdev.model.fabric import active_ports, best_ports
+from cgdev.model.fabric import active_ports, best_ports, members_of_best
 from cgdev.plan import distance
 
 MOST_NAMED = 16
@@ -110,12 +111,12 @@ def choose(
     if taken:
         errors.append(BusyError(_holders(taken)))
 
-    counts = {"gpu": request.gpus, "npu": request.npus, "rdma": request.nics}
     named_ids = {device.id for device in chosen}
-    offered = [device for device in devices if device.is_for_jobs and counts.get(device.kind)]
+    offered = [device for device in devices if device.is_for_jobs and request.count_of(device.kind)]
     with_model = _with_model([d for d in offered if d.kind != "rdma"], request.model)
     ready = [d for d in offered if d.kind == "rdma" and d.exclusive and _is_ready(d)]
-    adapters = _on_best_fabric(ready, offered) or ready
+    best = best_ports([device for device in offered if device.kind == "rdma"])
+    adapters = [adapter for adapter in ready if adapter.id in best]
 
     def remoteness(device: Device) -> int:
         near = sum(distance.closeness(device, other) for other in chosen)
@@ -123,8 +124,8 @@ def choose(
             near += max((distance.closeness(device, adapter) for adapter in adapters), default=0)
         return -near
 
-    for kind, count in counts.items():
-        if not count:
+    for kind in KINDS:
+        if not (count := request.count_of(kind)):
             continue
         # The model binds a kind only if it names one of that kind.
         candidates = [d for d in with_model if d.kind == kind] or [
@@ -154,13 +155,12 @@ def choose_around(
 ) -> list[Device]:
     """As `choose`, but a count takes a device whose id is `avoided` only if it must."""
     asked = {device.id for device in named(devices, request.devices)}
-    left = [d.id for d in devices if d.id in avoided and d.state == "free" and d.id not in asked]
-    while left:
+    chosen = choose(devices, request, providers, shareable)
+    for identity in (d.id for d in devices if d.id in avoided - asked and d.state == "free"):
+        fewer = [d._replace(state="busy") if d.id == identity else d for d in devices]
         with suppress(CgdevError):
-            others = [d._replace(state="busy") if d.id in left else d for d in devices]
-            return choose(others, request, providers, shareable)
-        left.pop()
-    return choose(devices, request, providers, shareable)
+            chosen, devices = choose(fewer, request, providers, shareable), fewer
+    return chosen
 
 
 def _with_model(devices: list[Device], model: str | None) -> list[Device]:
@@ -243,17 +243,19 @@ def _adapters(candidates: list[Device], count: int, accelerators: list[Device]) 
         return []
     # An adapter with no link would leave the job to crawl over TCP, or to hang.
     linked = [device for device in candidates if device.in_service and active_ports(device)]
-    if len(linked) < count:
+    # With none on the best fabric, the job's ranks here would be cut off from those elsewhere.
+    best = members_of_best(candidates)
+    if len(linked) < count or not any(adapter.id in best for adapter in linked):
         down = [
             f"{d.name} ({d.reason or 'no port is active'})" for d in candidates if d not in linked
         ]
         raise NodeFaultError(f"{failure}: out of service: {some(down, most=3)}")
     free = [device for device in linked if device.state == "free"]
-    if len(free) < count:
+    on_best = [adapter for adapter in free if adapter.id in best]
+    if len(free) < count or not on_best:
         raise BusyError(f"{failure} now: {_holders([d for d in linked if d.state != 'free'])}")
-    best = _on_best_fabric(free, candidates)
     # Others only make up the number.
-    chosen, free = ([], best) if len(best) >= count else (best, free)
+    chosen, free = ([], on_best) if len(on_best) >= count else (on_best, free)
     if not accelerators:
         left = [adapter for adapter in free if adapter not in chosen]
         return [*chosen, *distance.Chooser(left, lambda _: 0).closest(left, count - len(chosen))[1]]
@@ -278,11 +280,6 @@ def _adapters(candidates: list[Device], count: int, accelerators: list[Device]) 
 
 def _is_ready(adapter: Device) -> bool:
     return adapter.state == "free" and bool(active_ports(adapter))
-
-
-def _on_best_fabric(adapters: list[Device], every: list[Device]) -> list[Device]:
-    best = best_ports([device for device in every if device.kind == "rdma"])
-    return [adapter for adapter in adapters if adapter.id in best]
 
 
 def nearest(adapters: Sequence[Device], accelerators: Sequence[Device]) -> list[Device]:

@@ -6,7 +6,7 @@ here. Once a job has begun, nothing here reads the config for it: it goes by its
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
@@ -103,6 +103,21 @@ class BatchJob:
             # Until there is one, each reader searches the cgroups for leases that it has lost.
             with self.context.transaction():
                 pass
+
+    def sure_of(
+        self, inventory: Inventory, assigned: Callable[[Inventory], Iterable[str]]
+    ) -> Inventory:
+        """A scan to go by for the ids of the devices that the scheduler has `assigned`.
+
+        A slow card's numbers are from the record, which may be of an earlier boot, or lack them.
+        """
+        if not inventory.may_be_slow():
+            return inventory
+        slow = {d.id for d in inventory.devices if d.is_silent}
+        with suppress(CgdevError):
+            if slow.isdisjoint(assigned(inventory)):
+                return inventory
+        return self.context.scan(pace="patient")
 
     def is_exempt(self, request: Request, inventory: Inventory, options: GrantOptions) -> bool:
         """Has the job nothing to gain or lose on this node? Then it gets no lease and no cgroup."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from cgdev.errors import BadInputError, NodeFaultError, is_one_line
-from cgdev.model.devices import Device, load_device
+from cgdev.model.devices import Device, identities, load_device
 from cgdev.model.variables import Environment
 from cgdev.model.whitelist import Rule, Whitelist
 from cgdev.system import serial
@@ -117,11 +117,18 @@ def _parsed(rules: tuple[str, ...]) -> Whitelist:
 LeaseTest = Callable[[Lease], bool]
 
 
+def _load_leased(kept: dict[str, Any]) -> Device:
+    device = load_device(kept)
+    if "card_identity" in kept or device.card:
+        return device
+    return device._replace(card_identity=identities([device])[device.id])  # Format 1 had none.
+
+
 def load_lease(kept: dict[str, Any], state_format: int) -> Lease:
     lease = serial.load(
         Lease,
         kept,
-        devices=[load_device(device) for device in kept["devices"]],
+        devices=[_load_leased(device) for device in kept["devices"]],
         env=serial.load(Environment, kept["env"]),
         rdma_env=kept.get("rdma_env") and serial.load(Environment, kept["rdma_env"]),
         keeper=kept["keeper"] and serial.load(Process, kept["keeper"]),

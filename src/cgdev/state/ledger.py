@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from cgdev.errors import BadInputError, NodeFaultError, cause_with_path
-from cgdev.model.devices import Device, identities
+from cgdev.model.devices import Device, follower
 from cgdev.state import lock, store
 from cgdev.state.lease import Lease, check_job_id, load_lease
 from cgdev.state.marks import Marks, MarksFile
@@ -173,12 +173,12 @@ class Ledger:
         exact: dict[str, list[Lease]] = {}
         parts: dict[str, list[Lease]] = {}
         devices = list(devices)
-        places = {uuid: place for place, uuid in identities(devices).items() if uuid != place}
+        follow = _claims(devices)
         for lease in self.leases.values():
-            for device in lease.devices:
-                for place in {device.id, places.get(device.uuid or "", device.id)}:
-                    exact.setdefault(place, []).append(lease)
-            for card in {device.card for device in lease.devices if device.card}:
+            held = [*map(follow, lease.devices)]
+            for device in held:
+                exact.setdefault(device.id, []).append(lease)
+            for card in {device.card for device in held if device.card}:
                 parts.setdefault(card, []).append(lease)
         return {
             d.id: exact.get(d.id, []) + (exact.get(d.card, []) if d.card else parts.get(d.id, []))
@@ -187,16 +187,12 @@ class Ledger:
 
     def vanished(self, devices: list[Device]) -> list[Device]:
         """The leased devices that no row stands for, such as a partition that was destroyed."""
-        rows = {key for d in devices for key in (d.id, d.card, d.uuid) if key}
+        rows, follow = {device.id for device in devices}, _claims(devices)
         broken = {device.id for device in devices if not device.working}
-        reason = "it has gone since it was leased"
-        gone = {
-            old.id: old._replace(state="missing", reason=reason, nodes=())
-            for lease in self.active
-            for old in lease.devices
-            if rows.isdisjoint((old.id, old.uuid)) and old.card not in broken
-        }
-        return list(gone.values())
+        reason = "it has gone, or has been split, since it was leased"
+        held = (follow(device) for lease in self.active for device in lease.devices)
+        gone = {d.id: d for d in held if d.id not in rows and d.card not in broken}
+        return [d._replace(state="missing", reason=reason, nodes=()) for d in gone.values()]
 
     def annotate(self, devices: list[Device], with_holders: bool = True) -> list[Device]:
         """Give each device its jobs and its state."""
@@ -230,8 +226,7 @@ class Ledger:
         for device in devices if given else ():
             for node in device.nodes:
                 job, old = given.get((node.major, node.minor), ("", device))
-                has_moved = old.uuid is not None and old.uuid == device.uuid
-                if old.card_id != device.card_id and not has_moved:
+                if not old.is_on_card_of(device):
                     reasons[device.id] = f"job {job} was given {node.path} when it was {old.name}"
         return reasons
 
@@ -271,6 +266,12 @@ def recover(directory: str) -> str | None:
         return kept
 
 
+def _claims(devices: list[Device]) -> Callable[[Device], Device]:
+    """As `follower`, but a new card that has a leased one's place and name waits for that job."""
+    follow, heirs = follower(devices), {(device.id, device.name) for device in devices}
+    return lambda leased: leased if (leased.id, leased.name) in heirs else follow(leased)
+
+
 def with_state(device: Device, leases: list[Lease], flag: BusyFlag | None) -> Device:
     if not (leases or flag):
         return device
@@ -282,7 +283,8 @@ def with_state(device: Device, leases: list[Lease], flag: BusyFlag | None) -> De
     if not device.in_service:
         return device
     for lease in leases:
-        was = next((old.uuid for old in lease.devices if old.id == device.id), None)
+        olds = (old for old in lease.devices if (old.id, old.name) == (device.id, device.name))
+        was = next((old.uuid for old in olds), None)
         if was and device.uuid and was != device.uuid:
             return device.unusable(f"it was {was} when job {lease.job} was given it")
     if not all(lease.ending for lease in leases):

@@ -95,9 +95,8 @@ class Marks(NamedTuple):
             reasons += filter(None, (f"{fault.level}: {fault.reason}", fault.needs_operator))
         return device._replace(state="offline", reason="; ".join(reasons)) if reasons else device
 
-    def by_identity(self, recorded: list[Device]) -> Marks:
-        """Give each mark that is on a place, as all are in format 1, to the card recorded there."""
-        known = identities(recorded)
+    def by_identity(self, known: dict[str, str]) -> Marks:
+        """Give each mark that is on a place, as all are in format 1, to the card `known` there."""
 
         def key(marked: str) -> str:
             places = [place for place in known if f"{marked}/".startswith(f"{place}/")]
@@ -116,17 +115,21 @@ class MarksFile:
         # In this order, a reader with no lock never has a newer record than marks.
         recorded = self._recorded()
         marks = self.file.load(_parse)
-        return marks.by_identity(recorded) if marks else Marks()
+        return marks.by_identity(identities(recorded)) if marks else Marks()
 
     def save(self, marks: Marks) -> None:
         self.file.save(marks._asdict())
 
-    def leave_places(self) -> None:
+    def leave_places(self, record: list[Device]) -> None:
         """Call it with the lock, before the record changes: its places may then be other cards'."""
         try:
             stored, marks = self.file.load(_parse), self.load()
         except NodeFaultError:
             return  # It keeps every card from jobs until it is repaired.
+        # A card may tell its own id for the first time just as it moves. It keeps its name.
+        now = identities(record)
+        told = {card.name: now[card.id] for card in record if now[card.id] != card.id}
+        marks = marks.by_identity({c.id: told.get(c.name, c.id) for c in self._recorded()})
         if stored not in (None, marks):
             self.save(marks)
 

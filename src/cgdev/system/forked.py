@@ -71,6 +71,7 @@ def call_for_each(
                     answers[left.pop(0)] = call.take()
                     continue
                 failed.append(call)
+                call.cancel()  # It may hold a lock that the others need.
                 for item in left[1:] if left[0] is not None else ():
                     left.remove(item)
                     begin([str(item)])
@@ -94,7 +95,7 @@ class Call:
         that is interrupted. A function that `streams` yields several replies."""
         self._what, self._started, self._is_detached = what, time.monotonic(), detached
         self._received = bytearray()
-        self.has_ended = False
+        self.has_ended = self._is_reaped = False
         with forks.held_off():
             reader, writer = os.pipe()
             # As a file, so that it is closed even if no one asks for the result.
@@ -144,13 +145,14 @@ class Call:
         """A child stuck inside a driver may never die, so it gets a moment. Is it gone?"""
         self.reader.close()
         with suppress(ChildProcessError, ProcessLookupError):
-            for left in attempts(BUSY_SECONDS, 0.0005, 0.005):
+            for left in () if self._is_reaped else attempts(BUSY_SECONDS, 0.0005, 0.005):
                 is_stuck = BUSY_SECONDS - left > 0.02 and (left <= 0 or not _is_running(self))
                 if os.waitpid(self.pid, os.WNOHANG)[0]:
                     break
                 os.kill(self.pid, signal.SIGKILL)
                 if is_stuck:
                     return False
+        self._is_reaped = True
         return True
 
 

@@ -15,6 +15,7 @@ from cgdev.system.accounts import FIRST_ORDINARY_UID
 from cgdev.system.files import read_bytes, read_text
 
 GONE = (FileNotFoundError, ProcessLookupError)
+CAP_SYS_RESOURCE = 1 << 24
 EXITING, KERNEL_THREAD = 0x4, 0x00200000
 # The inode of the pid namespace from which every process can be seen.
 HOST_NAMESPACE = 0xEFFFFFFC
@@ -200,6 +201,11 @@ def _devices(directory: str, descriptors: list[str], wanted: set[int], deadline:
         if not int(facts[facts.index(b"flags:") + 1], 8) & os.O_PATH:
             devices.add(device)
     return devices
+
+
+def may_lift_limits() -> bool:
+    capabilities = read_text("/proc/self/status").partition("\nCapEff:")[2].split()[0]
+    return bool(int(capabilities, 16) & CAP_SYS_RESOURCE)
 
 
 def unlimit_locked_memory(pid: int, complain: Callable[[str], None] = warn) -> None:

@@ -18,6 +18,7 @@ from cgdev.model.devices import Device, DeviceNode, Health, Kind, PciFunction, P
 DRM_MAJOR = 226
 INFINIBAND_MAJOR = 231
 ACCEL_MAJOR = 261
+VGA = 0x0300
 SYSFS_SECONDS = 10
 # A card's health, or why there is no means to read it.
 Reading = Union[Health, str]
@@ -38,6 +39,8 @@ class ScanInput:
         self.thorough = thorough
         # The provider sets this where it could not do without the library.
         self.skipped = False
+        # And here it puts the ids of the devices that a job should not get without it.
+        self.unsure: set[str] = set()
 
     def record_of(self, device: Device) -> Device | None:
         """By its card's own id, or if either has none, by its place."""
@@ -118,7 +121,10 @@ class Provider:
             numa=function.numa,
             bridges=function.bridges,
             socket=function.socket,
-            notes={"links": list(function.links)} if function.links else {},
+            notes={
+                **({"links": list(function.links)} if function.links else {}),
+                **({"has_outputs": True} if function.class_id == VGA else {}),
+            },
         )
 
     def discover(self, scan: ScanInput) -> list[Device]:
@@ -267,9 +273,9 @@ def no_answer(root: Sysroot, library: str, replies: Mapping[str, Any]) -> Health
     return Health("unknown", (), f"{library} gave no answer in time, or crashed")
 
 
-def silent(card: Device, driver: str) -> Device:
+def silent(card: Device, what: str) -> Device:
     """It may only be slow, so it keeps its place, and a request for it is told to try again."""
-    return card._replace(state="busy", reason=f"{driver} gives no answer for it", is_silent=True)
+    return card._replace(state="busy", reason=f"{what} gives no answer", is_silent=True)
 
 
 def drm_files(root: Sysroot, directory: str) -> list[DeviceNode]:

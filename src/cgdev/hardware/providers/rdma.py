@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from cgdev.errors import some
 from cgdev.hardware.providers import ports
 from cgdev.hardware.providers.base import (
     INFINIBAND_MAJOR,
@@ -143,12 +144,11 @@ class Rdma(Provider):
         return {card.id: ports.health(card) for card in cards}
 
     def complaints(self, root: Sysroot, held: list[Device], every: list[Device]) -> list[str]:
-        if len(held) == len(every) or not any(device.model == EFA for device in held):
+        ids = {device.id for device in held}
+        denied = [device.name for device in every if device.exclusive and device.id not in ids]
+        if not (denied and any(device.model == EFA for device in held)):
             return []
-        return [
-            "libfabric gives up on every EFA adapter if it is denied any adapter; "
-            f"give the job all {len(every)}, or set exclusive = false in [rdma]"
-        ]
+        return [f"libfabric will give up on every EFA adapter, as the job is denied {some(denied)}"]
 
     def withheld_majors(self, root: Sysroot, present: bool) -> set[int]:
         return super().withheld_majors(root, present) if self.config.rdma_exclusive else set()

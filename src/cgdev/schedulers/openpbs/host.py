@@ -14,7 +14,7 @@ RESOURCES = {"ngpus": "gpu", "nnpus": "npu"}
 def startup(context: Context, call: protocol.HookCall) -> None:
     """PBS subtracts its own jobs' devices from these counts, and knows of no other holder."""
     ledger = context.ledger()
-    devices = ledger.annotate(context.scan().devices)
+    devices = ledger.annotate(context.scan(pace="patient").devices)
 
     def usable(device: Device) -> bool:
         if context.config.audit:

@@ -108,6 +108,11 @@ class SlurmJob(BatchJob):
         return NodeGres(self._conf, inventory, self._controller.release)
 
     def _begin(self, inventory: Inventory, gres: NodeGres, allocation: Allocation) -> Lease | None:
+        def assigned(scan: Inventory) -> list[str]:
+            return [device.id for device in self._gres(scan).devices(GPU, allocation.get(GPU, []))]
+
+        if (again := self.sure_of(inventory, assigned)) is not inventory:
+            inventory, gres = again, self._gres(again)
         devices: list[Device] = []
         shared: set[str] = set()
         for name in (GPU, *gres.others()):
@@ -127,7 +132,7 @@ class SlurmJob(BatchJob):
             return is_replaced or is_forgotten(self._conf, lease)
 
         self.clear_away(is_over)
-        if _has_partitions(devices):
+        if _has_partitions(devices) or not inventory.unsure.isdisjoint(ids):
             inventory = self.context.scan(thorough=True)
         notes = _notes(inventory, gres, set(ids))
         options = GrantOptions(may_share=lambda device, _: device.id in shared, notes=notes)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from cgdev.model.devices import Device
+from cgdev.model.devices import Device, load_device
 from cgdev.state.lease import Lease
 from cgdev.system import serial
 
@@ -21,8 +21,9 @@ def dump_device(device: Device) -> dict[str, Any]:
 def lines(lease: Lease, notes: Mapping[str, Any], is_narrowed: bool, rdma: bool) -> list[str]:
     """It goes into each task's command line, so it has only what the variables depend on."""
     # A repair may have given the lease's devices other numbers since.
-    now = {device.id: {"nodes": serial.dump(device.nodes)} for device in lease.devices}
-    devices = [{**d, **now.get(d["id"], {})} for d in notes["devices"] if rdma or d["exclusive"]]
+    now = {d.identity: {"nodes": serial.dump(d.nodes)} for d in lease.devices}
+    noted = (kept for kept in notes["devices"] if rdma or kept["exclusive"])
+    devices = [{**kept, **now.get(load_device(kept).identity, {})} for kept in noted]
     needless = ("allow",) if rdma else ("allow", "rdma_env")
     settings = notes.get("config") or lease.settings or {}
     facts = {

@@ -79,6 +79,7 @@ class Script(BatchJob):
         gres = os.environ.get("PBS_RESOURCE_GRES", "")
         self.asked = ",".join(filter(None, [*(f"gpu/{number}" for number in numbers), gres[:80]]))
 
+        inventory = self.sure_of(inventory, lambda now: assignment.gpu_ids(numbers, now, config))
         own = None
         try:
             own = assignment.own_request(gres, config)

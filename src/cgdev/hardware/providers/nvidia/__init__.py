@@ -72,12 +72,14 @@ class Nvidia(NvidiaHealth):
 
     def _with_nvml(self, scan: ScanInput, devices: list[Device]) -> list[Device]:
         asked = [device for device in devices if device.working and not device.is_silent]
-        # What the record has of a card holds until the card moves, or its instances are gone.
-        is_in_doubt = any(map(_is_mig_empty, asked))
-        is_needed = scan.thorough or (is_in_doubt and scan.root.pace != "quick")
-        if is_needed or any(map(self._needs_uuid, asked)):
+        is_in_doubt = any(_is_mig_empty(device) or self._needs_uuid(device) for device in asked)
+        if scan.thorough or (is_in_doubt and scan.root.pace != "quick"):
             return nvml.with_facts(scan.root, devices)
-        scan.skipped = is_in_doubt or any(d.notes.get("asked_at") != d.pci for d in asked)
+        for device in asked:
+            # What the record has of a card holds until the card moves, or its instances are gone.
+            is_new = device.card is None and device.notes.get("asked_at") != device.pci
+            if is_new or _is_mig_empty(device) or self._needs_uuid(device):
+                scan.unsure.add(device.id)
         return devices
 
     def _needs_uuid(self, device: Device) -> bool:
@@ -99,13 +101,12 @@ class Nvidia(NvidiaHealth):
             return card.unusable(f"{procfs.path_of(card.id)} gives no valid Device Minor")
         uuid = facts.get("GPU UUID", "")
         model = facts.get("Model", "Unknown")
-        node = DeviceNode(f"/dev/nvidia{int(minor)}", core_major(root), int(minor))
         card = card._replace(
             model=card.model if model == "Unknown" else model,
             role="display" if model.endswith("DGX Display") else card.role,
             # Drivers that do not know the UUID yet print question marks.
             uuid=uuid if uuid.startswith("GPU-") and "?" not in uuid else None,
-            nodes=(node, *base.drm_files(root, function.directory)),
+            nodes=(_node(root, int(minor)), *base.drm_files(root, function.directory)),
         )
         if "Yes" in (facts.get("GPU Excluded"), facts.get("Blacklisted")):
             return card.unusable("excluded by the driver's NVreg_ExcludedGpus option")
@@ -198,13 +199,23 @@ def core_major(root: Sysroot) -> int:
 
 def _with_record(scan: ScanInput, card: Device, cards: list[Device]) -> Device:
     known = scan.record_of(card)
-    card = card._replace(notes=known.notes) if known else card
+    card = card._replace(notes={**known.notes, **card.notes}) if known else card
     if not card.is_silent:
         return card
-    taken = {node for other in cards for node in other.nodes}
-    if known and known.nodes and known.nodes[0] not in taken:
-        return card._replace(nodes=known.nodes, model=known.model)
-    return card.broken(str(card.reason))
+    # The record has no files of a card that has always been split.
+    minor = known.nodes[0].minor if known and known.nodes else card.notes.get("minor")
+    if (
+        known is None
+        or minor is None
+        or any(other.nodes and other.nodes[0].minor == minor for other in cards)
+    ):
+        return card.broken(str(card.reason))
+    nodes = known.nodes or (_node(scan.root, minor),)
+    return card._replace(nodes=nodes, model=known.model.removesuffix(" MIG"))
+
+
+def _node(root: Sysroot, minor: int) -> DeviceNode:
+    return DeviceNode(f"/dev/nvidia{minor}", core_major(root), minor)
 
 
 def _is_mig_empty(device: Device) -> bool:
@@ -249,7 +260,7 @@ def _instances(root: Sysroot, card: Device) -> list[Device]:
                 card_uuid=card.uuid,
                 nodes=(parent, *capabilities),
                 details={"gpu_instance": gi, "compute_instance": ci},
-                notes={**card.notes, "mig": True},
+                notes={**card.notes, "mig": True, "minor": parent.minor},
             )
             found.append(instance)
     if gpu_instances and not found:

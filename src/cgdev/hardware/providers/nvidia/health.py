@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 from cgdev.errors import NodeFaultError
@@ -37,6 +38,7 @@ SIGNS: dict[str, tuple[Level, str]] = {
 ERRORS = {15: "gpu-lost", 16: "reset-required", 18: "version-mismatch"}
 OWN_ERRORS = {
     **{("look-up", error): "unreachable" for error in (6, 8, 28, 999)},
+    ("query", 999): "unreachable",
     **{(step, 10): "timeout" for step in ("look-up", "query")},
 }
 RECOVERY_FIELD = 230
@@ -102,21 +104,22 @@ def _judge(root: Sysroot, card: Device, replies: dict[str, Any]) -> Reading:
         return health._replace(message=hint) if health.level == "unknown" else health
     if (error := reply.get("error")) == nvml.LIBRARY_NOT_FOUND:
         return "install the driver's libnvidia-ml, without which it is not read"
-    if error is None:
-        codes = reply["signs"]
-    elif error in ERRORS:
-        codes = [ERRORS[error]]
-    elif (reply["step"], error) in OWN_ERRORS and any("signs" in r for r in replies.values()):
-        codes = [f"{OWN_ERRORS[reply['step'], error]}={error}"]
-    else:
-        return Health("unknown", (), reply["text"])
+    codes, unread = reply.get("signs", []), []
+    if error in ERRORS:
+        codes.append(ERRORS[error])
+    elif (reply.get("step"), error) in OWN_ERRORS and any(
+        "error" not in r for r in replies.values()
+    ):
+        codes.append(f"{OWN_ERRORS[reply['step'], error]}={error}")
+    elif error is not None:
+        unread.append(Health("unknown", (), reply["text"]))
     instances = f"{procfs.DIRECTORY}/capabilities/gpu{card.nodes[0].minor}/mig"
     if reply.get("mig") and not root.numbered(instances, "gi"):
         codes = [*codes, "mig-empty"]
-    if not codes and reply["persistence"] == 0:
+    if not (codes or unread) and reply["persistence"] == 0:
         return Health("healthy", (), f"persistence mode is off, so {PERSISTENCE}")
-    signs = [(code, *SIGNS[code.partition("=")[0]]) for code in codes]
-    return Health.worst([Health(level, (code,), text) for code, level, text in signs])
+    signs = [(code, *SIGNS[code.partition("=")[0]]) for code in dict.fromkeys(codes)]
+    return Health.worst([*unread, *(Health(level, (code,), text) for code, level, text in signs)])
 
 
 def _pids(gpu: nvml.Gpu) -> dict[str, list[int]]:
@@ -125,27 +128,38 @@ def _pids(gpu: nvml.Gpu) -> dict[str, list[int]]:
 
 
 def _signs(gpu: nvml.Gpu) -> dict[str, Any]:
-    _, _, pending, failed = gpu.optional("RemappedRows") or (0, 0, 0, 0)
-    pending = pending or gpu.optional("RetiredPagesPendingStatus")
+    """With a `failure` too, if a query fails. That must not hide what the others have found."""
+    failures = []
+
+    def ask(name: str, *arguments: Any) -> Any:
+        try:
+            return gpu.optional(name, *arguments)
+        except gpu.nvml.NVMLError as error:
+            failures.append(nvml.failure(error, "query"))
+            return None
+
+    _, _, pending, failed = ask("RemappedRows") or (0, 0, 0, 0)
+    pending = pending or ask("RetiredPagesPendingStatus")
     uncorrected = gpu.nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, gpu.nvml.NVML_VOLATILE_ECC
-    errors = gpu.optional("TotalEccErrors", *uncorrected)
-    is_split = gpu.is_in_mig_mode()
+    errors = ask("TotalEccErrors", *uncorrected)
+    is_split = bool((ask("MigMode") or [0])[0])
     signs = {"remap-failed": failed, "remap-pending": pending, f"ecc-uncorrected={errors}": errors}
     # MIG mode turns NVLink off.
-    signs["fabric-not-ready"] = not is_split and _awaits_fabric(gpu)
-    for field in gpu.optional("FieldValues", [RECOVERY_FIELD]) or ():
+    signs["fabric-not-ready"] = not is_split and _awaits_fabric(gpu.nvml, ask)
+    for field in ask("FieldValues", [RECOVERY_FIELD]) or ():
         if action := field.nvmlReturn == 0 and field.value.uiVal:
             signs[RECOVERY_ACTIONS.get(action, "drain-required")] = True
     codes = [code for code, is_there in signs.items() if is_there]
-    return {"signs": codes, "mig": is_split, "persistence": gpu.optional("PersistenceMode")}
+    found = {"signs": codes, "mig": is_split, "persistence": ask("PersistenceMode")}
+    return {**found, **min(failures, key=lambda each: each["error"] not in ERRORS, default={})}
 
 
-def _awaits_fabric(gpu: nvml.Gpu) -> bool:
+def _awaits_fabric(binding: Any, ask: Callable[..., Any]) -> bool:
     """Until then CUDA does not start. A GPU with no NVSwitch has the state 0."""
     import ctypes
 
-    if not hasattr(gpu.nvml, "c_nvmlGpuFabricInfo_t"):
+    if not hasattr(binding, "c_nvmlGpuFabricInfo_t"):
         return False
-    info = gpu.nvml.c_nvmlGpuFabricInfo_t()
-    gpu.optional("GpuFabricInfo", ctypes.byref(info))
+    info = binding.c_nvmlGpuFabricInfo_t()
+    ask("GpuFabricInfo", ctypes.byref(info))
     return bool(info.state) and (info.state, info.status) != (FABRIC_COMPLETED, 0)

@@ -39,22 +39,20 @@ class Gpu:
                 raise
             return None
 
-    def is_in_mig_mode(self) -> bool:
-        return bool((self.optional("MigMode") or [0])[0])
-
 
 def is_installed() -> bool:
     return "pynvml" in sys.modules or PathFinder.find_spec("pynvml") is not None
 
 
+def failure(error: Any, step: str) -> dict[str, Any]:
+    return {"error": error.value, "text": f"NVML: {error}", "step": step}
+
+
 def ask_each(root: Sysroot, question: Callable[[Gpu], Any], addresses: list[str]) -> dict[str, Any]:
-    """By address, each answer, or {"error": NVML's number, "text": its words, "step": where}."""
+    """By address, each answer, or a `failure`."""
     # The import must come before the fork. It loads no library yet.
     with suppress(Exception):  # The child meets it again, and reports it.
         import pynvml  # noqa: F401
-
-    def failure(error: Any, step: str) -> dict[str, Any]:
-        return {"error": error.value, "text": f"NVML: {error}", "step": step}
 
     def start() -> Callable[[str], Any]:
         import pynvml as nvml
@@ -91,9 +89,12 @@ def with_facts(root: Sysroot, devices: list[Device]) -> list[Device]:
         card = replies.get(device.card_id, {})
         # A snapshot of format 1 has each instance beside the cards.
         own = replies.get(device.id) or card.get("instances", {}).get(device.id, {})
-        notes = {**device.notes, **card.get("notes", {}), "asked_at": device.pci}
+        notes = {**device.notes, **card.get("notes", {})}
         if card.get("error") == LIBRARY_NOT_FOUND:
-            notes["mig"] = False
+            notes.update(mig=False, asked_at=device.pci)
+        # A start that fails is tried again at the next job's. One that hangs would cost too much.
+        elif card.get("step") != "start":
+            notes.update(asked_at=device.pci)
         card_uuid = device.card_uuid or (card.get("uuid") if device.card else None)
         names = {key: own[key] for key in ("uuid", "model") if key in own}
         return device._replace(notes=notes, card_uuid=card_uuid, **names)
@@ -129,7 +130,7 @@ def _facts(gpu: Gpu) -> dict[str, Any]:
                 end := gpu.optional("NvLinkRemotePciInfo", link)
             ):
                 links.add(pci_address(_text(end.busId)))
-    notes = {"mig": gpu.is_in_mig_mode(), "links": sorted(filter(None, links))}
+    notes = {"mig": bool((gpu.optional("MigMode") or [0])[0]), "links": sorted(filter(None, links))}
     uuid = gpu.optional("UUID")
     return {"instances": instances, "notes": notes, **({"uuid": _text(uuid)} if uuid else {})}
 

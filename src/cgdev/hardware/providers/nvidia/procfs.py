@@ -33,8 +33,10 @@ def information(root: Sysroot, addresses: list[str]) -> dict[str, Content]:
         lasting = {
             address: [stamps[address], text]
             for address, text in found.items()
-            # Question marks stand for what the driver does not know yet.
-            if isinstance(text, str) and "?" not in text and stamps[address][1] < started - TICK_NS
+            # Question marks stand for a UUID that the driver does not know yet.
+            if isinstance(text, str)
+            and "GPU-?" not in text
+            and stamps[address][1] < started - TICK_NS
         }
         if lasting != kept:
             root.save_cache("nvidia", lasting)

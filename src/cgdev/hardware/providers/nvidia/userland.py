@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable, Iterator
 
 from cgdev.errors import warn
 from cgdev.hardware.providers.nvidia import procfs
@@ -43,23 +44,33 @@ def _version_of(root: Sysroot, path: str) -> str | None:
     return version if _is_version(version) and root.exists(target) else None
 
 
+def _versions(root: Sysroot, name: str, tops: Iterable[str] = TOPS) -> Iterator[str]:
+    paths = (f"{top}{directory}/{name}" for top in tops for directory in DIRECTORIES)
+    return filter(None, (_version_of(root, path) for path in paths))
+
+
 def mismatch(root: Sysroot) -> str | None:
     """An upgrade has replaced the libraries, and the old module is still loaded."""
-    module, found = module_version(root), None
-    for path in (f"{t}{d}/{name}" for t in TOPS for d in DIRECTORIES for name in CORE):
-        if module is None or (version := _version_of(root, path)) == module:
-            return None
-        found = found or version
-    return found and (
-        f"the driver's module is version {module}, but its libraries are {found}; "
-        "reload the module, or reboot"
-    )
+    if (module := module_version(root)) is None:
+        return None
+    for name in CORE:
+        if module in _versions(root, name) or not (found := next(_versions(root, name), None)):
+            continue
+        # A site may keep the right ones elsewhere. The linker's cache is full of paths.
+        paths = (root.text("/etc/ld.so.cache") or "").split("\0")
+        if module not in (_version_of(root, p) for p in paths if p.endswith(f"/{name}")):
+            return (
+                f"the driver's module is version {module}, but its libraries are {found}; "
+                "reload the module, or reboot"
+            )
+    return None
 
 
 def for_containers(root: Sysroot) -> dict[str, str]:
     """The files on the host, by their paths in a container."""
     versions, mounts = {module_version(root)} - {None}, dict[str, str]()
-    for top in TOPS:
+    matching = [top for top in TOPS if not versions.isdisjoint(_versions(root, CORE[0], [top]))]
+    for top in matching or TOPS:
         for path in (path for pattern in OTHER_FILES for path in root.glob(top + pattern)):
             if root.exists(path):
                 mounts.setdefault(path.removeprefix(top), path)
