@@ -12,6 +12,7 @@ import statistics
 import sys
 import time
 import tracemalloc
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -59,6 +60,7 @@ def peak_megabytes(step: Step, node: cgdev.Node) -> float:
 
 
 def main() -> None:
+    warnings.filterwarnings("ignore", ".* is a vNPU")
     print("cgroup  step                usual      ten times  ratio     usual  ten times  ratio")
     for (version, _), home, parent in scratch_cgroups([None]):
         nodes = [build(home / str(factor), parent, factor) for factor in FACTORS]
