@@ -4,7 +4,8 @@
 
 This process makes the calls that Slurm's plugin and the OpenPBS hook make, on a stand-in node of
 8 GPUs. Each round is a job of 2 GPUs beside three that keep running. Slurm's files describe a
-cluster of 1,000 nodes. The schedulers' own time, that of PBS's Python too, is not counted.
+cluster of 1,000 nodes. A step costs the same whatever its number of tasks.
+The schedulers' own time, that of PBS's Python too, is not counted.
 """
 
 from __future__ import annotations
@@ -14,8 +15,9 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from statistics import median
 
 from rig import (
     Times,
@@ -58,6 +60,8 @@ def slurm(home: Path, parent: str, job: str, pid: int) -> Iterator[Call]:
         "SLURMD_NODENAME": "gpu250",
         "SLURM_JOB_ID": job,
         "SLURM_JOB_UID": "0",
+        "CGDEV_PLUGIN": "2",
+        "CGDEV_STEP_GPUS": "6,7",
     }
     yield "prolog", ["prolog", "/bin/false"], {**variables, "SLURM_JOB_GPUS": "6,7"}, ""
     for kind in ("extern", "batch", "srun"):
@@ -65,9 +69,6 @@ def slurm(home: Path, parent: str, job: str, pid: int) -> Iterator[Call]:
         step.mkdir(parents=True)
         (step / "cgroup.procs").write_text(str(pid))
         yield f"{kind} step", ["step", "/bin/false", job, "0", kind, str(pid), "0"], variables, ""
-    records = (home / "output").read_text().split("\0")
-    (question,) = (record[1:] for record in records if record.startswith("!"))
-    yield "srun task", ["task", question], variables, "yy 6,7 "
     Path(parent, "cgroup.procs").write_text(str(pid))
     yield "epilog", ["epilog"], variables, ""
 
@@ -97,7 +98,14 @@ def measure(
                 (home / "input").write_text(text)
                 pair = timed([*hook, *words], variables, streams), bare_start(python)
                 times.setdefault(name, []).append(pair)
+    rounds = [list(zip(*pairs)) for pairs in zip(*times.values())]
+    times["all of a job's"] = [(_each(sum, ours), _each(median, bare)) for ours, bare in rounds]
     return times
+
+
+def _each(combine: Callable[[Sequence[float]], float], timings: Sequence[Times]) -> Times:
+    clock, cpu = map(combine, zip(*timings))
+    return clock, cpu
 
 
 if __name__ == "__main__":

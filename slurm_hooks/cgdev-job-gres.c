@@ -27,8 +27,9 @@ int main(int argc, char **argv)
 		return 2;
 	}
 	if (!strcmp(argv[1], "--version")) {
-		printf("slurm %d.%02d\n", SLURM_VERSION_MAJOR(SLURM_VERSION_NUMBER),
-		       SLURM_VERSION_MINOR(SLURM_VERSION_NUMBER));
+		printf("slurm %d.%02d.%d\n", SLURM_VERSION_MAJOR(SLURM_VERSION_NUMBER),
+		       SLURM_VERSION_MINOR(SLURM_VERSION_NUMBER),
+		       SLURM_VERSION_MICRO(SLURM_VERSION_NUMBER));
 		return 0;
 	}
 	uint32_t id = strtoul(argv[1], NULL, 10);

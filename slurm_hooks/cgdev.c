@@ -5,8 +5,10 @@
  * messages, then a NUL, then records that each end in a NUL:
  *
  *     =NAME=VALUE   set a variable       -NAME   unset one       +NAME=VALUE   set one if unset
- *     !TEXT         each task must ask for its own variables, with TEXT
- *     ?PATH         and must say whether the kernel refuses it this device
+ *     !TEXT         each task has variables of its own, and can ask for them with TEXT
+ *     ?PATH         its report says whether it can open this device
+ *     @REPORT       a task with this report need not ask: the next run of & records is its answer
+ *     &RECORD       one of the first three kinds
  */
 #define _GNU_SOURCE
 #include <errno.h>
@@ -32,6 +34,8 @@ const char cgdev_signature[] = "@SIGNATURE@";
 
 #define HOOK(...) ((const char *[]){@COMMAND@, "hook", "slurm", __VA_ARGS__, NULL})
 #define JOB_GRES @JOB_GRES@
+#define SEARCH_PATH @PATH@
+#define LONGEST_VALUE 4096
 #define HOOK_SECONDS 120
 #define PLACEMENT_SECONDS 20
 #define EACH_RECORD(record, call) \
@@ -52,14 +56,18 @@ static struct call step, task;
 /* A pipe that becomes readable once Slurm has put every task in its final cgroup. */
 static int placed[2];
 
+/* Two of the step's own variables, under names that nothing else acts on. */
+static char step_gpus[LONGEST_VALUE + 32] = "CGDEV_STEP_GPUS=";
+static char step_adapters[LONGEST_VALUE + 32] = "CGDEV_STEP_ADAPTERS=";
+
 static _Noreturn void execute(int socket, const char **words)
 {
-	static char *kept[256];
-	size_t count = 0;
+	static char *kept[256] = {SEARCH_PATH, "CGDEV_PLUGIN=2", step_gpus, step_adapters};
+	size_t count = 4;
 	sigset_t none;
 
 	for (char **entry = environ; *entry && count < 255; entry++)
-		if (!strncmp(*entry, "SLURM", 5))
+		if (!strncmp(*entry, "SLURM", 5) || strstr(*entry, "_VISIBLE_DEVICES="))
 			kept[count++] = *entry;
 	/* slurmstepd blocks signals, and before it forks the tasks it has the user's ids and umask. */
 	umask(022);
@@ -74,16 +82,22 @@ static _Noreturn void execute(int socket, const char **words)
 	_exit(127);
 }
 
-static void start(struct call *call, const char **words)
+/* A call that `waits` runs only if it is told something. */
+static void start(struct call *call, const char **words, bool waits)
 {
 	int ends[2];
+	char first;
 
 	*call = (struct call){.pid = -1, .socket = -1};
 	if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends))
 		return;
 	call->socket = ends[0];
-	if ((call->pid = fork()) == 0)
+	if ((call->pid = fork()) == 0) {
+		close(ends[0]);
+		if (waits && TEMP_FAILURE_RETRY(recv(ends[1], &first, 1, MSG_PEEK)) <= 0)
+			_exit(0);
 		execute(ends[1], words);
+	}
 	close(ends[1]);
 }
 
@@ -91,15 +105,6 @@ static void tell(struct call *call, const char *text)
 {
 	while (send(call->socket, text, strlen(text), MSG_NOSIGNAL) < 0 && errno == EINTR)
 		;
-}
-
-static void tell_variable(struct call *call, spank_t spank, const char *name)
-{
-	static char value[4096];
-
-	tell(call, " ");
-	if (!spank_getenv(spank, name, value, sizeof value))
-		tell(call, value);
 }
 
 static void report(const struct call *call)
@@ -136,7 +141,7 @@ static int finish(struct call *call)
 
 static int run(struct call *call, const char **words)
 {
-	start(call, words);
+	start(call, words, false);
 	return finish(call);
 }
 
@@ -145,6 +150,14 @@ static bool is_step(spank_t spank, uint32_t wanted)
 	uint32_t step_id;
 
 	return !spank_get_item(spank, S_JOB_STEPID, &step_id) && step_id == wanted;
+}
+
+static void append_variable(char *text, spank_t spank, const char *name)
+{
+	char *end = text + strlen(text);
+
+	if (spank_getenv(spank, name, end, LONGEST_VALUE))
+		*end = '\0';
 }
 
 static bool is_refused(const char *path, int mode)
@@ -183,27 +196,81 @@ static int confine(spank_t spank)
 	bool whole = is_step(spank, SLURM_BATCH_SCRIPT) || is_step(spank, SLURM_INTERACTIVE_STEP);
 	const char *kind = is_step(spank, SLURM_EXTERN_CONT) ? "extern" : whole ? "batch" : "srun";
 
+	append_variable(step_gpus, spank, "SLURM_STEP_GPUS");
+	append_variable(step_adapters, spank, "UCX_NET_DEVICES");
 	return run(&step, HOOK("step", JOB_GRES, job, user, kind, pid, wants_rdma ? "1" : "0"));
+}
+
+static int apply_record(spank_t spank, const char *record)
+{
+	const char *value = strchrnul(record + 1, '=');
+	char *name = strndup(record + 1, value - record - 1);
+	spank_err_t error = name ? ESPANK_SUCCESS : ESPANK_ERROR;
+
+	if (name && *record == '-')
+		error = spank_unsetenv(spank, name);
+	else if (name && (*record == '=' || *record == '+'))
+		error = spank_setenv(spank, name, value + 1, *record == '=');
+	free(name);
+	if (error && error != ESPANK_ENV_EXISTS) {
+		slurm_error("cgdev: cannot change %s: %s", record + 1, spank_strerror(error));
+		return -1;
+	}
+	return 0;
 }
 
 static int apply(spank_t spank, struct call *call)
 {
-	EACH_RECORD(record, call) {
-		const char *value = strchrnul(record + 1, '=');
-		char *name = strndup(record + 1, value - record - 1);
-		spank_err_t error = name ? ESPANK_SUCCESS : ESPANK_ERROR;
-
-		if (name && *record == '-')
-			error = spank_unsetenv(spank, name);
-		else if (name && (*record == '=' || *record == '+'))
-			error = spank_setenv(spank, name, value + 1, *record == '=');
-		free(name);
-		if (error && error != ESPANK_ENV_EXISTS) {
-			slurm_error("cgdev: cannot change %s: %s", record + 1, spank_strerror(error));
+	EACH_RECORD(record, call)
+		if (apply_record(spank, record))
 			return -1;
+	return 0;
+}
+
+/* NULL for want of memory. */
+static char *make_report(spank_t spank)
+{
+	char *text = calloc(1, step.size + 2 * (LONGEST_VALUE + 1)), *end = text;
+
+	if (!text)
+		return NULL;
+	/* A container that another plugin has entered may have only its own devices' files. */
+	EACH_RECORD(record, &step)
+		if (*record == '?')
+			*end++ = is_refused(record + 1, R_OK) || access(record + 1, F_OK) ? 'n' : 'y';
+	append_variable(strcat(text, " "), spank, "SLURM_STEP_GPUS");
+	append_variable(strcat(text, " "), spank, "UCX_NET_DEVICES");
+	return text;
+}
+
+/* Returns 1 if the step's table lacks the report. */
+static int look_up(spank_t spank, const char *wanted)
+{
+	bool is_found = false, is_applied = false;
+
+	EACH_RECORD(record, &step) {
+		if (*record == '&' && is_found) {
+			if (apply_record(spank, record + 1))
+				return -1;
+			is_applied = true;
+		} else if (*record == '@' && !is_applied) {
+			is_found |= !strcmp(record + 1, wanted);
+		} else if (is_applied) {
+			break;
 		}
 	}
-	return 0;
+	return !is_found;
+}
+
+static int set_own_variables(spank_t spank)
+{
+	char *text = make_report(spank);
+	int result = text ? look_up(spank, text) : -1;
+
+	if (result == 1)
+		tell(&task, text);
+	free(text);
+	return finish(&task) || result < 0 || apply(spank, &task) ? -1 : 0;
 }
 
 #define CALLBACK(name) \
@@ -213,6 +280,9 @@ static int apply(spank_t spank, struct call *call)
 CALLBACK(init)
 {
 	stepd = getpid();
+	/* A failure only means that the order of the GRES is worked out from the files. */
+	if (spank_context() == S_CTX_SLURMD)
+		run(&step, HOOK("start"));
 	return spank_remote(spank) == 1 ? pipe2(placed, O_CLOEXEC) : 0;
 }
 
@@ -224,11 +294,22 @@ CALLBACK(job_prolog)
 /* Here Slurm has made the step's cgroup, and no task exists yet. */
 CALLBACK(user_init)
 {
+	/* A batch step that fails here drains the node, so its task fails instead. */
+	if (!confine(spank) || is_step(spank, SLURM_BATCH_SCRIPT))
+		return 0;
+#if SLURM_VERSION_NUMBER < SLURM_VERSION_NUM(23, 11, 4)
 	/*
-	 * A batch step that fails here drains the node, so its task fails instead. Any other step must
-	 * fail here, as Slurm runs the user's --task-epilog even after a task that failed.
+	 * After a failure here, these releases' srun exits with 0. So the tasks fail instead, but only
+	 * in a step that is closed: Slurm runs the user's --task-epilog even after a task that failed.
 	 */
-	return confine(spank) && !is_step(spank, SLURM_BATCH_SCRIPT) ? -1 : 0;
+	struct call closing;
+	char pid[16];
+
+	snprintf(pid, sizeof pid, "%d", stepd);
+	return run(&closing, HOOK("close", pid));
+#else
+	return -1;
+#endif
 }
 
 CALLBACK(task_post_fork)
@@ -243,7 +324,10 @@ CALLBACK(task_post_fork)
 	return ++done == count && write(placed[1], "", 1) < 0 ? -1 : 0;
 }
 
-/* The call starts while the task is still root: its user need not be able to run cgdev. */
+/*
+ * A task may have to ask, and by then be in a container, as a user who cannot run cgdev. So the
+ * call's process is made here. It becomes Python only if it is needed.
+ */
 CALLBACK(task_init_privileged)
 {
 	struct pollfd placement = {.fd = placed[0], .events = POLLIN};
@@ -258,7 +342,7 @@ CALLBACK(task_init_privileged)
 		 * born there would keep it, and with it the job's cgroup and its filters, for good.
 		 */
 		poll(&placement, 1, PLACEMENT_SECONDS * 1000);
-		start(&task, HOOK("task", record + 1));
+		start(&task, HOOK("task", record + 1), true);
 	}
 	return 0;
 }
@@ -276,14 +360,7 @@ CALLBACK(task_init)
 			    "that it may not open");
 		return -1;
 	}
-	if (!task.pid)
-		return apply(spank, &step);
-	EACH_RECORD(record, &step)
-		if (*record == '?')
-			tell(&task, is_refused(record + 1, R_OK) ? "n" : "y");
-	tell_variable(&task, spank, "SLURM_STEP_GPUS");
-	tell_variable(&task, spank, "UCX_NET_DEVICES");
-	return finish(&task) || apply(spank, &step) || apply(spank, &task) ? -1 : 0;
+	return apply(spank, &step) || (task.pid && set_own_variables(spank)) ? -1 : 0;
 }
 
 CALLBACK(job_epilog)

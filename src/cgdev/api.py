@@ -271,12 +271,18 @@ class Node:
     @_uninterrupted
     def offline(self, device: str, *, reason: str) -> list[Device]:
         """Keep a device from new jobs, across reboots. Returns it, or all of its parts."""
-        return published(offline.offline(self._context, device, reason))
+        return self._marked(offline.offline(self._context, device, reason))
 
     @_uninterrupted
     def online(self, device: str, *, force: bool = False) -> list[Device]:
         """Undo `offline`, and clear a fault's mark if it has passed, or with `force` anyway."""
-        return published(offline.online(self._context, device, force))
+        return self._marked(offline.online(self._context, device, force))
+
+    def _marked(self, devices: list[Device]) -> list[Device]:
+        from cgdev.schedulers import drain
+
+        drain.after_marking(self._context)
+        return published(devices)
 
     @_uninterrupted
     def reset(self, device: str, *, dry_run: bool = False) -> list[Finding]:
@@ -288,7 +294,7 @@ class Node:
         """One automatic health check, as by `cgdev reset --auto`."""
         from cgdev.schedulers import drain
 
-        return monitor.automatic(self._context, dry_run, drain.tell, lambda step: None)
+        return drain.tend(self._context, dry_run, lambda step: None)
 
     @_uninterrupted
     def cdi(self, output: PathArgument = None) -> list[dict[str, Any]]:

@@ -33,6 +33,10 @@ class NodeFaultError(CgdevError):
     status = 69
 
 
+class DeviceFaultError(NodeFaultError):
+    """A device that was asked for is at fault, so the job may well run on another node."""
+
+
 class BusyError(CgdevError):
     """The devices are in use. The same request may succeed later."""
 

@@ -9,6 +9,7 @@ import pytest
 from slurm_node import GPUS, SlurmNode
 
 from cgdev.context import Context
+from cgdev.diagnose import check
 from cgdev.jobs import draft
 from cgdev.jobs import grant as steps
 from cgdev.model.devices import Request
@@ -136,6 +137,26 @@ def test_slurm(kernel, monkeypatch):
         }
         assert after(**scripts) == ""
         assert "jobs are not confined" in after(**scripts, cgroup_conf="")
+        several = f"Prolog={etc}/prolog\nProlog=/bin/true\nTaskPlugin=task/cgroup"
+        assert after(plugstack_conf="", slurm_conf=several) == ""
+        assert after(cgdev_conf=f"optional {etc}/cgdev.so")
+        kernel.configure("[expect]\nhooks = true")
+        assert ("fault", "scheduler", None) in kernel.findings()
+
+
+@only_v2
+def test_a_lease_whose_epilog_is_on_its_way_is_no_finding(kernel, monkeypatch):
+    slurm = SlurmNode(kernel)
+    slurm.configure("gpu:4", GPUS, "PrologFlags=Contain")
+    slurm.write("cgdev.so", f"Installed by cgdev setup --state-dir={kernel.state}")
+    slurm.write("plugstack.conf", f"required {slurm.etc}/cgdev.so")
+    slurm.prolog(5, "0")
+    extern = slurm.stepd("job_5/step_extern")
+    slurm.step(5, extern, "extern")
+    slurm.vanish(5, extern)
+    monkeypatch.setattr(check, "attempts", lambda *_: [slurm.epilog(5)])
+    with daemon("slurmd", slurm.etc, SLURM_CONF=str(slurm.etc / "slurm.conf")):
+        assert warnings(kernel) == ""
 
 
 @only_v2

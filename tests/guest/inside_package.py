@@ -35,6 +35,8 @@ def test_install_upgrade_and_removal_disturb_no_job(node, bench):
     assert "cgdev_jobs 1.0" in run([CGDEV, "metrics"]).stdout
     for path in ("man/man8/cgdev.8.gz", "bash-completion/completions/cgdev", "cgdev/cgdev.nhc"):
         assert Path("/usr/share", path).stat().st_size
+    nhc = "log() { echo $*; }; . /usr/share/cgdev/cgdev.nhc; check_cgdev"
+    assert "ok: 3 GPUs" in run(["bash", "-c", nhc], env={"PATH": "/sbin:/bin"}).stdout
     wanted = Path("/etc/systemd/system/multi-user.target.wants/cgdev-prepare.service")
     assert wanted.is_symlink()
 

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from slurm_cluster import ETC, HOME, HOOKS, RIG, Cluster, loaded_programs, script
+from slurm_cluster import ETC, HOME, HOOKS, HOST, RIG, ended_programs, loaded_programs, rig, script  # noqa: F401
 
-HOST = "NodeHostname=guest NodeAddr=127.0.0.1 RealMemory=1000"
+# ruff: noqa: F811
 NODES = f"""
 GresTypes=gpu,npu
 NodeName=DEFAULT CPUs=8
@@ -37,13 +37,6 @@ NARROWED_STEPS = [
     "srun -n1 --gres=gpu:1 probe half",
     "srun -n2 --gpu-bind=map_gpu:1,0 sh -c 'probe task $SLURM_PROCID'",
 ]
-
-
-@pytest.fixture(scope="module")
-def rig():
-    cluster = Cluster()
-    yield cluster
-    cluster.stop()
 
 
 @pytest.fixture
@@ -197,7 +190,7 @@ def test_a_node_fault_stops_the_job_and_drains_the_node_except_in_audit_mode(slu
     try:
         job = slurm.sbatch("-w n1 --gres=gpu:1", "probe enforced")
         slurm.wait(lambda: slurm.states()["n1"] == "drained")
-        assert "leases.json is damaged" in (RIG / "slurm/n1.log").read_text()
+        assert re.fullmatch("cgdev: .*leases.json is damaged.*", slurm.ask("sinfo", "-hRo%E"))
         slurm.ask("scancel", job)
 
         slurm.bench.configure('mode = "audit"')
@@ -224,10 +217,11 @@ def test_a_job_that_the_controller_does_not_vouch_for_fails_alone(slurm):
     assert set((HOME / "umasks").read_text().split()) == {"0022"}
 
 
-def test_a_step_that_cannot_be_confined_runs_no_task_epilog_either(slurm):
-    script(HOME / "after", f"#!/bin/sh\ntouch {HOME}/after.ran\n")
-    step = f"srun --task-epilog={HOME}/after touch task.ran 2> said"
-    job = slurm.sbatch("-w n1", "touch began", "hold first", step, "touch ended", "hold all")
+def test_a_step_that_cannot_be_confined_fails_aloud_and_its_task_epilog_gets_nothing(slurm):
+    script(HOME / "after", f"#!/bin/sh\nexec {RIG}/probe epilog\n")
+    step = f"(set -e; srun --task-epilog={HOME}/after touch task.ran; touch on.ran) 2> said"
+    lines = ("touch began", "hold first", step, "touch ended", "hold all")
+    job = slurm.sbatch("-w n1 --gres=gpu:1", *lines)
     slurm.wait((HOME / "began").exists)
     ledger = slurm.bench.state / "leases.json"
     sound = ledger.read_text()
@@ -236,8 +230,34 @@ def test_a_step_that_cannot_be_confined_runs_no_task_epilog_either(slurm):
     slurm.wait((HOME / "ended").exists)
     ledger.write_text(sound)
     assert list(HOME.glob("*.ran")) == []
+    assert not (HOME / "epilog").exists() or slurm.seen("epilog").opens == set()
     assert "leases.json is damaged" in (HOME / "said").read_text()
     assert slurm.state(job) == "RUNNING"
+
+
+def test_a_step_of_128_tasks_starts_as_many_pythons_as_a_step_of_one(slurm):
+    steps = "srun -n1 true", "srun -n128 --overcommit --gpu-bind=map_gpu:1,0 true"
+    lines = [f"hold {n}; {step} && touch {n}.ran" for n, step in enumerate(steps)]
+    slurm.sbatch("-w n1 --gres=gpu:2", "touch began", *lines, "hold all")
+    slurm.wait((HOME / "began").exists)
+    for number, tasks in enumerate((1, 128)):
+        with ended_programs() as names:
+            slurm.let_go(number)
+            slurm.wait((HOME / f"{number}.ran").exists)
+        assert (names.count("true"), sum("python" in name for name in names)) == (tasks, 1)
+
+
+def test_a_task_in_a_container_counts_only_the_gpus_whose_files_it_has(slurm):
+    slurm.sbatch("-w n1 --gres=gpu:2", "touch began", "hold one", "srun probe task")
+    slurm.wait((HOME / "began").exists)
+    file = slurm.bench.machine.root / "dev/nvidia2"
+    # A step's call reads no device file, so the task finds what it would in a container.
+    hidden = file.rename(file.with_name("hidden"))
+    try:
+        slurm.let_go("one")
+        assert slurm.seen("task").env["CUDA_VISIBLE_DEVICES"] == "0"
+    finally:
+        hidden.rename(file)
 
 
 def test_slurm_does_not_hand_a_job_a_refused_device_as_its_input(slurm):

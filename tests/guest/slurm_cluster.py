@@ -1,6 +1,8 @@
 """A Slurm cluster on the guest's loopback, with stand-in devices and an ordinary user."""
 
+import contextlib
 import ctypes
+import functools
 import os
 import re
 import shlex
@@ -11,6 +13,9 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
+from slurm_daemon import fake_gpus
+
 from cgdev.cgroups import bpf
 from cgdev.state.ledger import Ledger
 from support import families, guest
@@ -20,6 +25,7 @@ RIG = Path("/run/rig")
 ETC, HOME, HOOKS = RIG / "etc", RIG / "alice", RIG / "hooks"
 ALICE = ["setpriv", "--reuid=2001", "--regid=2001", "--clear-groups"]
 PATIENCE = 300
+HOST = "NodeHostname=guest NodeAddr=127.0.0.1 RealMemory=1000"
 
 SLURM_CONF = """\
 ClusterName=rig
@@ -36,10 +42,10 @@ MpiDefault=none
 MessageTimeout=100
 BatchStartTimeout=600
 ReturnToService=2
-AuthInfo=cred_expire=600
+AuthInfo=cred_expire={expiry}
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
-SchedulerParameters=batch_sched_delay=0,sched_interval=1
+SchedulerParameters=batch_sched_delay=0,sched_interval=1,bf_interval=2
 SlurmdParameters=config_overrides
 ProctrackType=proctrack/cgroup
 TaskPlugin=task/cgroup
@@ -53,7 +59,8 @@ for node in /dev/nvidia[0-9] /dev/davinci[0-9] /dev/nvidia-caps/* /dev/infiniban
     {{ : < "$node"; }} 2>&1
 done
 echo "MEMLOCK=$(ulimit -l)"
-for name in ${{!CUDA_*}} ${{!ROCR_*}} ${{!GPU_*}} ${{!ASCEND_*}} ${{!UCX_*}} SLURM_JOB_ID; do
+slurms="SLURM_JOB_ID SLURMD_NODENAME"
+for name in ${{!CUDA_*}} ${{!ROCR_*}} ${{!GPU_*}} ${{!ASCEND_*}} ${{!UCX_*}} $slurms; do
     echo "$name=${{!name}}"
 done
 exec mv "{home}/$1$2.part" "{home}/$1$2"
@@ -139,7 +146,12 @@ class Cluster:
         return self
 
     def configure(self, layout):
-        (ETC / "slurm.conf").write_text(SLURM_CONF.format(rig=RIG, settings=layout["slurm"]))
+        # A job that is requeued waits as long as a credential lasts.
+        values = {"settings": layout["slurm"], "expiry": layout.get("expiry", 600)}
+        (ETC / "slurm.conf").write_text(SLURM_CONF.format(rig=RIG, **values))
+        (ETC / "fake_gpus.conf").unlink(missing_ok=True)
+        if "detected" in layout:
+            (ETC / "fake_gpus.conf").write_text(fake_gpus(layout["detected"]))
         (ETC / "gres.conf").write_text(layout["gres"])
         # Login nodes rely on Slurm's skipping an include that matches no file.
         hooks = HOOKS if layout.get("plugin", True) else RIG / "absent"
@@ -258,9 +270,34 @@ class Cluster:
         assert set(self.states().values()) == {"idle"}, self.logs()
 
 
+@pytest.fixture(scope="module")
+def rig():
+    cluster = _one_cluster()
+    yield cluster
+    cluster.stop()
+
+
+_one_cluster = functools.cache(Cluster)
+
+
 def script(path, text):
     path.write_text(text)
     path.chmod(0o755)
+
+
+@contextlib.contextmanager
+def ended_programs():
+    """A list that afterwards has the name of each process that has ended, from the kernel."""
+    names, log, acct = [], RIG / "acct", ctypes.CDLL(None).acct
+    log.write_bytes(b"")
+    assert acct(bytes(log)) == 0
+    try:
+        yield names
+    finally:
+        acct(None)
+    names += [
+        name.rstrip(b"\0").decode() for (name,) in struct.iter_unpack("48x16s", log.read_bytes())
+    ]
 
 
 def loaded_programs():

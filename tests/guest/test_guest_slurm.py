@@ -1,4 +1,4 @@
-"""Debian's Slurm in two guests, one for each cgroup version. The tests are in inside_slurm.py."""
+"""Debian's Slurm in two guests, one for each cgroup version. The tests are in inside_slurm*."""
 
 import shutil
 
@@ -9,7 +9,7 @@ from support.tools import need_compiler
 
 PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch", "cc", "setpriv")
 # The tests share a cluster, so after one failure the rest would only wait in vain.
-INSIDE = ("--exitfirst", "tests/guest/inside_slurm.py")
+INSIDE = ("--exitfirst", "tests/guest/inside_slurm.py", "tests/guest/inside_slurm_alone.py")
 
 
 @pytest.fixture(scope="module")

@@ -9,6 +9,7 @@ import cgdev
 from cgdev.context import Context
 from cgdev.state import marks
 from cgdev.system.processes import find
+from support.scontrol import Scontrol
 
 ISOLATED = "3 0x80E3A201"
 # Each keeps the node in the file "node", as its state and its reason, and logs what it is told.
@@ -33,24 +34,18 @@ n1) printf 'n1\\n     state = <various>\\n     comment = %s\\n' "$note" ;;
 "-r -C "*" n1") printf 'free|%.79s\\n' "$3" >node ;;
 *) exit 2 ;;
 esac""",
-    "slurm": """case "$*" in
-"show node n1") echo "NodeName=n1
-   State=$state ThreadsPerCore=1
-   ${note:+Reason=$note [root@2026-01-02T03:04:05]}" ;;
-"update nodename=n1 state=drain reason="*) echo "${state%+DRAIN}+DRAIN|${4#reason=}" >node ;;
-"update nodename=n1 state=undrain") echo "${state%+DRAIN}|" >node ;;
-*) exit 2 ;;
-esac""",
 }
 
 
 @pytest.fixture
 def after(host, monkeypatch, scheduler):
     """Gives the scheduler's view of the node after a pass, in which npu2 has this health."""
-    tool = host.scripts / ("scontrol" if scheduler == "slurm" else "pbsnodes")
-    tool.write_text(START + TOOLS[scheduler])
-    tool.chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tool.parent}:{os.environ['PATH']}")
+    if scheduler == "slurm":
+        Scontrol(host.scripts)
+    else:
+        host.script("pbsnodes", START + TOOLS[scheduler])
+        (host.scripts / "pbsnodes").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{host.scripts}:{os.environ['PATH']}")
     host.build().configure(f'drain = "{scheduler}"\nnode_name = "n1"')
 
     def after(health, before=None):

@@ -2,12 +2,15 @@
 
 import os
 import shlex
+from itertools import dropwhile, takewhile
 
 from cgdev.context import Context
+from cgdev.schedulers.slurm import slurmd
 from cgdev.schedulers.slurm.conf import Conf
 from cgdev.schedulers.slurm.gres import NodeGres
 from cgdev.state.ledger import Ledger
 from support.bench import run
+from support.scontrol import Scontrol
 
 GPUS = "Name=gpu File=/dev/nvidia[0-3]\n"
 NPUS = "Name=npu File=/dev/davinci[0-3]\n"
@@ -22,6 +25,7 @@ class SlurmNode:
         self.etc.mkdir()
         self.asked = self.etc / "asked"
         self.job_gres = self.etc / "job-gres"
+        self.scontrol = Scontrol(self.etc / "bin")
         self.write("cgroup.conf", "ConstrainDevices=yes\n")
         self.configure("gpu:4", GPUS)
         self.controller("exit 1")
@@ -44,9 +48,11 @@ class SlurmNode:
     def context(self):
         return Context(**self.bench.keywords)
 
-    def gres(self, node="n1", release=26.05):
+    def gres(self, node="n1", release=(26, 5, 3), told=False):
         conf = Conf(str(self.etc / "slurm.conf"), node)
-        return NodeGres(conf, self.context.scan(), lambda: release)
+        order = slurmd.last_told(self.context, node) if told else None
+        assert order or not told
+        return NodeGres(conf, self.context.scan(), order, lambda: release)
 
     def order(self, name="gpu", **settings):
         gres = self.gres(**settings)
@@ -54,7 +60,7 @@ class SlurmNode:
 
     def env(self, job=7, node="n1", **more):
         return {
-            "PATH": f"{self.etc}:{os.environ['PATH']}",
+            "PATH": f"{self.etc}:{self.scontrol.directory}:{os.environ['PATH']}",
             "SLURM_CONF": str(self.etc / "slurm.conf"),
             "SLURMD_NODENAME": node,
             "SLURM_JOB_ID": str(job),
@@ -73,7 +79,8 @@ class SlurmNode:
         return self.hook("epilog", job=job, **settings)
 
     def step(self, job, stepd, kind="batch", rdma=False, **settings):
-        return self.hook("step", self.job_gres, job, 65534, kind, stepd.pid, +rdma, **settings)
+        words = "step", self.job_gres, job, 65534, kind, stepd.pid, +rdma
+        return self.hook(*words, **{"CGDEV_PLUGIN": "2", **settings})
 
     def stepd(self, path):
         """A process in a cgroup such as Slurm makes, below the test's scratch cgroup."""
@@ -91,14 +98,23 @@ class SlurmNode:
         for cgroup in (parent / f"job_{job}/step_extern", *parent.glob(f"cgdev-{job}-*")):
             cgroup.rmdir()
 
-    def task(self, step, process, step_gpus, own_adapters=""):
-        """The variables that the plugin would give a task, after the step's call."""
+    def task(self, step, process, step_gpus, own_adapters="", asks=None):
+        """The variables that the plugin would give a task, after the step's call.
+
+        `asks` says whether the step's table must lack its answer, or must have it.
+        """
         records = step.stdout.split("\0")[1:-1]
         (question,) = (record[1:] for record in records if record[0] == "!")
         answers = [process.access(r[1:], os.R_OK) for r in records if r[0] == "?"]
-        report = "".join("n" if answer == "EPERM" else "y" for answer in answers)
-        command = self.bench.command("hook", "slurm", "task", question)
-        return variables(run(command, input=f"{report} {step_gpus} {own_adapters}"))
+        verdicts = "".join("y" if answer == "ok" else "n" for answer in answers)
+        report = f"{verdicts} {step_gpus} {own_adapters}"
+        call = run(self.bench.command("hook", "slurm", "task", question), input=report)
+        assert asks in (None, f"@{report}" not in records)
+        if f"@{report}" in records:
+            after = dropwhile(lambda r: r[0] == "@", records[records.index(f"@{report}") :])
+            found = [record[1:] for record in takewhile(lambda r: r[0] == "&", after)]
+            assert found == call.stdout.split("\0")[1:-1]
+        return variables(call)
 
     def opens(self, process):
         names = process.opens(self.bench.machine)

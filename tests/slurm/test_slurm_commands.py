@@ -11,6 +11,7 @@ from support.bench import CGDEV, run
 from support.tools import need_compiler
 
 FILES = {"cgdev.so", "cgdev-job-gres", "cgdev.conf", "cgdev-prolog", "cgdev-epilog"}
+FILES |= {"cgdev-resume", "cgdev-resume.service", "cgdev-resume.timer"}
 
 
 @pytest.fixture
@@ -63,6 +64,13 @@ def test_shared_adapters_and_broken_cards_are_only_comments(bench):
     assert "\n# gpu4 is unusable: no driver is bound" in text
 
 
+def test_an_offline_device_is_only_a_comment_with_its_reason(root_bench):
+    root_bench.node.offline("gpu1", reason="fan, ticket 12")
+    text, lines = exported(root_bench)
+    assert len(lines) == 7 and "/dev/nvidia0" not in text and "h100_80gb_hbm3:3," in text
+    assert re.search(r"\n# gpu1 is offline: .*fan, ticket 12", text)
+
+
 def test_cores_are_counted_as_slurm_does_and_cover_whole_sockets(bench):
     """Two sockets of two NUMA nodes and four cores, whose CPUs Linux numbers by turns."""
     machine = bench.empty_machine(numa_nodes=4)
@@ -100,7 +108,8 @@ def test_install_twice_and_remove(root_bench, headers):
     assert {path.name for path in hooks.iterdir()} == {*FILES, "prolog"}
     assert f"include {hooks}/cgdev.conf" in said
     assert (hooks / "cgdev.conf").read_text().endswith(f"\nrequired {hooks}/cgdev.so\n")
-    assert re.fullmatch(r"slurm \d\d\.\d\d\n", run([hooks / "cgdev-job-gres", "--version"]).stdout)
+    version = run([hooks / "cgdev-job-gres", "--version"]).stdout
+    assert re.fullmatch(r"slurm \d\d\.\d\d\.\d+\n", version)
     root_bench.cgdev("setup", "slurm", "--remove", hooks)
     assert [path.name for path in hooks.iterdir()] == ["prolog"]
 

@@ -1,5 +1,6 @@
 """From Slurm's files to the device that an index means."""
 
+import os
 import subprocess
 import sys
 
@@ -30,7 +31,8 @@ def test_lists_expand_as_slurms_own_do(slurm, text):
     slurm.write("slurm.conf", "ClusterName=none\nSlurmctldHost=localhost\n")
     need("slurm-client", "env", f"SLURM_CONF={slurm.etc}/slurm.conf", "scontrol", "--version")
     command = ["scontrol", "show", "hostnames", text]
-    theirs = subprocess.check_output(command, env=slurm.env(), text=True).split()
+    env = slurm.env(PATH=os.environ["PATH"])
+    theirs = subprocess.check_output(command, env=env, text=True).split()
     assert hostlist.expand(text) == theirs
 
 
@@ -160,10 +162,8 @@ def test_only_gres_that_need_a_lease_need_the_controller(slurm):
 @pytest.mark.parametrize(
     ("counts", "text", "expected"),
     [
-        ("gpu:4", "AutoDetect=nvml", BY_BUS),
         ("gpu:h100:4", "NodeName=n[1-2] AutoDetect=NVML", BY_BUS),
         ("gpu:4", "AutoDetect=nvidia", BY_MINOR),
-        ("gpu:3", "AutoDetect=nvml", ["gpu0", "gpu1", "gpu3"]),
         ("gpu:h100:4", "AutoDetect=nvml\nName=gpu Type=h100 File=/dev/nvidia[2,0,3,1]", BY_BUS),
     ],
 )
@@ -175,10 +175,9 @@ def test_autodetect_sorts_the_gpus(slurm, counts, text, expected):
 @pytest.mark.parametrize(
     ("counts", "text", "doubt"),
     [
-        ("gpu:4", "AutoDetect=full", "it may be /dev/nvidia0 .* or /dev/nvidia2 "),
-        ("gpu:4", f"AutoDetect=nvml\n{GPUS}", "it may be"),
-        ("gpu:big:4", "AutoDetect=nvml\nName=gpu Type=big File=/dev/nvidia[2,0,3,1]", "it may be"),
-        ("gpu:5", "AutoDetect=nvml", "counts 5, but the node has 4"),
+        ("gpu:4", "AutoDetect=full", "knows of no device"),
+        ("gpu:big:4", "AutoDetect=nvml\nName=gpu Type=big File=/dev/nvidia[0-3]", "left for big"),
+        ("gpu:5", "AutoDetect=nvml", "none of the 4 is left"),
         ("gpu:4", "AutoDetect=rsmi", "knows of no device"),
     ],
 )
@@ -202,8 +201,14 @@ def test_autodetect_puts_mig_instances_last_in_the_releases_that_are_known(slurm
         families.mig(slurm.bench.machine, minor, [(1, 0), (2, 0)])
     slurm.configure("gpu:1g.10gb:4,gpu:h100:2", "AutoDetect=nvml")
     assert slurm.order() == ["gpu1", "gpu2", "gpu3.1", "gpu3.2", "gpu0.1", "gpu0.2"]
-    with pytest.raises(ConfigError, match=r"before 23\.11"):
-        slurm.order(release=22.05)
+    with pytest.raises(ConfigError, match=r"before 23\.02\.7"):
+        slurm.order(release=(23, 2, 6))
+
+
+def test_autodetect_amd_goes_by_file_name(slurm):
+    families.amd_gpus(slurm.bench.empty_machine(), ["63", "03", "43"])
+    slurm.configure("gpu:3", "AutoDetect=amd")
+    assert [slot.files[0][-3:] for slot in slurm.gres().slots("gpu")] == ["128", "129", "130"]
 
 
 @pytest.mark.parametrize(

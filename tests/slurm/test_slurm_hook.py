@@ -180,7 +180,7 @@ def test_the_prolog_names_a_missing_setting(slurm, settings, cgroup_conf, versio
 
 @only_v2
 def test_a_failed_prolog_leaves_nothing_and_a_broken_config_stops_no_epilog(slurm):
-    assert "give node n1 only 4" in slurm.prolog(7, "0,4", status=78).stderr
+    assert "node n1 has only 4" in slurm.prolog(7, "0,4", status=78).stderr
     assert slurm.leases() == {} and scratch.children(slurm.bench.parent) == []
     slurm.prolog(7, "0")
     slurm.bench.configure("nonsense")

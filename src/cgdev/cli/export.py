@@ -27,7 +27,7 @@ def _export(arguments: argparse.Namespace) -> int:
         if arguments.output is None:
             print(*map(cdi.text, specs), sep="", end="")
     elif arguments.output is None:
-        print(gres_conf(parser.context(arguments).scan(thorough=True, pace="patient")), end="")
+        print(gres_conf(parser.context(arguments)), end="")
     else:
         raise BadInputError("--output is for cdi; the gres lines are printed")
     return 0

@@ -69,7 +69,7 @@ def _online(arguments: argparse.Namespace) -> int:
 def _reset(arguments: argparse.Namespace) -> int:
     context = parser.context(arguments)
     if arguments.auto:
-        findings = monitor.automatic(context, arguments.dry_run, drain.tell, _show)
+        findings = drain.tend(context, arguments.dry_run, _show)
     else:
         findings = monitor.by_hand(context, arguments.device, arguments.dry_run, _show)
     _show("")

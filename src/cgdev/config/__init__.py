@@ -73,6 +73,7 @@ class Config(NamedTuple):
     expect_npus: int | None = None
     expect_nics: int | None = None
     expect_huge_pages: int | None = None
+    expect_hooks: bool = False
     reset_auto: bool = False
     reset_drain: str | None = None
     reset_node_name: str | None = None

@@ -147,6 +147,7 @@ KEYS: dict[str, Check] = {
     "expect.npus": _count,
     "expect.nics": _count,
     "expect.huge_pages": _count,
+    "expect.hooks": _flag,
     "reset.auto": _flag,
     "reset.drain": _one_of("slurm", "torque", "openpbs"),
     "reset.node_name": _text(r"\w[\w.-]*", "a node's name"),

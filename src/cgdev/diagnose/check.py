@@ -18,9 +18,11 @@ from cgdev.state.lease import Lease
 from cgdev.state.ledger import Ledger, name_pids
 from cgdev.state.marks import Marks
 from cgdev.system import processes
+from cgdev.system.waiting import attempts
 
 # How long a lease that nothing keeps may wait for its first process.
 IDLE_SECONDS = 600
+EPILOGUE_SECONDS = 1.0
 
 
 class Inspection(NamedTuple):
@@ -29,6 +31,8 @@ class Inspection(NamedTuple):
     findings: list[Finding]
     # The tokens of the leases whose jobs they no longer have.
     lost: set[str]
+    # Is this process in one of their jobs?
+    is_in_a_job: Callable[[int], bool]
 
 
 # The schedulers are a layer above this one, so the caller brings them.
@@ -44,7 +48,8 @@ def examine(context: Context, inspect: Inspect) -> tuple[list[Finding], Inventor
     # A reset that ends during the scan may have hidden its card from it.
     marks = _marks(ledger)
     marks = marks._replace(resets={**resets, **marks.resets})
-    search = strays.Search(context.config, inventory, ledger)
+    inspection = inspect(context)
+    search = strays.Search(context.config, inventory, ledger, inspection.is_in_a_job)
 
     def check_jobs(ledger: Ledger) -> list[Finding]:
         return [
@@ -68,8 +73,9 @@ def examine(context: Context, inspect: Inspect) -> tuple[list[Finding], Inventor
         *hardware.check_rdma(inventory, context.config, ledger.active),
         *filter(None, (_check_lease(lease, now) for lease in ledger.leases.values())),
         *state_files.check(context),
-        *inspect(context).findings,
+        *inspection.findings,
     ]
+    findings = _without_passing_ends(context, findings)
     if context.config_fault:
         message = f"using the last valid config: {context.config_fault}"
         findings.append(fault("config", message, "correct it before the node reboots"))
@@ -77,6 +83,16 @@ def examine(context: Context, inspect: Inspect) -> tuple[list[Finding], Inventor
         message = "the mode is audit, so no job is confined"
         findings.append(warning("audit", message, 'set mode = "enforce" when the trial is over'))
     return sorted(findings, key=lambda finding: finding.severity), inventory, ledger
+
+
+def _without_passing_ends(context: Context, findings: list[Finding]) -> list[Finding]:
+    """Each job's lease outlives its last process by a moment, until the epilogue has run."""
+    over = {finding.job for finding in findings if finding.cause == "lease-without-job"}
+    ended: set[str | None] = set()
+    for _ in attempts(EPILOGUE_SECONDS, 0.05, 0.2) if over else ():
+        if (ended := over - context.ledger().leases.keys()) == over:
+            break
+    return [f for f in findings if not (f.cause == "lease-without-job" and f.job in ended)]
 
 
 def _marks(ledger: Ledger) -> Marks:

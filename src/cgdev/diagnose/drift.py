@@ -115,6 +115,7 @@ def check_rules(inventory: Inventory, leases: Iterable[Lease]) -> Iterator[Findi
         shared = [n for device in refresh.still_shared(inventory, lease) for n in device.nodes]
         own = {(n.major, n.minor) for n in [*shared, *(n for d in held for n in d.nodes)]}
         withheld = inventory.withheld - {node.major for node in shared}
+        withheld -= {*inventory.machine.majors(*lease.extras.drivers)}
         single = {
             (r.first, r.minor) for r in whitelist.rules if r.type == "c" and r.minor is not None
         }

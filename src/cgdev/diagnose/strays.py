@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from cgdev.config import Config
 from cgdev.errors import NodeFaultError, some
@@ -23,8 +23,15 @@ SEARCH_SECONDS = 2.5
 class Search:
     """The slow part, done without the lock. Its findings are judged against a later ledger."""
 
-    def __init__(self, config: Config, inventory: Inventory, ledger: Ledger) -> None:
-        self._audit = config.audit
+    def __init__(
+        self,
+        config: Config,
+        inventory: Inventory,
+        ledger: Ledger,
+        is_in_a_job: Callable[[int], bool],
+    ) -> None:
+        """`is_in_a_job` is the schedulers' word, for a job that is older than the hooks."""
+        self._audit, self._is_in_a_job = config.audit, is_in_a_job
         # A card's file is named for the card, and not for one of the partitions that share it.
         self._devices: dict[int, str] = {}
         for device in (d for d in inventory.devices if d.exclusive and d.is_for_jobs):
@@ -42,6 +49,13 @@ class Search:
         self._trouble = None
         if time.monotonic() > deadline:
             self._trouble = f"the search for holders was cut off after {SEARCH_SECONDS:g} s"
+        places = Membership(ledger)
+        outside = {
+            number: pids
+            for number, pids in self._holders.items()
+            if any(places.jobs(pid) == [] for pid in pids)
+        }
+        self._holders.update(holders.users(inventory, outside) if outside else {})
         uids = {self._uids[pid] for pids in self._holders.values() for pid in pids}
         self._names = {uid: accounts.user_name(uid) for uid in uids}
 
@@ -107,6 +121,7 @@ class Search:
             for number in holders.numbers_of(lease.devices):
                 leases.setdefault(number, []).append(lease)
         groups: dict[tuple[str, int, str | None, bool], set[int]] = {}
+        older: dict[str, set[int]] = {}
         for number, pids in self._holders.items():
             owners = leases.get(number, [])
             for pid in pids:
@@ -115,6 +130,9 @@ class Search:
                     lease.job == own.job for lease in around for own in owners
                 ):
                     continue
+                if not around and self._is_in_a_job(pid):
+                    older.setdefault(self._devices[number], set()).add(pid)
+                    continue
                 owner = next((o for o in owners if o.uid == uid), owners[0] if owners else None)
                 is_owner = owner is not None and owner.uid == uid and not around
                 if is_owner and owner and not owner.cgroups:
@@ -122,6 +140,9 @@ class Search:
                 is_allowed = is_owner or self._audit or any(not job.enforced for job in around)
                 key = self._devices[number], uid, owner.job if owner else None, is_allowed
                 groups.setdefault(key, set()).add(pid)
+        for device, group in sorted(older.items()):
+            message = f"{device} is held by {_labels(sorted(group))}, in a job older than the hooks"
+            yield warning("older-job", message, "let that job end", device=device)
         for (device, uid, job, is_allowed), group in sorted(groups.items(), key=lambda g: g[0][:2]):
             status = "no job has leased" if job is None else f"job {job} has leased"
             yield (warning if is_allowed else fault)(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 
 from cgdev.context import Context
@@ -16,8 +16,8 @@ from cgdev.state.ledger import Ledger
 from cgdev.state.marks import Marks, Reset
 from cgdev.system import syslog
 
-# Drains the node for a reason, or for None resumes it. Returns what it did, if anything.
-Drain = Callable[[Context, "str | None"], "str | None"]
+# Is told the faulty cards, each with a word for why, and those set offline. Returns what it did.
+Drain = Callable[[Context, Mapping[Device, str], list[Device]], list[str]]
 
 
 def by_hand(
@@ -60,7 +60,7 @@ def automatic(
     seen, obstacles = _look(context, inventory, ledger, cards)
     planned, _ = decision.decide(ledger.marks, seen, context.now(), context.config.reset_auto)
     # A job that is rejected for a marked device can take the node down, so the drain comes first.
-    findings = _tell(context, drain, planned, cards) if _out(planned) and not dry_run else []
+    findings = _tell(context, drain, planned, inventory) if _out(planned) and not dry_run else []
 
     with nullcontext(ledger) if dry_run else context.transaction() as ledger:
         taken = {i for i, card in cards.items() if groups.why_taken(ledger, [card])}
@@ -87,7 +87,7 @@ def automatic(
         findings += reset.side_by_side(resets)
         marks = context.ledger().marks
         if not _out(marks):
-            findings += _tell(context, drain, marks, cards)
+            findings += _tell(context, drain, marks, inventory)
     faulty = [cards[i] for i in marks.faults if i in cards]
     return findings + [
         offline.describe(marks, card, obstacles.get(card.identity)) for card in faulty
@@ -181,20 +181,25 @@ def _out(marks: Marks) -> dict[str, str]:
     return {**dict.fromkeys(marks.resets, "resetting"), **levels}
 
 
-def _tell(context: Context, drain: Drain, marks: Marks, cards: dict[str, Device]) -> list[Finding]:
-    """Have the scheduler drain the node if any card is out, and else resume it."""
+def out_of_service(marks: Marks, inventory: Inventory) -> tuple[dict[Device, str], list[Device]]:
+    """What a `Drain` is told."""
+    cards, out = readings.cards(inventory), _out(marks)
+    faulty = {card: out[identity] for identity, card in cards.items() if identity in out}
+    return faulty, [card for identity, card in cards.items() if identity in marks.offline]
+
+
+def _tell(context: Context, drain: Drain, marks: Marks, inventory: Inventory) -> list[Finding]:
+    """Have the scheduler drain what is out of service, and resume what is not."""
     # With no record, the cards are another machine's and say nothing of this node.
     if context.config.reset_drain is None or context.record() is None:
         return []
-    out = _out(marks)
-    names = [f"{card.name} {out[i]}" for i, card in cards.items() if i in out]
+    faulty, set_offline = out_of_service(marks, inventory)
     try:
-        done = drain(context, some(names) if names else None)
+        done = drain(context, faulty, set_offline)
     except CgdevError as error:
-        message = f"cannot {'drain' if names else 'resume'} the node: {error}"
-        return [
-            (fault if names else warning)("drain", message, "the next health check tries again")
-        ]
-    if done:
-        syslog.log(syslog.WARNING, done)
-    return [ok("drain", done)] if done else []
+        message = f"cannot {'drain' if faulty else 'resume'} the node: {error}"
+        remedy = "the next health check tries again"
+        return [(fault if faulty else warning)("drain", message, remedy)]
+    for line in done:
+        syslog.log(syslog.WARNING, line)
+    return [ok("drain", line) for line in done]

@@ -14,7 +14,7 @@ from cgdev.jobs import holders, refresh
 from cgdev.model import fabric
 from cgdev.model.devices import Device, Request
 from cgdev.plan import environment, placement, policy
-from cgdev.state.lease import Lease, check_job_id
+from cgdev.state.lease import Extras, Lease, check_job_id
 from cgdev.state.ledger import Ledger, name_pids
 from cgdev.system import processes
 from cgdev.system.processes import Process
@@ -37,7 +37,10 @@ class GrantOptions(NamedTuple):
     may_share: Callable[[Device, Lease], bool] = lambda device, other: False
     # The numbers of the device files that some user has open, which a count passes over.
     open_files: frozenset[int] = frozenset()
-    # These three go into the lease as they are.
+    # Is this process in a job of the scheduler's, which knows whose devices are whose?
+    is_accounted_for: Callable[[int], bool] = lambda pid: False
+    # These go into the lease as they are.
+    extras: Extras = Extras()
     scheduler: str | None = None
     job_variables: Mapping[str, str] = {}
     notes: Mapping[str, Any] = {}
@@ -106,6 +109,9 @@ def draft(
     options: GrantOptions,
 ) -> Lease:
     config = context.config._replace(mode=options.mode or context.config.mode)
+    for identity, flag in list(ledger.busy.items()):
+        if all(options.is_accounted_for(holder.pid) for holder in flag.holders):
+            del ledger.busy[identity]
     # In audit mode any job may open any device, so holders keep none out of use.
     devices = ledger.annotate(inventory.devices, with_holders=not config.audit)
     named = placement.named(devices, request.devices)
@@ -125,7 +131,8 @@ def draft(
     held = placement.choose_around(avoided, devices, request, inventory.providers, shareable)
     _warn_of_adapters(inventory, request, held)
     rdma = request.rdma or config.rdma_enable
-    rules = [str(rule) for rule in policy.whitelist(inventory, held, config).rules]
+    extra = policy.extra_rules(inventory, *options.extras)
+    rules = [str(rule) for rule in policy.whitelist(inventory, held, config, extra).rules]
     token = os.urandom(4).hex()
     return Lease(
         token=token,
@@ -145,6 +152,7 @@ def draft(
         rdma=rdma,
         granted=context.now(),
         keeper=keeper,
+        extras=options.extras,
         scheduler=options.scheduler,
         job_variables=dict(options.job_variables),
         notes=dict(options.notes),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
+
 from cgdev.jobs.denials import Denial
 from cgdev.state.lease import Lease
 
@@ -13,12 +15,27 @@ def granted(lease: Lease) -> None:
     log(INFO, f"grant {_about(lease)}{_mode(lease)}")
 
 
+def would_set(lease: Lease, variables: Mapping[str, str | None]) -> None:
+    """What enforcement would change in a job that began in audit mode."""
+    changes = (f"{name}={value}" for name, value in variables.items() if value is not None)
+    unset = ",".join(name for name, value in variables.items() if value is None)
+    log(INFO, f"would-set job={lease.job} {' '.join(changes)} unset={unset or '-'}")
+
+
 def rejected(job: str, user: str | None, asked: str, reason: str) -> None:
     log(ERROR, f"refusal job={job[:200]} user={user or '-'} devices={asked or '-'}: {reason}")
 
 
 def denied(lease: Lease, totals: list[Denial]) -> None:
-    counts = ",".join(f"{each.label}={each.count}" for each in totals)
+    def spelt(some: Iterable[Denial]) -> str:
+        return ",".join(f"{each.label}={each.count}" for each in some) or "-"
+
+    # A trial is to show what cgdev would add.
+    theirs = (
+        [] if lease.enforced else [d for d in totals if d.label in lease.notes.get("denied", ())]
+    )
+    counts = spelt(each for each in totals if each not in theirs)
+    counts += f" denied-by-{lease.scheduler}={spelt(theirs)}" if theirs else ""
     log(INFO, f"refused-opens job={lease.job} user={lease.user or '-'}{_mode(lease)} {counts}")
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from cgdev.context import Context
 from cgdev.errors import CgdevError, warn
 from cgdev.hardware.inventory import Inventory
-from cgdev.model.devices import Device, Request
+from cgdev.model.devices import Device, Request, whole_cards
 from cgdev.state.ledger import BusyFlag, Ledger
 from cgdev.system import accounts, processes
 
@@ -56,9 +56,31 @@ def look(
     if not everywhere and not all(found.keys() & busy.numbers for busy in ledger.busy.values()):
         found = processes.open_devices(wanted, exempt, deadline)
     finished = time.monotonic() < deadline
+    running = numbers_of(device for lease in ledger.active for device in lease.devices)
+    if suspects := {number: pids for number, pids in found.items() if number not in running}:
+        with suppress(CgdevError):
+            found.update(users(context.scan(remember=False), suspects))
     if not finished:
         warn(f"the search for processes that hold a device was cut off after {SEARCH_SECONDS:g} s")
     return HolderScan(found, devices if everywhere else [], ledger.busy if finished else {})
+
+
+def users(inventory: Inventory, found: dict[int, set[int]]) -> dict[int, set[int]]:
+    """The holders, less those that only watch a card, or wait for clients.
+
+    A monitor such as nvtop keeps every card open. Only the vendor can tell it from a job.
+    """
+    left = dict(found)
+    for card in whole_cards(inventory.devices):
+        numbers, provider = numbers_of([card]) & found.keys(), inventory.providers[card.family]
+        computing = None
+        if numbers and card.working and provider.has_quick_health:
+            with suppress(Exception):  # Then every holder counts.
+                computing = provider.processes(inventory.machine, [card])
+        for number in numbers:
+            pids = found[number] if computing is None else found[number].intersection(computing)
+            left[number] = {pid for pid in pids if not provider.is_helper(pid)}
+    return left
 
 
 def open_files(inventory: Inventory, request: Request) -> frozenset[int]:

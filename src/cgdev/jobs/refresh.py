@@ -7,7 +7,7 @@ from cgdev.errors import BusyError
 from cgdev.hardware import roles
 from cgdev.hardware.inventory import Inventory
 from cgdev.model.devices import Device, DeviceNode
-from cgdev.model.whitelist import Rule, Whitelist
+from cgdev.model.whitelist import Rule
 from cgdev.plan import policy
 from cgdev.state.lease import Lease
 from cgdev.state.ledger import Ledger
@@ -59,9 +59,9 @@ def _exclude(lease: Lease) -> tuple[str, ...]:
 def lease_now(config: Config, inventory: Inventory, lease: Lease) -> Lease:
     held = devices(inventory, lease)
     config = config._replace(exclude=_exclude(lease))
-    whitelist = policy.whitelist(inventory, held + still_shared(inventory, lease), config)
-    allowed = [*whitelist.rules, *_untold(inventory, lease)]
-    rules = [str(rule) for rule in Whitelist(allowed).rules]
+    extra = [*policy.extra_rules(inventory, *lease.extras), *_untold(inventory, lease)]
+    whitelist = policy.whitelist(inventory, held + still_shared(inventory, lease), config, extra)
+    rules = [str(rule) for rule in whitelist.rules]
     # A job that began confined stays so, and one that began in audit mode is left alone.
     settings = config._replace(mode="enforce" if lease.enforced else "audit").for_lease()
     nodes = (node for device in held for node in device.nodes)

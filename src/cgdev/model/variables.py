@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 ADAPTERS, TRANSPORTS = "UCX_NET_DEVICES", "UCX_TLS"
@@ -32,6 +32,9 @@ class Environment(NamedTuple):
         """For a process whose own UCX_NET_DEVICES is `adapters`, or which has none."""
         wanted = self.changes({ADAPTERS: adapters} if adapters else {})
         return self._replace(defaults={k: v for k, v in self.defaults.items() if k in wanted})
+
+    def without(self, names: Container[str]) -> Environment:
+        return self._replace(forced={k: v for k, v in self.forced.items() if k not in names})
 
     def as_lines(self) -> list[str]:
         """As the hooks read them: +NAME=VALUE sets if unset, =NAME=VALUE sets, -NAME unsets."""

@@ -6,7 +6,14 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 
-from cgdev.errors import BadInputError, BusyError, CgdevError, NodeFaultError, some
+from cgdev.errors import (
+    BadInputError,
+    BusyError,
+    CgdevError,
+    DeviceFaultError,
+    NodeFaultError,
+    some,
+)
 from cgdev.hardware.providers.base import Provider
 from cgdev.model.devices import (
     KINDS,
@@ -106,7 +113,7 @@ def choose(
     """
     chosen = named(devices, request.devices)
     out = [device for device in chosen if not device.in_service]
-    errors: list[CgdevError] = [NodeFaultError(f"{d.name} is {d.state}: {d.reason}") for d in out]
+    errors: list[CgdevError] = [DeviceFaultError(f"{d.name} is {d.state}: {d.reason}") for d in out]
     taken = [d for d in chosen if d.in_service and d.state != "free" and d.id not in shareable]
     if taken:
         errors.append(BusyError(_holders(taken)))

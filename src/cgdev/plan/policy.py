@@ -1,5 +1,7 @@
 """Turns the site's policy and a job's devices into that job's whitelist."""
 
+from collections.abc import Iterable
+
 from cgdev.config import Config
 from cgdev.errors import warn
 from cgdev.hardware.inventory import Inventory
@@ -7,7 +9,9 @@ from cgdev.model.devices import Device, DeviceNode
 from cgdev.model.whitelist import BASELINE, Rule, Whitelist, everything_but, without
 
 
-def whitelist(inventory: Inventory, held: list[Device], config: Config) -> Whitelist:
+def whitelist(
+    inventory: Inventory, held: list[Device], config: Config, extra: Iterable[Rule] = ()
+) -> Whitelist:
     usable = [*held, *(device for device in inventory.devices if not device.exclusive)]
     nodes: list[DeviceNode] = [node for device in usable for node in device.nodes]
     # The RDMA connection manager is every job's, whoever has the adapters.
@@ -15,11 +19,20 @@ def whitelist(inventory: Inventory, held: list[Device], config: Config) -> White
     for family in {device.family for device in usable + adapters}:
         nodes += inventory.control_files.get(family, [])
     withheld = inventory.withheld
-    rules = [*BASELINE, *_site_rules(inventory, config, withheld)]
+    rules = [*BASELINE, *extra, *_site_rules(inventory, config, withheld)]
     if config.policy == "accelerators":
         nodes += inventory.non_accelerators()
         rules += everything_but(withheld)
     return Whitelist([*rules, *(Rule.node(node.major, node.minor) for node in nodes)])
+
+
+def extra_rules(
+    inventory: Inventory, drivers: Iterable[str], controls: Iterable[str]
+) -> list[Rule]:
+    """For every file of these drivers, and for the control files of these families."""
+    majors = inventory.root.majors(*drivers) if inventory.root else []
+    nodes = (node for family in controls for node in inventory.control_files.get(family, []))
+    return [*(Rule("c", m, m, None) for m in majors), *(Rule.node(n.major, n.minor) for n in nodes)]
 
 
 def unleased(inventory: Inventory, config: Config) -> Whitelist:
@@ -38,6 +51,10 @@ def _site_rules(inventory: Inventory, config: Config, withheld: set[int]) -> lis
     for entry in config.allow:
         for rule in inventory.root.rules(entry) if entry[0] == "/" else [Rule.parse(entry)]:
             if rule.minor is None:
+                if rule.type == "c" and rule.first == rule.last and rule.first in withheld:
+                    warn(
+                        f"allow = {entry!r} is left out: name the files of an accelerator's driver"
+                    )
                 rules += without(rule, withheld)
                 continue
             if rule.type == "c" and rule.first in withheld:

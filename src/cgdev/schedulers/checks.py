@@ -9,6 +9,7 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 import psutil
 
@@ -40,7 +41,11 @@ def inspect(context: Context) -> Inspection:
                 if processes.find(pid):
                     message = f"cannot read the settings of {name}: {cause_with_path(error)}"
                     findings.append(warning("incomplete", message, "check them by hand"))
-    return Inspection(list(dict.fromkeys(findings)), lost)
+    if context.config.expect_hooks:
+        findings = [replace(f, severity="fault") if f.cause == "scheduler" else f for f in findings]
+    return Inspection(
+        list(dict.fromkeys(findings)), lost, lambda pid: any(s.has_process(pid) for s in schedulers)
+    )
 
 
 def _daemons(names: set[str]) -> Iterator[tuple[str, int]]:

@@ -1,4 +1,4 @@
-"""Drains the node while a device is faulty, and undoes that drain and no other.
+"""Drains a device, or else its node, while it is faulty, and undoes that drain and no other.
 
 A drain of cgdev's is known by its reason. Whoever gives it another reason has taken it over.
 """
@@ -7,28 +7,98 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from cgdev.context import Context
-from cgdev.errors import NodeFaultError
+from cgdev.errors import CgdevError, NodeFaultError, some, warn
+from cgdev.health import monitor
+from cgdev.model.devices import Device
+from cgdev.model.findings import Finding
 from cgdev.schedulers import interface
-from cgdev.system import programs
+from cgdev.system import cache, programs
 
 OURS = "cgdev: "
 SECONDS = 30
 PATH = f"{programs.PATH}:/opt/slurm/bin:/opt/torque/bin:/opt/pbs/bin"
 
 
-def tell(context: Context, reason: str | None) -> str | None:
-    """Drain for a reason, or for None resume. Returns what was done, if anything."""
+def tend(context: Context, dry_run: bool, progress: Callable[[str], None]) -> list[Finding]:
+    """One health check, and all that the scheduler must learn of it."""
+    findings = monitor.automatic(context, dry_run, _tell, progress)
+    return findings if dry_run else findings + _resume(context)
+
+
+def _tell(context: Context, faulty: Mapping[Device, str], offline: Iterable[Device]) -> list[str]:
+    """Drain what is out of service, and resume the rest. Returns what was done.
+
+    An administrator's `offline` drains no whole node.
+    """
+    done = _tell_of_devices(context, {**dict.fromkeys(offline, "offline"), **faulty})
+    alone = drained_alone(context)
+    names = [f"{card.name} {why}" for card, why in faulty.items() if card.name not in alone]
+    return [*done, *filter(None, [_tell_of_node(context, some(names) if names else None)])]
+
+
+def after_marking(context: Context) -> None:
+    """For `offline` and `online`, which succeed whatever the scheduler does."""
+    if context.record() is None:
+        return
+    try:
+        if context.config.reset_drain:
+            faulty, offline = monitor.out_of_service(context.ledger().marks, context.scan())
+            _tell_of_devices(context, {**dict.fromkeys(offline, "offline"), **faulty})
+    except CgdevError as error:
+        warn(f"the scheduler is not told: {error}")
+    for finding in _resume(context):
+        if finding.severity != "ok":
+            warn(finding.message)
+
+
+def _resume(context: Context) -> list[Finding]:
+    if context.record() is None:
+        return []
+    return [
+        found for name in interface.SCHEDULERS for found in interface.load(name).resume(context)
+    ]
+
+
+def drained_alone(context: Context) -> list[str]:
+    """The names of the devices that the scheduler has drained for cgdev."""
+    return list((cache.load(_told_path(context), None) or {}).get("drained", ()))
+
+
+def _told_path(context: Context) -> str:
+    return f"{context.run_directory}/drained.json"
+
+
+def _node_name(context: Context) -> str:
+    return context.config.reset_node_name or os.uname().nodename.partition(".")[0]
+
+
+def _tell_of_devices(context: Context, wanted: Mapping[Device, str]) -> list[str]:
+    """The scheduler is asked once after each boot, and then only when something has changed."""
+    reasons = {device.name: why for device, why in wanted.items()}
+    if (cache.load(_told_path(context), None) or {}).get("wanted") == reasons:
+        return []
+    before, scheduler = set(drained_alone(context)), interface.load(str(context.config.reset_drain))
+    now = scheduler.drain_devices(_node_name(context), wanted) or set()
+    cache.save(_told_path(context), None, {"wanted": reasons, "drained": sorted(now)})
+    return [
+        *(f"drained {name}: {reasons[name]}" for name in sorted(now - before)),
+        *(f"resumed {name}" for name in sorted(before - now)),
+    ]
+
+
+def _tell_of_node(context: Context, reason: str | None) -> str | None:
     # This file spares the scheduler a question from every node each time. It records the
     # absence of a drain, so that no kill, full disk or lost state leaves one forgotten.
     undrained = Path(context.run_directory, "undrained")
     if reason is None and undrained.exists():
         return None
     undrained.unlink(missing_ok=True)
-    name = context.config.reset_node_name or os.uname().nodename.partition(".")[0]
+    name = _node_name(context)
     wanted = None if reason is None else OURS + reason
     changed = interface.load(str(context.config.reset_drain)).drain(name, wanted)
     if reason is not None:
@@ -43,8 +113,10 @@ def field(shown: str, pattern: str) -> str:
     return found[1].strip() if found else ""
 
 
-def run(name: str, *arguments: str) -> str:
-    program = programs.find(name, f"{os.environ.get('PATH', '')}:{PATH}")
+def run(name: str, *arguments: str, env: Mapping[str, str] | None = None) -> str:
+    """`env` is added to the caller's variables."""
+    env = {**os.environ, **(env or {})}
+    program = programs.find(name, f"{env.get('PATH', '')}:{PATH}")
     if program is None:
         raise NodeFaultError(f"{name} is not in PATH")
-    return programs.output([program, *arguments], SECONDS, env=os.environ)
+    return programs.output([program, *arguments], SECONDS, env=env)

@@ -8,12 +8,15 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from cgdev.errors import BadInputError, NeedsRootError, failing_as
+from cgdev.errors import BadInputError, NeedsRootError, NodeFaultError, failing_as, warn
 from cgdev.schedulers.interface import File, Installation
+from cgdev.system import programs
 from cgdev.system.files import write_atomically
 
 # Every file that cgdev installs holds these words, which is how it is known again.
 SIGNATURE = "Installed by cgdev setup"
+# It is there while systemd runs the machine.
+SYSTEMD, SYSTEMCTL_SECONDS = "/run/systemd/system", 120
 DATA = Path(__file__).parents[1] / "data"
 # `-m`, garbage collection and the interpreter's teardown would make a hook a sixth slower.
 START = "import gc, os; gc.disable(); from cgdev.cli import main; os._exit(main())"
@@ -56,6 +59,21 @@ def remove(installation: Installation, directory: str) -> list[str]:
         for path in reversed(paths):
             os.unlink(path)
     return paths
+
+
+def switch_units(installation: Installation, directory: str, on: bool) -> None:
+    if not (installation.units and os.path.isdir(SYSTEMD)):
+        return
+    paths = [f"{directory}/{unit}" for unit in installation.units]
+    *services, timer = paths
+    commands = [["disable", "--now", *installation.units]]
+    if on:
+        commands = [["link", "--force", *services], ["enable", "--force", "--now", timer]]
+    try:
+        for words in commands if os.path.exists(timer) else ():
+            programs.output(["systemctl", *words], SYSTEMCTL_SECONDS, env=os.environ)
+    except NodeFaultError as error:
+        warn(f"cannot turn {installation.units[-1]} {'on' if on else 'off'}: {error}")
 
 
 def _check(directory: str) -> None:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple, Union
 
 from cgdev.context import Context
 from cgdev.errors import BadInputError, NodeFaultError
+from cgdev.model.devices import Device
 from cgdev.state.lease import Lease
 
 if TYPE_CHECKING:
@@ -39,6 +40,8 @@ class Installation(NamedTuple):
     files: list[File]
     # The configuration lines, and whatever else is left to the administrator.
     instructions: str
+    # Those of the files that are systemd's units, which are turned on. The timer comes last.
+    units: tuple[str, ...] = ()
 
 
 class Scheduler:
@@ -62,6 +65,21 @@ class Scheduler:
     def drain(self, node: str, reason: str | None) -> bool:
         """Drain the node, or for None undo cgdev's own drain. True if anything changed."""
         raise NodeFaultError("cgdev cannot drain a node of this scheduler")
+
+    def drain_devices(self, node: str, wanted: Mapping[Device, str]) -> set[str] | None:
+        """Drain these, each for its reason, and undo cgdev's own drain of any other device.
+
+        Returns the names of those that are drained, or None if it can drain only whole nodes.
+        """
+        return None
+
+    def resume(self, context: Context) -> list[Finding]:
+        """Undo what a failed start has led to, if its cause is gone."""
+        return []
+
+    def has_process(self, pid: int) -> bool:
+        """Does the kernel show this process to be in one of its jobs?"""
+        return False
 
 
 def load(name: str) -> Scheduler:

@@ -163,6 +163,8 @@ class BatchJob:
         except CgdevError as error:  # A release could kill the hook's own parent by now.
             syslog.complain(f"job={self.id} goes on with its lease: {error}")
         events.granted(lease)
+        if not lease.enforced:
+            events.would_set(lease, environment.device_selection(inventory, lease.devices, True))
         return lease
 
     def end_earlier_run(self) -> None:

@@ -47,6 +47,15 @@ class JobCgroup(NamedTuple):
             return False
 
 
+class Extras(NamedTuple):
+    """What a job needs beyond its devices. It goes by names, as a reload can change numbers."""
+
+    # Every file of these drivers. The scheduler keeps the jobs apart there itself.
+    drivers: Sequence[str] = ()
+    # The control files of these families.
+    controls: Sequence[str] = ()
+
+
 class Lease(NamedTuple):
     # Random. It tells this run from an earlier one under the same id.
     token: str
@@ -89,6 +98,7 @@ class Lease(NamedTuple):
     job_variables: Mapping[str, str] = {}
     # Whatever else its scheduler's steps need, as JSON values.
     notes: Mapping[str, Any] = {}
+    extras: Extras = Extras()
     # Files that became the job's after a v1 cgroup of another owner's had been denied them.
     # There cgdev allows nothing, as it cannot tell its own denials from the owner's.
     out_of_reach: Sequence[str] = ()
@@ -131,6 +141,7 @@ def load_lease(kept: dict[str, Any], state_format: int) -> Lease:
         devices=[_load_leased(device) for device in kept["devices"]],
         env=serial.load(Environment, kept["env"]),
         rdma_env=kept.get("rdma_env") and serial.load(Environment, kept["rdma_env"]),
+        extras=serial.load(Extras, kept.get("extras", {})),
         keeper=kept["keeper"] and serial.load(Process, kept["keeper"]),
         cgroups=[serial.load(JobCgroup, cgroup) for cgroup in kept["cgroups"]],
         joined=[serial.load(Process, process) for process in kept["joined"]],

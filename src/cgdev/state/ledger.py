@@ -160,7 +160,10 @@ class Ledger:
         check_job_id(job)
         lease = self.leases.get(job)
         if lease is None or lease.ending or token not in (None, lease.token):
-            raise BadInputError(f"job {job} has no lease on this node")
+            # A host that runs several daemons has a lease from each.
+            others = [each.job for each in self.active if each.job.startswith(f"{job}@")]
+            hint = f"; did you mean {' or '.join(others)}?" if others else ""
+            raise BadInputError(f"job {job} has no lease on this node{hint}")
         return lease
 
     def owners(self, devices: Iterable[Device]) -> dict[str, list[Lease]]:

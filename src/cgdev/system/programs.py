@@ -91,14 +91,16 @@ def run(
     given: bytes = b"",
     env: Mapping[str, str] | None = None,
     most_output: int = MOST_OUTPUT,
+    most_errors: int = MOST_ERRORS,
 ) -> Result:
-    """With no `env` it gets none of the caller's variables."""
+    """With no `env` it gets none of the caller's variables. Of its errors, the last are kept."""
     import subprocess
 
     name = os.path.basename(command[0])
     if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:
         # The kernel would throw its status away. A child can change that, and the caller not care.
-        again = forked.call(name, lambda: run(command, seconds, given, env, most_output), None)
+        limits = most_output, most_errors
+        again = forked.call(name, lambda: run(command, seconds, given, env, *limits), None)
         return Result(*again)
     # No pipe: a child that another thread forks would hold its end, and the input never end.
     with failing_as(f"cannot run {command[0]}"), _in_memory(given) as stdin, forks.held_off():
@@ -118,7 +120,7 @@ def run(
             deadline = time.monotonic() + seconds
             for _ in _listen(child, said):
                 signals.checkpoint()
-                del said[child.stderr][:-MOST_ERRORS]
+                del said[child.stderr][:-most_errors]
                 if len(said[child.stdout]) > most_output:
                     raise NodeFaultError(f"{name} wrote more than {most_output >> 20} MiB")
                 if time.monotonic() > deadline:

@@ -47,7 +47,7 @@ class Amd(Provider):
     needed_paths = ("/dev/kfd",)
     can_reset = True
     gres_flags = "amd_gpu_env"
-    gres_autodetect = {"rsmi": "vendor"}
+    gres_autodetect = {"rsmi": "vendor", "amd": "file"}
     models = {
         0x66A1: "AMD Instinct MI50",
         0x738C: "AMD Instinct MI100",

@@ -74,8 +74,12 @@ class Provider:
     # The Flags= value of its lines in Slurm's gres.conf.
     gres_flags: str | None = None
     # The values of its AutoDetect that find this family, and how Slurm then sorts the devices:
-    # in the order of `discover` ("vendor"), or by the names of their files ("file").
+    # by their vendor indexes ("vendor"), or by the names of their files ("file").
     gres_autodetect: Mapping[str, str] = {}
+    # By the SwitchType under which Slurm gives each job a file of its own, that file's driver.
+    gres_switches: Mapping[str, str] = {}
+    # The variables by which a job tells a container runtime of its own to add the driver.
+    container_variables: tuple[str, ...] = ()
     # The shared files without which no program can use these devices.
     needed_paths: tuple[str, ...] = ()
     # The container runtimes that can run these devices.
@@ -237,6 +241,10 @@ class Provider:
     def processes(self, root: Sysroot, cards: list[Device]) -> list[int] | None:
         """Those that compute on these cards, or None if only their open files can tell."""
         return None
+
+    def is_helper(self, pid: int) -> bool:
+        """Is this a server of the vendor's, which keeps a card open only for its clients?"""
+        return False
 
     def reset(self, root: Sysroot, group: list[Device]) -> None:
         raise NodeFaultError("cgdev knows no reset for this driver")

@@ -28,7 +28,7 @@ def inspect(context: Context, pid: int) -> Report:
     conf = Conf(_conf_of(psutil.Process(pid)), os.uname().nodename)
     stack = os.path.join(conf.directory, conf.settings.get("plugstackconfig", "plugstack.conf"))
     plugins = [(need, hook) for need, path in _plugins(stack) if (hook := installed(path))]
-    prologs = glob.glob(conf.settings.get("prolog", ""))
+    prologs = [path for pattern in conf.prologs for path in glob.glob(pattern)]
     script = next((text for text in map(read_bytes, prologs) if b"hook slurm prolog" in text), None)
     if not is_ours(context, plugins[0][1] if plugins else script):
         return

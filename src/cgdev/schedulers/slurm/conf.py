@@ -20,6 +20,10 @@ MAX_BYTES, LONGEST_LINE, MOST_KEPT = 64 << 20, 4 << 20, 1_000_000
 REMEDY = "`cgdev export gres` prints lines that leave no doubt"
 
 
+# Slurm's version: its year, its month and its patch level.
+Release = tuple[int, ...]
+
+
 class Slot(NamedTuple):
     """One position in a list. It has no files where only slurm.conf tells of it."""
 
@@ -59,19 +63,22 @@ class Conf:
         self.settings: dict[str, str] = {}
         # The node's own line over the defaults. None for a dynamic node, which has no line.
         self.node_line: Line | None = None
+        # From 24.05 there can be several.
+        self.prologs: list[str] = []
         self._room = MAX_BYTES
         defaults: dict[str, str] = {}
         hosts_with_ports = set()
         for line in self._lines(path):
             if line.kind != "nodename":
                 self.settings.update(line.values)
+                self.prologs += [line.values["prolog"]] if "prolog" in line.values else []
             elif line.values["nodename"].upper() == "DEFAULT":
                 defaults.update(line.values)
             elif self.node_line is None and line.is_for(node):
                 self.node_line = line._replace(values={**defaults, **line.values})
             elif "port" in line.values:
                 hosts_with_ports |= _hosts(defaults, line.values)
-            _require_few(len(self.settings) + len(defaults), line)
+            _require_few(len(self.settings) + len(defaults) + len(self.prologs), line)
         # Nodes are given ports of their own only to run several slurmd on one host.
         own = self.node_line.values if self.node_line else {}
         self.shares_host = "port" in own or bool(hosts_with_ports & {node, *_hosts(own)})
@@ -106,6 +113,26 @@ class Conf:
                 "on cgroup v1 the plugin needs TaskPlugin=task/cgroup in slurm.conf "
                 "and ConstrainDevices=yes in cgroup.conf"
             )
+        if self._has_user_namespaces():
+            raise ConfigError(
+                "the plugin needs CLONE_NEWUSER taken out of namespace.yaml: "
+                "in a user namespace, the kernel lets no one set a device filter"
+            )
+
+    def _has_user_namespaces(self) -> bool:
+        """By namespace.yaml, whose entry for a node overrides the defaults key by key."""
+        path = os.path.join(self.directory, "namespace.yaml")
+        if not (self.has("namespacetype", "linux") and os.path.exists(path)):
+            return False
+        text = re.sub(r"#.*", "", self._read(path))
+        defaults, own = "", []
+        for part in re.split(r"(?m)^(?=\w|[ \t]*-[ \t]+nodes:)", text):
+            names = re.findall(r"[\w.-]+(?:\[[\d,-]+\][\w.-]*)*", part.partition("options:")[0])
+            if part.startswith("defaults"):
+                defaults = part
+            elif "clone_ns_flags" in part and any(hostlist.contains(n, self.node) for n in names):
+                own.append(part)
+        return "CLONE_NEWUSER" in (own or [defaults])[-1]
 
     def sibling(self, name: str) -> list[Line]:
         """The lines of a file in slurm.conf's directory, which need not exist."""
@@ -128,7 +155,11 @@ class Conf:
                 raise ConfigError(f"{where}: the files include each other without end")
             elif "*" not in words[1]:  # Slurm skips a pattern.
                 name = words[1].replace("%c", self.settings.get("clustername", "").lower())
-                yield from self._lines(os.path.join(self.directory, name), depth + 1)
+                # Up to 22.05 a relative path counts from the file that has it.
+                places = [
+                    os.path.join(top, name) for top in (self.directory, os.path.dirname(path))
+                ]
+                yield from self._lines(next(filter(os.path.exists, places), places[0]), depth + 1)
 
     def _read(self, path: str) -> str:
         """An Include can name a device or a pipe, which has no size and may have no end."""

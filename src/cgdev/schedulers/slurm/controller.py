@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from cgdev.errors import CgdevError, NodeFaultError
 from cgdev.schedulers.slurm import hostlist
+from cgdev.schedulers.slurm.conf import Release
 from cgdev.schedulers.slurm.gres import GPU, GPU_SLICES
 from cgdev.system import programs
 from cgdev.system.waiting import attempts
@@ -43,13 +44,13 @@ class Controller:
         except ValueError as error:
             raise ControllerError(f"cannot tell which GRES job {job} has: {error}") from None
 
-    def release(self) -> float:
+    def release(self) -> Release:
         self._deadline = time.monotonic() + 10
         said = self._run(self._program or "scontrol", "--version")
-        found = re.search(r"\d+\.\d+", said)
+        found = re.search(r"\d+(\.\d+)+", said)
         if not found:
             raise NodeFaultError(f"cannot tell Slurm's version from {said[:80]!r}")
-        return float(found[0])
+        return tuple(map(int, found[0].split(".")))
 
     def _through_api(self, job: str, node: str) -> str:
         assert self._program

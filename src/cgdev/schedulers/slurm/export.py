@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from cgdev.context import Context
 from cgdev.errors import BadInputError, printable, warn
 from cgdev.hardware import roles
 from cgdev.hardware.inventory import Inventory
@@ -19,18 +20,20 @@ SHARED = (
 )
 
 
-def gres_conf(inventory: Inventory) -> str:
+def gres_conf(context: Context) -> str:
+    inventory = context.scan(thorough=True, pace="patient")
     if inventory.root is None:
         raise BadInputError("gres.conf names device files, which a topology file does not have")
     # Slurm numbers type by type, so in this order a line's position is its index.
     groups: dict[str, dict[str, list[Device]]] = {}
     shared, left_out = [], []
-    counted = countable(inventory.devices)
-    for device in inventory.devices:
+    devices = context.with_marks(inventory.devices)
+    counted = countable(devices)
+    for device in devices:
         provider = inventory.providers[device.family]
         if device not in counted:
             left_out.append(f"# {device.name} is left out: {roles.REASONS[device.role]}")
-        elif not (device.working and provider.main_files(device)):
+        elif device.state == "offline" or not (device.working and provider.main_files(device)):
             why = f"is {device.state}: {device.reason}" if device.reason else "has no device file"
             warn(f"{device.name} is left out, as it {why}")
             left_out.append(f"# {device.name} {printable(why)}".rstrip("\\"))

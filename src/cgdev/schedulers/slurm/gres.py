@@ -1,8 +1,8 @@
 """Which devices Slurm means by an index.
 
-An index is a position in a list that slurmd builds for each GRES name. It takes the types in the
-order of the node's Gres= in slurm.conf and, for each, gres.conf's Name= lines and then its
-NodeName= lines, until it has the count. AutoDetect then sorts the GPUs again.
+An index is a position in a list that slurmd builds for each GRES name. Where slurmd has not told
+that list, it is worked out: the types in the order of the node's Gres= in slurm.conf and, for each,
+gres.conf's Name= lines and then its NodeName= lines, until there is the count.
 """
 
 from __future__ import annotations
@@ -12,11 +12,12 @@ import re
 import stat
 from collections.abc import Callable, Iterable
 
-from cgdev.errors import ConfigError, NodeFaultError
+from cgdev.errors import ConfigError, DeviceFaultError, NodeFaultError
 from cgdev.hardware.inventory import Inventory
 from cgdev.model.devices import Device
 from cgdev.schedulers.slurm import autodetect
-from cgdev.schedulers.slurm.conf import REMEDY, Conf, Line, Slot
+from cgdev.schedulers.slurm.conf import REMEDY, Conf, Line, Release, Slot
+from cgdev.schedulers.slurm.slurmd import Order
 
 GPU = "gpu"
 # Slices of GPUs. Their indexes are those of the GPUs that they are on.
@@ -24,15 +25,17 @@ GPU_SLICES = ("mps", "shard")
 
 
 class NodeGres:
-    def __init__(self, conf: Conf, inventory: Inventory, release: Callable[[], float]) -> None:
+    def __init__(
+        self, conf: Conf, inventory: Inventory, told: Order | None, release: Callable[[], Release]
+    ) -> None:
         """`release` tells Slurm's version, and is called only where the order depends on it."""
-        self._conf = conf
-        self._inventory = inventory
-        self._release = release
-        self._counts = None if conf.node_line is None else _counts(conf.node_line)
-        self._listed: dict[str, list[Slot]] = {}
+        self._conf, self._inventory, self._told, self._release = conf, inventory, told, release
+        self._counts = (
+            None if conf.node_line is None or told is not None else _counts(conf.node_line)
+        )
+        self._listed = {name: [s for s in slots if s.files] for name, slots in (told or {}).items()}
         self._autodetect = "off"
-        lines = conf.sibling("gres.conf")
+        lines = conf.sibling("gres.conf") if told is None else []
         for line in lines:
             if line.rest or line.kind not in ("name", "nodename", "autodetect"):
                 raise ConfigError(
@@ -43,6 +46,7 @@ class NodeGres:
         for line in general + [x for x in lines if x.kind == "nodename" and x.is_for(conf.node)]:
             if line.kind != "name":
                 self._autodetect = line.values.get("autodetect", self._autodetect).lower()
+                self._autodetect = self._autodetect.partition(",")[0]
             if "name" in line.values:
                 self._listed.setdefault(line.values["name"].lower(), []).extend(_slots(line))
 
@@ -50,12 +54,19 @@ class NodeGres:
     def names(self) -> list[str]:
         return list(self._listed if self._counts is None else self._counts)
 
+    @property
+    def has_slices(self) -> bool:
+        return any(name in GPU_SLICES for name in self.names)
+
     def is_shared(self, name: str, index: int) -> bool:
         """Can Slurm give the device at this position to several jobs?"""
         listed = self._conf.node_line.values.get("gres", "") if self._conf.node_line else ""
         types = re.findall(rf"(?:^|,){re.escape(name)}:?([^,:]*):no_consume", listed.lower())
-        is_unconsumed = any(kind in ("", self.slots(name)[index].type) for kind in types)
-        return is_unconsumed or (name == GPU and any(n in GPU_SLICES for n in self.names))
+        is_unconsumed = any(
+            kind in ("", *(slot.type for slot in self.slots(name)[index : index + 1]))
+            for kind in types
+        )
+        return is_unconsumed or (name == GPU and self.has_slices)
 
     def has_gpu_types(self) -> bool:
         if self._counts is None:
@@ -65,6 +76,11 @@ class NodeGres:
     def others(self) -> list[str]:
         """The names, GPUs apart, under which Slurm hands out devices that only a lease opens."""
         return [n for n in self.names if n not in (GPU, *GPU_SLICES) and self._is_ours(n)]
+
+    def files(self) -> list[str]:
+        """Those that Slurm itself can deny a job."""
+        lists = [self.slots(GPU) if GPU in self.names else [], *self._listed.values()]
+        return sorted({file for slots in lists for slot in slots for file in slot.files})
 
     def lists_any(self, devices: Iterable[Device]) -> bool:
         slots = [slot for name in self.names for slot in self._listed.get(name, [])]
@@ -79,19 +95,22 @@ class NodeGres:
         for index in indexes:
             given = f"Slurm gave out {name} {index}"
             if index >= len(slots):
+                source = "slurmd -G" if self._told else f"the files in {self._conf.directory}"
                 raise ConfigError(
-                    f"{given}, but the files in {self._conf.directory} give node {self._conf.node} "
-                    f"only {len(slots)}; if they have changed, restart slurmd"
+                    f"{given}, but by {source} node {self._conf.node} has only {len(slots)}; "
+                    "if its GRES have changed, restart slurmd"
                 )
             try:
                 found += self.at(slots[index])
             except NodeFaultError as error:
-                raise NodeFaultError(f"{given}, but {error}") from None
+                raise DeviceFaultError(f"{given}, but {error}") from None
         return found
 
     def slots(self, name: str) -> list[Slot]:
         listed = self._listed.get(name, [])
-        if self._counts is None:
+        if self._told is not None:
+            slots = self._told.get(name, [])
+        elif self._counts is None:
             # A dynamic node gets its Gres= from slurmd's command line, which is out of sight.
             if len({slot.type for slot in listed}) > 1:
                 raise ConfigError(
@@ -186,7 +205,7 @@ def _counts(line: Line) -> dict[str, dict[str | None, int]]:
         if fields and fields[-1][:1].isdigit():
             found = re.fullmatch(r"([0-9]+)([kmgtp]i?b?)?", fields.pop())
             if not found:
-                raise ConfigError(f"{line.where}: the count in Gres={entry} is not a number")
+                continue  # As slurmd does, with a line in its log.
             # A suffix is for bandwidth and the like, of which no list is ever made.
             count = min(int(found[1]) << 10 * bool(found[2]), 1 << 16)
         if name and count:

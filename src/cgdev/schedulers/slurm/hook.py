@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 
 from cgdev.context import Context
-from cgdev.errors import BadInputError, BusyError
-from cgdev.schedulers.slurm import steps
+from cgdev.errors import BadInputError, BusyError, CgdevError
+from cgdev.schedulers.slurm import slurmd, steps
 from cgdev.schedulers.slurm.job import SlurmJob
 from cgdev.system import syslog
 
@@ -21,20 +21,44 @@ def run(context: Context, words: list[str]) -> None:
         with job.failing_closed():
             steps.begin(job, kind, int(_number(pid, "pid")), rdma == "1")
         return
+    if event == "close" and len(rest) == 1:
+        steps.close(context, int(_number(rest[0], "pid")))
+        return
+    if event == "start" and not rest:
+        context.require_control("ask slurmd")
+        slurmd.at_start(context, _variable("SLURM_CONF"))
+        return
+    if event == "resume" and not rest:
+        from cgdev.schedulers.slurm import recovery
+
+        for finding in recovery.resume(context):
+            print(finding)
+        return
     if not ((event == "prolog" and len(rest) <= 1) or (event == "epilog" and not rest)):
         raise BadInputError(f"the Slurm hook takes prolog or epilog, not {' '.join(words)!r}")
     number, uid = _variable("SLURM_JOB_ID"), _variable("SLURM_JOB_UID")
     job = _job(context, number, uid, rest[0] if rest else None, event)
     # Slurm runs jobs on nodes that cannot look their users up.
     job.user = os.environ.get("SLURM_JOB_USER")
+    if event == "prolog":
+        _prolog(job)
+        return
     with job.failing_closed():
-        if event == "prolog":
-            job.prolog(os.environ.get("SLURM_JOB_GPUS", ""))
-            return
         try:
             job.end()
         except BusyError as error:
             syslog.complain(str(error))  # The node can still run jobs that need other devices.
+
+
+def _prolog(job: SlurmJob) -> None:
+    try:
+        with job.failing_closed():
+            job.prolog(os.environ.get("SLURM_JOB_GPUS", ""))
+    except CgdevError as error:
+        from cgdev.schedulers.slurm import recovery
+
+        recovery.after_failure(job, error)
+        raise
 
 
 def _job(context: Context, number: str, uid: str, program: str | None, event: str) -> SlurmJob:

@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import os
+from collections.abc import Container, Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 from cgdev.cgroups import mounts
 from cgdev.context import Context
-from cgdev.errors import BadInputError, CgdevError, warn
+from cgdev.errors import BadInputError, CgdevError
 from cgdev.hardware.inventory import Inventory
 from cgdev.jobs import release
 from cgdev.jobs.draft import GrantOptions
 from cgdev.model.devices import Device, Request
-from cgdev.plan import environment, placement
+from cgdev.plan import placement
 from cgdev.schedulers.lifecycle import BatchJob
-from cgdev.schedulers.slurm import hostlist, question
+from cgdev.schedulers.slurm import hostlist, notes, slurmd
 from cgdev.schedulers.slurm.conf import Conf
 from cgdev.schedulers.slurm.controller import Allocation, Controller, ControllerError
 from cgdev.schedulers.slurm.gres import GPU, NodeGres
-from cgdev.state.lease import Lease
-from cgdev.system import syslog
+from cgdev.state.lease import Extras, Lease
+from cgdev.system import processes, syslog
+from cgdev.system.files import read_text
 
 NAME = "slurm"
 # How long the controller may take. A step tries again if the prolog got no answer.
@@ -39,16 +41,19 @@ class SlurmJob(BatchJob):
     ) -> None:
         """`program` is the plugin's way to the controller. The scripts have none."""
         super().__init__(context, number, None, uid)
-        self._node, self._conf_path, self._program = node, conf, program
+        self.node, self.conf_path, self.program = node, conf, program
         self._controller = Controller(program)
+        self._told: slurmd.Order | None = None
+        # What its prolog has learned of the job's devices so far.
+        self.allocation: Allocation = {}
 
     @cached_property
-    def _conf(self) -> Conf:
-        return Conf(self._conf_path, self._node)
+    def conf(self) -> Conf:
+        return Conf(self.conf_path, self.node)
 
     def choose_id(self, is_new: bool) -> None:
         """Where a host runs several slurmd, one job can have a lease from each, as JOB@NODE."""
-        names = f"{self.own_id}@{self._node}", self.own_id
+        names = f"{self.own_id}@{self.node}", self.own_id
         # A job that has begun keeps its name, whatever slurm.conf says by now.
         for has_begun in () if is_new else (self.lease, self.stage):
             for self.id in names:
@@ -57,7 +62,7 @@ class SlurmJob(BatchJob):
                         return
         # Whatever needs the file reports its error.
         with suppress(CgdevError):
-            self.id = names[0] if self._conf.shares_host else names[1]
+            self.id = names[0] if self.conf.shares_host else names[1]
 
     def is_this_run(self, lease: Lease) -> bool:
         # Slurm kills a job's processes before it requeues it.
@@ -68,13 +73,15 @@ class SlurmJob(BatchJob):
         self.asked = f"gpu:{gpus}" if gpus else ""
         self.start()
         try:
-            allocation = {GPU: hostlist.numbers(gpus)}
+            self.allocation = allocation = {GPU: hostlist.numbers(gpus)}
         except ValueError as error:
             raise BadInputError(f"SLURM_JOB_GPUS: {error}") from None
+        self._told = slurmd.for_prolog(
+            self.context, self.node, self.conf_path, self.conf.prolog_limit / 2
+        )
         inventory = self.context.scan()
         gres = self._gres(inventory)
-        if self._program:
-            self._conf.require_step_cgroups(mounts.for_jobs(self.context.cgroup_parent).version)
+        self._require_settings()
 
         others = gres.others()
         # Of a job that asks for GPUs of several types, the variable tells only one type's.
@@ -82,18 +89,32 @@ class SlurmJob(BatchJob):
             try:
                 # Slurm drains the node for a prolog that it has to cut short.
                 seconds = min(
-                    PROLOG_SECONDS if others else STEP_SECONDS, self._conf.prolog_limit / 2
+                    PROLOG_SECONDS if others else STEP_SECONDS, self.conf.prolog_limit / 2
                 )
-                told = self._controller.allocation(self.own_id, self._node, seconds)
-                allocation = {**told, GPU: allocation[GPU] + told.get(GPU, [])}
+                told = self._controller.allocation(self.own_id, self.node, seconds)
+                self.allocation = allocation = {**told, GPU: allocation[GPU] + told.get(GPU, [])}
             except ControllerError as error:
                 self.end_earlier_run()
-                if self._program and others and not self.lease():
+                if self.program and others and not self.lease():
                     later = "has no lease yet, and runs only if it gets one"
                     syslog.complain(f"job {self.own_id} {later}: {error}")
                     return
                 syslog.complain(f"the lease of job {self.id} may lack some of its devices: {error}")
-        self._begin(inventory, gres, allocation)
+        self._begin(inventory, gres, allocation, _uuids(hostlist.numbers(gpus)))
+
+    def _require_settings(self) -> None:
+        if self.program:
+            self.conf.require_step_cgroups(mounts.for_jobs(self.context.cgroup_parent).version)
+
+    def rehearse(self, allocation: Allocation, spared: Container[str] = ()) -> None:
+        """Raise what a prolog would for these devices, but for those named in `spared`."""
+        inventory, ledger = self.context.scan(), release.current_ledger(self.context)
+        gres = self._gres(inventory)
+        self._require_settings()
+        devices, shared = _devices(gres, allocation, {})
+        wanted = tuple(placement.exactly(d.id) for d in devices if d.name not in spared)
+        known = ledger.annotate(inventory.devices)
+        placement.choose(known, Request(devices=wanted), inventory.providers, frozenset(shared))
 
     def without_lease(self, stage: str | None) -> Lease | None:
         """The job is older than the plugin, or its prolog got no answer, or it had no prolog."""
@@ -101,26 +122,29 @@ class SlurmJob(BatchJob):
         gres = self._gres(inventory)
         if not any(device.exclusive for device in inventory.devices):
             return self._begin(inventory, gres, {})
-        allocation = self._controller.allocation(self.own_id, self._node, STEP_SECONDS)
+        allocation = self._controller.allocation(self.own_id, self.node, STEP_SECONDS)
         return self._begin(inventory, gres, allocation)
 
     def _gres(self, inventory: Inventory) -> NodeGres:
-        return NodeGres(self._conf, inventory, self._controller.release)
+        told = self._told or slurmd.last_told(self.context, self.node)
+        return NodeGres(self.conf, inventory, told, self._controller.release)
 
-    def _begin(self, inventory: Inventory, gres: NodeGres, allocation: Allocation) -> Lease | None:
+    def _begin(
+        self,
+        inventory: Inventory,
+        gres: NodeGres,
+        allocation: Allocation,
+        uuids: Mapping[int, str] | None = None,
+    ) -> Lease | None:
         def assigned(scan: Inventory) -> list[str]:
             return [device.id for device in self._gres(scan).devices(GPU, allocation.get(GPU, []))]
 
         if (again := self.sure_of(inventory, assigned)) is not inventory:
             inventory, gres = again, self._gres(again)
-        devices: list[Device] = []
-        shared: set[str] = set()
-        for name in (GPU, *gres.others()):
-            if name != GPU and name in allocation:
-                gres.slots(name)  # This rejects a GRES that is only counted.
-            devices += gres.devices(name, allocation.get(name, []))
-            indexes = [index for index in allocation.get(name, []) if gres.is_shared(name, index)]
-            shared |= {device.id for device in gres.devices(name, indexes)}
+        # They outrank the indexes, of which a controller can leave a lost GPU's empty.
+        by_uuid = {device.uuid: device for device in inventory.devices if device.working}
+        named = {i: by_uuid[uuid] for i, uuid in (uuids or {}).items() if uuid in by_uuid}
+        devices, shared = _devices(gres, allocation, named)
         ids = dict.fromkeys(device.id for device in devices)
 
         self.set_aside(self._long_idle())
@@ -129,13 +153,22 @@ class SlurmJob(BatchJob):
         # here does no harm: a lease that has processes stays, and a step with none gets one.
         def is_over(lease: Lease) -> bool:
             is_replaced = any(d.id in ids and d.id not in shared for d in lease.devices)
-            return is_replaced or is_forgotten(self._conf, lease)
+            return is_replaced or is_forgotten(self.conf, lease)
 
         self.clear_away(is_over)
         if _has_partitions(devices) or not inventory.unsure.isdisjoint(ids):
             inventory = self.context.scan(thorough=True)
-        notes = _notes(inventory, gres, set(ids))
-        options = GrantOptions(may_share=lambda device, _: device.id in shared, notes=notes)
+        others = [index for index in allocation.get(GPU, []) if index not in named]
+        has_unknown_gpu = any(not gres.devices(GPU, [index]) for index in others)
+        found = notes.for_steps(inventory, gres, set(ids), named, has_unknown_gpu)
+        if self.is_audited() and self.conf.constrains_devices() and (files := gres.files()):
+            found["denied"] = files
+        options = GrantOptions(
+            may_share=lambda device, _: device.id in shared,
+            is_accounted_for=is_in_a_step,
+            extras=_extras(self.conf, inventory),
+            notes=found,
+        )
         return self.begin(Request(devices=tuple(map(placement.exactly, ids))), inventory, options)
 
     def _long_idle(self) -> list[Lease]:
@@ -151,17 +184,17 @@ class SlurmJob(BatchJob):
         idle = [x for x in bare if (has_lost_its_cgroups(x) if x.cgroups else x.granted < before)]
         return idle[:-MOST_IDLE]
 
-    def notes(self, lease: Lease) -> Mapping[str, Any]:
+    def notes_of(self, lease: Lease) -> Mapping[str, Any]:
         """A lease of format 1 has none, so they come from today's files, if those can be read."""
         if lease.settings is not None:
             return lease.notes
         try:
             inventory = self.context.scan(thorough=_has_partitions(lease.devices), lease=lease)
-            notes = _notes(inventory, self._gres(inventory), {d.id for d in lease.devices})
+            found = notes.for_steps(inventory, self._gres(inventory), {d.id for d in lease.devices})
         except CgdevError as error:
             syslog.complain(f"every task of job {self.id} gets the whole job's variables: {error}")
             return {}
-        return notes and {**notes, "config": inventory.config.for_lease()}
+        return found and {**found, "config": inventory.config.for_lease()}
 
 
 def _has_partitions(devices: list[Device]) -> bool:
@@ -169,27 +202,52 @@ def _has_partitions(devices: list[Device]) -> bool:
     return sum(device.card is not None for device in devices) > 1
 
 
-def _notes(inventory: Inventory, gres: NodeGres, leased: set[str]) -> dict[str, Any]:
-    """What `question.lines` needs. It is empty if all of the job's tasks get the same variables."""
-    adapters = {device.id for device in inventory.devices if not device.exclusive}
-    held, shared = (environment.Visible.of(inventory, ids).devices for ids in (leased, adapters))
-    # Slurm may close some adapters to a task. And among several kinds, UCX_TLS depends on those
-    # that the task itself chooses.
-    kinds_differ = bool(environment.other_adapters(inventory))
-    adapters_vary = kinds_differ or gres.lists_any(shared)
-    if not (held or adapters_vary):
-        return {}
-    indexes: dict[str, int] = {}
-    try:
-        for index, slot in enumerate(gres.slots(GPU) if held else []):
-            with suppress(CgdevError):  # Another job's GPU has failed.
-                indexes.update(
-                    {device.id: index for device in gres.at(slot) if device.id in leased}
-                )
-    except CgdevError as error:
-        warn(f"GPU binding is followed only as far as the cgroups enforce it: {error}")
-    devices = [*map(question.dump_device, held + shared)]
-    return {"devices": devices, "indexes": indexes, "adapters_vary": adapters_vary}
+def _uuids(indexes: list[int]) -> dict[int, str]:
+    """From 25.11 slurmd puts them in a vendor's variable, in the order of SLURM_JOB_GPUS."""
+    for name, value in os.environ.items():
+        entries = value.split(",")
+        if name.endswith("_VISIBLE_DEVICES") and len(entries) == len(indexes) and "-" in value:
+            return dict(zip(indexes, entries))
+    return {}
+
+
+def _devices(
+    gres: NodeGres, allocation: Allocation, named: Mapping[int, Device]
+) -> tuple[list[Device], set[str]]:
+    """The job's devices, and the ids of those that it may share. `named` has GPUs by index."""
+    devices: list[Device] = []
+    shared: set[str] = set()
+    for name in (GPU, *gres.others()):
+        if name != GPU and name in allocation:
+            gres.slots(name)  # This rejects a GRES that is only counted.
+        for index in dict.fromkeys(allocation.get(name, [])):
+            found = (
+                [named[index]] if name == GPU and index in named else gres.devices(name, [index])
+            )
+            devices += found
+            shared |= {device.id for device in found if gres.is_shared(name, index)}
+    return list(dict.fromkeys(devices)), shared
+
+
+def _extras(conf: Conf, inventory: Inventory) -> Extras:
+    providers = [p for p in inventory.providers.values() if inventory.working(p.family)]
+    switches = (switch for provider in providers for switch in provider.gres_switches.items())
+    # slurmstepd is under the job's filter, and asks the vendors' libraries what each task uses.
+    is_accounted = not conf.has("jobacctgathertype", "none", default="none")
+    return Extras(
+        drivers=[driver for name, driver in switches if conf.has("switchtype", name)],
+        controls=[p.family for p in providers if p.gres_autodetect and is_accounted],
+    )
+
+
+def is_in_a_step(pid: int) -> bool:
+    """A user can make cgroups of any name, but only below their own session."""
+    with suppress(*processes.GONE):
+        for line in read_text(f"/proc/{pid}/cgroup").splitlines():
+            path = line.split(":", 2)[2]
+            if "/step_" in path and "/user@" not in path.partition("/step_")[0]:
+                return True
+    return False
 
 
 def is_forgotten(conf: Conf, lease: Lease) -> bool:

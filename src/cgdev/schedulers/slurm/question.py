@@ -18,23 +18,32 @@ def dump_device(device: Device) -> dict[str, Any]:
     return {**serial.dump(device), **{name: getattr(device, name) for name in ALSO_KEPT}}
 
 
-def lines(lease: Lease, notes: Mapping[str, Any], is_narrowed: bool, rdma: bool) -> list[str]:
-    """It goes into each task's command line, so it has only what the variables depend on."""
+def facts(lease: Lease, notes: Mapping[str, Any], is_narrowed: bool, rdma: bool) -> dict[str, Any]:
+    """It goes into a command line, so it has only what the variables depend on."""
     # A repair may have given the lease's devices other numbers since.
-    now = {d.identity: {"nodes": serial.dump(d.nodes)} for d in lease.devices}
-    noted = (kept for kept in notes["devices"] if rdma or kept["exclusive"])
-    devices = [{**kept, **now.get(load_device(kept).identity, {})} for kept in noted]
+    now = {device.identity: serial.dump(device.nodes) for device in lease.devices}
+    devices = [
+        # Slurm denies a task a device's main files, and leaves the others open.
+        {**kept, "nodes": now.get(load_device(kept).identity, kept["nodes"])[: kept["main"]]}
+        for kept in notes["devices"]
+        if rdma or kept["exclusive"]
+    ]
     needless = ("allow",) if rdma else ("allow", "rdma_env")
     settings = notes.get("config") or lease.settings or {}
-    facts = {
+    return {
         "devices": devices,
         "indexes": notes["indexes"] if is_narrowed else {},
         "config": {name: value for name, value in settings.items() if name not in needless},
         "rdma": rdma,
+        "spared": notes["spared"],
+        "slices": notes["slices"],
     }
+
+
+def lines(lease: Lease, asked: dict[str, Any]) -> list[str]:
     prefix = (lease.sysroot or "").rstrip("/")
-    paths = [f"?{prefix}{node['path']}" for device in devices for node in device["nodes"]]
-    return [f"!{json.dumps(facts)}", *paths]
+    paths = [f"?{prefix}{node['path']}" for device in asked["devices"] for node in device["nodes"]]
+    return [f"!{json.dumps(asked)}", *paths]
 
 
 def reply(answer: list[str]) -> None:

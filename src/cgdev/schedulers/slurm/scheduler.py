@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
 from cgdev.context import Context
+from cgdev.model.devices import Device
 from cgdev.schedulers.interface import Installation, Report, Scheduler
+
+if TYPE_CHECKING:
+    from cgdev.model.findings import Finding
 
 
 class Slurm(Scheduler):
     daemon = "slurmd"
 
     def hook(self, context: Context, words: list[str]) -> int:
-        # A task needs the providers and no lifecycle, and a step the reverse.
+        # A task that has to ask needs no lifecycle.
         if len(words) == 2 and words[0] == "task":
             from cgdev.schedulers.slurm import tasks
 
@@ -35,3 +42,18 @@ class Slurm(Scheduler):
         from cgdev.schedulers.slurm.drain import drain
 
         return drain(node, reason)
+
+    def drain_devices(self, node: str, wanted: Mapping[Device, str]) -> set[str] | None:
+        from cgdev.schedulers.slurm.drain import drain_devices
+
+        return drain_devices(node, wanted)
+
+    def resume(self, context: Context) -> list[Finding]:
+        from cgdev.schedulers.slurm import recovery
+
+        return recovery.resume(context)
+
+    def has_process(self, pid: int) -> bool:
+        from cgdev.schedulers.slurm.job import is_in_a_step
+
+        return is_in_a_step(pid)

@@ -19,6 +19,12 @@ PLUGIN, JOB_GRES = "cgdev.so", "cgdev-job-gres"
 EXAMPLE_DIRECTORY = "/usr/local/lib/cgdev"
 COMPILE_SECONDS = 600
 SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin")
+SCRIPTS = {
+    "resume": "It puts the node back once the cause of a failed prolog is gone",
+    "epilog": "The Epilog for a site that does not use the plugin",
+    "prolog": "The Prolog for a site that does not use the plugin",
+}
+UNITS = ("cgdev-resume.service", "cgdev-resume.timer")
 INSTRUCTIONS = """
 To confine jobs, add this line to plugstack.conf, beside slurm.conf, and restart slurmd:
 
@@ -32,6 +38,9 @@ Or, to leave confinement to Slurm and only keep track of devices, put these in s
 
     Prolog={directory}/cgdev-prolog
     Epilog={directory}/cgdev-epilog
+
+A node whose prolog has failed comes back through cgdev-resume.timer, which the install turns on.
+With no systemd, have cron or Slurm's HealthCheckProgram run {directory}/cgdev-resume.
 """
 
 
@@ -45,23 +54,28 @@ def plan(command: list[str], directory: str | None) -> Installation:
         )
     prefix = _slurm_prefix()
     asker = template(f"slurm_hooks/{JOB_GRES}.c")
+    path = ":".join(dict.fromkeys([*([f"{prefix}/bin"] if prefix else []), *SYSTEM_PATH]))
     plugin = template(
         "slurm_hooks/cgdev.c",
+        PATH=_c_string(f"PATH={path}"),
         COMMAND=", ".join(map(_c_string, command)),
         JOB_GRES=_c_string(f"{directory}/{JOB_GRES}"),
     )
-    path = ":".join(dict.fromkeys([*([f"{prefix}/bin"] if prefix else []), *SYSTEM_PATH]))
     script = {"PATH": shlex.quote(path), "COMMAND": shlex.join(command)}
+    resume = f"{directory}/cgdev-resume".replace("%", "%%")
     files = [
         File(JOB_GRES, asker, 0o755, lambda: _compile(asker, prefix, plugin=False)),
         File(PLUGIN, plugin, 0o644, lambda: _compile(plugin, prefix, plugin=True)),
         File("cgdev.conf", template("slurm_hooks/cgdev.conf", PLUGIN=f"{directory}/{PLUGIN}")),
         *(
-            File(f"cgdev-{event}", template("slurm_hooks/script.sh", EVENT=event, **script), 0o755)
-            for event in ("epilog", "prolog")
+            File(
+                f"cgdev-{k}", template("slurm_hooks/script.sh", EVENT=k, PURPOSE=v, **script), 0o755
+            )
+            for k, v in SCRIPTS.items()
         ),
+        *(File(unit, template(f"slurm_hooks/{unit}", SCRIPT=resume)) for unit in UNITS),
     ]
-    return Installation(files, INSTRUCTIONS.format(directory=directory))
+    return Installation(files, INSTRUCTIONS.format(directory=directory), UNITS)
 
 
 def _slurm_prefix() -> str | None:

@@ -12,6 +12,7 @@ from cgdev.context import Context
 from cgdev.errors import CgdevError, NodeFaultError, cause_with_path, warn
 from cgdev.jobs import confine
 from cgdev.model.variables import NO_CHANGES
+from cgdev.model.whitelist import BASELINE, Whitelist
 from cgdev.plan import policy
 from cgdev.schedulers.slurm import question
 from cgdev.schedulers.slurm.job import SlurmJob, has_lost_its_cgroups
@@ -34,15 +35,29 @@ def begin(job: SlurmJob, kind: str, stepd: int, rdma: bool) -> None:
         return
 
     rdma = rdma or bool(lease and lease.rdma)
-    lines = variables.as_lines()
     is_narrowed = kind == "srun" and bool(lease and lease.devices)
-    notes = job.notes(lease) if lease and (is_narrowed or rdma) else {}
-    if lease and notes and (is_narrowed or notes["adapters_vary"]):
-        lines = question.lines(lease, notes, is_narrowed, rdma)
+    notes = job.notes_of(lease) if lease and (is_narrowed or rdma or lease.notes) else {}
+    lines = variables.without(notes.get("spared", ())).as_lines()
+    if lease and notes and (is_narrowed or (rdma and notes["adapters_vary"])):
+        facts = question.facts(lease, notes, is_narrowed, rdma)
+        lines = question.lines(lease, facts)
+        # An older plugin has each task ask.
+        if os.environ.get("CGDEV_PLUGIN"):
+            from cgdev.schedulers.slurm.tasks import Answers
+
+            own = (os.environ.get(f"CGDEV_STEP_{name}", "") for name in ("GPUS", "ADAPTERS"))
+            lines += Answers(facts).table(*own)
     if rdma:
         # The tasks inherit the limit, unless Slurm then sets that of the shell that submitted them.
         lines.append("-SLURM_RLIMIT_MEMLOCK")
     question.reply(lines)
+
+
+def close(context: Context, stepd: int) -> None:
+    """Deny a step that cannot be confined all but the terminal and the like. It reads no file."""
+    context.require_control("confine a step")
+    path = _cgroup_of(context, stepd)
+    filters.enforce(mounts.containing(path).foreign(path), Whitelist(BASELINE))
 
 
 def _extern(job: SlurmJob, path: str) -> None:

@@ -34,6 +34,8 @@ class Nvidia(NvidiaHealth):
     makes_files_late = True
     gres_flags = "nvidia_gpu_env"
     gres_autodetect = {"nvml": "vendor", "nvidia": "file"}
+    gres_switches = {"nvidia_imex": FABRIC[0]}
+    container_variables = ("NVIDIA_VISIBLE_DEVICES",)
     models = {
         **dict.fromkeys((0x1DB1, 0x1DB4, 0x1DB5, 0x1DB6, 0x1DB8), "NVIDIA V100"),
         **dict.fromkeys((0x20B0, 0x20B2, 0x20B5, 0x20F1), "NVIDIA A100"),

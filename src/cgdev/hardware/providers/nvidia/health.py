@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from cgdev.errors import NodeFaultError
@@ -17,6 +18,7 @@ from cgdev.system import programs
 RESET_SECONDS = 120
 # The lowest PCI device id of Ampere, from which on a GPU with NVLink can be reset alone.
 AMPERE = 0x2000
+MPS = ("nvidia-cuda-mps-control", "nvidia-cuda-mps-server")
 PERSISTENCE = "each program waits seconds for its GPUs; run nvidia-persistenced"
 SIGNS: dict[str, tuple[Level, str]] = {
     "gpu-lost": ("isolated", "NVML has lost it"),
@@ -78,6 +80,13 @@ class NvidiaHealth(Provider):
             pids += reply["pids"]
         return pids
 
+    def is_helper(self, pid: int) -> bool:
+        with suppress(OSError):
+            program = f"/proc/{pid}/exe"
+            # A user can give any name to a program of their own.
+            return os.path.basename(os.readlink(program)) in MPS and os.stat(program).st_uid == 0
+        return False
+
     def reset_group(self, root: Sysroot, card: Device, cards: list[Device]) -> list[Device]:
         is_old = int(root.text(f"{card.directory}/device") or "ffff", 16) < AMPERE
         return links.connected(card, cards) if is_old else [card]
@@ -124,7 +133,8 @@ def _judge(root: Sysroot, card: Device, replies: dict[str, Any]) -> Reading:
 
 def _pids(gpu: nvml.Gpu) -> dict[str, list[int]]:
     processes = gpu.nvml.nvmlDeviceGetComputeRunningProcesses(gpu.handle)
-    return {"pids": [process.pid for process in processes]}
+    drawing = gpu.optional("GraphicsRunningProcesses") or ()
+    return {"pids": [process.pid for process in (*processes, *drawing)]}
 
 
 def _signs(gpu: nvml.Gpu) -> dict[str, Any]:

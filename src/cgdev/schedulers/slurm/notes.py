@@ -1,0 +1,56 @@
+"""What a job's start writes into its lease, so that its steps need neither a scan nor a file."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from cgdev.errors import CgdevError, warn
+from cgdev.hardware.inventory import Inventory
+from cgdev.model.devices import Device
+from cgdev.plan import environment
+from cgdev.schedulers.slurm import question
+from cgdev.schedulers.slurm.gres import GPU, NodeGres
+
+
+def for_steps(
+    inventory: Inventory,
+    gres: NodeGres,
+    leased: set[str],
+    named: Mapping[int, Device] | None = None,
+    has_unknown_gpu: bool = False,
+) -> dict[str, Any]:
+    """It is empty if all of the job's tasks get the lease's variables as they are."""
+    adapters = {device.id for device in inventory.devices if not device.exclusive}
+    held, shared = (environment.Visible.of(inventory, ids).devices for ids in (leased, adapters))
+    # Slurm may close some adapters to a task. And among several kinds, UCX_TLS depends on those
+    # that the task itself chooses.
+    adapters_vary = bool(environment.other_adapters(inventory)) or gres.lists_any(shared)
+    # pyxis and enroot read these, and add no driver without them.
+    spared = {name for d in held for name in inventory.providers[d.family].container_variables}
+    if has_unknown_gpu and not inventory.is_bare():
+        selection = environment.device_selection(inventory, held, confined=True)
+        spared |= {name for name, value in selection.items() if not value}
+    if not (held or adapters_vary or spared):
+        return {}
+    main_files = {d.id: len(inventory.providers[d.family].main_files(d)) for d in held + shared}
+    return {
+        "devices": [{**question.dump_device(d), "main": main_files[d.id]} for d in held + shared],
+        "indexes": {d.id: i for i, d in named.items()} if named else _indexes(gres, held),
+        "adapters_vary": adapters_vary,
+        "spared": sorted(spared),
+        "slices": gres.has_slices,
+    }
+
+
+def _indexes(gres: NodeGres, held: list[Device]) -> dict[str, int]:
+    indexes: dict[str, int] = {}
+    ids = {device.id for device in held}
+    try:
+        for index, slot in enumerate(gres.slots(GPU) if held else []):
+            with suppress(CgdevError):  # Another job's GPU has failed.
+                indexes.update({device.id: index for device in gres.at(slot) if device.id in ids})
+    except CgdevError as error:
+        warn(f"GPU binding is followed only as far as the cgroups enforce it: {error}")
+    return indexes

@@ -1,0 +1,131 @@
+"""The order of a node's GRES, against the real `slurmd -G`."""
+
+import subprocess
+
+import pytest
+from slurm_daemon import Daemon
+from slurm_node import GPUS, SlurmNode
+
+from support import families
+from support.marks import only_v2
+
+BY_BUS = ["gpu0", "gpu1", "gpu2", "gpu3"]
+BY_MINOR = ["gpu1", "gpu3", "gpu0", "gpu2"]
+H100 = "nvidia_h100_80gb_hbm3"
+FILES = [f"/dev/nvidia{minor}" for minor in (2, 0, 3, 1)]
+NVML = [(H100, file) for file in FILES]
+KFD = ["63", "43", "03", "26", "e3", "c3", "83", "a3"]
+
+
+def amd(bench):
+    families.amd_gpus(bench.empty_machine(), KFD)
+    return [("mi210", f"/dev/dri/renderD{128 + KFD.index(bus)}") for bus in sorted(KFD)]
+
+
+def two_types(bench):
+    for bus in ("18", "af"):
+        families.edit_information(bench.machine, f"0000:{bus}:00.0", "H100 80GB HBM3", "L40S")
+    return list(zip(["nvidia_l40s", H100, H100, "nvidia_l40s"], FILES))
+
+
+def display_card(bench):
+    families.edit_information(bench.machine, "0000:3b:00.0", "H100 80GB HBM3", "T400")
+    return list(zip([H100, "nvidia_t400", H100, H100], FILES))
+
+
+def spare_card(bench):
+    bench.machine.pci("0000:f0:00.0", "10de:2330", 0x0302, driver="vfio-pci")
+    return NVML
+
+
+def nested(bench):
+    (bench.directory / "slurm/gres.d").mkdir()
+    (bench.directory / "slurm/gres.d/all.conf").write_text("Include gpus.conf\n")
+    # Slurm looks beside the including file up to 22.05, and beside slurm.conf since.
+    is_old = " 22." in subprocess.check_output(["slurmd", "-V"], text=True)
+    (bench.directory / ("slurm/gres.d" if is_old else "slurm") / "gpus.conf").write_text(GPUS)
+
+
+def layout(name, counts, gres, order, prepare=lambda bench: NVML):
+    return pytest.param(counts, gres, order, prepare, id=name)
+
+
+LAYOUTS = [
+    layout("files", "gpu:4", GPUS, BY_MINOR, lambda bench: None),
+    layout("nvml", "gpu:4", "AutoDetect=nvml", BY_BUS),
+    layout(
+        "rsmi", "gpu:8", "AutoDetect=rsmi", [f"gpu{KFD.index(bus)}" for bus in sorted(KFD)], amd
+    ),
+    layout("nvml-and-files", "gpu:4", f"AutoDetect=nvml\n{GPUS}", BY_BUS),
+    layout("two-types", "gpu:h100:2,gpu:l40s:2", "AutoDetect=nvml", BY_BUS, two_types),
+    layout("display", "gpu:h100:3", "AutoDetect=nvml", ["gpu0", "gpu2", "gpu3"], display_card),
+    layout("vfio", "gpu:h100:4", "AutoDetect=nvml", BY_BUS, spare_card),
+    layout("fewer", "gpu:3", "AutoDetect=nvml", ["gpu0", "gpu1", "gpu3"]),
+    layout("dynamic", None, "AutoDetect=nvml", BY_BUS),
+    layout("bad-count", "gpu:4,tmp:1.5T", "AutoDetect=nvml", BY_BUS),
+    layout("two-modes", "gpu:4", "AutoDetect=nvml,rsmi", BY_BUS),
+    layout("nested-include", "gpu:4", "Include gres.d/all.conf", BY_MINOR, nested),
+]
+
+
+@pytest.fixture
+def daemon(slurm):
+    daemon = Daemon(slurm)
+    yield daemon
+    daemon.stop()
+
+
+@pytest.mark.parametrize(("counts", "gres", "order", "prepare"), LAYOUTS)
+def test_slurmd_and_the_fallback_give_the_same_order(root_bench, counts, gres, order, prepare):
+    slurm = SlurmNode(root_bench)
+    detected = prepare(root_bench)
+    daemon = Daemon(slurm)
+    daemon.configure(counts, f"{gres}\n", detected)
+    try:
+        assert daemon.start(*() if counts else ("-Z", "--conf", "CPUs=1 Gres=gpu:4")) == ""
+    finally:
+        daemon.stop()
+    assert slurm.order(told=True) == order
+    assert slurm.order() == order
+
+
+@only_v2
+@pytest.mark.parametrize("plugin", [True, False], ids=["plugin", "scripts"])
+def test_slurmd_is_asked_once_for_each_start_so_a_pushed_file_changes_nothing(daemon, plugin):
+    daemon.configure("gpu:4", GPUS)
+    daemon.start(plugin=plugin)
+    assert daemon.given(0) == "gpu1"
+    daemon.configure("gpu:2", "Name=gpu File=/dev/nvidia[2-3]\n")
+    assert (daemon.given(0), daemon.given(3), daemon.times_asked()) == ("gpu1", "gpu2", 1)
+    daemon.start(plugin=plugin)
+    assert (daemon.given(0), daemon.given(1), daemon.times_asked()) == ("gpu0", "gpu2", 2)
+
+
+@only_v2
+def test_slurmds_word_outranks_the_files(daemon):
+    daemon.configure("gpu:4", "AutoDetect=nvml\n", NVML[::-1])
+    daemon.start()
+    assert daemon.given(0) == "gpu3"
+
+
+@only_v2
+@pytest.mark.parametrize(
+    ("answer", "cause"),
+    [("echo fatal: no >&2; exit 1", "fatal: no"), ("echo Gres Name=gpu Size=1", "does not know")],
+)
+def test_where_slurmd_gives_no_answer_the_files_decide(daemon, answer, cause):
+    daemon.configure("gpu:4", GPUS)
+    daemon.real.write_text(f"#!/bin/sh\n{answer}\n")
+    assert cause in daemon.start()
+    assert daemon.given(0) == "gpu1"
+
+
+@only_v2
+def test_uuids_outrank_an_index_that_a_lost_gpu_has_left_empty(slurm):
+    slurm.configure("gpu:4", "AutoDetect=nvml")
+    uuids = {name: device.uuid for name, device in slurm.bench.devices().items()}
+    families.pull_gpu(slurm.bench.machine, "0000:3b:00.0")
+    slurm.prolog(7, "2,3", CUDA_VISIBLE_DEVICES=f"{uuids['gpu2']},{uuids['gpu3']}")
+    assert slurm.leases() == {"7": ["gpu2", "gpu3"]}
+    task = slurm.stepd("job_7/step_0")
+    assert slurm.task(slurm.step(7, task, "srun"), task, "3")["CUDA_VISIBLE_DEVICES"] == "1"

@@ -1,0 +1,150 @@
+"""What a device's fault costs under Slurm, against a stand-in scontrol."""
+
+import pytest
+from slurm_node import GPUS
+
+from cgdev.health import offline
+from support import families
+from support.marks import only_v2
+
+pytestmark = only_v2
+DRAINED = "IDLE+DRAIN|cgdev: job 7: gpu1 is offline: fan"
+
+
+def requeued(slurm):
+    return [call.split()[1] for call in slurm.scontrol.calls if call.startswith("requeue")]
+
+
+@pytest.fixture
+def failed(slurm):
+    slurm.bench.node.offline("gpu1", reason="fan")
+    slurm.prolog(7, "0", status=69)
+    return slurm
+
+
+def test_the_drain_names_the_device_and_comes_before_the_requeue(failed):
+    assert failed.scontrol.node.startswith(DRAINED)
+    assert [call.split()[0] for call in failed.scontrol.calls] == ["show", "update", "requeue"]
+    assert requeued(failed) == ["7"]
+
+
+@pytest.mark.parametrize("way", ["online", "timer", "health"])
+def test_the_node_comes_back_when_the_cause_is_gone_and_no_sooner(slurm, way):
+    slurm.bench.node.offline("gpu1", reason="fan")
+    slurm.prolog(7, "0", status=69)
+    slurm.hook("resume"), slurm.bench.node.tend()
+    assert slurm.scontrol.node.startswith("IDLE+DRAIN|cgdev: ") and requeued(slurm) == ["7"]
+    if way != "online":
+        offline.online(slurm.context, "gpu1", False)
+    words = {"online": "online gpu1", "timer": "hook slurm resume", "health": "reset --auto"}
+    # It has the prolog's way to scontrol, and not only its own.
+    slurm.bench.cgdev(*words[way].split())
+    assert slurm.scontrol.node == "IDLE|"
+    slurm.scontrol.set(calls="")
+    slurm.hook("resume")
+    assert slurm.scontrol.calls == []
+
+
+@pytest.mark.parametrize("reason", ["BIOS update", "cgdev: npu2 isolated"])
+def test_another_drain_is_not_undone(failed, reason):
+    failed.scontrol.set(node=f"IDLE+DRAIN|{reason}")
+    failed.bench.node.online("gpu1")
+    assert failed.scontrol.node == f"IDLE+DRAIN|{reason}"
+
+
+def test_the_health_timer_leaves_a_prologs_drain_until_its_cause_is_gone(slurm, monkeypatch):
+    monkeypatch.setenv("PATH", slurm.env()["PATH"])
+    slurm.bench.configure('[reset]\ndrain = "slurm"\nnode_name = "n1"')
+    slurm.bench.node.offline("gpu1", reason="fan")
+    slurm.prolog(7, "0", status=69)
+    slurm.bench.node.tend()
+    assert slurm.scontrol.node.startswith(DRAINED)
+
+
+def test_a_controller_that_is_down_is_tried_again(failed):
+    failed.scontrol.set(unreachable="")
+    assert "cannot resume the node n1" in failed.bench.cgdev("online", "gpu1").stderr
+    (failed.scontrol.directory / "unreachable").unlink()
+    assert "resumed the node n1" in failed.hook("resume").stdout
+
+
+@pytest.mark.parametrize(
+    ("queue", "env", "expected"),
+    [
+        ("8 7 0\n7 7 1", {}, ["7_1"]),
+        ("7 7 N/A", {}, ["7"]),
+        ("", {"SLURM_HET_JOB_ID": "6"}, ["6"]),
+        ("", {"SLURM_JOB_RESTART_COUNT": "1"}, ["7"]),
+        ("", {"SLURM_JOB_RESTART_COUNT": "2"}, []),
+    ],
+)
+def test_just_that_job_is_requeued_and_not_without_end(slurm, queue, env, expected):
+    slurm.configure("gpu:4", GPUS, "TaskPlugin=task/cgroup\nMaxBatchRequeue=2")
+    slurm.scontrol.set(queue=queue)
+    (slurm.bench.machine.root / "dev/nvidia0").unlink()
+    slurm.prolog(7, "0", status=69, **env)
+    assert requeued(slurm) == expected
+
+
+def test_a_bad_setting_drains_with_its_name_and_leaves_the_job_to_slurm(slurm):
+    slurm.configure("gpu:4", GPUS, "ProctrackType=proctrack/linuxproc")
+    slurm.prolog(7, status=78)
+    slurm.hook("resume")
+    assert "|cgdev: job 7: the plugin needs ProctrackType" in slurm.scontrol.node
+    assert requeued(slurm) == []
+    slurm.configure("gpu:4", GPUS)
+    slurm.hook("resume")
+    assert slurm.scontrol.node == "IDLE|"
+
+
+@pytest.fixture
+def newer(slurm, monkeypatch):
+    """A Slurm that can drain one GPU."""
+    monkeypatch.setenv("PATH", slurm.env()["PATH"])
+    slurm.bench.configure('[reset]\ndrain = "slurm"\nnode_name = "n1"')
+    devices = slurm.bench.devices()
+    uuids = "\n".join(devices[name].uuid for name in slurm.order())
+    slurm.scontrol.set(release="26.11.0-0rc1", uuids=uuids)
+    return slurm
+
+
+def break_gpu(slurm, bus, errors=1):
+    path = f"sys/bus/pci/devices/0000:{bus}:00.0/aer_dev_fatal"
+    slurm.bench.machine.write(path, f"TOTAL_ERR_FATAL {errors}")
+    slurm.bench.node.tend()
+
+
+def test_offline_and_the_timer_drain_one_gpu_where_slurm_can(newer):
+    newer.bench.node.offline("gpu2", reason="fan")
+    break_gpu(newer, "18")
+    assert newer.scontrol.gpus == {3: "cgdev: gpu2 offline", 2: "cgdev: gpu0 pre-isolated"}
+    assert newer.scontrol.node == "IDLE|"
+    newer.bench.node.online("gpu2")
+    assert list(newer.scontrol.gpus) == [2]
+    break_gpu(newer, "18", 0)
+    assert newer.scontrol.gpus == {}
+
+
+def test_an_administrators_drain_of_a_gpu_is_never_resumed(newer):
+    newer.scontrol.set(**{"gpu.3": "RMA (pending)", "gpu.0": "on loan"})
+    newer.bench.node.offline("gpu2", reason="fan")
+    newer.bench.node.online("gpu2")
+    assert newer.scontrol.gpus == {3: "RMA (pending)", 0: "on loan"}
+
+
+@pytest.mark.parametrize("lack", [{"release": "26.05.3"}, {"uuids": ""}])
+def test_elsewhere_a_fault_drains_the_node_and_offline_drains_nothing(newer, lack):
+    newer.scontrol.set(**lack)
+    newer.bench.node.offline("gpu2", reason="fan")
+    assert newer.scontrol.node == "IDLE|"
+    break_gpu(newer, "18")
+    assert newer.scontrol.node == "IDLE+DRAIN|cgdev: gpu0 pre-isolated"
+    assert newer.scontrol.gpus == {}
+
+
+def test_a_node_comes_back_once_the_gpu_at_fault_is_drained_alone(newer):
+    families.fall_off_the_bus(newer.bench.machine, "0000:3b:00.0")
+    newer.prolog(7, "0", status=69)
+    assert "DRAIN" in newer.scontrol.node
+    newer.bench.node.tend()
+    assert (newer.scontrol.node, list(newer.scontrol.gpus)) == ("IDLE|", [0])

@@ -1,0 +1,58 @@
+"""Stands in for scontrol and squeue. Drains follow Slurm's source, and those of GPUs its manual.
+
+Beside it, "node" holds the node's state and reason, and "gpu.N" the reason of a drained GPU.
+"uuids" lists the GPUs by index, and "calls" what it was told.
+"""
+
+SCONTROL = r"""#!/bin/sh
+cd "${0%/*}"; echo "$*" >>calls
+[ ! -e unreachable ] || { echo cannot connect >&2; exit 1; }
+IFS='|' read -r state note <node
+case "$*" in
+--version) echo "slurm $(cat release)" ;;
+"show node n"?)
+    for file in gpu.*; do
+        [ ! -e "$file" ] || gpus="${gpus:+$gpus,}gres/gpu(IDX:${file#gpu.})($(cat "$file"))"
+    done
+    echo "NodeName=n1
+   State=$state ThreadsPerCore=1
+   ${gpus:+DrainedTRES=$gpus}
+   ${note:+Reason=$note [root@2026-01-02T03:04:05]}" ;;
+"update nodename=n"?" state=drain reason="*) echo "${state%+DRAIN}+DRAIN|${4#reason=}" >node ;;
+"update nodename=n"?" state=undrain") echo "${state%+DRAIN}|" >node ;;
+"update TresName=gres/gpu NodeName=n1 "*)
+    index=${4#Index=}
+    [ "$index" != "$4" ] || index=$(grep -nxF -- "${4#Uuid=}" uuids | awk -F: '{print $1 - 1}')
+    [ -n "$index" ] || { echo no such device >&2; exit 1; }
+    if [ "$5" = Action=Drain ]; then echo "${6#Reason=}" >"gpu.$index"; else rm "gpu.$index"; fi ;;
+"requeue "*) ;;
+*) exit 2 ;;
+esac
+"""
+SQUEUE = '#!/bin/sh\ncat "${0%/*}/queue"\n'
+
+
+class Scontrol:
+    def __init__(self, directory, release="22.05.8"):
+        self.directory = directory
+        directory.mkdir(exist_ok=True)
+        for name, text in {"scontrol": SCONTROL, "squeue": SQUEUE}.items():
+            (directory / name).write_text(text)
+            (directory / name).chmod(0o755)
+        self.set(release=release, node="IDLE|", queue="", uuids="", calls="")
+
+    def set(self, **files):
+        for name, text in files.items():
+            (self.directory / name).write_text(text and f"{text}\n")
+
+    @property
+    def node(self):
+        return (self.directory / "node").read_text().strip()
+
+    @property
+    def gpus(self):
+        return {int(p.suffix[1:]): p.read_text().strip() for p in self.directory.glob("gpu.*")}
+
+    @property
+    def calls(self):
+        return (self.directory / "calls").read_text().splitlines()
