@@ -14,25 +14,32 @@ LAYOUT = {
 NodeName=n1 {HOST} CPUs=8 Gres=gpu:a:2,gpu:b:1,shard:6
 NodeName=n2 {HOST} CPUs=8 Port=6820 Gres=gpu:c:1,mps:100""",
     "gres": """AutoDetect=nvml
+NodeName=n1 Name=gpu Type=a File=/dev/nvidia[1-2] Flags=nvidia_gpu_env
+NodeName=n1 Name=gpu Type=b File=/dev/nvidia0 Flags=nvidia_gpu_env
+NodeName=n2 Name=gpu Type=c File=/dev/nvidia3 Flags=nvidia_gpu_env
 NodeName=n1 Name=shard Count=6
 NodeName=n2 Name=mps Count=100
 """,
     # Only slurmd knows this order: it is not that of the bus, of the files or of the types.
-    "detected": [(kind, f"/dev/nvidia{minor}") for kind, minor in zip("abac", (1, 0, 2, 3))],
+    "detected": {
+        "n1": [("a", "/dev/nvidia1"), ("b", "/dev/nvidia0"), ("a", "/dev/nvidia2")],
+        "n2": [("c", "/dev/nvidia3")],
+    },
 }
 STEPS = {
     "plain": "-w n1 --gres=gpu:1 report",
     "typed": "-w n1 --gres=gpu:b:1 report",
     "shard": "-w n1 --gres=shard:1 report",
     "mps": "-w n2 --gres=mps:50 report",
-    "bound": "-w n1 -n2 --gres=gpu:a:2 --gpu-bind=map_gpu:1,0 report",
+    "bound": "-w n1 -n2 --gres=gpu:a:2 --gpu-bind=single:1 report",
     "heterogeneous": "-w n1 --gres=gpu:1 report : -w n2 --gres=gpu:1 report",
 }
 
 
 def usable(seen):
     visible = [name for name in GPUS[seen.env["SLURMD_NODENAME"]] if name in seen.opens]
-    indexes = map(int, re.findall(r"\d+", seen.env.get("CUDA_VISIBLE_DEVICES", "")))
+    # With the variable unset, CUDA takes them all.
+    indexes = map(int, re.findall(r"\d+", seen.env.get("CUDA_VISIBLE_DEVICES", "0,1,2")))
     return {visible[index] for index in indexes if index < len(visible)}
 
 
@@ -80,7 +87,7 @@ def test_each_kind_of_job_ends_alike_and_can_use_the_same_gpus(rig):
 
     assert outcomes(slurm, "cgdev", install) == alone, slurm.logs()
     assert all(status == 3 and tasks and all(tasks) for status, tasks in alone.values()), alone
-    assert alone["plain"][1] == [{"nvidia1"}] and alone["bound"][1] == [{"nvidia2"}, {"nvidia1"}]
+    assert alone["typed"][1] == [{"nvidia0"}] and len(set.union(*alone["bound"][1])) == 2
     # The plugin was at work: Slurm alone leaves open what gres.conf does not list.
     assert slurm.seen("cgdev-plain0").opens == {"nvidia1"} < slurm.seen("alone-plain0").opens
     slurm.settle()

@@ -149,9 +149,6 @@ class Cluster:
         # A job that is requeued waits as long as a credential lasts.
         values = {"settings": layout["slurm"], "expiry": layout.get("expiry", 600)}
         (ETC / "slurm.conf").write_text(SLURM_CONF.format(rig=RIG, **values))
-        (ETC / "fake_gpus.conf").unlink(missing_ok=True)
-        if "detected" in layout:
-            (ETC / "fake_gpus.conf").write_text(fake_gpus(layout["detected"]))
         (ETC / "gres.conf").write_text(layout["gres"])
         # Login nodes rely on Slurm's skipping an include that matches no file.
         hooks = HOOKS if layout.get("plugin", True) else RIG / "absent"
@@ -159,9 +156,15 @@ class Cluster:
         settings = [f"CgroupPlugin=cgroup/v{self.version}", "IgnoreSystemd=yes"]
         settings.append(f"ConstrainDevices={layout.get('constrain', 'yes')}")
         (ETC / "cgroup.conf").write_text("\n".join([*settings, ""]))
+        # Each slurmd looks for its fake GPUs beside its slurm.conf.
+        for node, detected in layout.get("detected", {}).items():
+            own = shutil.copytree(ETC, RIG / f"slurm/{node}.etc", dirs_exist_ok=True)
+            (own / "fake_gpus.conf").write_text(fake_gpus(detected))
 
     def start(self, name, *options):
         command = ["slurmctld", "-D"] if name == "controller" else ["slurmd", "-D", "-N", name]
+        if (own := RIG / f"slurm/{name}.etc").exists():
+            command += ["-f", own / "slurm.conf"]
         program = shutil.which(command[0])
         with open(RIG / f"slurm/{name}.out", "w") as errors:
             self.daemons[name] = subprocess.Popen([program, *command[1:], *options], stderr=errors)
@@ -295,9 +298,9 @@ def ended_programs():
         yield names
     finally:
         acct(None)
-    names += [
-        name.rstrip(b"\0").decode() for (name,) in struct.iter_unpack("48x16s", log.read_bytes())
-    ]
+    records = struct.iter_unpack("16xI28x16s", log.read_bytes())
+    # The last record is for the process that has turned the accounting off.
+    names += [name.rstrip(b"\0").decode() for pid, name in records if pid != os.getpid()]
 
 
 def loaded_programs():

@@ -11,15 +11,16 @@ from support.tools import need, need_compiler
 # slurmd sets up its cgroups even for -G, so it sees none of this machine's.
 REAL = """#!/bin/sh
 echo "$*" >> {etc}/slurmd-asked
-exec unshare --mount --net sh -ec '
+exec unshare --mount --net bash -ec '
     mount -t tmpfs none /sys/fs/cgroup; mount -t tmpfs none /dev; cp -a {dev}/. /dev
-    mknod -m 666 /dev/null c 1 3; mknod /dev/urandom c 1 9; exec {slurmd} "$@"' - "$@"
+    mknod -m 666 /dev/null c 1 3; mknod /dev/urandom c 1 9; exec -a "$NAME" {slurmd} "$@"' - "$@"
 """
 SLURM_CONF = """ClusterName=rig
 SlurmctldHost=localhost
 SelectType=select/cons_tres
 SlurmdParameters=config_overrides
 TaskPlugin=task/cgroup
+SlurmdDebug=error
 GresTypes=gpu,shard,npu,tmp
 """
 

@@ -10,7 +10,7 @@ int main(int argc, char **argv)
 	char line[65536];
 
 	if (argc > 1 && !strcmp(argv[1], "-G"))
-		return execv(REAL, argv);
+		return setenv("NAME", argv[0], 1) || execv(REAL, argv);
 	while (fgets(line, sizeof line, stdin)) {
 		printf("%d\n", WEXITSTATUS(system(line)));
 		fflush(stdout);

@@ -101,6 +101,14 @@ def test_slurmd_is_asked_once_for_each_start_so_a_pushed_file_changes_nothing(da
     assert (daemon.given(0), daemon.given(1), daemon.times_asked()) == ("gpu0", "gpu2", 2)
 
 
+def test_a_gres_that_is_only_a_name_in_grestypes_shares_no_gpu(root_bench):
+    slurm = SlurmNode(root_bench)
+    daemon = Daemon(slurm)
+    daemon.configure("gpu:4", "AutoDetect=nvml\n", NVML)
+    daemon.start(), daemon.stop()
+    assert slurm.gres(told=True).names == ["gpu"]
+
+
 @only_v2
 def test_slurmds_word_outranks_the_files(daemon):
     daemon.configure("gpu:4", "AutoDetect=nvml\n", NVML[::-1])
@@ -111,7 +119,11 @@ def test_slurmds_word_outranks_the_files(daemon):
 @only_v2
 @pytest.mark.parametrize(
     ("answer", "cause"),
-    [("echo fatal: no >&2; exit 1", "fatal: no"), ("echo Gres Name=gpu Size=1", "does not know")],
+    [
+        ("echo fatal: no >&2; exit 1", "fatal: no"),
+        ("echo Gres Name=gpu Size=1", "does not know"),
+        ("true", ""),
+    ],
 )
 def test_where_slurmd_gives_no_answer_the_files_decide(daemon, answer, cause):
     daemon.configure("gpu:4", GPUS)

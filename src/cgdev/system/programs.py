@@ -92,6 +92,7 @@ def run(
     env: Mapping[str, str] | None = None,
     most_output: int = MOST_OUTPUT,
     most_errors: int = MOST_ERRORS,
+    executable: str | None = None,
 ) -> Result:
     """With no `env` it gets none of the caller's variables. Of its errors, the last are kept."""
     import subprocess
@@ -99,14 +100,15 @@ def run(
     name = os.path.basename(command[0])
     if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:
         # The kernel would throw its status away. A child can change that, and the caller not care.
-        limits = most_output, most_errors
-        again = forked.call(name, lambda: run(command, seconds, given, env, *limits), None)
+        rest = most_output, most_errors, executable
+        again = forked.call(name, lambda: run(command, seconds, given, env, *rest), None)
         return Result(*again)
     # No pipe: a child that another thread forks would hold its end, and the input never end.
     with failing_as(f"cannot run {command[0]}"), _in_memory(given) as stdin, forks.held_off():
         child = subprocess.Popen(
             command,
             bufsize=0,
+            executable=executable,
             stdin=stdin,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,

@@ -29,6 +29,8 @@ SECONDS = 30.0
 LINE = r"Gres Name=(\S+) Type=(\S+) Count=(\d+)(?: Index=\d+)? ID=\d+(?: File=(\S+))?"
 # The prolog's hook is its child, or its grandchild through slurmstepd or a site's script.
 MOST_GENERATIONS = 6
+# By these the daemon finds the vendors' libraries, and knows that systemd has given it a cgroup.
+INHERITED = ("PATH", "LD_LIBRARY_PATH", "INVOCATION_ID")
 
 
 def at_start(context: Context, conf: str) -> None:
@@ -59,6 +61,8 @@ def last_told(context: Context, node: str) -> Order | None:
 def parse(printed: str) -> Order:
     order: Order = {}
     for name, kind, count, files in re.findall(LINE, printed):
+        if count == "0":
+            continue
         paths = hostlist.expand(files) if files else []
         # One device can have several files.
         groups = [paths] if count == "1" or not paths else [[path] for path in paths]
@@ -79,22 +83,26 @@ def _ask_and_keep(
     return order
 
 
-def _ask(daemon: Process, node: str | None, conf: str, seconds: float) -> Order:
+def _ask(daemon: Process, node: str | None, conf: str, seconds: float) -> Order | None:
     words = _words(daemon)
-    command = [f"/proc/{daemon.pid}/exe", "-G", "-f", conf, *(["-N", node] if node else [])]
+    # Under another name it detects nothing. And without -v, SlurmdDebug can silence it.
+    command = [DAEMON, "-G", "-v", "-f", conf, *(["-N", node] if node else [])]
     # A dynamic node has no line in slurm.conf.
     command += [word for word in words if word == "-Z" or word.startswith("-F")]
     command += ["--conf", line] if (line := _option(words, "--conf")) else []
-    # The vendors' libraries may be where only the daemon's own variables find them.
     own = (v.partition("=") for v in read_text(f"/proc/{daemon.pid}/environ").split("\0"))
-    env = {name: value for name, _, value in own if name in ("PATH", "LD_LIBRARY_PATH")}
-    done = programs.run(command, seconds, env=env, most_errors=programs.MOST_OUTPUT)
+    env = {name: value for name, _, value in own if name in INHERITED}
+    program = f"/proc/{daemon.pid}/exe"
+    done = programs.run(
+        command, seconds, env=env, most_errors=programs.MOST_OUTPUT, executable=program
+    )
     if done.status:
         raise NodeFaultError(f"slurmd -G failed: {done.last_words}")
     printed = done.output + done.errors
     if printed.count("Gres Name=") != len(re.findall(LINE, printed)):
         raise ValueError("slurmd -G prints its GRES in a form that cgdev does not know")
-    return parse(printed)
+    # Silence is no proof that the node has no GRES, and the files tell that as well.
+    return parse(printed) or None
 
 
 def _ancestor() -> Process | None:
