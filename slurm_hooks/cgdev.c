@@ -60,14 +60,21 @@ static int placed[2];
 static char step_gpus[LONGEST_VALUE + 32] = "CGDEV_STEP_GPUS=";
 static char step_adapters[LONGEST_VALUE + 32] = "CGDEV_STEP_ADAPTERS=";
 
+static bool starts(const char *text, const char *start)
+{
+	return !strncmp(text, start, strlen(start));
+}
+
 static _Noreturn void execute(int socket, const char **words)
 {
 	static char *kept[256] = {SEARCH_PATH, "CGDEV_PLUGIN=2", step_gpus, step_adapters};
 	size_t count = 4;
 	sigset_t none;
 
+	/* A job's owner can add any number of SPANK_ variables. */
 	for (char **entry = environ; *entry && count < 255; entry++)
-		if (!strncmp(*entry, "SLURM", 5) || strstr(*entry, "_VISIBLE_DEVICES="))
+		if (starts(*entry, "SLURM") || starts(*entry, "CUDA_VISIBLE_DEVICES=") ||
+		    starts(*entry, "ROCR_VISIBLE_DEVICES="))
 			kept[count++] = *entry;
 	/* slurmstepd blocks signals, and before it forks the tasks it has the user's ids and umask. */
 	umask(022);

@@ -1,6 +1,7 @@
 """The order of a node's GRES, against the real `slurmd -G`."""
 
 import subprocess
+import time
 
 import pytest
 from slurm_daemon import Daemon
@@ -141,3 +142,31 @@ def test_uuids_outrank_an_index_that_a_lost_gpu_has_left_empty(slurm):
     assert slurm.leases() == {"7": ["gpu2", "gpu3"]}
     task = slurm.stepd("job_7/step_0")
     assert slurm.task(slurm.step(7, task, "srun"), task, "3")["CUDA_VISIBLE_DEVICES"] == "1"
+
+
+@only_v2
+def test_a_variable_that_the_owner_can_set_names_no_gpu(slurm):
+    slurm.prolog(7, "0", SPANK_X_VISIBLE_DEVICES=slurm.bench.devices()["gpu3"].uuid)
+    assert slurm.leases() == {"7": ["gpu1"]}
+
+
+@only_v2
+def test_binding_holds_where_slurm_gives_the_uuids_of_one_type_only(slurm):
+    files = "Name=gpu Type=a File=/dev/nvidia0\nName=gpu Type=b File=/dev/nvidia1"
+    slurm.configure("gpu:a:1,gpu:b:1", files)
+    slurm.allocate("gpu:a:1(IDX:0),gpu:b:1(IDX:1)")
+    slurm.prolog(7, "1", CUDA_VISIBLE_DEVICES=slurm.bench.devices()["gpu3"].uuid)
+    task = slurm.stepd("job_7/step_0")
+    step = slurm.step(7, task, "srun")
+    assert [slurm.task(step, task, n)["CUDA_VISIBLE_DEVICES"] for n in "01"] == ["0", "1"]
+
+
+@only_v2
+@pytest.mark.parametrize("plugin", [True, False], ids=["plugin", "scripts"])
+def test_slurmd_is_asked_again_after_scontrol_reconfigure(daemon, plugin):
+    daemon.configure("gpu:4", GPUS)
+    daemon.start(plugin=plugin)
+    assert daemon.given(0) == "gpu1"
+    daemon.configure("gpu:2", "Name=gpu File=/dev/nvidia[2-3]\n")
+    daemon.slurm.scontrol.set(configured=str(int(time.time()) + 1))
+    assert (daemon.given(0), daemon.given(1), daemon.times_asked()) == ("gpu0", "gpu2", 2)

@@ -4,6 +4,7 @@ import pytest
 from slurm_node import GPUS
 
 from cgdev.health import offline
+from cgdev.schedulers import outages
 from support import families
 from support.marks import only_v2
 
@@ -40,9 +41,44 @@ def test_the_node_comes_back_when_the_cause_is_gone_and_no_sooner(slurm, way):
     # It has the prolog's way to scontrol, and not only its own.
     slurm.bench.cgdev(*words[way].split())
     assert slurm.scontrol.node == "IDLE|"
-    slurm.scontrol.set(calls="")
+
+
+def test_a_node_that_is_back_asks_the_controller_no_more(failed, monkeypatch):
+    monkeypatch.setattr(outages, "DRAIN_SECONDS", 0)
+    failed.bench.node.online("gpu1")
+    failed.scontrol.set(calls="")
+    failed.hook("resume")
+    assert (failed.scontrol.node, failed.scontrol.calls) == ("IDLE|", [])
+
+
+def test_the_drains_of_prologs_that_fail_together_may_come_in_any_order_and_late(failed):
+    first = failed.scontrol.node
+    failed.prolog(8, "0", status=69)
+    failed.bench.node.online("gpu1")
+    failed.scontrol.set(node=first)
+    failed.hook("resume")
+    assert failed.scontrol.node == "IDLE|"
+
+
+def test_the_node_comes_back_when_slurm_no_longer_hands_the_device_out(failed):
+    failed.configure("gpu:4", "Name=gpu File=/dev/nvidia[3,2,1,0]")
+    failed.hook("resume")
+    assert failed.scontrol.node.startswith(DRAINED)
+    failed.configure("gpu:3", "Name=gpu File=/dev/nvidia[1-3]")
+    failed.hook("resume")
+    assert failed.scontrol.node == "IDLE|"
+
+
+def test_a_gpu_that_was_known_by_its_uuid_is_waited_for_as_such(slurm):
+    slurm.configure("gpu:4", "AutoDetect=nvml")
+    uuid = slurm.bench.devices()["gpu3"].uuid
+    families.pull_gpu(slurm.bench.machine, "0000:3b:00.0")
+    slurm.bench.node.offline("gpu3", reason="fan")
+    slurm.prolog(7, "3", status=69, CUDA_VISIBLE_DEVICES=uuid)
     slurm.hook("resume")
-    assert slurm.scontrol.calls == []
+    assert "gpu3 is offline" in slurm.scontrol.node
+    slurm.bench.node.online("gpu3")
+    assert slurm.scontrol.node == "IDLE|"
 
 
 @pytest.mark.parametrize("reason", ["BIOS update", "cgdev: npu2 isolated"])
@@ -145,6 +181,16 @@ def test_elsewhere_a_fault_drains_the_node_and_offline_drains_nothing(newer, lac
 def test_a_node_comes_back_once_the_gpu_at_fault_is_drained_alone(newer):
     families.fall_off_the_bus(newer.bench.machine, "0000:3b:00.0")
     newer.prolog(7, "0", status=69)
+    assert "DRAIN" in newer.scontrol.node
+    newer.bench.node.tend()
+    assert (newer.scontrol.node, list(newer.scontrol.gpus)) == ("IDLE|", [0])
+
+
+def test_a_gpu_that_someone_has_resumed_is_drained_again_before_its_node_comes_back(newer):
+    newer.bench.node.offline("gpu1", reason="fan")
+    (newer.scontrol.directory / "gpu.0").unlink()
+    newer.prolog(7, "0", status=69)
+    newer.hook("resume")
     assert "DRAIN" in newer.scontrol.node
     newer.bench.node.tend()
     assert (newer.scontrol.node, list(newer.scontrol.gpus)) == ("IDLE|", [0])

@@ -26,6 +26,7 @@ case "$*" in
     [ -n "$index" ] || { echo no such device >&2; exit 1; }
     if [ "$5" = Action=Drain ]; then echo "${6#Reason=}" >"gpu.$index"; else rm "gpu.$index"; fi ;;
 "requeue "*) ;;
+"show config") echo "Configuration data as of $(cat configured)" ;;
 *) exit 2 ;;
 esac
 """
@@ -39,7 +40,7 @@ class Scontrol:
         for name, text in {"scontrol": SCONTROL, "squeue": SQUEUE}.items():
             (directory / name).write_text(text)
             (directory / name).chmod(0o755)
-        self.set(release=release, node="IDLE|", queue="", uuids="", calls="")
+        self.set(release=release, node="IDLE|", queue="", uuids="", calls="", configured="1")
 
     def set(self, **files):
         for name, text in files.items():

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,6 +20,8 @@ from cgdev.schedulers import interface
 from cgdev.system import cache, programs
 
 OURS = "cgdev: "
+# How the reason starts after a job's start has failed, whose cause a health check may not see.
+AFTER_START = f"{OURS}job "
 SECONDS = 30
 PATH = f"{programs.PATH}:/opt/slurm/bin:/opt/torque/bin:/opt/pbs/bin"
 
@@ -67,6 +69,19 @@ def _resume(context: Context) -> list[Finding]:
 def drained_alone(context: Context) -> list[str]:
     """The names of the devices that the scheduler has drained for cgdev."""
     return list((cache.load(_told_path(context), None) or {}).get("drained", ()))
+
+
+def forget_devices(context: Context) -> None:
+    """The next health check then tells the scheduler of them again."""
+    Path(_told_path(context)).unlink(missing_ok=True)
+
+
+def is_meant(reason: str, only: Sequence[str]) -> bool:
+    """Is this drain of cgdev's one to undo? `only` has the reasons of failed starts."""
+    # A scheduler may have cut it short.
+    return (
+        any(own.startswith(reason) for own in only) if only else not reason.startswith(AFTER_START)
+    )
 
 
 def _told_path(context: Context) -> str:

@@ -3,30 +3,26 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from cgdev.errors import NodeFaultError
 from cgdev.model.devices import Device
-from cgdev.schedulers.drain import OURS, field, run
+from cgdev.schedulers.drain import OURS, field, is_meant, run
 from cgdev.schedulers.slurm import hostlist
 
 # The first release that can drain one device.
 DRAINS_DEVICES = (26, 11)
-# How the reason starts after a failed prolog, whose cause a health check may not see.
-AFTER_PROLOG = f"{OURS}job "
 
 
 def drain(
-    name: str, wanted: str | None, only: str | None = None, env: Mapping[str, str] | None = None
+    name: str, wanted: str | None, only: Sequence[str] = (), env: Mapping[str, str] | None = None
 ) -> bool:
-    """With `only`, it undoes just the drain with that reason. Without, never a prolog's."""
     shown = run("scontrol", "show", "node", name, env=env)
     flags = re.split(r"\W+", field(shown, r"State=(\S+)"))
     # Slurm appends causes of its own, such as " : Not responding".
     reason, *added = field(shown, r"Reason=(.*?)(?: \[\S+@.*\])?$").split(" : ")
     is_ours = "DRAIN" in flags and reason.startswith(OURS)
-    is_meant = reason == only if only else not reason.startswith(AFTER_PROLOG)
-    if wanted is None and is_ours and is_meant:
+    if wanted is None and is_ours and is_meant(reason, only):
         # scontrol reboot ASAP leaves our reason, and counts on the drain.
         if "REBOOT_REQUESTED" in flags:
             raise NodeFaultError("it is to be rebooted")

@@ -55,6 +55,10 @@ class NodeGres:
         return list(self._listed if self._counts is None else self._counts)
 
     @property
+    def is_told(self) -> bool:
+        return self._told is not None
+
+    @property
     def has_slices(self) -> bool:
         return any(name in GPU_SLICES for name in self.names)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -45,7 +45,8 @@ class SlurmJob(BatchJob):
         self._controller = Controller(program)
         self._told: slurmd.Order | None = None
         # What its prolog has learned of the job's devices so far.
-        self.allocation: Allocation = {}
+        self._allocation: Allocation = {}
+        self._uuids: dict[int, str] = {}
 
     @cached_property
     def conf(self) -> Conf:
@@ -73,9 +74,10 @@ class SlurmJob(BatchJob):
         self.asked = f"gpu:{gpus}" if gpus else ""
         self.start()
         try:
-            self.allocation = allocation = {GPU: hostlist.numbers(gpus)}
+            self._allocation = allocation = {GPU: hostlist.numbers(gpus)}
         except ValueError as error:
             raise BadInputError(f"SLURM_JOB_GPUS: {error}") from None
+        self._uuids = _uuids(allocation[GPU])
         self._told = slurmd.for_prolog(
             self.context, self.node, self.conf_path, self.conf.prolog_limit / 2
         )
@@ -92,7 +94,7 @@ class SlurmJob(BatchJob):
                     PROLOG_SECONDS if others else STEP_SECONDS, self.conf.prolog_limit / 2
                 )
                 told = self._controller.allocation(self.own_id, self.node, seconds)
-                self.allocation = allocation = {**told, GPU: allocation[GPU] + told.get(GPU, [])}
+                self._allocation = allocation = {**told, GPU: allocation[GPU] + told.get(GPU, [])}
             except ControllerError as error:
                 self.end_earlier_run()
                 if self.program and others and not self.lease():
@@ -100,19 +102,46 @@ class SlurmJob(BatchJob):
                     syslog.complain(f"job {self.own_id} {later}: {error}")
                     return
                 syslog.complain(f"the lease of job {self.id} may lack some of its devices: {error}")
-        self._begin(inventory, gres, allocation, _uuids(hostlist.numbers(gpus)))
+        self._begin(inventory, gres, allocation)
 
     def _require_settings(self) -> None:
         if self.program:
             self.conf.require_step_cgroups(mounts.for_jobs(self.context.cgroup_parent).version)
 
-    def rehearse(self, allocation: Allocation, spared: Container[str] = ()) -> None:
-        """Raise what a prolog would for these devices, but for those named in `spared`."""
+    def files_given(self) -> dict[str, list[str]]:
+        """By GRES name, and under "" those known by UUID. They outlast a change of indexes."""
+        given: dict[str, list[str]] = {}
+        with suppress(CgdevError):
+            inventory = self.context.scan(remember=False)
+            gres, named = self._gres(inventory), self._named(inventory)
+            given[""] = [device.nodes[0].path for device in named.values() if device.nodes]
+            for name in (GPU, *gres.others()):
+                indexes = set(self._allocation.get(name, ())) - set(named if name == GPU else ())
+                if indexes or (name != GPU and name in self._allocation):
+                    given[name] = []
+                    given[name] += (
+                        f for i, s in enumerate(gres.slots(name)) if i in indexes for f in s.files
+                    )
+        return given
+
+    def rehearse(self, given: Mapping[str, Sequence[str]], spared: Container[str] = ()) -> None:
+        """Raise what a prolog would for those of these files that Slurm still hands out."""
         inventory, ledger = self.context.scan(), release.current_ledger(self.context)
         gres = self._gres(inventory)
         self._require_settings()
-        devices, shared = _devices(gres, allocation, {})
-        wanted = tuple(placement.exactly(d.id) for d in devices if d.name not in spared)
+        devices, shared = [], set()
+        for name, files in given.items():
+            if name:
+                indexes = [
+                    i for i, slot in enumerate(gres.slots(name)) if {*slot.files} <= {*files}
+                ]
+                found = [(device, i) for i in indexes for device in gres.devices(name, [i])]
+            else:
+                named = placement.named(inventory.devices, files) if files else []
+                found = [(d, 0) for d in named if not gres.is_told or gres.lists_any([d])]
+            devices += [device for device, _ in found if device.name not in spared]
+            shared |= {device.id for device, index in found if gres.is_shared(name or GPU, index)}
+        wanted = tuple(map(placement.exactly, {device.id for device in devices}))
         known = ledger.annotate(inventory.devices)
         placement.choose(known, Request(devices=wanted), inventory.providers, frozenset(shared))
 
@@ -129,21 +158,23 @@ class SlurmJob(BatchJob):
         told = self._told or slurmd.last_told(self.context, self.node)
         return NodeGres(self.conf, inventory, told, self._controller.release)
 
+    def _named(self, inventory: Inventory) -> dict[int, Device]:
+        """UUIDs outrank the indexes, of which a controller can leave a lost GPU's empty."""
+        by_uuid = {device.uuid: device for device in inventory.devices if device.working}
+        return {index: by_uuid[uuid] for index, uuid in self._uuids.items() if uuid in by_uuid}
+
     def _begin(
         self,
         inventory: Inventory,
         gres: NodeGres,
         allocation: Allocation,
-        uuids: Mapping[int, str] | None = None,
     ) -> Lease | None:
         def assigned(scan: Inventory) -> list[str]:
             return [device.id for device in self._gres(scan).devices(GPU, allocation.get(GPU, []))]
 
         if (again := self.sure_of(inventory, assigned)) is not inventory:
             inventory, gres = again, self._gres(again)
-        # They outrank the indexes, of which a controller can leave a lost GPU's empty.
-        by_uuid = {device.uuid: device for device in inventory.devices if device.working}
-        named = {i: by_uuid[uuid] for i, uuid in (uuids or {}).items() if uuid in by_uuid}
+        named = self._named(inventory)
         devices, shared = _devices(gres, allocation, named)
         ids = dict.fromkeys(device.id for device in devices)
 
@@ -204,9 +235,10 @@ def _has_partitions(devices: list[Device]) -> bool:
 
 def _uuids(indexes: list[int]) -> dict[int, str]:
     """From 25.11 slurmd puts them in a vendor's variable, in the order of SLURM_JOB_GPUS."""
-    for name, value in os.environ.items():
-        entries = value.split(",")
-        if name.endswith("_VISIBLE_DEVICES") and len(entries) == len(indexes) and "-" in value:
+    # No other name will do: a job's owner can add any that starts with SPANK_.
+    for name in ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"):
+        entries = os.environ.get(name, "").split(",")
+        if len(entries) == len(indexes) and "-" in entries[0]:
             return dict(zip(indexes, entries))
     return {}
 

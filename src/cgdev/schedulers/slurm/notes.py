@@ -34,10 +34,11 @@ def for_steps(
         spared |= {name for name, value in selection.items() if not value}
     if not (held or adapters_vary or spared):
         return {}
+    known = {device.id: index for index, device in (named or {}).items()}
     main_files = {d.id: len(inventory.providers[d.family].main_files(d)) for d in held + shared}
     return {
         "devices": [{**question.dump_device(d), "main": main_files[d.id]} for d in held + shared],
-        "indexes": {d.id: i for i, d in named.items()} if named else _indexes(gres, held),
+        "indexes": {**_indexes(gres, [d for d in held if d.id not in known]), **known},
         "adapters_vary": adapters_vary,
         "spared": sorted(spared),
         "slices": gres.has_slices,

@@ -6,42 +6,34 @@ keeps its reason, and a job that is pending again is left alone. So both are don
 
 from __future__ import annotations
 
-import json
 import os
 import re
 from typing import Any
 
 from cgdev.context import Context
-from cgdev.errors import BusyError, CgdevError, DeviceFaultError, printable
-from cgdev.model.findings import Finding, ok, warning
+from cgdev.errors import BusyError, CgdevError, DeviceFaultError
+from cgdev.model.findings import Finding
 from cgdev.schedulers import drain as drains
-from cgdev.schedulers.slurm import slurmd
-from cgdev.schedulers.slurm.drain import AFTER_PROLOG, drain
-from cgdev.schedulers.slurm.job import SlurmJob
-from cgdev.state.lasting import LastingFile
+from cgdev.schedulers import outages
+from cgdev.schedulers.slurm.drain import drain
+from cgdev.schedulers.slurm.job import NAME, SlurmJob
 from cgdev.system import syslog
 
-LONGEST_REASON = 200
 # Slurm's own default for MaxBatchRequeue.
 MOST_REQUEUES = 5
 
 
 def after_failure(job: SlurmJob, error: CgdevError) -> None:
     """It raises nothing: whatever fails here, Slurm still drains the node and holds the job."""
-    words = printable(str(error)).replace('"', "'").replace(" : ", ": ")
-    reason = f"{AFTER_PROLOG}{job.own_id}: {words}"[:LONGEST_REASON].strip()
+    reason = outages.reason_for(job.own_id, error)
     is_devices_fault = isinstance(error, (DeviceFaultError, BusyError))
     try:
-        note = {
-            "reason": reason,
-            "env": {name: os.environ.get(name, "") for name in ("PATH", "SLURM_CONF")},
-            "program": job.program,
-            "allocation": job.allocation,
-            "order": json.dumps(slurmd.last_told(job.context, job.node)),
-        }
+        # Slurm has handed the device out, so it is not drained, whatever it was told.
+        drains.forget_devices(job.context)
+        facts = {"conf": job.conf_path, "program": job.program, "given": job.files_given()}
         # A cause that cannot be seen from outside a job would seem gone, and hold job after job.
-        if is_devices_fault or _obstacle(job.context, job.node, note):
-            _change(job.context, job.node, note)
+        if is_devices_fault or _is_seen(job.context, job.node, facts):
+            outages.Outages(job.context, NAME).add(job.node, reason, facts)
     except (CgdevError, OSError) as trouble:
         syslog.complain(f"the node will not come back by itself: {trouble}")
     try:
@@ -71,50 +63,20 @@ def _requeue(job: SlurmJob) -> None:
 
 
 def resume(context: Context) -> list[Finding]:
-    """Put back each of this host's nodes whose cause is gone."""
-    context.require_control("resume the node")
-    findings = []
-    for node, note in _load(context).items():
-        if _obstacle(context, node, note):
-            continue
-        try:
-            if drain(node, None, only=note["reason"], env=note["env"]):
-                findings.append(ok("drain", f"resumed the node {node}"))
-                syslog.log(syslog.WARNING, findings[-1].message)
-            _change(context, node, None, only=note)
-        except CgdevError as error:
-            message = f"cannot resume the node {node}: {error}"
-            findings.append(warning("drain", message, "cgdev-resume.timer tries again"))
-    return findings
+    return outages.Outages(context, NAME).resume(
+        lambda node, note: _rehearse(context, node, note["facts"]),
+        lambda node, note: drain(node, None, note["reasons"], note["env"]),
+    )
 
 
-def _obstacle(context: Context, node: str, note: dict[str, Any]) -> CgdevError | None:
-    job = SlurmJob(context, "0", 0, node, note["env"]["SLURM_CONF"], note["program"])
-    # The indexes mean nothing once slurmd has started again with other GRES.
-    is_same = json.dumps(slurmd.last_told(context, node)) == note["order"]
+def _rehearse(context: Context, node: str, facts: dict[str, Any]) -> None:
+    job = SlurmJob(context, "0", 0, node, facts["conf"], facts["program"])
+    job.rehearse(facts["given"], spared=drains.drained_alone(context))
+
+
+def _is_seen(context: Context, node: str, facts: dict[str, Any]) -> bool:
     try:
-        job.rehearse(note["allocation"] if is_same else {}, spared=drains.drained_alone(context))
-    except CgdevError as error:
-        return error
-    return None
-
-
-def _file(context: Context) -> LastingFile:
-    """A drain outlasts the boot."""
-    return LastingFile("slurm-drains", context.lib_directory, context.run_directory)
-
-
-def _load(context: Context) -> dict[str, Any]:
-    return dict(_file(context).load(_nodes) or {})
-
-
-def _nodes(document: dict[str, Any]) -> dict[str, Any]:
-    return dict(document["nodes"])
-
-
-def _change(context: Context, node: str, note: dict[str, Any] | None, only: object = None) -> None:
-    with context.lock():
-        notes = _load(context)
-        if only in (None, notes.get(node)):
-            notes[node] = note
-            _file(context).save({"nodes": {name: kept for name, kept in notes.items() if kept}})
+        _rehearse(context, node, facts)
+    except CgdevError:
+        return True
+    return False

@@ -9,9 +9,11 @@ from __future__ import annotations
 
 import os
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
+from cgdev.cgroups import mounts
 from cgdev.context import Context
 from cgdev.errors import NodeFaultError
 from cgdev.schedulers.slurm import hostlist
@@ -29,6 +31,7 @@ SECONDS = 30.0
 LINE = r"Gres Name=(\S+) Type=(\S+) Count=(\d+)(?: Index=\d+)? ID=\d+(?: File=(\S+))?"
 # The prolog's hook is its child, or its grandchild through slurmstepd or a site's script.
 MOST_GENERATIONS = 6
+LIMITS = ("cpuset.cpus", "cpuset.mems", "memory.max")
 # By these the daemon finds the vendors' libraries, and knows that systemd has given it a cgroup.
 INHERITED = ("PATH", "LD_LIBRARY_PATH", "INVOCATION_ID")
 
@@ -41,21 +44,43 @@ def at_start(context: Context, conf: str) -> None:
     with suppress(FileNotFoundError):
         for name in os.listdir(_directory(context)) if node is None else ():
             os.unlink(_path(context, name))
-    _ask_and_keep(context, daemon, node, conf, SECONDS)
+    # slurmd may fork once more after this call, and the plugin calls at each start anyway.
+    _ask_and_keep(context, daemon, None, node, conf, SECONDS)
 
 
 def for_prolog(context: Context, node: str, conf: str, seconds: float) -> Order | None:
     kept = _load(context, node)
-    # slurmd may fork once more after the plugin's call, and so is not known by its pid.
-    daemon = None if kept and os.environ.get("CGDEV_PLUGIN") else _ancestor()
-    if daemon and not (kept and kept["daemon"] == list(daemon)):
-        return _ask_and_keep(context, daemon, node, conf, min(seconds, SECONDS))
-    return _order(kept)
+    if kept and not _is_reloaded(kept, conf, min(seconds, SECONDS) / 2):
+        return _order(kept)
+    daemon = _ancestor()
+    if daemon is None:
+        return _order(kept)
+    keeper = kept["keeper"] if kept else daemon
+    return _ask_and_keep(context, daemon, keeper, node, conf, min(seconds, SECONDS))
 
 
 def last_told(context: Context, node: str) -> Order | None:
-    """None where slurmd has not been asked, or could not be."""
+    """None where the slurmd that runs now has not been asked, or could not be."""
     return _order(_load(context, node))
+
+
+def _is_reloaded(kept: Any, conf: str, seconds: float) -> bool:
+    """Before 23.11, `scontrol reconfigure` has slurmd read gres.conf again with no new start."""
+    changed = _changed(conf)
+    if changed == kept["changed"]:
+        return False
+    env = {**os.environ, "SLURM_TIME_FORMAT": "%s"}
+    with suppress(NodeFaultError):
+        shown = programs.output(["scontrol", "show", "config"], seconds, env=env)
+        if found := re.match(r"Configuration data as of (\d+)", shown):
+            return int(found[1]) >= int(changed)
+    return False
+
+
+def _changed(conf: str) -> float:
+    with suppress(OSError):
+        return os.stat(os.path.join(os.path.dirname(conf), "gres.conf")).st_ctime
+    return 0.0
 
 
 def parse(printed: str) -> Order:
@@ -72,15 +97,39 @@ def parse(printed: str) -> Order:
 
 
 def _ask_and_keep(
-    context: Context, daemon: Process, node: str | None, conf: str, seconds: float
+    context: Context,
+    daemon: Process,
+    keeper: Process | None,
+    node: str | None,
+    conf: str,
+    seconds: float,
 ) -> Order | None:
-    order = None
+    """The answer holds for as long as `keeper` lives."""
+    order, changed = None, _changed(conf)
     try:
-        order = _ask(daemon, node, conf, seconds)
+        with _limits_kept(daemon):
+            order = _ask(daemon, node, conf, seconds)
     except (NodeFaultError, OSError, ValueError) as error:
         syslog.complain(f"the order of the GRES is worked out from Slurm's files: {error}")
-    cache.save(_path(context, node), boot_id(), {"daemon": daemon, "order": order})
+    cache.save(
+        _path(context, node), boot_id(), {"keeper": keeper, "changed": changed, "order": order}
+    )
     return order
+
+
+@contextmanager
+def _limits_kept(daemon: Process) -> Iterator[None]:
+    """On v2, -G lifts the limits that CoreSpecCount and MemSpecLimit have put on the daemon."""
+    cgroups = [h.cgroup_of(daemon.pid) for h in mounts.mounted() if h.version == 2]
+    paths = (f"{cgroup}/{name}" for cgroup in cgroups for name in LIMITS)
+    before = {path: read_text(path) for path in paths if os.path.exists(path)}
+    try:
+        yield
+    finally:
+        for path, value in before.items():
+            if read_text(path) != value:
+                with open(path, "w") as file:
+                    file.write(value)
 
 
 def _ask(daemon: Process, node: str | None, conf: str, seconds: float) -> Order | None:
@@ -138,9 +187,11 @@ def _path(context: Context, node: str | None) -> str:
 
 
 def _load(context: Context, node: str) -> Any:
-    return cache.load(_path(context, node), boot_id()) or cache.load(
-        _path(context, None), boot_id()
-    )
+    for name in (node, None):
+        kept = cache.load(_path(context, name), boot_id())
+        if kept and not (kept["keeper"] and processes.is_gone(Process(*kept["keeper"]))):
+            return kept
+    return None
 
 
 def _order(kept: Any) -> Order | None:
