@@ -9,6 +9,7 @@
  *     ?PATH         its report says whether it can open this device
  *     @REPORT       a task with this report need not ask: the next run of & records is its answer
  *     &RECORD       one of the first three kinds
+ *     #TEXT         a notice for the job's output
  */
 #define _GNU_SOURCE
 #include <errno.h>
@@ -367,6 +368,12 @@ CALLBACK(task_init)
 			    "that it may not open");
 		return -1;
 	}
+	int id = 0;
+
+	spank_get_item(spank, S_TASK_ID, &id);
+	EACH_RECORD(record, &step)
+		if (*record == '#' && id == 0)
+			fprintf(stderr, "cgdev: %s\n", record + 1);
 	return apply(spank, &step) || (task.pid && set_own_variables(spank)) ? -1 : 0;
 }
 

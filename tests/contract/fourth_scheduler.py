@@ -32,6 +32,7 @@ class Fourth(interface.Scheduler):
                 pid, rdma, adapters = rest
                 variables = job.admit(job.lease_for_step(), int(pid), rdma=rdma == "1")
                 print(json.dumps(variables.for_adapters(adapters).changes({})))
+                print(*job.notices, file=sys.stderr)
             else:
                 job.end()
         return 0

@@ -6,6 +6,8 @@ kill(job)                 the scheduler ends the job's processes
 forget(job)               and the job itself, with no word to cgdev
 end(job)                  the scheduler ends the job in the usual way
 before_install(job, gpus) the job was running when the hooks came
+node_state()              the scheduler's state of the node, a bar, and the reason
+time_passes()             whatever runs by itself does
 log                       what the hooks have logged
 """
 
@@ -41,8 +43,11 @@ class Rig:
             for lease in leases
         }
 
-    def seen(self, opens, env):
-        return SimpleNamespace(gpus={n for n in opens if n[:-1] == "nvidia"}, env=env)
+    def seen(self, opens, env, said):
+        return SimpleNamespace(gpus={n for n in opens if n[:-1] == "nvidia"}, env=env, said=said)
+
+    def time_passes(self):
+        self.bench.cgdev("reset", "--auto", status=None)
 
     def kill(self, job):
         for process in self.processes.pop(job, ()):
@@ -69,7 +74,7 @@ class Fourth(Rig):
         said = self.hook("step", job, str(process.pid), CGDEV_RDMA, UCX_NET_DEVICES)
         if said is None:
             return None
-        return self.seen(process.opens(self.bench.machine), json.loads(said or "{}"))
+        return self.seen(process.opens(self.bench.machine), json.loads(said or "{}"), self.log)
 
     def forget(self, job):
         del self.jobs[job]
@@ -107,10 +112,13 @@ class Slurm(Rig):
         env = variables(done)
         if "\0!" in done.stdout:
             env.update(self.node.task(done, stepd, self.jobs[job], UCX_NET_DEVICES))
-        return self.seen(self.node.opens(stepd), env)
+        return self.seen(self.node.opens(stepd), env, done.stdout)
 
     def forget(self, job):
         pass
+
+    def node_state(self):
+        return self.node.scontrol.node
 
     def end(self, job):
         self.kill(job)
@@ -152,7 +160,7 @@ class Torque(Rig):
         lines = task.read().splitlines()
         self._listen()
         env = dict(line.split("=", 1) for line in lines if "=" in line)
-        return None if task.wait() else self.seen(lines, env)
+        return None if task.wait() else self.seen(lines, env, "\n".join(lines))
 
     def kill(self, job):
         self.jobs[job].kill()
@@ -169,6 +177,9 @@ class Torque(Rig):
         self.jobs[job] = torque_rig.Job(self.mom, job, gpus)
         self.jobs[job].started -= 3600
         self.jobs[job].save()
+
+    def node_state(self):
+        return self.mom.server.shown("nodea")
 
     def close(self):
         self.mom.close()
@@ -196,12 +207,12 @@ class OpenPbs(Rig):
         return self._accepted(self.host.receive())
 
     def step(self, job, **own):
-        output = self.host.send_launch(self.jobs[job], "task", env=own)
+        output = self.host.send_launch(self.jobs[job], env=own)
         process = self.host.receive()
         if not self._accepted(process):
             return None
         self.processes.setdefault(job, []).append(self.host.observe(process, output).pid)
-        return self.seen(process.opens, process.env)
+        return self.seen(process.opens, process.env, process.said)
 
     def kill(self, job):
         for pid in self.processes.pop(job, ()):
@@ -214,6 +225,13 @@ class OpenPbs(Rig):
 
     def end(self, job):
         self.host.event("end", self.jobs[job])
+
+    def node_state(self):
+        return self.host.server.shown("n1")
+
+    def time_passes(self):
+        self.host.send("periodic", jobs=[])
+        self.host.receive()
 
     def close(self):
         self.host.close()

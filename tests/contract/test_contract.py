@@ -1,6 +1,7 @@
 """What holds under every scheduler, with the real kernel as the judge."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -146,7 +147,7 @@ def test_another_owners_lease_of_the_same_id_is_neither_taken_over_nor_ended(rig
     # The very request that the scheduler will make.
     theirs = rig.bench.start("7", user="nobody", **lease["request"])
     assert not rig.begin("7", [3])
-    assert "already has a different lease" in rig.log
+    assert "already has a different lease" in rig.log or "leased to job 7" in rig.log
     assert rig.step("7") is None
     rig.end("7")
     assert list(rig.leases()) == ["7"] and theirs.process.poll() is None
@@ -176,6 +177,25 @@ def test_ucx_tls_is_left_out_for_a_process_that_chooses_an_adapter_it_cannot_dri
     assert rig.begin("7", [])
     for own, transports in {"mlx5_0:1": "rc_x,sm,self", "mlx5_0:1,irdma0:1": None}.items():
         assert rig.step("7", UCX_NET_DEVICES=own, **RDMA).env.get("UCX_TLS") == transports
+
+
+def test_an_owner_is_told_when_cgdev_rdma_gives_no_adapter(rig):
+    families.adapter(rig.bench.machine, "0000:10:00.0", "mlx5_0", 0)
+    rig.configure("[rdma]\nexclusive = true")
+    assert rig.begin("7", [3])
+    assert "no adapter" not in rig.step("7").said
+    assert "CGDEV_RDMA=1 gives no adapter" in rig.step("7", **RDMA).said
+
+
+@pytest.mark.parametrize("make_rig", ["Slurm", "Torque", "OpenPbs"], indirect=True)
+def test_a_node_that_can_start_no_job_is_taken_out_with_the_cause_and_comes_back(rig):
+    rig.configure(TYPO)
+    assert not rig.begin("7", [3])
+    rig.time_passes()
+    assert re.search(r"(DRAIN|offline)\|cgdev: job 7: .*'polcy'", rig.node_state())
+    rig.configure("")
+    rig.time_passes()
+    assert rig.node_state() in ("IDLE|", "free|")
 
 
 def test_a_user_whom_the_node_cannot_look_up_needs_a_uid_from_the_scheduler(rig):

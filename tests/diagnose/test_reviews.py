@@ -15,6 +15,7 @@ from cgdev.jobs import grant as steps
 from cgdev.model.devices import Request
 from cgdev.schedulers.openpbs.setup import EVENTS
 from cgdev.schedulers.slurm import checks
+from cgdev.schedulers.torque import probe
 from support.marks import only_v2
 
 
@@ -41,7 +42,7 @@ def warnings(kernel, **options):
 
 
 @only_v2
-def test_torque(kernel):
+def test_torque(kernel, monkeypatch):
     home = kernel.directory / "mom_priv"
     (home / "jobs").mkdir(parents=True)
     kernel.cgdev("setup", "torque", "--install", home)
@@ -53,9 +54,10 @@ def test_torque(kernel):
     with daemon("pbs_mom", home):
         assert "no $job_starter, so TM tasks are not confined" in warnings(kernel)
         (home / "config").write_text(f"$job_starter {home}/cgdev-starter\n")
-        assert "the join service is not listening" in warnings(kernel)
         kernel.state.mkdir(exist_ok=True)
         (kernel.state / "torque.sock").touch()
+        assert kernel.findings() == [("fault", "scheduler", None)]
+        monkeypatch.setattr(probe, "_ask", lambda directory: b"\0")
         assert warnings(kernel) == ""
 
         context = Context(**kernel.keywords)
@@ -72,7 +74,6 @@ def test_torque(kernel):
         assert "can have Torque run prologue.bak" in warnings(kernel)
 
 
-@only_v2
 def test_openpbs(kernel):
     hooks = kernel.directory / "mom_priv/hooks"
     hooks.mkdir(parents=True)
@@ -92,13 +93,22 @@ def test_openpbs(kernel):
         ):
             (hooks / "cgdev.HK").write_text(f"hook_name=cgdev\n{attributes}\n")
             assert warnings(kernel) == said
-        (hooks / "pbs_cgroups.CF").write_text(
-            json.dumps({"cgroup": {"devices": {"enabled": True}}})
-        )
-        (hooks / "pbs_cgroups.HK").write_text("enabled=false\n")
-        assert warnings(kernel) == ""
-        (hooks / "pbs_cgroups.HK").write_text("hook_name=pbs_cgroups\n")
-        assert "pbs_cgroups hook manages devices too" in warnings(kernel)
+        if kernel.version == 2:
+            return
+        kernel.cgdev("prepare")
+
+        def beside(hook="true", order=101, enabled=True, allow=("b *:* rwm", "c *:* rwm")):
+            (hooks / "cgdev.HK").write_text(f"event={EVENTS}\norder={order}\n")
+            (hooks / "pbs_cgroups.HK").write_text(f"enabled={hook}\norder=100\n")
+            section = {"enabled": enabled, "allow": allow}
+            (hooks / "pbs_cgroups.CF").write_text(json.dumps({"cgroup": {"devices": section}}))
+            return warnings(kernel)
+
+        assert beside(hook="false", enabled=False) == ""
+        assert "with its devices section off" in beside(enabled=False)
+        assert beside() == ""
+        assert "runs after cgdev's" in beside(order=1)
+        assert "only the GPUs that it has chosen" in beside(allow=[["nvidiactl", "rwm", "*"]])
         (hooks / "pbs_cgroups.CF").write_text('{"cgroup": []}')
         assert "pbs_cgroups.CF is not of the form" in warnings(kernel)
 

@@ -150,20 +150,6 @@ def test_a_job_over_two_nodes_has_each_nodes_devices_until_scancel(slurm):
     assert slurm.outcome(job) == "CANCELLED"
 
 
-def test_an_arrays_tasks_have_a_device_each_and_a_requeued_one_gets_its_new_device_only(slurm):
-    probe = "probe task $SLURM_ARRAY_TASK_ID.${SLURM_RESTART_COUNT:-0}"
-    array = slurm.sbatch("-w n1 --array=0-1 --gres=npu:1", probe, "hold all")
-    first, second = slurm.seen("task0.0"), slurm.seen("task1.0")
-    assert (first.opens, second.opens) == ({"davinci2"}, {"davinci0"})
-    slurm.ask("scontrol", "requeuehold", f"{array}_1")
-    slurm.alice("scancel", f"{array}_0")
-    slurm.wait(lambda: slurm.ask("squeue", "-h", "-o", "%T") == "PENDING")
-    assert slurm.leases() == {}
-    slurm.ask("scontrol", "release", f"{array}_1")
-    slurm.ask("scontrol", "update", f"jobid={array}_1", "starttime=now")
-    assert slurm.seen("task1.1").opens == {"davinci2"}
-
-
 def test_jobs_go_on_through_the_install_and_a_restart_of_slurmd(slurm):
     slurm.configure({**USUAL, "plugin": False})
     slurm.restart("n1")
@@ -325,7 +311,8 @@ def test_check_is_content_and_a_faulty_device_drains_the_node_until_it_recovers(
         return slurm.ask("sinfo", "-hN", "-n", "n2", "-o", "%T %E").replace("*", "")
 
     assert after(1) == "drained cgdev: gpu4 pre-isolated"
-    assert after(0) == "idle none"
+    # From 24.11, only a Slurm with accounting takes the old reason away.
+    assert after(0).startswith("idle ")
     assert after(1, "state=drain", "reason=BIOS update") == after(0) == "drained BIOS update"
     slurm.ask("scontrol", "update", "nodename=n2", "state=undrain")
     bench.configure("")

@@ -73,7 +73,7 @@ slurm = ctypes.CDLL(library, ctypes.RTLD_GLOBAL)
 slurm.slurm_init(None)
 slurm.slurm_api_version.restype = ctypes.c_long
 step = struct.pack("III", int(job), 0xFFFFFFFE, 0xFFFFFFFC)
-if slurm.slurm_api_version() >> 16 > 42:
+if slurm.slurm_api_version() >> 16 >= 42:
     step = bytes(8) + step + bytes(4)
 version = ctypes.c_uint16()
 stepd = slurm.stepd_connect(spool.encode(), node.encode(), step, ctypes.byref(version))

@@ -9,32 +9,10 @@ import cgdev
 from cgdev.context import Context
 from cgdev.state import marks
 from cgdev.system.processes import find
+from support.pbs_server import Server
 from support.scontrol import Scontrol
 
 ISOLATED = "3 0x80E3A201"
-# Each keeps the node in the file "node", as its state and its reason, and logs what it is told.
-START = """#!/bin/sh
-cd "${0%/*}"; echo "$*" >>calls
-[ ! -e unreachable ] || { echo cannot connect >&2; exit 1; }
-IFS='|' read -r state note <node
-"""
-TOOLS = {
-    # It exits with 0 even where the server refuses.
-    "torque": """case "$*" in
-n1) printf 'n1\\n     state = %s\\n     note = %s\\n' "$state" "$note" ;;
-"-o -N "*" n1") [ -e refuses ] || echo "offline|$3" >node ;;
-"-c -N "*" n1") [ -e refuses ] || echo "free|$3" >node ;;
-*) exit 2 ;;
-esac""",
-    # It cuts a comment short, and shows no state for a host whose vnodes differ.
-    "openpbs": """case "$*" in
-n1) printf 'n1\\n     state = <various>\\n     comment = %s\\n' "$note" ;;
-"-v n1") printf 'n1\\n     state = %s\\n     comment = %s\\n' "$state" "$note" ;;
-"-o -C "*" n1") printf 'offline|%.79s\\n' "$3" >node ;;
-"-r -C "*" n1") printf 'free|%.79s\\n' "$3" >node ;;
-*) exit 2 ;;
-esac""",
-}
 
 
 @pytest.fixture
@@ -43,18 +21,23 @@ def after(host, monkeypatch, scheduler):
     if scheduler == "slurm":
         Scontrol(host.scripts)
     else:
-        host.script("pbsnodes", START + TOOLS[scheduler])
-        (host.scripts / "pbsnodes").chmod(0o755)
+        server = Server(host.scripts, {"n1": {}})
     monkeypatch.setenv("PATH", f"{host.scripts}:{os.environ['PATH']}")
     host.build().configure(f'drain = "{scheduler}"\nnode_name = "n1"')
 
     def after(health, before=None):
         host.script("health.2", health)
-        if before:
+        if before and scheduler == "slurm":
             host.script("node", before + "\n")
+        elif before:
+            state, _, note = before.partition("|")
+            server.set("n1", state=state, **{"note" if scheduler == "torque" else "comment": note})
         after.said = said(host.tend())
-        return (host.scripts / "node").read_text().strip()
+        if scheduler == "slurm":
+            return (host.scripts / "node").read_text().strip()
+        return server.shown("n1")
 
+    after.server = None if scheduler == "slurm" else server
     return after
 
 
@@ -65,31 +48,31 @@ def test_a_pbs_node_is_drained_and_resumed_and_anothers_drain_is_left(host, afte
     assert after(ISOLATED, "offline|BIOS update") == after("0") == "offline|BIOS update"
     after(ISOLATED, "free|")
     assert after("0", "offline|taken over") == "offline|taken over"
-    host.script("unreachable", "")
+    after.server.switch(up=False)
     host.script("health.2", ISOLATED)
     shown = host.bench.cgdev("reset", "--auto", status=69).stdout
     assert "cannot drain the node: pbsnodes exited with status 1: cannot connect" in shown
     assert host.states() == "ffofffff"
 
 
-@pytest.mark.parametrize("scheduler", ["torque"])
-def test_a_change_that_torque_refuses_is_reported_and_tried_again(host, after):
+@pytest.mark.parametrize("scheduler", ["torque", "openpbs"])
+def test_a_change_that_the_server_refuses_is_reported_and_tried_again(host, after):
     for health, before, verb in ((ISOLATED, "free|", "drain"), ("0", None, "resume")):
-        host.script("refuses", "")
+        after.server.switch(operator=False)
         after(health, before)
         assert f"cannot {verb} the node" in after.said
-        (host.scripts / "refuses").unlink()
+        after.server.switch(operator=True)
         assert after(health).startswith("offline" if verb == "drain" else "free")
 
 
 @pytest.mark.parametrize("scheduler", ["openpbs"])
-def test_a_long_reason_costs_openpbs_no_comment_and_the_servers_own_is_not_kept(host, after):
-    host.script("health", ISOLATED)
-    assert after(ISOLATED, "free|rack 7, on loan").endswith(" | rack 7, on loan")
+def test_openpbs_keeps_an_administrators_vnode_and_comment_but_not_the_servers_own(after):
+    after.server.set("n1[1]", state="offline", comment="bad DIMM")
+    assert after(ISOLATED, 'free|the "old" rack').endswith(' | the "old" rack')
     after(ISOLATED)
     assert "drained the node" not in after.said
-    host.script("health", "0")
-    assert after("0") == "free|rack 7, on loan"
+    assert after("0") == 'free|the "old" rack'
+    assert after.server.shown("n1[1]") == "offline|bad DIMM"
     after(ISOLATED, "down|node down: communication closed")
     assert after("0") == "free|"
 

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+from support.pbs_server import Server
 from support.scratch import members, wait_until
 
 # PBS embeds the Python that it was built with. Name an old one here to try the hook in it.
@@ -17,6 +18,7 @@ SCRIPT = """
 cd {dev}
 for node in nvidia[0-9] davinci[0-9]; do [ -r $node ] && echo "opens $node"; done
 echo "memlock $(ulimit -l)"
+echo "shell $0 $(ulimit -f)"
 env | sed 's/^/env /'
 echo ready
 exec sleep 600
@@ -31,7 +33,8 @@ class Host:
     def __init__(self, bench, name, options=None):
         self.bench, self.name = bench, name
         self.defined = ["ncpus", "ngpus", "nnpus"]
-        self.vnodes = {name: {}}
+        self.server, self.cannot_log = Server(bench.directory / "bin", {name: {}}), False
+        (bench.directory / "pbs.conf").write_text(f"PBS_EXEC={bench.directory}\n")
         self.cgroup = bench.parent / f"{name}.service"
         self.cgroup.mkdir()
         self.hook = bench.directory / "cgdev_hook.py"
@@ -50,11 +53,26 @@ class Host:
     def send(self, kind, **facts):
         prefix = "EXECHOST" if kind in ("startup", "periodic") else "EXECJOB"
         facts.update(kind=f"{prefix}_{kind.upper()}", node=self.name)
-        facts.update(defined=self.defined, vnodes=self.vnodes)
+        facts.update(
+            defined=self.defined, vnodes=[*self.server["nodes"]], cannot_log=self.cannot_log
+        )
         print(json.dumps(facts), file=self.daemon.stdin, flush=True)
 
     def receive(self):
-        return SimpleNamespace(**json.loads(self.daemon.stdout.readline()))
+        """What the hook has changed goes to the server, even with a rejection."""
+        result = json.loads(self.daemon.stdout.readline())
+        for name, counts in result.get("sent", {}).items():
+            named = {f"resources_available.{kind}": count for kind, count in counts.items()}
+            self.server.set(name, **named, **result["vnodes"][name])
+        return SimpleNamespace(**result)
+
+    def counts(self, resource="ngpus"):
+        nodes = self.server["nodes"]
+        return {name: nodes[name].get(f"resources_available.{resource}") for name in nodes}
+
+    def count(self, vnode, **counts):
+        """As an administrator sets them."""
+        self.server.set(vnode, **{f"resources_available.{k}": n for k, n in counts.items()})
 
     def refusal(self, kind, job, **facts):
         self.send(kind, job=job, **facts)
@@ -96,6 +114,8 @@ class Host:
         process.opens = {rest for word, _, rest in lines if word == "opens"}
         process.env = dict(rest.split("=", 1) for word, _, rest in lines if word == "env")
         (process.memlock,) = (rest for word, _, rest in lines if word == "memlock")
+        (process.shell,) = (rest for word, _, rest in lines if word == "shell")
+        process.said = output.read_text()
         return process
 
     def start(self, job, **settings):

@@ -19,6 +19,8 @@ PYTHON, HOOK, DIRECTORY, CGROUP = sys.argv[1:]
 PBS_PYTHON = [PYTHON, "-I", "-S", "-OO", str(Path(__file__).with_name("pbs_python.py"))]
 BLOCKED = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD}
 UNHANDLED_EXCEPTION = 254
+LOG_BYTES = 2 << 20
+PRIV = Path(DIRECTORY, "pbs/mom_priv")
 
 
 def run_hook(event, **streams):
@@ -26,8 +28,8 @@ def run_hook(event, **streams):
     given.write_text(json.dumps(event))
     hook = subprocess.Popen(
         [*PBS_PYTHON, HOOK, given, taken],
-        env={"PATH": "/bin:/usr/bin"},
-        cwd=DIRECTORY,
+        env={"PATH": "/bin:/usr/bin", "PBS_CONF_FILE": f"{DIRECTORY}/pbs.conf"},
+        cwd=PRIV / "hooks/tmp",
         start_new_session=True,
         **streams,
     )
@@ -71,13 +73,27 @@ def start(event, reporter):
         script, writer = os.pipe()
         os.write(writer, event["script"].encode())
         os.close(writer)
-        streams, command = [script, output, output], ["-sh"]
+        streams = [script, output, output]
     for number, stream in enumerate(streams):
         os.dup2(stream, number)
     for name, limit in event["limits"].items():
         resource.setrlimit(getattr(resource, name), (limit, limit))
 
+    if event["job"].get("file"):
+        limit = (
+            int(event["job"]["file"][:-2])
+            << {"kb": 10, "gb": 30, "pb": 50}[event["job"]["file"][-2:]]
+        )
+        # The real one spins here for ever, at its next line of log.
+        assert limit > LOG_BYTES
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
+
+    # A shell has no arguments yet, and gets its name from the program's afterwards.
+    event.update(progname="/bin/sh", argv=command if event["role"] == "task" else [])
     result = run_hook(event)
+    program, command = result.get("command") or (event["progname"], event["argv"])
+    if event["role"] != "task":
+        command = [f"-{os.path.basename(program)}", *command[1:]]
     os.write(reporter, json.dumps({**result, "pid": os.getpid()}).encode())
     if result["rejected"] is None:
         os.dup2(output, 1)
@@ -85,10 +101,12 @@ def start(event, reporter):
         os.setgid(user.pw_gid)
         os.setuid(user.pw_uid)
         os.chdir("/")
-        os.execve("/bin/sh", command, result["env"])
+        os.execve(program, command, result["env"])
 
 
 Path(CGROUP, "cgroup.procs").write_text(str(os.getpid()))
+for directory in ("hooks/tmp", "jobs"):
+    (PRIV / directory).mkdir(parents=True)
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 signal.pthread_sigmask(signal.SIG_BLOCK, BLOCKED)
 for line in sys.stdin:
@@ -97,4 +115,11 @@ for line in sys.stdin:
         result = launch(event)
     else:
         result = run_hook(event, **dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL))
+        saved = PRIV / f"jobs/{event.get('job', {}).get('id')}.JB"
+        if event["kind"] == "EXECJOB_BEGIN" and not (
+            result["rejected"] or event.get("rejected_later")
+        ):
+            saved.touch()
+        elif event["kind"] in ("EXECJOB_END", "EXECJOB_ABORT"):
+            saved.unlink(missing_ok=True)
     print(json.dumps(result), flush=True)

@@ -50,10 +50,15 @@ class Event:
             self.pid = facts["pid"]
         if "jobs" in facts:
             self.job_list = {each["id"]: job(each, defined) for each in facts["jobs"]}
-        self.vnode_list = {
-            name: SimpleNamespace(resources_available=Resources(values, defined))
-            for name, values in facts["vnodes"].items()
-        }
+        if "argv" in facts:
+            self.progname, self.argv = facts["progname"], facts["argv"]
+        # A job's event lists only its own vnodes.
+        own = (
+            {c.vnode_name for c in self.job.exec_vnode.chunks}
+            if "job" in facts
+            else facts["vnodes"]
+        )
+        self.vnode_list = {name: vnode(defined) for name in facts["vnodes"] if name in own}
 
     def accept(self):
         raise SystemExit(0)
@@ -63,6 +68,11 @@ class Event:
         raise SystemExit(255)
 
 
+def vnode(defined):
+    """It has none of what the server knows."""
+    return SimpleNamespace(resources_available=Resources({}, defined))
+
+
 def job(facts, defined):
     chunks = []
     for part in facts["exec_vnode"].split("+"):
@@ -70,7 +80,14 @@ def job(facts, defined):
         values = {key: int(value) for key, value in (count.split("=") for count in counts)}
         chunks.append(SimpleNamespace(vnode_name=name, chunk_resources=Resources(values, defined)))
     where = SimpleNamespace(chunks=chunks)
-    return SimpleNamespace(id=facts["id"], euser=facts["user"], exec_vnode=where)
+    return SimpleNamespace(
+        id=facts["id"],
+        euser=facts["user"],
+        exec_vnode=where,
+        Resource_List={"file": facts.get("file")},
+        Variable_List=facts.get("variables", {}),
+        in_ms_mom=lambda: "True",
+    )
 
 
 def as_the_job_sees(env):
@@ -90,7 +107,15 @@ def main(hook, event_file, result_file):
     pbs.EVENT_DEBUG = 0x80
     pbs.event = lambda: event
     pbs.get_local_nodename = lambda: facts["node"]
-    pbs.logmsg = lambda level, text: result["log"].append(text)
+    pbs.ND_OFFLINE, pbs.ND_FREE, pbs.size = "offline", "free", str
+    pbs.vnode = lambda name: vnode(facts["defined"])
+
+    def logmsg(level, text):
+        if facts["cannot_log"]:
+            raise SystemError("PY_SSIZE_T_CLEAN macro must be defined for '#' formats")
+        result["log"].append(text)
+
+    pbs.logmsg = logmsg
     try:
         with open(hook, "rb") as file:
             exec(compile(file.read(), hook, "exec"), {})
@@ -99,7 +124,16 @@ def main(hook, event_file, result_file):
     except Exception:
         sys.exit(UNHANDLED_EXCEPTION)
     result["env"] = as_the_job_sees(getattr(event, "env", {}))
-    result["sent"] = {k: v.resources_available.sent for k, v in event.vnode_list.items()}
+    result["sent"] = {
+        k: vars(v).pop("resources_available").sent for k, v in event.vnode_list.items()
+    }
+    result["vnodes"] = {name: vars(each) for name, each in event.vnode_list.items()}
+    result["command"] = getattr(event, "progname", None), getattr(event, "argv", None)
+    if hasattr(event, "job"):
+        result["job"] = {
+            "file": event.job.Resource_List["file"],
+            "variables": event.job.Variable_List,
+        }
     with open(result_file, "w") as file:
         json.dump(result, file)
 

@@ -14,7 +14,6 @@ def test_the_counts_are_what_pbs_may_hand_out(any_host):
     any_host.event("begin", running)
     any_host.bench.node.grant("by-hand", gpus=1)
     (any_host.bench.machine.root / "sys/bus/pci/devices/0000:af:00.0").unlink()
-    any_host.vnodes = {"n1": {"ngpus": 4, "nnpus": 4}}
     assert any_host.event("periodic", jobs=[running]).sent == {"n1": {"ngpus": 2}}
 
 
@@ -27,7 +26,7 @@ def test_a_resource_that_the_site_has_not_defined_stops_nothing(any_host):
 
 
 def test_a_host_that_is_split_into_vnodes_keeps_the_sites_counts(any_host):
-    any_host.vnodes = {"n1": {}, "n1[0]": {"ngpus": 2}, "n1[1]": {"ngpus": 2}}
+    any_host.count("n1[0]", ngpus=2), any_host.count("n1[1]", ngpus=2)
     assert any_host.event("startup").sent == {"n1": {}, "n1[0]": {}, "n1[1]": {}}
 
 

@@ -45,7 +45,7 @@ def test_the_node_comes_back_when_the_cause_is_gone_and_no_sooner(slurm, way):
 
 def test_a_node_that_is_back_asks_the_controller_no_more(failed, monkeypatch):
     monkeypatch.setattr(outages, "DRAIN_SECONDS", 0)
-    failed.bench.node.online("gpu1")
+    failed.bench.node.online("gpu1"), failed.bench.node.tend()
     failed.scontrol.set(calls="")
     failed.hook("resume")
     assert (failed.scontrol.node, failed.scontrol.calls) == ("IDLE|", [])

@@ -6,13 +6,13 @@ import shutil
 from pathlib import Path
 
 import pytest
-from torque_rig import Job
+from torque_rig import BASE, Job
 
 from cgdev import BadInputError, NodeFaultError
 from cgdev.config import Config
 from cgdev.context import Context
 from cgdev.model.devices import Request
-from cgdev.schedulers.torque import assignment, mom, qstat
+from cgdev.schedulers.torque import assignment, mom, qstat, slots
 from support import families
 
 
@@ -73,8 +73,9 @@ def test_bad_wishes(gres, reason):
 
 def names_of(bench, numbers, numbering="minor"):
     inventory = Context(**bench.keywords).scan()
-    ids = assignment.gpu_ids(numbers, inventory, Config(torque_gpu_numbering=numbering))
-    return [device.name for device in inventory.devices if device.id in ids]
+    inventory.config = inventory.config._replace(torque_gpu_numbering=numbering)
+    binding = slots.bind(numbers, slots.cards(inventory, inventory.devices), {}, False)
+    return [gpu.name for card in binding.values() for gpu in card]
 
 
 def test_torque_counts_one_family_and_whole_cards(root_bench):
@@ -105,7 +106,7 @@ def test_a_lost_card_gives_way_to_the_one_that_took_its_number(root_bench):
     shutil.rmtree(root_bench.machine.root)
     root_bench.empty_machine().nvidia_gpu("0000:86:00.0", 0)
     assert names_of(root_bench, [0]) == names_of(root_bench, [0], "vendor_index") == ["gpu2"]
-    with pytest.raises(NodeFaultError, match="GPU 7, but no GPU here has that minor"):
+    with pytest.raises(NodeFaultError, match="GPU 7, but no GPU here has that number"):
         names_of(root_bench, [7])
 
 
@@ -136,7 +137,7 @@ def test_a_sister_finds_itself_among_the_jobs_nodes(
         with pytest.raises(NodeFaultError, match="cannot tell which"):
             assignment.on_sister("1.s", node_number, None, Config())
     else:
-        assert assignment.on_sister("1.s", node_number, None, Config()) == numbers
+        assert assignment.on_sister("1.s", node_number, None, Config()).gpus == numbers
 
 
 @pytest.mark.parametrize("output", [b"", b"<Data>", b"<Data></Data>", b"<Data><Job/></Data>"])
@@ -179,7 +180,7 @@ def test_the_stand_in_calls_scripts_as_torque_did(samples, new_mom):
     for name, arguments, variables, _ in calls:
         node.name = "nodea" if name.endswith(".parallel") else "nodeb"
         script = Job(node, "3.nodea", {"nodeb": [1, 0], "nodea": [1, 0]}).script(name)
-        assert script["env"] == variables
+        assert {**script["env"], "PATH": BASE["PATH"]} == variables
         assert len(script["argv"][1:]) == len(arguments)
         where = 4 if name.startswith("prologue") else 5
         assert script["argv"][1 + where] == arguments[where]

@@ -113,14 +113,11 @@ def test_in_audit_mode_a_crash_stops_nothing(one_mom):
         assert job.shell.ask("echo ran") == "ran"
 
 
-def test_a_requeue_waits_first(one_mom):
-    one_mom.edit("pause=0", "pause=600")
-    one_mom.bench.node.grant("by-hand", devices="/dev/nvidia0")
-    job = Job(one_mom, gpus=[0]).prepare()
-    job.launch()
-    os.kill(descendant(job.shell.pid, "sleep", 2), signal.SIGKILL)
-    assert one_mom.hear() == 2
-    assert "gpu1 is leased to job by-hand" in job.shell.read()
+def test_a_requeued_job_waits_in_its_first_nodes_epilogue_and_holds_up_no_sister(one_mom):
+    one_mom.edit('sleep "$pause"', f"echo $1 >> {one_mom.home}/paused")
+    for number, gpus, status in ((1, [], -3), (2, [], 0), (3, SISTER, -3)):
+        assert Job(one_mom, f"{number}.server", gpus).epilogue(session=0, status=status) == 0
+    assert (one_mom.home / "paused").read_text() == "1.server\n"
 
 
 @pytest.mark.parametrize(
@@ -163,7 +160,7 @@ def test_a_sisters_refusal_does_not_leave_the_node_marked_as_failed(one_mom):
     job.script_variables["PATH"] += f":{one_mom.home}"
     job.start(status=2)
     wait_until(Path(f"{momctl}.call").exists)
-    assert Path(f"{momctl}.call").read_text() == "-q clearmsg\n"
+    assert Path(f"{momctl}.call").read_text() == "-q clearmsg -q cycle\n"
 
 
 def test_a_sister_that_cannot_ask_the_server_requeues_only_gpu_jobs(one_mom):
@@ -228,7 +225,7 @@ def test_no_job_starts_where_the_starter_would_run_as_root(one_mom, mode):
         config.write("$job_starter_run_privileged True\n")
     for gpus in ([0], SISTER):
         Job(one_mom, gpus=gpus).start(status=2)
-        assert "$job_starter_run_privileged" in one_mom.logged()[-1]
+        assert "$job_starter_run_privileged" in one_mom.logged()[0]
     assert one_mom.leases() == {}
 
 
@@ -244,8 +241,8 @@ def test_a_gpu_is_not_shared_with_a_living_job_that_torque_has_dropped(one_mom):
     dropped = Job(one_mom, "7.server", [0]).start()
     assert dropped.shell.ask("echo up") == "up"
     dropped.forget()
-    Job(one_mom, "8.server", [0]).start(status=2)
-    assert list(one_mom.leases()) == ["7.server"]
+    Job(one_mom, "8.server", [0]).start()
+    assert one_mom.leases() == {"7.server": ["gpu1"], "8.server": ["gpu2"]}
 
 
 def test_a_job_with_its_lease_goes_on_if_its_stage_cannot_be_recorded(one_mom):

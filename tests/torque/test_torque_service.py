@@ -147,7 +147,7 @@ def test_half_an_answer_is_no_consent_and_the_starter_asks_again(new_mom):
 
 def test_socket_activation(new_mom):
     mom = new_mom()
-    job = Job(mom, gpus={"nodeb": [0], "nodea": [3]}).start()
+    mom.bench.state.mkdir(exist_ok=True)
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(str(mom.socket))
         listener.listen()
@@ -155,7 +155,7 @@ def test_socket_activation(new_mom):
         as_systemd = 'LISTEN_PID=$$ LISTEN_FDS=1 exec /bin/sh "$0" 3<&0 </dev/null'
         command = ["/bin/sh", "-c", as_systemd, mom.priv / "cgdev-service"]
         mom.service = subprocess.Popen(command, stdin=listener)
-    assert job.opens() == {"nvidia3"}
+    assert Job(mom, gpus={"nodeb": [0], "nodea": [3]}).start().opens() == {"nvidia3"}
 
 
 def test_the_starter_changes_nothing_but_the_leases_variables(one_mom):

@@ -13,6 +13,7 @@ import termios
 import time
 from pathlib import Path
 
+from support.pbs_server import Server
 from support.scratch import cgroup_name, wait_until
 
 ALICE, BOB = "nobody", "daemon"
@@ -38,6 +39,7 @@ class Mom:
         self.qstat = self.home / "qstat"
         self.qstat.write_text(f'#!/bin/sh\nenv > "$0.env"\nexec cat "{self.home}/$3.xml"\n')
         self.qstat.chmod(0o755)
+        self.server = Server(self.home / "bin", {name: {"gpus": 4}})
         self.configure()
         self.install()
         self.service = None
@@ -163,20 +165,22 @@ class Process:
 class Job:
     """One job as one node sees it. `gpus` maps each node, the first one first, to its numbers."""
 
-    def __init__(self, mom, id="7.server", gpus=(), gres=None, user=ALICE, variables=None):
+    def __init__(self, mom, id="7.server", gpus=(), gres=None, user=ALICE, variables=None, mics=0):
         self.mom, self.id, self.user = mom, id, user
         self.gpus = gpus if isinstance(gpus, dict) else {mom.name: gpus}
         self.number = [*self.gpus].index(mom.name)
-        self.variables = variables or {}
+        self.variables, self.mics = variables or {}, mics
         self.shell = self.cgroup = None
         self.started = int(time.time())
         count = max(map(len, self.gpus.values()))
         nodes = f"{len(self.gpus)}:ppn=1" + f":gpus={count}" * bool(count)
+        nodes += f":mics={mics}" * bool(mics)
         self.resources = f"nodes={nodes}{f',gres={gres}' * bool(gres)},neednodes={nodes}"
         self.prefix = mom.priv / "jobs" / id.replace("[", "-").replace("]", "")
         self.nodefile = f"{mom.home}/aux//{id}"
         self.script_variables = {
             **BASE,
+            "PATH": f"{BASE['PATH']}:{mom.server.directory}",
             "PBS_RESOURCE_NODES": nodes,
             "PBS_NUM_NODES": str(len(self.gpus)),
             "PBS_NUM_PPN": "1",
@@ -224,20 +228,25 @@ class Job:
     def prepare(self):
         """What Torque has done by the time of the prologue."""
         assigned = [(host, number) for host, numbers in self.gpus.items() for number in numbers]
+        mics = [f"{host}-mic/{number}" for host in self.gpus for number in range(self.mics)]
         if self.number:
             (self.mom.home / f"{self.id}.xml").write_bytes(
                 b'<?xml version="1.0"?>\n<Data><Job><exec_host>%s</exec_host>'
-                b"<exec_gpus>%s</exec_gpus><Variable_List>BOLD=\x1b[1m\xff</Variable_List>"
+                b"<exec_gpus>%s</exec_gpus><exec_mics>%s</exec_mics>"
+                b"<Variable_List>BOLD=\x1b[1m\xff</Variable_List>"
                 b"</Job></Data>\n"
                 % (
                     "+".join(f"{host}/0" for host in self.gpus).encode(),
                     "+".join(f"{host}-gpu/{number}" for host, number in assigned).encode(),
+                    "+".join(mics).encode(),
                 )
             )
         else:
             self.save()
             Path(self.nodefile).write_text("".join(f"{host}\n" for host in self.gpus))
             Path(f"{self.nodefile}gpu").unlink(missing_ok=True)
+            if mics:
+                Path(f"{self.nodefile}mic").write_text("\n".join(mics).replace("/", ""))
             if assigned:
                 Path(f"{self.nodefile}gpu").write_text(
                     "".join(f"{h}-gpu{n}\n" for h, n in assigned)

@@ -26,6 +26,10 @@ SECONDS = 30
 PATH = f"{programs.PATH}:/opt/slurm/bin:/opt/torque/bin:/opt/pbs/bin"
 
 
+class NoCommandError(NodeFaultError):
+    """The scheduler's client is not installed on this node."""
+
+
 def tend(context: Context, dry_run: bool, progress: Callable[[str], None]) -> list[Finding]:
     """One health check, and all that the scheduler must learn of it."""
     findings = monitor.automatic(context, dry_run, _tell, progress)
@@ -88,8 +92,12 @@ def _told_path(context: Context) -> str:
     return f"{context.run_directory}/drained.json"
 
 
-def _node_name(context: Context) -> str:
-    return context.config.reset_node_name or os.uname().nodename.partition(".")[0]
+def node_name(context: Context) -> str:
+    return context.config.reset_node_name or host_name()
+
+
+def host_name() -> str:
+    return os.uname().nodename.partition(".")[0]
 
 
 def _tell_of_devices(context: Context, wanted: Mapping[Device, str]) -> list[str]:
@@ -98,7 +106,7 @@ def _tell_of_devices(context: Context, wanted: Mapping[Device, str]) -> list[str
     if (cache.load(_told_path(context), None) or {}).get("wanted") == reasons:
         return []
     before, scheduler = set(drained_alone(context)), interface.load(str(context.config.reset_drain))
-    now = scheduler.drain_devices(_node_name(context), wanted) or set()
+    now = scheduler.drain_devices(context, node_name(context), wanted) or set()
     cache.save(_told_path(context), None, {"wanted": reasons, "drained": sorted(now)})
     return [
         *(f"drained {name}: {reasons[name]}" for name in sorted(now - before)),
@@ -113,7 +121,7 @@ def _tell_of_node(context: Context, reason: str | None) -> str | None:
     if reason is None and undrained.exists():
         return None
     undrained.unlink(missing_ok=True)
-    name = _node_name(context)
+    name = node_name(context)
     wanted = None if reason is None else OURS + reason
     changed = interface.load(str(context.config.reset_drain)).drain(name, wanted)
     if reason is not None:
@@ -128,10 +136,12 @@ def field(shown: str, pattern: str) -> str:
     return found[1].strip() if found else ""
 
 
-def run(name: str, *arguments: str, env: Mapping[str, str] | None = None) -> str:
+def run(
+    name: str, *arguments: str, env: Mapping[str, str] | None = None, seconds: float = SECONDS
+) -> str:
     """`env` is added to the caller's variables."""
     env = {**os.environ, **(env or {})}
     program = programs.find(name, f"{env.get('PATH', '')}:{PATH}")
     if program is None:
-        raise NodeFaultError(f"{name} is not in PATH")
-    return programs.output([program, *arguments], SECONDS, env=env)
+        raise NoCommandError(f"{name} is not in PATH")
+    return programs.output([program, *arguments], seconds, env=env)

@@ -66,7 +66,9 @@ class Scheduler:
         """Drain the node, or for None undo cgdev's own drain. True if anything changed."""
         raise NodeFaultError("cgdev cannot drain a node of this scheduler")
 
-    def drain_devices(self, node: str, wanted: Mapping[Device, str]) -> set[str] | None:
+    def drain_devices(
+        self, context: Context, node: str, wanted: Mapping[Device, str]
+    ) -> set[str] | None:
         """Drain these, each for its reason, and undo cgdev's own drain of any other device.
 
         Returns the names of those that are drained, or None if it can drain only whole nodes.

@@ -40,6 +40,8 @@ class BatchJob:
     variable: str
     # How long to wait for an earlier job's last processes, where its end can overlap a start.
     exit_seconds = 0.0
+    # What an owner can do to get an adapter, where those are leased.
+    adapter_advice = "this scheduler cannot ask for one"
 
     def __init__(self, context: Context, job: str, user: str | None, uid: int | None = None):
         """Either the owner's name or the uid is enough."""
@@ -48,6 +50,8 @@ class BatchJob:
         self.own_id = job
         # The request in the scheduler's words, for the log line of a rejection.
         self.asked = ""
+        # For the owner of the process that was admitted. The hook puts them in the job's output.
+        self.notices: list[str] = []
         self._stages = Stages(context.run_directory, self.scheduler)
         self._is_starting = False
 
@@ -218,6 +222,10 @@ class BatchJob:
             rdma = rdma and self.stage() == EXEMPT
         elif not lease.enforced:
             return NO_CHANGES
+        is_leased = lease and (lease.settings or {}).get("rdma_exclusive")
+        if lease and rdma and is_leased and all(d.kind != "rdma" for d in lease.devices):
+            problem = "CGDEV_RDMA=1 gives no adapter, as those are leased here"
+            self.notices.append(f"{problem}; {self.adapter_advice}")
         # A join has done it for a lease that has RDMA on.
         if cgroup if lease and lease.rdma else rdma:
             processes.unlimit_locked_memory(pid)

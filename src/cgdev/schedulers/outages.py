@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from cgdev.context import Context
-from cgdev.errors import CgdevError, printable
+from cgdev.errors import CgdevError, NodeFaultError, printable
 from cgdev.model.findings import Finding, ok, warning
 from cgdev.schedulers.drain import AFTER_START
 from cgdev.state.lasting import LastingFile
@@ -19,7 +19,7 @@ from cgdev.system import syslog
 LONGEST_REASON = 200
 # Jobs that start together fail together, and their drains come in any order.
 MOST_REASONS = 32
-# A note is kept for as long as its drain may still be on its way.
+# A note is kept until the node is seen to be back, and while its drain may still be on its way.
 DRAIN_SECONDS = 120
 PASSED_ON = ("PATH", "SLURM_CONF", "PBS_DEFAULT", "PBS_CONF_FILE")
 
@@ -42,7 +42,11 @@ class Outages:
         )
 
     def load(self) -> dict[str, Note]:
-        return dict(self._file.load(lambda document: dict(document["nodes"])) or {})
+        try:
+            return dict(self._file.load(lambda document: dict(document["nodes"])) or {})
+        except NodeFaultError as error:
+            syslog.complain(f"a node that is drained must be resumed by hand: {error}")
+            return {}
 
     def add(self, node: str, reason: str, facts: dict[str, Any]) -> None:
         env = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
@@ -72,7 +76,8 @@ class Outages:
                 if undo(node, note):
                     findings.append(ok("drain", f"resumed the node {node}"))
                     syslog.log(syslog.WARNING, findings[-1].message)
-                self._drop(node, note)
+                else:
+                    self._drop(node, note)
             except CgdevError as error:
                 message = f"cannot resume the node {node}: {error}"
                 findings.append(warning("drain", message, "it is tried again"))

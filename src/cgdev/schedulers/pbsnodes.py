@@ -1,41 +1,49 @@
-"""Takes a Torque or OpenPBS node offline, and undoes that and nothing else."""
+"""Takes a Torque node offline, and undoes that and nothing else. OpenPBS shares the rule."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+
 from cgdev.errors import NodeFaultError
-from cgdev.schedulers.drain import OURS, field, run
+from cgdev.schedulers.drain import OURS, field, is_meant, run
 
 # What stood in the node's note before is kept behind this.
 BEFORE = " | "
-# OpenPBS's pbsnodes cuts a longer comment short.
-LONGEST_COMMENT = 79
 
 
-def drain(name: str, wanted: str | None, is_torque: bool) -> bool:
-    key, flag, clear = ("note", "-N", "-c") if is_torque else ("comment", "-C", "-r")
-
+def drain_torque(
+    name: str, wanted: str | None, only: Sequence[str] = (), env: Mapping[str, str] | None = None
+) -> bool:
     def look() -> tuple[bool, str]:
-        # For a host whose vnodes differ, OpenPBS shows the state "<various>".
-        shown = run("pbsnodes", *([] if is_torque else ["-v"]), name)
-        return "offline" in field(shown, r"state = (\S+)").split(","), field(shown, f"{key} = (.*)")
+        shown = run("pbsnodes", name, env=env)
+        return "offline" in field(shown, r"state = (\S+)").split(","), field(shown, "note = (.*)")
 
-    is_offline, note = look()
-    is_ours = note.startswith(OURS)
-    earlier = note.partition(BEFORE)[2] if is_ours else note
-    if wanted and not is_torque:
-        # The server takes its own comment away by itself, but would keep our copy for good.
-        earlier = "" if earlier.startswith("node down") else earlier
-        room = LONGEST_COMMENT - (len(BEFORE + earlier) if earlier else 0)
-        wanted = wanted[: max(room, len(OURS) + 1)].rstrip()
-    new = BEFORE.join(filter(None, (wanted, earlier)))
-    new = new if is_torque else new[:LONGEST_COMMENT].rstrip()
-    if wanted is None and is_ours:
-        run("pbsnodes", clear, flag, new, name)
-    elif wanted and (not is_offline or (is_ours and new != note)):
-        run("pbsnodes", "-o", flag, new, name)
-    else:
+    note = new_note(*look(), wanted, only)
+    if note is None:
         return False
-    # Torque's pbsnodes exits with 0 even where the server has refused.
-    if is_torque and look()[0] != bool(wanted):
+    run("pbsnodes", "-o" if wanted else "-c", "-N", note, name, env=env)
+    # It exits with 0 even where the server has refused.
+    if look()[0] != bool(wanted):
         raise NodeFaultError("the server refused; is root on this node one of its operators?")
     return True
+
+
+def torque_count(name: str, kind: str, env: Mapping[str, str] | None = None) -> int | None:
+    """The node's slots, or None where pbs_mom reports its own GPUs, which overrides any count."""
+    shown = run("pbsnodes", name, env=env)
+    if kind == "gpus" and field(shown, "gpu_status = (.*)"):
+        return None
+    return int(field(shown, rf"{kind} = (\d+)") or 0)
+
+
+def new_note(is_offline: bool, note: str, wanted: str | None, only: Sequence[str]) -> str | None:
+    """For a node that is to go offline for `wanted`, or else to come back. None leaves it alone."""
+    is_ours = note.startswith(OURS)
+    reason, _, earlier = note.partition(BEFORE) if is_ours else ("", "", note)
+    # OpenPBS's server takes its own comment away by itself, but would keep our copy for good.
+    earlier = "" if earlier.startswith("node down") else earlier
+    if wanted is None:
+        return earlier if is_ours and is_meant(reason, only) else None
+    if is_offline and (not is_ours or reason == wanted):
+        return None
+    return BEFORE.join(filter(None, (wanted, earlier)))

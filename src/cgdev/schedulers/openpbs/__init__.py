@@ -7,7 +7,10 @@ back, one to a line. Their keys:
     refusal    why the event must be rejected
     done       it may be accepted
     forced, defaults    the job's variables (launch)
-    counts     the node's resources (startup, periodic)
+    notices    lines for the job's output (launch)
+    vnodes     the resources to publish, by vnode (startup, periodic, a begin that is refused)
+    counts     the same for a host of one vnode, for an older hook
+    offline, online     the vnodes to take out or put back, each with its comment (the same events)
 
 The server keeps the hook and each node its own cgdev, so an old hook must go on working.
 """

@@ -1,12 +1,15 @@
 """The settings of an OpenPBS host that defeat confinement."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
+from cgdev.cgroups import mounts
 from cgdev.context import Context
 from cgdev.errors import ConfigError
+from cgdev.model.findings import Finding
 from cgdev.schedulers.checks import check_unit, installed, is_ours, setting
 from cgdev.schedulers.interface import Report
 from cgdev.schedulers.openpbs.setup import EVENTS
@@ -36,19 +39,32 @@ def inspect(context: Context, pid: int) -> Report:
         yield setting(message, "set them as cgdev setup openpbs shows")
 
     rival = hooks / "pbs_cgroups.CF"
-    is_on = rival.exists() and _is_enabled(_attributes(rival.with_suffix(".HK")))
-    if is_on and _manages_devices(rival):
-        message = "the pbs_cgroups hook manages devices too, and takes jobs from cgdev's cgroups"
-        yield setting(message, 'disable its "devices" section')
+    if rival.exists() and _is_enabled(theirs := _attributes(rival.with_suffix(".HK"))):
+        order, own = (int(each.get("order", 1)) for each in (theirs, attributes))
+        yield from _check_pbs_cgroups(context, rival, name, order >= own, order)
 
 
-def _manages_devices(path: Path) -> bool:
+def _check_pbs_cgroups(
+    context: Context, path: Path, name: str, is_later: bool, order: int
+) -> Iterator[Finding]:
+    if mounts.for_jobs(context.cgroup_parent).version != 1:
+        return  # It knows only v1.
     try:
-        return bool(json.loads(path.read_bytes())["cgroup"]["devices"]["enabled"])
-    except KeyError:
-        return False
-    except (TypeError, ValueError):
+        section = json.loads(path.read_bytes())["cgroup"].get("devices", {})
+        is_on, allowed = section.get("enabled", False), section.get("allow", [])
+    except (AttributeError, KeyError, TypeError, ValueError):
         raise ConfigError(f"{path} is not of the form that pbs_cgroups reads") from None
+    if not is_on:
+        if any(device.kind == "gpu" for device in context.recorded()):
+            message = "pbs_cgroups finds no GPU with its devices section off, and so holds GPU jobs"
+            yield setting(message, f"enable that section, and set {name}'s order above {order}")
+        return
+    if is_later:
+        message = "the pbs_cgroups hook runs after cgdev's, and takes jobs from cgdev's cgroups"
+        yield setting(message, f"run qmgr -c 'set hook {name} order = {order + 1}'")
+    if not any(isinstance(entry, str) and entry.startswith("c *:* rw") for entry in allowed):
+        message = "pbs_cgroups allows a job only the GPUs that it has chosen, and not cgdev's"
+        yield setting(message, 'add "c *:* rwm" to the allow list of its devices section')
 
 
 def _attributes(path: Path) -> dict[str, str]:

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from cgdev.cgroups import mounts, tree
 from cgdev.context import Context
-from cgdev.errors import BadInputError, CgdevError
+from cgdev.errors import BadInputError, BusyError, CgdevError, NodeFaultError
 from cgdev.jobs import events
 from cgdev.schedulers.lifecycle import BatchJob
 from cgdev.schedulers.openpbs import protocol
@@ -19,17 +19,37 @@ from cgdev.system import processes
 
 class PbsJob(BatchJob):
     scheduler, variable = protocol.SCHEDULER, "PBS_JOBID"
+    adapter_advice = "PBS cannot ask for one, so the site must set exclusive = false in [rdma]"
 
     def __init__(self, context: Context, call: HookCall) -> None:
         super().__init__(context, call.job, call.user)
         self._call, self.asked = call, protocol.asked(call)
 
     def lease_devices(self) -> Lease | None:
-        return self.begin(protocol.request(self._call), self.context.scan())
+        request, inventory = protocol.request(self._call), self.context.scan()
+        if any("[" in vnode and gpus + npus for vnode, gpus, npus in self._call.chunks):
+            from cgdev.schedulers.openpbs import vnodes
+
+            self.end_earlier_run()
+            # A count is a promise of PBS's, and a vnode's own devices are only better.
+            with suppress(BusyError, NodeFaultError, BadInputError):
+                return self.begin(vnodes.request(self.context, self._call, inventory), inventory)
+        try:
+            return self.begin(request, inventory)
+        except BusyError:
+            # A begin that a later hook has rejected gets no end. Some other job may not have been
+            # saved yet, but that one gets its lease again at its launch.
+            self.clear_away(lambda lease: not _is_saved(lease.job))
+            return self.begin(request, inventory)
 
     def without_lease(self, stage: str | None) -> Lease | None:
         # The job lives, and PBS still counts the devices as its own.
         return self.lease_devices() if stage == LEASED else super().without_lease(stage)
+
+
+def _is_saved(job: str) -> bool:
+    """Has pbs_mom a file for it? It runs the hooks in mom_priv/hooks/tmp. Unknown means yes."""
+    return not os.path.isdir("../../jobs") or os.path.exists(f"../../jobs/{job}.JB")
 
 
 def begin(context: Context, call: HookCall) -> None:
@@ -48,7 +68,7 @@ def launch(context: Context, call: HookCall) -> None:
         protocol.answer(audit=job.is_audited())
         variables = job.admit(job.lease_for_step(), call.pid, rdma=call.rdma)
         variables = variables.for_adapters(call.adapters)
-        protocol.answer(forced=variables.forced, defaults=variables.defaults)
+        protocol.answer(forced=variables.forced, defaults=variables.defaults, notices=job.notices)
 
 
 def attach(context: Context, call: HookCall) -> None:

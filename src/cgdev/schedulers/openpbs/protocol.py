@@ -35,6 +35,8 @@ class HookCall(NamedTuple):
     hook: int = 0
     # The jobs that the daemon knows.
     jobs: Sequence[str] = ()
+    # The vnodes that the hook can change: all of the host's, or in a begin the job's.
+    vnodes: Sequence[str] = ()
     # How an earlier call died, and whether to take back what it did.
     reason: str = ""
     undo: bool = False
@@ -47,7 +49,7 @@ def parse(text: bytes, needed: list[str]) -> HookCall:
         raise BadInputError(f"the hook's call is not JSON: {error}") from None
     if not isinstance(facts, dict):
         raise BadInputError("the hook's call is not a JSON object")
-    blank = HookCall(chunks=[], jobs=[])._asdict()
+    blank = HookCall(chunks=[], jobs=[], vnodes=[])._asdict()
     known = {name: facts[name] for name in blank if facts.get(name) is not None}
     wrong = [name for name in needed if name not in known]
     wrong += [name for name, value in known.items() if type(value) is not type(blank[name])]
@@ -69,7 +71,12 @@ def answer(**facts: object) -> None:
 
 
 def request(call: HookCall) -> Request:
-    """The sum of this host's chunks. Its vnodes are called HOST or HOST[k]."""
+    local = local_chunks(call)
+    return Request(gpus=sum(c[1] for c in local), npus=sum(c[2] for c in local))
+
+
+def local_chunks(call: HookCall) -> list[tuple[str, int, int]]:
+    """This host's vnodes are called HOST or HOST[k]."""
     hosts = {vnode.partition("[")[0].lower() for vnode, _, _ in call.chunks}
     node = call.node.lower()
     # The server may know the host by its full name, but the daemon tells only the short one.
@@ -79,8 +86,7 @@ def request(call: HookCall) -> Request:
             f"cannot tell which of the job's vnodes ({', '.join(sorted(hosts)[:8])}) are on this "
             f"host; name them {call.node} or {call.node}[0], {call.node}[1], ..."
         )
-    local = [chunk for chunk in call.chunks if chunk[0].partition("[")[0].lower() in mine]
-    return Request(gpus=sum(c[1] for c in local), npus=sum(c[2] for c in local))
+    return [chunk for chunk in call.chunks if chunk[0].partition("[")[0].lower() in mine]
 
 
 def asked(call: HookCall) -> str:

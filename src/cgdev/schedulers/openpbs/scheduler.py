@@ -3,22 +3,31 @@
 from __future__ import annotations
 
 import sys
+from types import ModuleType
 
 from cgdev.context import Context
 from cgdev.errors import BadInputError, printable
 from cgdev.schedulers.interface import Installation, Report, Scheduler
-from cgdev.schedulers.openpbs import host, jobs, protocol
+from cgdev.schedulers.openpbs import jobs, protocol
 from cgdev.system import syslog
 
+# What each event's call must have.
 EVENTS = {
-    "begin": (jobs.begin, "job user node chunks"),
-    "launch": (jobs.launch, "job user node chunks pid"),
-    "attach": (jobs.attach, "job user node chunks pid"),
-    "end": (jobs.end, "job hook"),
-    "crash": (jobs.crash, "job reason"),
-    "startup": (host.startup, ""),
-    "periodic": (host.periodic, "jobs hook"),
+    "begin": "job user node chunks",
+    "launch": "job user node chunks pid",
+    "attach": "job user node chunks pid",
+    "end": "job hook",
+    "crash": "job reason",
+    "startup": "",
+    "periodic": "jobs hook",
 }
+HOSTS = ("startup", "periodic")
+
+
+def _host() -> ModuleType:
+    from cgdev.schedulers.openpbs import host
+
+    return host
 
 
 class OpenPbs(Scheduler):
@@ -31,15 +40,17 @@ class OpenPbs(Scheduler):
                 "it is for the hook that `cgdev setup openpbs` writes"
             )
         context.require_control("run an OpenPBS hook")
-        handle, needed = EVENTS[words[0]]
+        needed = EVENTS[words[0]]
         call = protocol.parse(sys.stdin.buffer.read(), needed.split())
         try:
-            handle(context, call)
+            getattr(_host() if words[0] in HOSTS else jobs, words[0])(context, call)
         except Exception as error:
             failure = syslog.explained(error)
             if not call.chunks:  # The rejection of a job has been logged.
                 syslog.log(syslog.ERROR, f"{words[0]} failed: {failure}")
             protocol.answer(refusal=printable(str(failure)))
+            if words[0] == "begin":
+                _host().after_failure(context, call, failure)
             return failure.status
         protocol.answer(done=True)
         return 0
@@ -55,6 +66,6 @@ class OpenPbs(Scheduler):
         return checks.inspect(context, pid)
 
     def drain(self, node: str, reason: str | None) -> bool:
-        from cgdev.schedulers import pbsnodes
+        from cgdev.schedulers.openpbs import server
 
-        return pbsnodes.drain(node, reason, is_torque=False)
+        return server.drain(node, reason)

@@ -22,11 +22,14 @@ Then, as root on the server (leave out a resource that is defined already):
     qmgr -c 'create hook cgdev'
     qmgr -c 'import hook cgdev application/x-python default -' < {path}
     qmgr -c 'set hook cgdev alarm = 60'
+    qmgr -c 'set hook cgdev order = 101'
     qmgr -c 'set hook cgdev event = "{events}"'
 
 Add ngpus and nnpus to the "resources:" line of PBS_HOME/sched_priv/sched_config and send SIGHUP
-to pbs_sched. Without that, PBS gives no job a device. If the pbs_cgroups hook is enabled, keep
-its "devices" section disabled.
+to pbs_sched. Without that, PBS gives no job a device.
+
+If the pbs_cgroups hook is enabled, enable its "devices" section too, and keep "c *:* rwm" in that
+section's allow list. Its order must be below cgdev's, as it is by default.
 
 To take the hook out again, run: qmgr -c 'delete hook cgdev'
 """

@@ -35,6 +35,7 @@ MOST_IDLE, FIRST_STEP_SECONDS = 16, 600
 class SlurmJob(BatchJob):
     scheduler, variable = NAME, "SLURM_JOB_ID"
     exit_seconds = 10.0
+    adapter_advice = "ask like --gres=nic:1"
 
     def __init__(
         self, context: Context, number: str, uid: int, node: str, conf: str, program: str | None

@@ -43,7 +43,9 @@ class Slurm(Scheduler):
 
         return drain(node, reason)
 
-    def drain_devices(self, node: str, wanted: Mapping[Device, str]) -> set[str] | None:
+    def drain_devices(
+        self, context: Context, node: str, wanted: Mapping[Device, str]
+    ) -> set[str] | None:
         from cgdev.schedulers.slurm.drain import drain_devices
 
         return drain_devices(node, wanted)

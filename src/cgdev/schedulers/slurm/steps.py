@@ -50,7 +50,7 @@ def begin(job: SlurmJob, kind: str, stepd: int, rdma: bool) -> None:
     if rdma:
         # The tasks inherit the limit, unless Slurm then sets that of the shell that submitted them.
         lines.append("-SLURM_RLIMIT_MEMLOCK")
-    question.reply(lines)
+    question.reply([*lines, *(f"#{notice}" for notice in job.notices)])
 
 
 def close(context: Context, stepd: int) -> None:

@@ -7,10 +7,11 @@ import os
 import psutil
 
 from cgdev.context import Context
-from cgdev.errors import some
+from cgdev.errors import NodeFaultError, some
+from cgdev.model.findings import fault, warning
 from cgdev.schedulers.checks import check_unit, installed, is_ours, setting
 from cgdev.schedulers.interface import Report
-from cgdev.schedulers.torque import NAME, SOCKET, STARTER, mom, setup
+from cgdev.schedulers.torque import NAME, STARTER, mom, probe, setup
 
 
 def inspect(context: Context, pid: int) -> Report:
@@ -38,9 +39,12 @@ def inspect(context: Context, pid: int) -> Report:
     elif settings.has_our_starter and settings.starter_is_root:
         message = "$job_starter_run_privileged is on, so every job is rejected"
         yield setting(message, f"take it out of {mom_priv}/config, and restart pbs_mom")
-    elif not os.path.exists(f"{context.run_directory}/{SOCKET}"):
-        message = "the join service is not listening, so no task can start"
-        yield setting(message, "run systemctl enable --now cgdev-torque.socket")
+    else:
+        try:
+            probe.require_service(context.run_directory, settings)
+        except NodeFaultError as error:
+            remedy = "run systemctl enable --now cgdev-torque.socket"
+            yield (warning if context.config.audit else fault)("scheduler", str(error), remedy)
     if others := setup.other_scripts(mom_priv):
         message = (
             f"with qsub -T a user can have Torque run {some(others)} in place of cgdev's script"

@@ -7,7 +7,8 @@ import re
 from typing import TYPE_CHECKING, NamedTuple
 
 from cgdev.cgroups import mounts
-from cgdev.errors import NodeFaultError
+from cgdev.errors import ConfigError, NodeFaultError
+from cgdev.schedulers.lifecycle import UnsafeError
 from cgdev.schedulers.torque import STARTER
 from cgdev.state.lease import Lease
 from cgdev.system import processes
@@ -21,6 +22,10 @@ NOT_XML = rb"[^\t\n -~]|&#x?[0-9A-Fa-f]+;"
 # A sister saves its job file only after its prologues. Another prologue can overlap with those
 # for as long as the wrapper lets it run, which is half of this.
 JOB_FILE_SECONDS = 120
+
+
+class RootStarterError(ConfigError, UnsafeError):
+    """The job would run as root."""
 
 
 class JobFile(NamedTuple):
@@ -137,6 +142,14 @@ def settings(mom_priv: str) -> Settings:
         starter_is_root=flag("$job_starter_run_privileged", False),
         login_shells=[k for k in ("batch", "interactive") if flag(f"$source_login_{k}", True)],
     )
+
+
+def require_unprivileged_starter(mom_priv: str, settings: Settings) -> None:
+    if settings.has_our_starter and settings.starter_is_root:
+        raise RootStarterError(
+            f"the job would run as root; remove $job_starter_run_privileged from "
+            f"{mom_priv}/config, and restart pbs_mom"
+        )
 
 
 def cgroup_around(cgroup: str, job: str) -> str | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from typing import NamedTuple
 
 from cgdev.errors import NodeFaultError
@@ -21,11 +22,13 @@ MOST_OUTPUT = 256 << 20
 class Placement(NamedTuple):
     # The job's nodes as the server spells them, each once, the first node first.
     hosts: list[str]
-    # Each "NODE-gpuN", as in the GPU file.
-    gpus: list[str]
+    # Each "NODE-gpuN" or "NODE-micN", as in the first node's files.
+    slots: list[str]
     # Whether PBS_NODENUM is a place in `hosts`. Torque 6 counts a node as often as exec_host names
     # it, and with `-W job_radix` a sister knows only its own branch of the tree.
     numbered: bool
+    # What a -L request has for gres, joined as under -l.
+    listed_gres: str
 
 
 def ask(program: str | None, job: str) -> Placement:
@@ -49,10 +52,12 @@ def parse(output: bytes) -> Placement:
     if len(jobs) != 1 or not jobs[0].findtext("exec_host"):
         raise ValueError("the answer is not one running job")
     slots = jobs[0].findtext("exec_host", "").split("+")
-    gpus = jobs[0].findtext("exec_gpus", "").split("+")
+    devices = "+".join(jobs[0].findtext(f"exec_{kind}", "") for kind in ("gpus", "mics"))
     hosts = list(dict.fromkeys(slot.partition("/")[0] for slot in slots))
+    listed = "+".join(e.text or "" for e in jobs[0].iter() if e.tag.startswith("gres."))
     return Placement(
+        listed_gres=re.sub(":(?=[a-zA-Z])", "+", listed),
         hosts=hosts,
-        gpus=[gpu.replace("/", "") for gpu in gpus if gpu],
+        slots=[slot.replace("/", "") for slot in devices.split("+") if slot],
         numbered=len(hosts) == len(slots) and jobs[0].findtext("job_radix", "") in ("", "0"),
     )

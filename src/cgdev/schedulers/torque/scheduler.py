@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from cgdev.context import Context
 from cgdev.errors import BadInputError
+from cgdev.model.devices import Device
 from cgdev.schedulers.interface import Installation, Report, Scheduler
 from cgdev.schedulers.torque import MOM_PRIV, scripts, tasks
 from cgdev.system.syslog import LoggedWarning
+
+if TYPE_CHECKING:
+    from cgdev.model.findings import Finding
 
 
 class Torque(Scheduler):
@@ -44,4 +50,16 @@ class Torque(Scheduler):
     def drain(self, node: str, reason: str | None) -> bool:
         from cgdev.schedulers import pbsnodes
 
-        return pbsnodes.drain(node, reason, is_torque=True)
+        return pbsnodes.drain_torque(node, reason)
+
+    def drain_devices(
+        self, context: Context, node: str, wanted: Mapping[Device, str]
+    ) -> set[str] | None:
+        from cgdev.schedulers.torque import count
+
+        return count.follow(context, node, wanted)
+
+    def resume(self, context: Context) -> list[Finding]:
+        from cgdev.schedulers.torque import recovery
+
+        return recovery.resume(context)

@@ -7,32 +7,43 @@ role comes from the number of arguments and from PBS_NODENUM, which no user can 
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 
 from cgdev.cgroups import mounts
 from cgdev.context import Context
-from cgdev.errors import BadInputError, ConfigError, NodeFaultError, warn
+from cgdev.errors import (
+    BadInputError,
+    BusyError,
+    ConfigError,
+    DeviceFaultError,
+    NodeFaultError,
+    warn,
+)
 from cgdev.hardware.inventory import Inventory
 from cgdev.jobs import events, release
 from cgdev.jobs.draft import GrantOptions
 from cgdev.model.devices import Device, Request
-from cgdev.schedulers.lifecycle import BatchJob, UnsafeError
-from cgdev.schedulers.torque import NAME, assignment, mom, rejections
+from cgdev.plan import placement
+from cgdev.schedulers.lifecycle import BatchJob
+from cgdev.schedulers.torque import NAME, assignment, mom, probe, qstat, rejections, slots
 from cgdev.state.lease import Lease
 from cgdev.system import processes, syslog
 
 PROLOGUE_ARGUMENTS, EPILOGUE_ARGUMENTS = 7, 10
 
 
-class RootStarterError(ConfigError, UnsafeError):
-    """The job would run as root."""
-
-
 def run(context: Context, mom_priv: str, parent: int, arguments: list[str]) -> None:
     name, user = [*arguments, "", ""][:2]
     job = Script(context, name, user, mom_priv, parent)
     if len(arguments) < EPILOGUE_ARGUMENTS:
-        with job.failing_closed():
-            job.prologue(_node_number(arguments))
+        try:
+            with job.failing_closed():
+                job.prologue(_node_number(arguments))
+        except (NodeFaultError, ConfigError, BusyError) as error:
+            from cgdev.schedulers.torque import recovery
+
+            recovery.after_failure(context, name, error, mom_priv, job.given, job.may_substitute)
+            raise
         return
     try:
         job.epilogue(_node_number(arguments), session=arguments[4])
@@ -56,6 +67,10 @@ class Script(BatchJob):
         """`parent` is the script's. On a sister that is pbs_mom itself."""
         super().__init__(context, job, user)
         self._mom_priv, self._parent = mom_priv, parent
+        # What the prologue has learned so far.
+        is_first = os.environ.get("PBS_NODENUM") == "0"
+        self.given = assignment.Assignment(os.environ.get("PBS_MSHOST") if is_first else None)
+        self.may_substitute = True
 
     def is_this_run(self, lease: Lease) -> bool:
         return lease.keeper is not None and lease.keeper == processes.find(self._parent)
@@ -66,34 +81,35 @@ class Script(BatchJob):
         finally:
             # Audit mode excuses a failed start, and must not thereby skip this.
             settings = mom.settings(self._mom_priv)
-            if settings.has_our_starter and settings.starter_is_root:
-                raise RootStarterError(
-                    f"the job would run as root; remove $job_starter_run_privileged from "
-                    f"{self._mom_priv}/config, and restart pbs_mom"
-                )
+            mom.require_unprivileged_starter(self._mom_priv, settings)
         inventory, config = self.context.scan(), self.context.config
         if node_number:
-            numbers = assignment.on_sister(self.id, node_number, inventory, config)
+            given = assignment.on_sister(self.id, node_number, inventory, config)
         else:
-            numbers = assignment.on_first_node(self._mom_priv, self.id)
-        gres = os.environ.get("PBS_RESOURCE_GRES", "")
-        self.asked = ",".join(filter(None, [*(f"gpu/{number}" for number in numbers), gres[:80]]))
+            given = assignment.on_first_node(self._mom_priv, self.id)
+        self.given, gres = given, os.environ.get("PBS_RESOURCE_GRES", "")
+        asked = [*(f"gpu/{n}" for n in given.gpus), given.mics and f"mics:{given.mics}", gres[:80]]
+        self.asked = ",".join(map(str, filter(None, asked)))
+        if not node_number:
+            self._tell_of_ignored(gres, inventory)
 
-        inventory = self.sure_of(inventory, lambda now: assignment.gpu_ids(numbers, now, config))
         own = None
         try:
-            own = assignment.own_request(gres, config)
-            request = own._replace(devices=assignment.gpu_ids(numbers, inventory, config))
-            lease = self._begin(request, inventory, node_number > 0)
+            own = request = assignment.own_request(gres, config)
+            if given.mics and any(device.kind == "npu" for device in inventory.devices):
+                request = assignment.within_limits(
+                    own._replace(npus=max(own.npus, given.mics)), config
+                )
+            lease = self._begin(request, inventory, node_number > 0, settings)
         except BadInputError as error:
-            if own == Request():
+            if own == Request() and not given.mics:
                 # Torque chose all that cgdev was asked for, so the job must not end for it.
                 raise NodeFaultError(str(error)) from None
             if config.audit or not (node_number or settings.has_our_starter):
                 raise
             if node_number and rejections.is_first(self.context, self.id, str(error)):
                 raise
-            self._begin(Request(), inventory, node_number > 0, rejection=str(error))
+            self._begin(Request(), inventory, node_number > 0, settings, rejection=str(error))
             events.rejected(self.id, self.user, self.asked, str(error))
             warn(f"job {self.id} gets no device: {error}")
             return
@@ -101,13 +117,31 @@ class Script(BatchJob):
             lacking = f"{self._mom_priv}/config has no $job_starter"
             syslog.log(syslog.WARNING, f"TM tasks of job={self.id} are not confined: {lacking}")
 
+    def _tell_of_ignored(self, gres: str, inventory: Inventory) -> None:
+        """The first node's prologue writes to the job's output."""
+        if inventory.is_bare():
+            return
+        listed = ""
+        is_ours = any(device.exclusive and device.kind != "gpu" for device in inventory.devices)
+        # A script is told nothing of a -L request.
+        if is_ours and not (os.environ.get("PBS_RESOURCE_NODES") or self.given.mics):
+            with suppress(NodeFaultError):
+                listed = qstat.ask(inventory.config.torque_qstat, self.id).listed_gres
+        for text, is_listed in ((gres, False), (listed, True)):
+            if advice := assignment.ignored(text, is_listed, self.given.has_gpus_anywhere):
+                warn(advice)
+
     def _begin(
-        self, request: Request, inventory: Inventory, is_sister: bool, rejection: str = ""
+        self,
+        request: Request,
+        inventory: Inventory,
+        is_sister: bool,
+        settings: mom.Settings,
+        rejection: str = "",
     ) -> Lease | None:
-        context, notes = self.context, {rejections.NOTE: rejection} if rejection else {}
-        # Torque assigns a GPU twice to jobs that asked to share it, or once it has dropped one.
-        options = GrantOptions(may_share=self._may_share, notes=notes)
-        if self.is_exempt(request, inventory, options):
+        context, numbers = self.context, () if rejection else self.given.gpus
+        options = GrantOptions(notes={rejections.NOTE: rejection} if rejection else {})
+        if not numbers and self.is_exempt(request, inventory, options):
             return self.begin(request, inventory)
         if is_sister:
             theirs = mom.cgroup_on_sister(context.cgroup_parent, self.id)
@@ -117,19 +151,64 @@ class Script(BatchJob):
             theirs = mom.cgroup_around(here, self.id)
             # A move out of Torque's cgroup would shed Torque's rules, and leave its tasks behind.
             options = options._replace(keeper=self._parent, pid=None if theirs else self._parent)
+        # Torque's own rules open the slot's own card, and no other.
+        self.may_substitute = theirs is None
+        if not self.is_audited():
+            # The starter could only end the job.
+            probe.require_service(context.run_directory, settings)
 
         now = context.now()
         self.clear_away(lambda lease: mom.is_forgotten(self._mom_priv, lease, now), kill=True)
-        if context.config.torque_gpu_numbering == "vendor_index":
-            leases = context.ledger().leases.values()
-            others = [x for x in leases if x.scheduler == NAME and x.job != self.id]
-            running = [lease for lease in others if not release.is_finished(lease)]
-            assignment.require_same_indexes(request.devices, inventory, running)
-        return self.begin(request, inventory, options, theirs)
+        if not numbers:
+            return self.begin(request, inventory, options, theirs)
+        self.end_earlier_run()
+        release.sweep(context)
+        inventory = self.sure_of(inventory, self._own_ids)
+        binding = self._bind(inventory)
+        while True:
+            try:
+                return self._begin_with(binding, request, inventory, options, theirs)
+            except (BusyError, DeviceFaultError):
+                # Under the lock, another prologue had been quicker, or a card proved to be dead.
+                tried, binding = binding, self._bind(inventory)
+                if binding == tried:
+                    raise
 
-    def _may_share(self, device: Device, other: Lease) -> bool:
-        now = self.context.now()
-        return device.kind == "gpu" and not mom.has_dropped(self._mom_priv, other, now)
+    def _own_ids(self, inventory: Inventory) -> list[str]:
+        known = slots.cards(inventory, inventory.devices)
+        if not known.keys() >= set(self.given.gpus):
+            raise NodeFaultError("a card that is slow may be the one")
+        return [gpu.id for number in self.given.gpus for gpu in known[number]]
+
+    def _bind(self, inventory: Inventory) -> dict[int, list[str]]:
+        ledger, config = self.context.ledger(), inventory.config
+        devices = ledger.annotate(inventory.devices, with_holders=not config.audit)
+        taken = slots.held(ledger, config, self._mom_priv, self.context.now())
+        # In audit mode the job goes by Torque's own variable.
+        may_substitute = self.may_substitute and not config.audit
+        binding = slots.bind(
+            self.given.gpus, slots.cards(inventory, devices), taken, may_substitute
+        )
+        return {number: [gpu.id for gpu in card] for number, card in binding.items()}
+
+    def _begin_with(
+        self,
+        binding: dict[int, list[str]],
+        request: Request,
+        inventory: Inventory,
+        options: GrantOptions,
+        cgroup: str | None,
+    ) -> Lease | None:
+        def may_share(device: Device, other: Lease) -> bool:
+            theirs = slots.of_lease(other, inventory.config.torque_gpu_numbering)
+            is_same_slot = any(
+                device.id in ids and theirs.get(n) == ids for n, ids in binding.items()
+            )
+            return is_same_slot and not mom.has_dropped(self._mom_priv, other, self.context.now())
+
+        named = tuple(placement.exactly(identity) for ids in binding.values() for identity in ids)
+        options = options._replace(may_share=may_share, notes=slots.note(binding))
+        return self.begin(request._replace(devices=named), inventory, options, cgroup)
 
     def epilogue(self, node_number: int, session: str) -> None:
         def is_ending(lease: Lease) -> bool:

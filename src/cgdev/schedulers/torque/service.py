@@ -2,7 +2,8 @@
 
 Any user can connect. So one loop reads all callers without waiting for any, and each whole request
 is answered in a child process: one at a time for each user, who can thus delay no one else.
-The service keeps no state, and can be restarted under running jobs.
+The service keeps no state, and can be restarted under running jobs. As it is always there, it also
+brings back a node that a prologue has taken offline.
 """
 
 from __future__ import annotations
@@ -17,12 +18,14 @@ import struct
 import sys
 import time
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
 from cgdev.context import Context
 from cgdev.errors import BusyError, failing_as
-from cgdev.schedulers.torque import SOCKET, tasks
+from cgdev.schedulers.outages import Outages
+from cgdev.schedulers.torque import NAME, SOCKET, probe, recovery, tasks
 from cgdev.state.lease import LONGEST_JOB_ID
 from cgdev.system import syslog
 from cgdev.system.files import make_directory
@@ -33,6 +36,9 @@ MOST_CALLERS = 512
 MOST_WORKERS = 8
 SILENT_SECONDS = 10.0
 WORKER_SECONDS = 60
+RESUME_SECONDS = 5
+# In place of a uid, for the worker that resumes the node.
+NO_USER = -1
 SYSTEMD_SOCKET = 3
 # For the service's own files, and a pipe from each worker.
 SPARE_DESCRIPTORS = 32
@@ -106,7 +112,7 @@ class Service:
 
     def run(self) -> None:
         """Until the package is replaced. A starter that is cut off asks again."""
-        code = _code()
+        code, resume_at = _code(), 0.0
         self._listener.setblocking(False)
         self._selector.register(self._listener, selectors.EVENT_READ, self._accept)
         while True:
@@ -116,6 +122,10 @@ class Service:
             for key, _ in ready:
                 key.data()
             now = time.monotonic()
+            if now > resume_at and NO_USER not in self._served:
+                resume_at = now + RESUME_SECONDS
+                if Outages(self._context, NAME).load():
+                    self._fork(NO_USER, None, lambda: recovery.resume(self._context))
             for connection in list(self._connections.values()):
                 if not connection.whole:
                     if now > connection.deadline:
@@ -153,6 +163,10 @@ class Service:
         connection.message += chunk
         if not 0 < len(connection.message) <= LONGEST_REQUEST:
             self._drop(connection)
+        elif not chunk and connection.message == probe.PING:
+            with suppress(OSError):
+                connection.channel.send(b"\0")
+            self._drop(connection)
         elif not chunk:
             self._selector.unregister(connection.channel)
             connection.whole = True
@@ -164,6 +178,18 @@ class Service:
         connection.channel.close()
 
     def _hand_over(self, connection: Connection) -> None:
+        def answer() -> None:
+            # The parent never reads the config file, so each worker that needs it sees today's.
+            reply = tasks.answer(
+                self._context, self._mom_priv, connection.caller, connection.message
+            )
+            connection.channel.settimeout(1.0)
+            connection.channel.sendall(reply)
+
+        self._fork(connection.caller.uid, connection.channel, answer)
+        self._drop(connection)
+
+    def _fork(self, uid: int, own: socket.socket | None, work: Callable[[], object]) -> None:
         # The pipe closes when the worker exits, however it does.
         watch, held = os.pipe()
         try:
@@ -172,8 +198,7 @@ class Service:
             os.close(watch)  # The starter asks again.
         else:
             if worker == 0:
-                self._work(connection)
-            uid = connection.caller.uid
+                self._work(own, work)
 
             def collect() -> None:
                 self._selector.unregister(watch)
@@ -184,19 +209,14 @@ class Service:
             self._served.add(uid)
             self._selector.register(watch, selectors.EVENT_READ, collect)
         os.close(held)
-        self._drop(connection)
 
-    def _work(self, connection: Connection) -> None:
+    def _work(self, own: socket.socket | None, work: Callable[[], object]) -> None:
         try:
             signal.alarm(WORKER_SECONDS)
-            for channel in {self._listener, *self._connections} - {connection.channel}:
-                channel.close()
-            # The parent never reads the config file, so each worker that needs it sees today's.
-            reply = tasks.answer(
-                self._context, self._mom_priv, connection.caller, connection.message
-            )
-            connection.channel.settimeout(1.0)
-            connection.channel.sendall(reply)
+            for channel in (self._listener, *self._connections):
+                if channel is not own:
+                    channel.close()
+            work()
         except Exception as error:
             syslog.log(syslog.ERROR, f"the join service gave no answer: {syslog.explained(error)}")
         finally:

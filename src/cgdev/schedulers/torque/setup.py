@@ -8,6 +8,7 @@ import shlex
 from pathlib import Path
 
 from cgdev.errors import BadInputError, NodeFaultError, is_one_line
+from cgdev.schedulers.drain import host_name
 from cgdev.schedulers.installation import template
 from cgdev.schedulers.interface import File, Installation
 from cgdev.schedulers.torque import MOM_PRIV, SOCKET, STARTER
@@ -15,7 +16,7 @@ from cgdev.state import store
 
 # The prologue goes in last: jobs that are older than it may run with no lease.
 SCRIPTS = ("epilogue", "epilogue.parallel", "prologue.parallel", "prologue")
-SERVICE = "cgdev-service"
+SERVICE, SSH = "cgdev-service", "cgdev-ssh"
 UNITS = ("cgdev-torque.service", "cgdev-torque.socket")
 SYSTEM_PYTHON = "/usr/bin/python3"
 
@@ -35,6 +36,15 @@ INSTRUCTIONS = """
     $cuda_visible_devices false
 
    $job_starter_run_privileged must stay false.
+
+3. On the server, let this node take itself offline while it cannot start jobs:
+
+    qmgr -c 'set server operators += root@{host}'
+
+4. If it has NPUs, have Torque count them, in its slots for Xeon Phis. N is their number. A job then
+   asks with -l nodes=1:mics=2, and is sent only where that many are free:
+
+    qmgr -c 'set node {host} mics = N'
 """
 SELECTABLE = """
 Warning: with qsub -T a user can have Torque run {names} in place of
@@ -60,6 +70,11 @@ def plan(command: list[str], directory: str | None) -> Installation:
         File(SERVICE, template("torque_hooks/service", **shell), 0o755),
         *(File(unit, template(f"torque_hooks/{unit}", **systemd)) for unit in UNITS),
         File(STARTER, template("torque_hooks/starter", **python), 0o755),
+        File(
+            SSH,
+            template("torque_hooks/ssh", **python, STARTER=ascii(f"{directory}/{STARTER}")),
+            0o755,
+        ),
         *(
             File(
                 name, wrapper, 0o755, if_taken=f"rename it to site-{name}, which cgdev's chains to"
@@ -70,6 +85,7 @@ def plan(command: list[str], directory: str | None) -> Installation:
     instructions = INSTRUCTIONS.format(
         units=shlex.join(f"{directory}/{unit}" for unit in UNITS),
         socket=socket,
+        host=host_name(),
         service=shlex.quote(f"{directory}/{SERVICE}"),
         config=f"{directory}/config",
         starter=f"{directory}/{STARTER}",

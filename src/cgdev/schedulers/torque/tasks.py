@@ -35,12 +35,13 @@ class UnknownJobError(NodeFaultError, UnsafeError):
 def answer(context: Context, mom_priv: str, caller: Caller, message: bytes) -> bytes:
     """Words with a NUL after each. torque_hooks/starter is the other end.
 
-    message: JOB, KIND (batch, interactive or task), RDMA (1 or 0), perhaps UCX_NET_DEVICES
+    message: JOB, KIND (batch, interactive or task), RDMA (1 or 0), UCX_NET_DEVICES, notices
+             An older starter leaves out the last one or two.
     answer:  stop, STATUS, REASON, end
-             run or login, then the lines of `Environment.as_lines`, end
+             run or login, then the lines of `Environment.as_lines`, a #NOTICE for each, end
     """
     *fields, rest = os.fsdecode(message).split("\0")
-    name, kind, rdma, adapters, *_ = *fields, "", "", "", ""
+    name, kind, rdma, adapters, can_tell, *_ = *fields, "", "", "", "", ""
     task, lease, variables = Task(context, name, mom_priv, caller), None, NO_CHANGES
     try:
         with task.failing_closed():
@@ -52,7 +53,8 @@ def answer(context: Context, mom_priv: str, caller: Caller, message: bytes) -> b
     except CgdevError as error:
         return _words("stop", str(error.status), printable(str(error)))
     verdict = "login" if _is_login_shell(mom_priv, lease, caller, kind) else "run"
-    return _words(verdict, *variables.for_adapters(adapters).as_lines())
+    notices = (f"#{notice}" for notice in task.notices if can_tell)
+    return _words(verdict, *variables.for_adapters(adapters).as_lines(), *notices)
 
 
 def _words(*words: str) -> bytes:
@@ -61,6 +63,7 @@ def _words(*words: str) -> bytes:
 
 class Task(BatchJob):
     scheduler, variable = NAME, "PBS_JOBID"
+    adapter_advice = "ask like -l nodes=1,gres=rdma"
 
     def __init__(self, context: Context, job: str, mom_priv: str, caller: Caller) -> None:
         super().__init__(context, job, None, caller.uid)

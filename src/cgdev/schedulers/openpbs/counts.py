@@ -1,0 +1,128 @@
+"""How many devices each vnode may hand out, and which ones.
+
+The server does not tell who has set a count. So cgdev remembers its own, takes any other for the
+site's, and never goes above that. It asks the server only when something may have changed.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from cgdev.context import Context
+from cgdev.errors import NodeFaultError, warn
+from cgdev.model.devices import Device, countable
+from cgdev.schedulers.drain import NoCommandError
+from cgdev.schedulers.openpbs import server
+from cgdev.schedulers.openpbs.protocol import SCHEDULER
+from cgdev.schedulers.openpbs.server import RESOURCES, Vnode
+from cgdev.state.lasting import LastingFile
+
+# By vnode, and then by resource.
+Counts = dict[str, dict[str, int]]
+
+
+def changes(context: Context, host: str, names: Sequence[str], must_ask: bool) -> Counts:
+    """The counts to publish. `names` are the vnodes that the hook knows of."""
+    ledger, kept = context.ledger(), _load(context)
+    devices = countable(ledger.annotate(context.scan(pace="patient").devices))
+
+    def is_usable(device: Device) -> bool:
+        """PBS subtracts its own jobs' devices from a count, and knows of no other holder."""
+        if context.config.audit:
+            return device.working  # Unconfined jobs make devices look busy.
+        if device.state == "leased":
+            return all(ledger.leases[job].scheduler == SCHEDULER for job in device.jobs)
+        return device.state == "free"
+
+    usable = [device.id for device in devices if is_usable(device)]
+    if not must_ask and kept.get("settled") == usable and {*names} <= kept["sites"].keys():
+        return {}
+    try:
+        shown = server.vnodes(host)
+    except NoCommandError:
+        shown = {name: Vnode() for name in names or [host]}
+    except NodeFaultError as error:
+        warn(f"the counts stay as they are: {error}")
+        return {}
+
+    sites: Counts = {name: {} for name in shown}
+    ours: dict[str, dict[str, list[int]]] = {name: {} for name in shown}
+    wanted: Counts = {name: {} for name in shown}
+    for resource, kind in RESOURCES.items():
+        of_kind = [device for device in devices if device.kind == kind]
+        for name, vnode in shown.items():
+            now = vnode.counts.get(resource)
+            if now in kept.get("ours", {}).get(name, {}).get(resource, ()):
+                now = kept["sites"][name].get(resource, now if len(shown) > 1 else None)
+            elif len(shown) == 1 and now == len(of_kind):
+                now = None  # It may be an earlier release's, and must follow a card that is added.
+            if now is not None:
+                sites[name][resource] = now
+        for name, count in _available(of_kind, usable, _of(sites, resource), list(shown)).items():
+            now = shown[name].counts.get(resource)
+            # The old one stays ours until the server is seen to have the new.
+            ours[name][resource] = [count] if now is None else [count, now]
+            if now != count and (count or now is not None):
+                wanted[name][resource] = count
+    is_settled = not any(wanted.values())
+    document = {"sites": sites, "ours": ours, "settled": usable if is_settled else None}
+    if any(kept.get(key) != value for key, value in document.items()):
+        with context.lock():
+            _file(context).save(document)
+    return {name: counts for name, counts in wanted.items() if counts}
+
+
+def knows(context: Context, vnode: str, resource: str) -> bool:
+    return resource in _load(context).get("sites", {}).get(vnode, {})
+
+
+def shares(context: Context, devices: Sequence[Device], resource: str) -> dict[str, list[Device]]:
+    """Each vnode's own devices, on a host that is split and where that can be told."""
+    of_kind = [device for device in countable(devices) if device.kind == RESOURCES[resource]]
+    return _shares(of_kind, _of(_load(context).get("sites", {}), resource))
+
+
+def _available(
+    devices: list[Device], usable: list[str], sites: Mapping[str, int], names: list[str]
+) -> dict[str, int]:
+    left = sum(device.id in usable for device in devices)
+    if len(names) == 1:
+        return {names[0]: min(left, sites.get(names[0], left))}
+    own, counts = _shares(devices, sites), {}
+    for name, count in sites.items():
+        counts[name] = min(count, sum(d.id in usable for d in own.get(name, ())) if own else left)
+        left -= counts[name]
+    return counts
+
+
+def _shares(devices: list[Device], sites: Mapping[str, int]) -> dict[str, list[Device]]:
+    """Deal them out in the order of their NUMA nodes, or else take HOST[k] for NUMA node k."""
+    found = ((re.search(r"\[(\d+)\]$", name), name) for name in sites)
+    vnodes = dict(sorted((int(number[1]), name) for number, name in found if number))
+    if vnodes and sum(sites[name] for name in vnodes.values()) == len(devices):
+        row = iter(sorted(devices, key=lambda device: (device.numa, device.pci or "")))
+        return {name: [next(row) for _ in range(sites[name])] for name in vnodes.values()}
+    if vnodes and all(len(d.numa) == 1 and d.numa[0] in vnodes for d in devices):
+        return {
+            name: [d for d in devices if d.numa == (number,)] for number, name in vnodes.items()
+        }
+    return {}
+
+
+def _of(counts: Counts, resource: str) -> dict[str, int]:
+    return {name: own[resource] for name, own in counts.items() if resource in own}
+
+
+def _file(context: Context) -> LastingFile:
+    """The server keeps a count through the host's reboot."""
+    return LastingFile("openpbs-counts", context.lib_directory, context.run_directory)
+
+
+def _load(context: Context) -> dict[str, Any]:
+    try:
+        return _file(context).load(dict) or {}
+    except NodeFaultError as error:
+        warn(f"every count at the server is taken for the site's: {error}")
+        return {}

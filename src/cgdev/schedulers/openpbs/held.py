@@ -1,0 +1,56 @@
+"""Gives a job that PBS has held after too many rejections their cause, as its comment.
+
+A hook cannot set a comment, and the server writes its own with the hold. So that is done later.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from cgdev.context import Context
+from cgdev.errors import NodeFaultError
+from cgdev.schedulers import drain
+from cgdev.schedulers.openpbs import server
+from cgdev.system import cache, syslog
+
+MOST_KEPT = 64
+# A job that has not been held by then has gone elsewhere, or waits for devices.
+KEPT_SECONDS = 1800
+# A periodic event must end within the hook's time limit.
+MOST_ASKED = 8
+
+
+def note(context: Context, job: str, reason: str) -> None:
+    jobs = {**_load(context), job: (context.now(), reason)}
+    cache.save(_path(context), None, dict([*jobs.items()][-MOST_KEPT:]))
+
+
+def explain(context: Context, running: set[str]) -> None:
+    noted, done = _load(context), set(running)
+    for job, (at, reason) in [*noted.items()][-MOST_ASKED:]:
+        if job not in done and (_explain(job, reason) or context.now() - at > KEPT_SECONDS):
+            done.add(job)
+    if done & noted.keys():
+        cache.save(_path(context), None, {j: v for j, v in _load(context).items() if j not in done})
+
+
+def _explain(job: str, reason: str) -> bool:
+    """False while the job may yet be held."""
+    shown = ""
+    with suppress(NodeFaultError):  # It has ended.
+        shown = server.run("qstat", "-fw", job)
+    if drain.field(shown, "comment = (.*)").startswith("job held, too many failed"):
+        try:
+            server.run("qalter", "-W", f'comment="{reason}"', job)
+        except NodeFaultError as error:
+            syslog.complain(f"cannot tell job={job} why it is held; is root an operator? {error}")
+        return True
+    return drain.field(shown, "job_state = (.*)") != "Q"
+
+
+def _path(context: Context) -> str:
+    return f"{context.run_directory}/openpbs-rejected.json"
+
+
+def _load(context: Context) -> dict[str, tuple[float, str]]:
+    return dict(cache.load(_path(context), None) or {})

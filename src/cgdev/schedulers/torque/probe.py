@@ -1,0 +1,46 @@
+"""Finds out whether the join service answers. Its socket's file outlives it."""
+
+from __future__ import annotations
+
+# Each job's start comes here, and `socket` would take ten times as long to import.
+import _socket
+import os
+
+from cgdev.errors import NodeFaultError, cause
+from cgdev.schedulers.torque import SOCKET, mom
+from cgdev.system.files import closing
+from cgdev.system.waiting import attempts
+
+PING = b"ping"
+# For a service that is restarting, and for one that systemd must start first.
+ABSENT_SECONDS, SILENT_SECONDS = 1.0, 10.0
+
+
+def require_service(run_directory: str, settings: mom.Settings) -> None:
+    """A site's own starter is taken to call cgdev's once the service has been set up."""
+    path = f"{run_directory}/{SOCKET}"
+    if not (settings.has_our_starter or (settings.has_starter and os.path.lexists(path))):
+        return
+    failure = "it gave no answer"
+    for _ in attempts(ABSENT_SECONDS, 0.1, 0.3):
+        try:
+            if _ask(run_directory):
+                return
+        except OSError as error:
+            failure = cause(error)
+    raise NodeFaultError(f"the join service does not answer: {failure}")
+
+
+def _ask(directory: str) -> bytes:
+    channel = _socket.socket(_socket.AF_UNIX)
+    try:
+        channel.settimeout(SILENT_SECONDS)
+        # A socket's address holds only 107 bytes.
+        handle = os.open(directory, os.O_PATH)
+        with closing(handle):
+            channel.connect(f"/proc/self/fd/{handle}/{SOCKET}")
+        channel.sendall(PING)
+        channel.shutdown(_socket.SHUT_WR)
+        return channel.recv(1)
+    finally:
+        channel.close()

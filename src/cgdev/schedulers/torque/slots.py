@@ -1,0 +1,140 @@
+"""Binds Torque's GPU numbers, its slots, to cards.
+
+Torque hands out its lowest free slot, and a lower count only drops the highest. So a slot whose own
+card is out of service takes another. The lease keeps the binding: to number the good cards anew
+would move a slot away from under a running job, and give its card two owners.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from cgdev.config import Config
+from cgdev.errors import BusyError, DeviceFaultError, some
+from cgdev.hardware.inventory import Inventory
+from cgdev.model.devices import Device, countable
+from cgdev.schedulers.torque import NAME, mom
+from cgdev.state.lease import Lease
+from cgdev.state.ledger import Ledger
+
+NOTE = "slots"
+# A whole card, or all the parts of one that is split.
+Card = list[Device]
+Binding = dict[int, Card]
+
+
+def cards(inventory: Inventory, devices: Sequence[Device]) -> Binding:
+    """Each card under its own number. `devices` are the inventory's, with their states."""
+    found: Binding = {}
+    for gpu in numbered_gpus(inventory, devices):
+        if (number := _number(gpu, inventory.config.torque_gpu_numbering)) is not None:
+            found.setdefault(number, []).append(gpu)
+    # A lost card keeps its recorded number, which the driver may have given to another.
+    return {n: [gpu for gpu in card if gpu.working] or card for n, card in sorted(found.items())}
+
+
+def good(known: Binding) -> Binding:
+    """The cards that are in service, and that a count of GPUs means."""
+    counted = {gpu.id for gpu in countable(gpu for card in known.values() for gpu in card)}
+    return {
+        n: card for n, card in known.items() if all(g.in_service and g.id in counted for g in card)
+    }
+
+
+def is_free(card: Card) -> bool:
+    return all(gpu.state == "free" for gpu in card)
+
+
+def of_lease(lease: Lease, numbering: str) -> dict[int, list[str]]:
+    """The ids behind each of its slots. A lease with no note has its slots' own cards."""
+    if NOTE in lease.notes:
+        return {int(number): ids for number, ids in lease.notes[NOTE].items()}
+    found: dict[int, list[str]] = {}
+    for gpu in (device for device in lease.devices if device.kind == "gpu"):
+        if (number := _number(gpu, numbering)) is not None:
+            found.setdefault(number, []).append(gpu.id)
+    return found
+
+
+def held(ledger: Ledger, config: Config, mom_priv: str, now: float) -> dict[int, list[str]]:
+    """The slots of the jobs that Torque still runs."""
+    leases = (x for x in ledger.active if x.scheduler == NAME and x.devices)
+    running = (lease for lease in leases if not mom.has_dropped(mom_priv, lease, now))
+    return {n: ids for x in running for n, ids in of_lease(x, config.torque_gpu_numbering).items()}
+
+
+def note(binding: Mapping[int, Iterable[str]]) -> dict[str, dict[str, list[str]]]:
+    return {NOTE: {str(number): list(ids) for number, ids in binding.items()}}
+
+
+def bind(
+    numbers: Sequence[int], known: Binding, taken: Mapping[int, list[str]], may_substitute: bool
+) -> Binding:
+    """A slot that Torque assigns though it is `taken` is one that the jobs are to share."""
+    usable, binding = good(known), {}
+    for number in numbers:
+        shared = [card for card in known.values() if [g.id for g in card] == taken.get(number)]
+        if shared and all(gpu.in_service for gpu in shared[0]):
+            binding[number] = shared[0]
+        elif number in usable and is_free(usable[number]):
+            binding[number] = usable[number]
+    for number in (number for number in numbers if number not in binding):
+        own = known.get(number, [])
+        free = (card for card in usable.values() if is_free(card) and card not in binding.values())
+        # The highest is the one that a lower count has left without a slot.
+        spare = sorted(free, key=lambda card: card[0].model in {gpu.model for gpu in own})
+        if spare and may_substitute:
+            binding[number] = spare[-1]
+        elif own and is_free(own) and own[0].is_for_jobs:
+            binding[number] = own  # The site counts its display card too.
+        else:
+            raise _failure(number, known, len(usable), may_substitute)
+    return binding
+
+
+def _failure(number: int, known: Binding, count: int, may_substitute: bool) -> Exception:
+    def state(gpu: Device) -> str:
+        why = f"leased to job {' and '.join(gpu.jobs)}" if gpu.state == "leased" else gpu.state
+        return f"{gpu.name} is {why}" + (f" ({gpu.reason})" if gpu.reason else "")
+
+    gpus = [gpu for card in known.values() for gpu in card]
+    bad = [gpu for gpu in gpus if not gpu.in_service]
+    causes = (
+        bad if may_substitute and bad else [g for g in known.get(number, []) if g.state != "free"]
+    )
+    said = some([*map(state, causes)], most=3) or "no GPU here has that number"
+    rest = f"no other is free, of {count} good" if may_substitute else "its cgroup allows no other"
+    failure = DeviceFaultError if bad or not causes else BusyError
+    return failure(f"Torque assigned GPU {number}, but {said}, and {rest}")
+
+
+def _number(gpu: Device, numbering: str) -> int | None:
+    if numbering == "minor":
+        return gpu.nodes[0].minor if gpu.nodes else None
+    return gpu.vendor_index
+
+
+def numbered_gpus(inventory: Inventory, devices: Sequence[Device]) -> list[Device]:
+    """Torque has one row of numbers, and each family counts from 0. So it counts one family."""
+
+    def rank(gpu: Device) -> tuple[bool, bool, bool, int]:
+        is_left_out = not (gpu.working or gpu.has_worked)
+        is_configured = inventory.providers[gpu.family].is_configured
+        position = [*inventory.providers].index(gpu.family)
+        return gpu.role == "integrated", is_left_out, is_configured, position
+
+    gpus = [device for device in devices if device.kind == "gpu"]
+    if not gpus:
+        return []
+    first = min(gpus, key=rank)
+    gpus = [gpu for gpu in gpus if gpu.family == first.family]
+    if first.role == "integrated":
+        return gpus
+    # Torque's row has no gap where the vendor's tool counts a GPU inside the CPU.
+    inside = [gpu for gpu in gpus if gpu.role == "integrated"]
+    gaps = [gpu.vendor_index for gpu in inside if gpu.vendor_index is not None]
+
+    def without_gaps(index: int | None) -> int | None:
+        return None if index is None else index - sum(gap < index for gap in gaps)
+
+    return [g._replace(vendor_index=without_gaps(g.vendor_index)) for g in gpus if g not in inside]
