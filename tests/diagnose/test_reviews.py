@@ -53,6 +53,8 @@ def test_torque(kernel, monkeypatch):
         assert warnings(kernel) == ""
     with daemon("pbs_mom", home):
         assert "no $job_starter, so TM tasks are not confined" in warnings(kernel)
+        (home / "config").write_text("$job_starter /bin/true\n")
+        assert "/bin/true does not name cgdev-starter" in warnings(kernel)
         (home / "config").write_text(f"$job_starter {home}/cgdev-starter\n")
         kernel.state.mkdir(exist_ok=True)
         (kernel.state / "torque.sock").touch()

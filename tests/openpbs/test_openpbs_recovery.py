@@ -3,6 +3,10 @@
 import pytest
 from pbs_host import BOB, job
 
+from cgdev.errors import NodeFaultError
+from cgdev.schedulers.openpbs.server import vnodes
+from support.pbs_server import Server
+
 ONE = job("1.server", "(n1:ngpus=1)")
 
 
@@ -28,6 +32,48 @@ def test_a_settled_host_does_not_ask_the_server_and_an_update_that_is_lost_comes
     any_host.count("n1", ngpus=4)
     any_host.event("periodic", jobs=[])
     assert any_host.counts() == {"n1": 3}
+
+
+def test_a_count_that_an_earlier_release_has_lowered_is_no_ceiling(any_host):
+    any_host.bench.node.offline("gpu0", reason="fan")
+    any_host.count("n1", ngpus=3)
+    any_host.event("periodic", jobs=[])
+    any_host.bench.node.online("gpu0")
+    any_host.event("periodic", jobs=[])
+    assert any_host.counts() == {"n1": 4}
+
+
+def test_a_count_that_another_startup_hook_publishes_is_corrected(any_host):
+    any_host.bench.node.offline("gpu0", reason="fan")
+    any_host.event("startup"), any_host.event("periodic", jobs=[]), any_host.event("startup")
+    any_host.count("n1", ngpus=4)
+    any_host.event("periodic", jobs=[])
+    assert any_host.counts() == {"n1": 3}
+
+
+@pytest.mark.parametrize("name", ["n1", "n1.example.org", "gpu7", "GPU7"])
+def test_a_host_is_found_by_its_own_name_or_by_its_nodes(tmp_path, monkeypatch, name):
+    here = {"resources_available.host": "n1"}
+    nodes = {"gpu7": here, "gpu7[0]": here, "n10": {}, "other": {"comment": "n1"}}
+    Server(tmp_path / "bin", nodes)
+    (tmp_path / "pbs.conf").write_text(f"PBS_EXEC={tmp_path}\n")
+    monkeypatch.setenv("PBS_CONF_FILE", str(tmp_path / "pbs.conf"))
+    assert [*vnodes(name)] == ["gpu7", "gpu7[0]"]
+    with pytest.raises(NodeFaultError, match="no host n2"):
+        vnodes("n2")
+
+
+@pytest.mark.parametrize(
+    ("comment", "left"),
+    [("node down twice in May", "node down twice in May"), ("node down: communication closed", "")],
+)
+def test_only_the_servers_own_comment_is_not_put_back(any_host, comment, left):
+    any_host.server.set("n1", comment=comment)
+    any_host.bench.configure("polcy = 1")
+    any_host.refusal("begin", ONE)
+    any_host.bench.configure("")
+    any_host.event("periodic", jobs=[])
+    assert any_host.server.shown("n1") == f"free|{left}"
 
 
 def test_with_the_server_down_no_count_is_guessed(any_host):
@@ -78,6 +124,16 @@ def test_a_job_that_is_held_gets_the_cause_as_its_comment(any_host):
     assert any_host.server.calls() == []
 
 
+def test_jobs_that_still_wait_keep_no_held_one_from_its_comment(any_host):
+    with any_host.server.changed() as server:
+        for number in range(9):
+            any_host.refusal("begin", job(f"{number}.server", "(n1:nnpus=9)"))
+            server["jobs"][f"{number}.server"] = {"job_state": "Q"}
+        server["jobs"]["0.server"] = {"job_state": "H", "comment": "job held, too many failed"}
+    any_host.event("periodic", jobs=[]), any_host.event("periodic", jobs=[])
+    assert "cannot give 9 NPUs" in any_host.server["jobs"]["0.server"]["comment"]
+
+
 @pytest.mark.parametrize(
     ("counts", "where", "names"),
     [
@@ -94,6 +150,26 @@ def test_a_job_gets_the_gpus_of_its_vnodes(any_host, counts, where, names):
         any_host.count(f"n1[{number}]", ngpus=count)
     any_host.start(job("1.server", where))
     assert {device.name for device in any_host.bench.node.jobs()[0].devices} == names
+
+
+def test_a_begin_that_a_later_hook_has_rejected_sends_no_job_to_another_vnodes_gpus(any_host):
+    any_host.count("n1[0]", ngpus=2), any_host.count("n1[1]", ngpus=2)
+    any_host.event("begin", job("1.server", "(n1[0]:ngpus=2)"), rejected_later=True)
+    any_host.event("begin", job("2.server", "(n1[0]:ngpus=2)", BOB))
+    (only,) = any_host.bench.node.jobs()
+    assert [device.name for device in only.devices] == ["gpu0", "gpu1"]
+
+
+@pytest.mark.parametrize(
+    ("given", "config", "left"),
+    [([1, 1, 1], "", [1, 1, 1]), ([1, 1, 1, 1], 'exclude = ["gpu0"]', [0, 1, 1, 1])],
+)
+def test_more_vnodes_than_numa_nodes_lose_no_good_gpu(any_host, given, config, left):
+    any_host.bench.configure(config)
+    for number, count in enumerate(given):
+        any_host.count(f"n1[{number}]", ngpus=count)
+    any_host.event("startup")
+    assert [*any_host.counts().values()] == [None, *left]
 
 
 def test_a_vnodes_count_leaves_its_own_offline_devices_out(any_host):

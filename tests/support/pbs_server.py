@@ -72,8 +72,9 @@ def pbsnodes(state, *words):
             nodes[words[3]].update(state="offline" if words[0] == "-o" else "free", note=words[2])
         return
     for name in nodes:
-        if words[-1] in (name, words[0] == "-H" and name.partition("[")[0]):
-            show(name, {"state": "free", **nodes[name]})
+        if words[0] in (name, "-av"):
+            host = {"resources_available.host": name.partition("[")[0]}
+            show(name, {"state": "free", **host, **nodes[name]})
 
 
 def qmgr(state, _, order):

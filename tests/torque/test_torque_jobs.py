@@ -106,6 +106,7 @@ def test_the_epilogue_kills_what_escaped_the_session(mom):
 
 
 def test_a_gpu_that_torque_assigns_twice_is_shared(one_mom):
+    one_mom.server.set("nodea", gpu_status="gpu[0]=...")
     first = Job(one_mom, "1.server", [1]).start()
     os.kill(first.shell.pid, signal.SIGSTOP)
     second = Job(one_mom, "2.server", [1, 2], user=BOB).start()

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import suppress
 
 import pytest
 from hypothesis import given
@@ -90,6 +91,7 @@ def test_a_card_that_goes_offline_under_running_jobs_moves_no_slot(one_mom):
     first = Job(one_mom, "1.server", [1]).start()
     one_mom.bench.node.offline("gpu1", reason="fan")
     second = Job(one_mom, "2.server", [0], user=BOB).start()
+    one_mom.server.set("nodea", gpu_status="gpu[0]=...")
     sharer = Job(one_mom, "3.server", [0], user=BOB).start()
     assert first.opens() == {"nvidia1"} and second.opens() == sharer.opens() == {"nvidia3"}
 
@@ -108,6 +110,15 @@ def test_an_excluded_card_is_passed_over(one_mom):
     assert Job(one_mom, gpus=[0]).start().opens() == {"nvidia3"}
 
 
+def cards(states):
+    blank = dict.fromkeys(Device._fields)
+    blank.update(kind="gpu", role="compute", model="x", jobs=())
+    return {
+        n: [Device(**{**blank, "id": str(n), "name": str(n), "state": state})]
+        for n, state in states.items()
+    }
+
+
 @given(st.lists(st.tuples(st.sampled_from(["start", "end", "flip"]), st.integers(0, 3))))
 def test_no_history_gives_a_card_two_owners_or_leaves_a_good_one_idle(events):
     offline, taken = set(), {}
@@ -115,12 +126,7 @@ def test_no_history_gives_a_card_two_owners_or_leaves_a_good_one_idle(events):
         owned = {ids[0] for ids in taken.values()}
         states = {n: "leased" if str(n) in owned else "free" for n in range(4)}
         states.update(dict.fromkeys(offline, "offline"))
-        blank = dict.fromkeys(Device._fields)
-        blank.update(kind="gpu", role="compute", model="x", jobs=())
-        known = {
-            n: [Device(**{**blank, "id": str(n), "name": str(n), "state": s})]
-            for n, s in states.items()
-        }
+        known = cards(states)
         if event == "flip":
             offline ^= {number}
         elif event == "end":
@@ -168,11 +174,70 @@ def test_where_the_count_cannot_help_the_node_is_drained(one_mom, timer):
     assert timer(x3b=1) == (4, "offline|cgdev: gpu1 pre-isolated")
 
 
-def test_a_slot_that_the_server_has_forgotten_under_its_job_is_not_shared(one_mom, timer):
-    Job(one_mom, "1.server", [3]).start()
-    timer(x3b=1), timer(x3b=0)
+def test_a_count_that_was_refused_or_reset_is_lowered_again(one_mom, timer):
+    one_mom.server.switch(operator=False)
+    with pytest.warns(Warning, match="cannot lower the count"):
+        one_mom.bench.node.offline("gpu1", reason="fan")
+    one_mom.server.switch(operator=True)
+    assert timer() == (3, "free|")
+    one_mom.server.set("nodea", gpus=4)
+    assert timer() == (3, "free|")
+
+
+def test_a_slot_that_the_server_has_forgotten_under_its_job_is_not_shared(one_mom):
+    first = Job(one_mom, "1.server", [3]).start()
     Job(one_mom, "2.server", [3], user=BOB).start()
     assert one_mom.leases() == {"1.server": ["gpu2"], "2.server": ["gpu0"]}
+    Job(one_mom, "3.server", [0, 1, 2], user=BOB).start(status=2)
+    assert one_mom.server.shown("nodea").startswith("offline")
+    first.end()
+    assert is_back(one_mom)
+
+
+def test_a_forgotten_slot_with_no_card_to_spare_takes_the_node_out(one_mom):
+    Job(one_mom, "1.server", range(4)).start()
+    Job(one_mom, "2.server", [3], user=BOB).start(status=2)
+    assert one_mom.server.shown("nodea").startswith("offline")
+
+
+def test_a_node_that_reports_its_own_gpus_goes_out_when_one_is_lacking(one_mom):
+    one_mom.server.set("nodea", gpu_status="gpu[0]=...")
+    one_mom.bench.node.offline("gpu1", reason="fan")
+    Job(one_mom, gpus=range(4)).start(status=2)
+    assert one_mom.server.shown("nodea").startswith("offline")
+
+
+def test_a_node_with_no_cgroups_for_jobs_goes_out(one_mom):
+    one_mom.edit(f"--cgroup-parent={one_mom.bench.parent}", "--cgroup-parent=/etc")
+    one_mom.patch("import cgdev.schedulers.torque.probe as p; p.is_needed = lambda *_: False")
+    one_mom.stop_service()
+    Job(one_mom, gpus=[0]).start(status=2)
+    assert "/etc" in one_mom.server.shown("nodea")
+
+
+def test_a_display_card_is_given_last_and_only_where_the_site_counts_it():
+    def bound(offline):
+        taken = {}
+        for slot in range(4):
+            states = ["leased" if [str(n)] in taken.values() else "free" for n in range(4)]
+            known = cards({**dict(enumerate(states)), **dict.fromkeys(offline, "offline")})
+            known[0] = [known[0][0]._replace(role="display")]
+            with suppress(CgdevError):
+                taken[slot] = [card.id for card in slots.bind([slot], known, taken, True)[slot]]
+        return {slot: ids[0] for slot, ids in taken.items()}
+
+    assert bound([]) == {0: "3", 1: "1", 2: "2", 3: "0"}
+    assert 2 not in bound([2])
+
+
+def test_a_sites_starter_that_calls_ours_needs_the_service_too(one_mom):
+    own = one_mom.priv / "site-starter"
+    own.write_text(f'#!/bin/sh\nexec {one_mom.starter} "$@"\n')
+    (one_mom.priv / "config").write_text(f"$job_starter {own}\n")
+    one_mom.stop_service()
+    one_mom.socket.unlink()
+    Job(one_mom, gpus=[0]).start(status=2)
+    assert "the join service does not answer" in one_mom.server.shown("nodea")
 
 
 @pytest.mark.parametrize("nodes", [[], {"nodeb": [], "nodea": []}], ids=["first", "sister"])
@@ -192,15 +257,29 @@ def test_the_slots_for_xeon_phis_count_npus(one_mom, nodes):
     ],
 )
 def test_a_request_that_gives_no_device_gets_the_right_syntax(one_mom, gres, listed, gpus, advice):
-    job = Job(one_mom, gpus=gpus, gres=gres)
+    said = told(one_mom, gres, listed, gpus)
+    assert advice in said if advice else said == "ran\n"
+
+
+def test_a_node_that_lacks_a_kind_of_device_gives_the_right_syntax_too(new_mom):
+    bare = new_mom(build=lambda machine: None).serve()
+    assert "nodes=1:gpus=1" in told(bare, "gpu:1", "")
+
+
+def test_a_node_with_only_gpus_gives_the_right_syntax_for_a_listed_request(new_mom):
+    mom = new_mom(build=lambda machine: machine.nvidia_gpu("0000:18:00.0", 0)).serve()
+    assert "nodes=1:gpus=1" in told(mom, None, "gpu=1")
+
+
+def told(mom, gres, listed, gpus=()):
+    job = Job(mom, gpus=gpus, gres=gres)
     if listed:
         del job.script_variables["PBS_RESOURCE_NODES"]
         request = f"<req_information><gres.0>{listed}</gres.0></req_information>"
         answer = f"<Data><Job><exec_host>nodea/0</exec_host>{request}</Job></Data>"
-        (one_mom.home / f"{job.id}.xml").write_text(answer)
+        (mom.home / f"{job.id}.xml").write_text(answer)
     job.start().shell.type("echo ran")
-    said = job.shell.read("ran\n")
-    assert advice in said if advice else said == "ran\n"
+    return job.shell.read("ran\n")
 
 
 def test_a_rank_that_comes_by_cgdev_ssh_is_in_its_job_with_its_words_as_they_were(one_mom):

@@ -23,6 +23,8 @@ OURS = "cgdev: "
 # How the reason starts after a job's start has failed, whose cause a health check may not see.
 AFTER_START = f"{OURS}job "
 SECONDS = 30
+# An answer may describe every node of the cluster.
+MOST_OUTPUT = 256 << 20
 PATH = f"{programs.PATH}:/opt/slurm/bin:/opt/torque/bin:/opt/pbs/bin"
 
 
@@ -101,9 +103,9 @@ def host_name() -> str:
 
 
 def _tell_of_devices(context: Context, wanted: Mapping[Device, str]) -> list[str]:
-    """The scheduler is asked once after each boot, and then only when something has changed."""
+    """While all is well the scheduler is asked only once. It may lose what it is told of faults."""
     reasons = {device.name: why for device, why in wanted.items()}
-    if (cache.load(_told_path(context), None) or {}).get("wanted") == reasons:
+    if not reasons and (cache.load(_told_path(context), None) or {}).get("wanted") == {}:
         return []
     before, scheduler = set(drained_alone(context)), interface.load(str(context.config.reset_drain))
     now = scheduler.drain_devices(context, node_name(context), wanted) or set()
@@ -144,4 +146,4 @@ def run(
     program = programs.find(name, f"{env.get('PATH', '')}:{PATH}")
     if program is None:
         raise NoCommandError(f"{name} is not in PATH")
-    return programs.output([program, *arguments], seconds, env=env)
+    return programs.output([program, *arguments], seconds, env=env, most_output=MOST_OUTPUT)

@@ -40,8 +40,6 @@ def new_note(is_offline: bool, note: str, wanted: str | None, only: Sequence[str
     """For a node that is to go offline for `wanted`, or else to come back. None leaves it alone."""
     is_ours = note.startswith(OURS)
     reason, _, earlier = note.partition(BEFORE) if is_ours else ("", "", note)
-    # OpenPBS's server takes its own comment away by itself, but would keep our copy for good.
-    earlier = "" if earlier.startswith("node down") else earlier
     if wanted is None:
         return earlier if is_ours and is_meant(reason, only) else None
     if is_offline and (not is_ours or reason == wanted):

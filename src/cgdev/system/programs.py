@@ -71,10 +71,14 @@ def _with_parents(path: str) -> Iterator[tuple[str, str]]:
 
 
 def output(
-    command: Sequence[str], seconds: float, given: bytes = b"", env: Mapping[str, str] | None = None
+    command: Sequence[str],
+    seconds: float,
+    given: bytes = b"",
+    env: Mapping[str, str] | None = None,
+    most_output: int = MOST_OUTPUT,
 ) -> str:
     """As `run`, for a program that must succeed."""
-    done = run(command, seconds, given, env)
+    done = run(command, seconds, given, env, most_output=most_output)
     if done.status:
         number = abs(done.status)
         how = (

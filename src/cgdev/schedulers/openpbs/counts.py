@@ -21,12 +21,15 @@ from cgdev.state.lasting import LastingFile
 
 # By vnode, and then by resource.
 Counts = dict[str, dict[str, int]]
+# By vnode.
+Shares = dict[str, list[Device]]
 
 
 def changes(context: Context, host: str, names: Sequence[str], must_ask: bool) -> Counts:
     """The counts to publish. `names` are the vnodes that the hook knows of."""
     ledger, kept = context.ledger(), _load(context)
-    devices = countable(ledger.annotate(context.scan(pace="patient").devices))
+    found = ledger.annotate(context.scan(pace="patient").devices)
+    devices = countable(found)
 
     def is_usable(device: Device) -> bool:
         """PBS subtracts its own jobs' devices from a count, and knows of no other holder."""
@@ -52,21 +55,24 @@ def changes(context: Context, host: str, names: Sequence[str], must_ask: bool) -
     wanted: Counts = {name: {} for name in shown}
     for resource, kind in RESOURCES.items():
         of_kind = [device for device in devices if device.kind == kind]
+        left = sum(device.id in usable for device in of_kind)
         for name, vnode in shown.items():
             now = vnode.counts.get(resource)
             if now in kept.get("ours", {}).get(name, {}).get(resource, ()):
                 now = kept["sites"][name].get(resource, now if len(shown) > 1 else None)
-            elif len(shown) == 1 and now == len(of_kind):
-                now = None  # It may be an earlier release's, and must follow a card that is added.
+            elif len(shown) == 1 and now in (len(of_kind), None if kept else left):
+                now = None  # It may be an earlier release's, and must follow the cards.
             if now is not None:
                 sites[name][resource] = now
-        for name, count in _available(of_kind, usable, _of(sites, resource), list(shown)).items():
+        own = _shares(found, kind, _of(sites, resource))
+        for name, count in _available(own, usable, left, _of(sites, resource), [*shown]).items():
             now = shown[name].counts.get(resource)
             # The old one stays ours until the server is seen to have the new.
             ours[name][resource] = [count] if now is None else [count, now]
             if now != count and (count or now is not None):
                 wanted[name][resource] = count
-    is_settled = not any(wanted.values())
+    # At a startup, pbs_cgroups may publish counts of its own after this.
+    is_settled = not (must_ask or any(wanted.values()))
     document = {"sites": sites, "ours": ours, "settled": usable if is_settled else None}
     if any(kept.get(key) != value for key, value in document.items()):
         with context.lock():
@@ -78,37 +84,37 @@ def knows(context: Context, vnode: str, resource: str) -> bool:
     return resource in _load(context).get("sites", {}).get(vnode, {})
 
 
-def shares(context: Context, devices: Sequence[Device], resource: str) -> dict[str, list[Device]]:
+def shares(context: Context, devices: Sequence[Device], resource: str) -> Shares:
     """Each vnode's own devices, on a host that is split and where that can be told."""
-    of_kind = [device for device in countable(devices) if device.kind == RESOURCES[resource]]
-    return _shares(of_kind, _of(_load(context).get("sites", {}), resource))
+    return _shares(devices, RESOURCES[resource], _of(_load(context).get("sites", {}), resource))
 
 
 def _available(
-    devices: list[Device], usable: list[str], sites: Mapping[str, int], names: list[str]
+    own: Shares, usable: list[str], left: int, sites: Mapping[str, int], names: list[str]
 ) -> dict[str, int]:
-    left = sum(device.id in usable for device in devices)
     if len(names) == 1:
         return {names[0]: min(left, sites.get(names[0], left))}
-    own, counts = _shares(devices, sites), {}
+    counts = {}
     for name, count in sites.items():
         counts[name] = min(count, sum(d.id in usable for d in own.get(name, ())) if own else left)
         left -= counts[name]
     return counts
 
 
-def _shares(devices: list[Device], sites: Mapping[str, int]) -> dict[str, list[Device]]:
+def _shares(found: Sequence[Device], kind: str, sites: Mapping[str, int]) -> Shares:
     """Deal them out in the order of their NUMA nodes, or else take HOST[k] for NUMA node k."""
-    found = ((re.search(r"\[(\d+)\]$", name), name) for name in sites)
-    vnodes = dict(sorted((int(number[1]), name) for number, name in found if number))
-    if vnodes and sum(sites[name] for name in vnodes.values()) == len(devices):
-        row = iter(sorted(devices, key=lambda device: (device.numa, device.pci or "")))
-        return {name: [next(row) for _ in range(sites[name])] for name in vnodes.values()}
-    if vnodes and all(len(d.numa) == 1 and d.numa[0] in vnodes for d in devices):
-        return {
-            name: [d for d in devices if d.numa == (number,)] for number, name in vnodes.items()
-        }
-    return {}
+    numbers = ((re.search(r"\[(\d+)\]$", name), name) for name in sites)
+    vnodes = dict(sorted((int(number[1]), name) for number, name in numbers if number))
+    devices = [device for device in countable(found) if device.kind == kind]
+    # The site's counts may be older than an exclusion.
+    excluded = [device for device in found if device.kind == kind and device.role == "excluded"]
+    for dealt in (devices, devices + excluded):
+        if vnodes and sum(sites[name] for name in vnodes.values()) == len(dealt):
+            row = iter(sorted(dealt, key=lambda device: (device.numa, device.pci or "")))
+            return {name: [next(row) for _ in range(sites[name])] for name in vnodes.values()}
+    own = {name: [d for d in devices if d.numa == (number,)] for number, name in vnodes.items()}
+    has_all = sum(map(len, own.values())) == len(devices)
+    return own if has_all and all(own[name] or not sites[name] for name in own) else {}
 
 
 def _of(counts: Counts, resource: str) -> dict[str, int]:

@@ -27,11 +27,15 @@ def note(context: Context, job: str, reason: str) -> None:
 
 def explain(context: Context, running: set[str]) -> None:
     noted, done = _load(context), set(running)
-    for job, (at, reason) in [*noted.items()][-MOST_ASKED:]:
-        if job not in done and (_explain(job, reason) or context.now() - at > KEPT_SECONDS):
+    asked = [job for job in noted if job not in running][:MOST_ASKED]
+    for job in asked:
+        at, reason = noted[job]
+        if _explain(job, reason) or context.now() - at > KEPT_SECONDS:
             done.add(job)
-    if done & noted.keys():
-        cache.save(_path(context), None, {j: v for j, v in _load(context).items() if j not in done})
+    if noted:
+        # Those that still wait go to the back of the line.
+        left = sorted(_load(context).items(), key=lambda item: item[0] in asked)
+        cache.save(_path(context), None, {job: why for job, why in left if job not in done})
 
 
 def _explain(job: str, reason: str) -> bool:

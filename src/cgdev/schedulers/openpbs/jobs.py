@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 
 from cgdev.cgroups import mounts, tree
 from cgdev.context import Context
 from cgdev.errors import BadInputError, BusyError, CgdevError, NodeFaultError
+from cgdev.hardware.inventory import Inventory
 from cgdev.jobs import events
+from cgdev.model.devices import Request
 from cgdev.schedulers.lifecycle import BatchJob
 from cgdev.schedulers.openpbs import protocol
 from cgdev.schedulers.openpbs.protocol import HookCall
@@ -33,14 +36,19 @@ class PbsJob(BatchJob):
             self.end_earlier_run()
             # A count is a promise of PBS's, and a vnode's own devices are only better.
             with suppress(BusyError, NodeFaultError, BadInputError):
-                return self.begin(vnodes.request(self.context, self._call, inventory), inventory)
+                return self._begin(
+                    lambda: vnodes.request(self.context, self._call, inventory), inventory
+                )
+        return self._begin(lambda: request, inventory)
+
+    def _begin(self, request: Callable[[], Request], inventory: Inventory) -> Lease | None:
         try:
-            return self.begin(request, inventory)
+            return self.begin(request(), inventory)
         except BusyError:
             # A begin that a later hook has rejected gets no end. Some other job may not have been
             # saved yet, but that one gets its lease again at its launch.
             self.clear_away(lambda lease: not _is_saved(lease.job))
-            return self.begin(request, inventory)
+            return self.begin(request(), inventory)
 
     def without_lease(self, stage: str | None) -> Lease | None:
         # The job lives, and PBS still counts the devices as its own.

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from cgdev.errors import NodeFaultError
 from cgdev.schedulers import drain as drains
 from cgdev.schedulers import pbsnodes
 from cgdev.system.files import read_text
@@ -25,16 +26,26 @@ class Vnode(NamedTuple):
 
 
 def vnodes(host: str) -> dict[str, Vnode]:
-    shown = run("pbsnodes", "-H", host)
-    found = {}
-    for name, text in re.findall(r"(?m)^(\S+)\n((?:[ \t].*\n?)*)", shown):
-        counts = {r: drains.field(text, rf"resources_available\.{r} = (\d+)$") for r in RESOURCES}
-        found[name] = Vnode(
-            "offline" in drains.field(text, r"state = (\S+)").split(","),
-            drains.field(text, "comment = (.*)"),
-            {resource: int(count) for resource, count in counts.items() if count},
-        )
-    return found
+    """`host` may be a node's name too, which `pbsnodes -H` does not take. That fetches all too."""
+    shown = dict(re.findall(r"(?m)^(\S+)\n((?:[ \t].*\n?)*)", run("pbsnodes", "-av")))
+    hosts = {
+        n: drains.field(text, r"resources_available\.host = (.*)") for n, text in shown.items()
+    }
+    for wanted in (host.lower(), host.lower().partition(".")[0]):
+        if ours := {own for name, own in hosts.items() if wanted in (name.lower(), own.lower())}:
+            return {name: _vnode(text) for name, text in shown.items() if hosts[name] in ours}
+    raise NodeFaultError(f"the server has no host {host}")
+
+
+def _vnode(text: str) -> Vnode:
+    counts = {r: drains.field(text, rf"resources_available\.{r} = (\d+)$") for r in RESOURCES}
+    comment = drains.field(text, "comment = (.*)")
+    return Vnode(
+        "offline" in drains.field(text, r"state = (\S+)").split(","),
+        # The server takes its own comment away by itself, but would keep our copy for good.
+        "" if comment.startswith(("node down: ", "node down for provisioning: ")) else comment,
+        {resource: int(count) for resource, count in counts.items() if count},
+    )
 
 
 def new_comments(host: str, wanted: str | None, only: Sequence[str] = ()) -> dict[str, str]:

@@ -33,12 +33,15 @@ def inspect(context: Context, pid: int) -> Report:
 
     yield from check_unit(pid)
     settings = mom.settings(mom_priv)
-    if not settings.has_starter:
+    if not settings.starter:
         message = f"{mom_priv}/config has no $job_starter, so TM tasks are not confined"
         yield setting(message, f"add $job_starter {mom_priv}/{STARTER}, and restart pbs_mom")
     elif settings.has_our_starter and settings.starter_is_root:
         message = "$job_starter_run_privileged is on, so every job is rejected"
         yield setting(message, f"take it out of {mom_priv}/config, and restart pbs_mom")
+    elif not probe.is_needed(context.run_directory, settings):
+        message = f"{settings.starter} does not name {STARTER}, so TM tasks are not confined"
+        yield setting(message, f'end it with exec {mom_priv}/{STARTER} "$@"')
     else:
         try:
             probe.require_service(context.run_directory, settings)

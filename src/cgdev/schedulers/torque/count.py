@@ -9,7 +9,7 @@ from cgdev.errors import NodeFaultError, warn
 from cgdev.model.devices import Device
 from cgdev.schedulers import pbsnodes
 from cgdev.schedulers.drain import run
-from cgdev.schedulers.torque import NAME, slots
+from cgdev.schedulers.torque import slots
 from cgdev.state.lasting import LastingFile
 
 
@@ -41,7 +41,6 @@ def follow(context: Context, node: str, wanted: Mapping[Device, str]) -> set[str
                 raise
             warn(f"cannot lower the count of GPUs; is root on this node an operator? {error}")
             return None
-        _drop_slots(context, min(now, target))
     _keep(context, file, sites, [target])
     return set(out.values()) if good else None
 
@@ -49,14 +48,3 @@ def follow(context: Context, node: str, wanted: Mapping[Device, str]) -> set[str
 def _keep(context: Context, file: LastingFile, sites: int, ours: list[int]) -> None:
     with context.lock():
         file.save({"sites": sites, "lowered": [count for count in ours if count != sites]})
-
-
-def _drop_slots(context: Context, count: int) -> None:
-    """Torque forgets who has a slot that it drops, so to assign that again is not to share it."""
-    numbering = context.config.torque_gpu_numbering
-    with context.transaction() as ledger:
-        for lease in [lease for lease in ledger.leases.values() if lease.scheduler == NAME]:
-            own = slots.of_lease(lease, numbering)
-            if lease.settings is not None and any(number >= count for number in own):
-                left = {number: ids for number, ids in own.items() if number < count}
-                ledger.put(lease._replace(notes={**lease.notes, **slots.note(left)}))

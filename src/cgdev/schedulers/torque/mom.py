@@ -38,12 +38,15 @@ class JobFile(NamedTuple):
 class Settings(NamedTuple):
     """The little that is needed of mom_priv/config."""
 
-    has_starter: bool
-    # A site's own starter may call cgdev's, but that cannot be seen from here.
-    has_our_starter: bool
+    starter: str | None
     starter_is_root: bool
     # Of "batch" and "interactive", those whose shell Torque would start as a login shell.
     login_shells: list[str]
+
+    @property
+    def has_our_starter(self) -> bool:
+        """Itself, and not behind one of the site's."""
+        return os.path.basename(self.starter or "") == STARTER
 
 
 def parse_xml(content: bytes) -> Element:
@@ -135,10 +138,8 @@ def settings(mom_priv: str) -> Settings:
             return True
         return default and not (value == "off" or value.startswith(("f", "n", "0")))
 
-    starter = values.get("$job_starter")
     return Settings(
-        has_starter=starter is not None,
-        has_our_starter=os.path.basename(starter or "") == STARTER,
+        starter=values.get("$job_starter"),
         starter_is_root=flag("$job_starter_run_privileged", False),
         login_shells=[k for k in ("batch", "interactive") if flag(f"$source_login_{k}", True)],
     )

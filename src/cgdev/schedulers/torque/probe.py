@@ -7,8 +7,8 @@ import _socket
 import os
 
 from cgdev.errors import NodeFaultError, cause
-from cgdev.schedulers.torque import SOCKET, mom
-from cgdev.system.files import closing
+from cgdev.schedulers.torque import SOCKET, STARTER, mom
+from cgdev.system.files import closing, read_bytes
 from cgdev.system.waiting import attempts
 
 PING = b"ping"
@@ -16,10 +16,20 @@ PING = b"ping"
 ABSENT_SECONDS, SILENT_SECONDS = 1.0, 10.0
 
 
+def is_needed(run_directory: str, settings: mom.Settings) -> bool:
+    """A site's own starter is taken to call cgdev's if it names that, or the service is set up."""
+    if settings.starter is None:
+        return False
+    if settings.has_our_starter or os.path.lexists(f"{run_directory}/{SOCKET}"):
+        return True
+    try:
+        return STARTER.encode() in read_bytes(settings.starter)
+    except OSError:
+        return False
+
+
 def require_service(run_directory: str, settings: mom.Settings) -> None:
-    """A site's own starter is taken to call cgdev's once the service has been set up."""
-    path = f"{run_directory}/{SOCKET}"
-    if not (settings.has_our_starter or (settings.has_starter and os.path.lexists(path))):
+    if not is_needed(run_directory, settings):
         return
     failure = "it gave no answer"
     for _ in attempts(ABSENT_SECONDS, 0.1, 0.3):

@@ -8,6 +8,7 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import Any
 
+from cgdev.cgroups import mounts
 from cgdev.context import Context
 from cgdev.errors import BusyError, CgdevError, NodeFaultError
 from cgdev.jobs import release
@@ -67,17 +68,23 @@ def _rehearse(context: Context, node: str, facts: dict[str, Any], env: dict[str,
     devices = ledger.annotate(inventory.devices)
     known = slots.cards(inventory, devices)
     held = slots.held(ledger, inventory.config, facts["mom_priv"], context.now())
+    if not inventory.is_bare():
+        mounts.for_jobs(context.cgroup_parent)
 
-    def count(name: str) -> int:
-        return pbsnodes.torque_count(node, name, env) or 0
+    def count(name: str) -> int | None:
+        return pbsnodes.torque_count(node, name, env)
 
     npus = [device for device in countable(devices) if device.kind == "npu"]
     working = sum(npu.in_service for npu in npus)
-    if npus and working < facts["mics"] and working < count("mics"):
+    if npus and working < facts["mics"] and working < (count("mics") or 0):
         raise NodeFaultError("Torque counts more NPUs than are in service")
     if not facts["may_substitute"]:
         slots.bind(facts["gpus"], known, held, may_substitute=False)
         return
     free = sum(map(slots.is_free, slots.good(known).values()))
-    if free < len(facts["gpus"]) and free < len(set(range(count("gpus"))) - held.keys()):
+    if free >= len(facts["gpus"]):
+        return
+    offered = known.keys() if (gpus := count("gpus")) is None else set(range(gpus))
+    # The failed job's own slots are free at the server, whatever a lease here says.
+    if free < len(offered - (held.keys() - facts["gpus"])):
         raise BusyError("Torque has more slots free than there are cards")

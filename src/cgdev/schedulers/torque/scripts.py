@@ -113,18 +113,17 @@ class Script(BatchJob):
             events.rejected(self.id, self.user, self.asked, str(error))
             warn(f"job {self.id} gets no device: {error}")
             return
-        if lease and not settings.has_starter and all(cgroup.made for cgroup in lease.cgroups):
+        if lease and not settings.starter and all(cgroup.made for cgroup in lease.cgroups):
             lacking = f"{self._mom_priv}/config has no $job_starter"
             syslog.log(syslog.WARNING, f"TM tasks of job={self.id} are not confined: {lacking}")
 
     def _tell_of_ignored(self, gres: str, inventory: Inventory) -> None:
         """The first node's prologue writes to the job's output."""
-        if inventory.is_bare():
-            return
         listed = ""
-        is_ours = any(device.exclusive and device.kind != "gpu" for device in inventory.devices)
+        lacked = {device.kind for device in inventory.devices if device.exclusive}
+        lacked -= {"gpu"} if self.given.has_gpus_anywhere else set()
         # A script is told nothing of a -L request.
-        if is_ours and not (os.environ.get("PBS_RESOURCE_NODES") or self.given.mics):
+        if lacked and not (os.environ.get("PBS_RESOURCE_NODES") or self.given.mics):
             with suppress(NodeFaultError):
                 listed = qstat.ask(inventory.config.torque_qstat, self.id).listed_gres
         for text, is_listed in ((gres, False), (listed, True)):
@@ -184,12 +183,26 @@ class Script(BatchJob):
         ledger, config = self.context.ledger(), inventory.config
         devices = ledger.annotate(inventory.devices, with_holders=not config.audit)
         taken = slots.held(ledger, config, self._mom_priv, self.context.now())
+        is_repeat = self.id in ledger.leases
+        if taken.keys() & {*self.given.gpus} and not (is_repeat or self._may_torque_share()):
+            taken = {}
         # In audit mode the job goes by Torque's own variable.
         may_substitute = self.may_substitute and not config.audit
         binding = slots.bind(
             self.given.gpus, slots.cards(inventory, devices), taken, may_substitute
         )
         return {number: [gpu.id for gpu in card] for number, card in binding.items()}
+
+    def _may_torque_share(self) -> bool:
+        """Only GPUs that pbs_mom reports. Any other slot comes twice because the server forgot
+        its job, when the count was below it for a while.
+        """
+        from cgdev.schedulers import drain, pbsnodes
+
+        try:
+            return pbsnodes.torque_count(self.given.node or drain.host_name(), "gpus") is None
+        except drain.NoCommandError:
+            return True
 
     def _begin_with(
         self,

@@ -70,7 +70,7 @@ def note(binding: Mapping[int, Iterable[str]]) -> dict[str, dict[str, list[str]]
 def bind(
     numbers: Sequence[int], known: Binding, taken: Mapping[int, list[str]], may_substitute: bool
 ) -> Binding:
-    """A slot that Torque assigns though it is `taken` is one that the jobs are to share."""
+    """`taken` has the slots that are to be shared if Torque assigns them again."""
     usable, binding = good(known), {}
     for number in numbers:
         shared = [card for card in known.values() if [g.id for g in card] == taken.get(number)]
@@ -83,10 +83,14 @@ def bind(
         free = (card for card in usable.values() if is_free(card) and card not in binding.values())
         # The highest is the one that a lower count has left without a slot.
         spare = sorted(free, key=lambda card: card[0].model in {gpu.model for gpu in own})
+        if not spare and number >= sum(card[0].role == "compute" for card in known.values()):
+            # The site counts its display card too, and that one's slot has taken a better card.
+            shown = (card for card in known.values() if card[0].role == "display")
+            spare = [card for card in shown if is_free(card) and card not in binding.values()]
         if spare and may_substitute:
             binding[number] = spare[-1]
-        elif own and is_free(own) and own[0].is_for_jobs:
-            binding[number] = own  # The site counts its display card too.
+        elif own and is_free(own) and own[0].is_for_jobs and own not in binding.values():
+            binding[number] = own
         else:
             raise _failure(number, known, len(usable), may_substitute)
     return binding
