@@ -11,6 +11,7 @@ builder.cdef("""
     struct sigaction { ...; };
     int sigaction(int number, const struct sigaction *new, struct sigaction *old);
     int cgdev_take_signal(unsigned long long numbers, int seconds, int *code, int *sender);
+    int cgdev_signal_at_parents_death(int number);
 """)
 builder.set_source(
     "cgdev._linux",
@@ -19,6 +20,7 @@ builder.set_source(
     #include <sched.h>
     #include <signal.h>
     #include <sys/mount.h>
+    #include <sys/prctl.h>
     #include <sys/stat.h>
     #include <sys/syscall.h>
     #include <sys/sysmacros.h>
@@ -53,6 +55,10 @@ builder.set_source(
         *code = sent.si_code;
         *sender = sent.si_pid;
         return number;
+    }
+
+    static int cgdev_signal_at_parents_death(int number) {
+        return prctl(PR_SET_PDEATHSIG, (unsigned long)number);
     }
 
     static int cgdev_mount_cgroup2_privately(const char *place) {

@@ -1,4 +1,4 @@
-"""The commands that look for faults: check, explain, env, topo, metrics and snapshot."""
+"""The commands that look for faults: check, explain, selftest, env, topo, metrics and snapshot."""
 
 import argparse
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from cgdev.diagnose import repair, topo
 from cgdev.errors import printable
 from cgdev.jobs import shell_env
 from cgdev.model.findings import fault
-from cgdev.plan.placement import UnknownNameError
+from cgdev.plan.placement import UnknownNameError, selectors
 from cgdev.schedulers import checks
 from cgdev.system.files import write_output
 
@@ -29,6 +29,14 @@ def add_commands(add: parser.Add) -> None:
     command.add_argument("--pid", type=int, help="a process, in place of JOB")
     command.add_argument("--json", action="store_true", help="print JSON")
     command.epilog = "Inside a job it needs no argument and no root. The status is 1 for a fault."
+
+    command = add("selftest", _selftest)
+    command.add_argument(
+        "devices", metavar="DEVICE", nargs="*", help="only these, even if they are offline"
+    )
+    command.add_argument("--user", metavar="NAME", help="the jobs' owner; by default, nobody")
+    command.add_argument("--json", action="store_true", help="print JSON")
+    command.epilog = "The status is 1 for a fault, and for a named device that was not proved."
 
     command = add("env", _env)
     command.add_argument("job", metavar="JOB", nargs="?", help="by default, the caller's only job")
@@ -69,6 +77,15 @@ def _explain(arguments: argparse.Namespace) -> int:
             with suppress(UnknownNameError):
                 return output.report(node.explain(device=job), arguments.json)
     return output.report(node.explain(job, pid=arguments.pid, device=device), arguments.json)
+
+
+def _selftest(arguments: argparse.Namespace) -> int:
+    from cgdev.diagnose.selftest import selftest
+
+    devices = selectors(arguments.devices)
+    return output.report(
+        selftest(parser.context(arguments), devices, arguments.user), arguments.json
+    )
 
 
 def _env(arguments: argparse.Namespace) -> int:

@@ -23,6 +23,10 @@ COMMANDS = {
     "prepare": ("setup", "at boot: have device files created, and record the inventory"),
     "check": ("diagnosis", "compare the kernel, the processes and the hardware with the leases"),
     "explain": ("diagnosis", "say why a job or a process can or cannot use a device"),
+    "selftest": (
+        "diagnosis",
+        "run a short job on each free accelerator, to prove that it computes",
+    ),
     "topo": ("diagnosis", "show the links between the devices, and their PCI tree"),
     "metrics": ("diagnosis", "write owners, states and faults for Prometheus"),
     "snapshot": ("diagnosis", "save what discovery reads, to replay it elsewhere"),

@@ -18,6 +18,7 @@ from cgdev.model.devices import Device, DeviceNode
 from cgdev.model.findings import Finding, fault, ok, warning
 from cgdev.plan import placement
 from cgdev.state.lease import Lease
+from cgdev.state.ledger import Ledger
 from cgdev.system import accounts, forked, processes
 
 READ_WRITE = os.R_OK | os.W_OK
@@ -31,26 +32,37 @@ def explain(
     if job is not None and pid is not None:
         raise BadInputError("give a job or a pid, not both")
 
-    def walk() -> list[Finding]:
-        lease = context.ledger().leases.get(job or "")
+    def once() -> list[Finding]:
+        ledger = context.ledger()
+        lease = ledger.leases.get(job or "")
         if lease and lease.ending:
             message = f"job {lease.job} has ended, and waits for its last process to exit"
             return [warning("lease-without-job", message, "see cgdev check", job=lease.job)]
-        return list(_Walk(context, job, pid, device).findings())
+        if job is None:
+            who = target.for_process(ledger, os.getpid() if pid is None else pid)
+        else:
+            who = target.for_job(ledger, job)
+        return walk(context, ledger, who, device)
 
     # A job that is starting or ending looks like a fault, or has its cgroup removed mid-way.
     before = None
     for _ in range(MOST_WALKS - 1):
         findings = None
         with suppress(OSError, NodeFaultError):
-            findings = walk()
+            findings = once()
         if findings and all(finding.severity != "fault" for finding in findings):
             return findings
         earlier, before = before, _settled(context)
         if findings and earlier == before:
             return findings
     with failing_as("cannot explain the job", with_path=True):
-        return walk()
+        return once()
+
+
+def walk(
+    context: Context, ledger: Ledger, who: target.Target, device: str | None = None
+) -> list[Finding]:
+    return list(_Walk(context, ledger, who, device).findings())
 
 
 def _settled(context: Context) -> list[Lease]:
@@ -63,14 +75,9 @@ def _settled(context: Context) -> list[Lease]:
 
 class _Walk:
     def __init__(
-        self, context: Context, job: str | None, pid: int | None, selector: str | None
+        self, context: Context, ledger: Ledger, who: target.Target, selector: str | None
     ) -> None:
-        self._context = context
-        self._ledger = ledger = context.ledger()
-        if job is None:
-            self._target = target.for_process(ledger, os.getpid() if pid is None else pid)
-        else:
-            self._target = target.for_job(ledger, job)
+        self._context, self._ledger, self._target = context, ledger, who
         self._lease = self._target.lease
         self._inventory = inventory = context.scan(remember=False, pace="brief")
         self._root = inventory.machine

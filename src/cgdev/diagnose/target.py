@@ -77,10 +77,14 @@ def for_job(ledger: Ledger, job: str) -> Target:
     for process in reversed(alive):
         with suppress(BadInputError):  # The youngest is also the likeliest to exit.
             return for_process(ledger, process.pid)._replace(lease=lease)
+    uid = lease.uid or 0
+    return for_cgroup(lease, accounts.find(str(uid)) or Account(uid, uid, []))
+
+
+def for_cgroup(lease: Lease, account: Account) -> Target:
+    """A process that this account might have in the cgroup that cgdev has made for the job."""
     made = [cgroup.path for cgroup in lease.cgroups if cgroup.made and cgroup.exists()][:1]
     cgroups = [(mounts.containing(path), path) for path in made]
-    uid = lease.uid or 0
-    account = accounts.find(str(uid)) or Account(uid, uid, [])
     return Target(None, account, lease, bool(made), cgroups, None)
 
 

@@ -197,13 +197,15 @@ class Ledger:
         gone = {d.id: d for d in held if d.id not in rows and d.card not in broken}
         return [d._replace(state="missing", reason=reason, nodes=()) for d in gone.values()]
 
-    def annotate(self, devices: list[Device], with_holders: bool = True) -> list[Device]:
+    def annotate(
+        self, devices: list[Device], with_holders: bool = True, with_marks: bool = True
+    ) -> list[Device]:
         """Give each device its jobs and its state."""
         owners, busy = self.owners(devices), self.busy if with_holders else {}
         clashes = self.clashes(devices)
         annotated = [with_state(d, owners[d.id], busy.get(d.id)) for d in devices]
         try:
-            annotated = [*map(self.marks.applied_to, annotated)]
+            annotated = [*map(self.marks.applied_to, annotated)] if with_marks else annotated
         except NodeFaultError as error:
             annotated = [device.in_doubt(str(error)) for device in annotated]
         return [

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from cgdev.errors import NodeFaultError
 from cgdev.hardware.providers import base
@@ -20,6 +21,9 @@ from cgdev.model.devices import (
 )
 from cgdev.system import forked
 from cgdev.system.files import read_text
+
+if TYPE_CHECKING:
+    from cgdev.hardware.providers.runtimes import Runtime
 
 KFD_NODES = "/sys/class/kfd/kfd/topology/nodes"
 PLATFORM = "/sys/devices/platform"
@@ -160,6 +164,11 @@ class Amd(Provider):
         if variables[ROCR] and variables["CUDA_VISIBLE_DEVICES"] and not variables[HIP]:
             return {HIP: base.positions(held, held)}
         return {}
+
+    def compute_runtime(self) -> Runtime:
+        from cgdev.hardware.providers.runtimes.hip import Hip
+
+        return Hip()
 
     def ucx_transports(self, device: Device) -> tuple[str, ...]:
         return "rocm_copy", "rocm_ipc"

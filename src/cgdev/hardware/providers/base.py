@@ -8,12 +8,15 @@ add it to `registry.BUILT_IN`. intel.py is such a family. All the rest has a def
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Union
+from typing import TYPE_CHECKING, Any, NamedTuple, Union
 
 from cgdev.config import Config
 from cgdev.errors import NodeFaultError, cause_with_path
 from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import Device, DeviceNode, Health, Kind, PciFunction, PlacementRule
+
+if TYPE_CHECKING:
+    from cgdev.hardware.providers.runtimes import Runtime
 
 DRM_MAJOR = 226
 INFINIBAND_MAJOR = 231
@@ -229,6 +232,10 @@ class Provider:
         A healthy card's message is advice, which `check` passes on.
         """
         return {card.id: "its driver tells no health that cgdev can read" for card in cards}
+
+    def compute_runtime(self) -> Runtime | None:
+        """The vendor's library by which `selftest` uses a device."""
+        return None
 
     def is_virtual(self, card: Device) -> bool:
         return "VF" in card.model.split()

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from cgdev.hardware.providers import base
 from cgdev.hardware.providers.base import DRM_MAJOR, Provider, ScanInput
 from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import Device, DeviceNode, PciFunction
+
+if TYPE_CHECKING:
+    from cgdev.hardware.providers.runtimes import Runtime
 
 INTEGRATED_ADDRESS = "0000:00:02.0"
 
@@ -53,6 +57,11 @@ class Intel(Provider):
             "ZE_AFFINITY_MASK": base.positions(held, visible),
             "ZE_FLAT_DEVICE_HIERARCHY": "COMPOSITE",
         }
+
+    def compute_runtime(self) -> Runtime:
+        from cgdev.hardware.providers.runtimes.level_zero import LevelZero
+
+        return LevelZero()
 
     def ucx_transports(self, device: Device) -> tuple[str, ...]:
         return ("ze_copy",)

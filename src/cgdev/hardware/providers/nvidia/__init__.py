@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from cgdev.errors import cause_with_path
 from cgdev.hardware.providers import base
@@ -11,6 +12,9 @@ from cgdev.hardware.providers.nvidia import boot, nvml, procfs, userland
 from cgdev.hardware.providers.nvidia.health import NvidiaHealth
 from cgdev.hardware.sysroot import Content, Sysroot, as_fields
 from cgdev.model.devices import Device, DeviceNode, PciFunction, PlacementRule, Pool
+
+if TYPE_CHECKING:
+    from cgdev.hardware.providers.runtimes import Runtime
 
 MAJOR = 195
 CARD_MINORS = 248  # The rest belong to nvidiactl and the like.
@@ -183,6 +187,11 @@ class Nvidia(NvidiaHealth):
             one_of_each.setdefault((device.card, device.partition[0]), device.id)
         text = "CUDA can use only one compute instance of each MIG GPU instance"
         return PlacementRule(text, [Pool(frozenset(one_of_each.values()))])
+
+    def compute_runtime(self) -> Runtime:
+        from cgdev.hardware.providers.runtimes.cuda import Cuda
+
+        return Cuda()
 
     def prepare(self, root: Sysroot, functions: list[PciFunction]) -> None:
         boot.prepare(self, root, functions)

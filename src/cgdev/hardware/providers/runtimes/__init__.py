@@ -1,0 +1,92 @@
+"""The vendors' compute runtimes, as far as `cgdev selftest` needs them. They need no SDK.
+
+Each is used once, in a child that then exits. So none frees what it has made.
+"""
+
+from __future__ import annotations
+
+# cffi turns to this for a library that is absent, and by then may be unable to read it.
+import ctypes.util  # noqa: F401
+import os
+from typing import Any, NamedTuple
+
+import cffi
+
+from cgdev.errors import NodeFaultError
+from cgdev.model.devices import Device, pci_address
+
+
+class AbsentError(NodeFaultError):
+    """No working library is installed."""
+
+
+class Seen(NamedTuple):
+    """One device, by all that its runtime tells of it."""
+
+    pci: str | None = None
+    # In hexadecimal digits alone.
+    uuid: str | None = None
+    minor: int | None = None
+
+    def __str__(self) -> str:
+        words = self.pci, self.uuid, None if self.minor is None else f"physical id {self.minor}"
+        return " ".join(filter(None, words)) or "a device that it does not name"
+
+
+class Runtime:
+    name: str
+    # The first that loads is taken.
+    libraries: tuple[str, ...]
+    declarations: str
+    # The statuses that say that there is no device.
+    no_device: tuple[int, ...]
+
+    def __init__(self) -> None:
+        self.ffi = cffi.FFI()
+        self.ffi.cdef(self.declarations)
+        self.library: Any = None
+
+    def load(self) -> None:
+        failures = []
+        for name in self.libraries:
+            try:
+                self.library = self.ffi.dlopen(name)
+                return
+            except OSError as error:
+                failures.append(str(error).partition(".  Additionally")[0].partition(": ")[2])
+        # One that is there and lacks a library of its own says more than one that is not there.
+        own = (said for said in failures if not said.startswith(self.libraries))
+        raise AbsentError(next(own, failures[0]))
+
+    def devices(self) -> list[Seen]:
+        """Start the runtime, and list what this process can use."""
+        raise NotImplementedError
+
+    def round_trip(self, sent: Any, received: Any, size: int) -> None:
+        """Copy one buffer into the memory of the first device, and from there into the other."""
+        raise NotImplementedError
+
+    def compare(self, seen: Seen, device: Device) -> tuple[str, bool] | None:
+        """What the two can be compared by, and whether they agree in that."""
+        return ("address", seen.pci == device.pci) if seen.pci else None
+
+    def call(self, function: str, *arguments: Any) -> None:
+        self.require(function, getattr(self.library, function)(*arguments))
+
+    def finds(self, function: str, *arguments: Any) -> bool:
+        """For a call that may say that there is no device."""
+        status = getattr(self.library, function)(*arguments)
+        if status not in self.no_device:
+            self.require(function, status)
+        return status not in self.no_device
+
+    def offers(self, function: str, *arguments: Any) -> bool:
+        """For a call that an older library lacks, or does not serve for every model."""
+        return hasattr(self.library, function) and not getattr(self.library, function)(*arguments)
+
+    def require(self, function: str, status: int) -> None:
+        if status:
+            raise NodeFaultError(f"{function} returned {status}")
+
+    def address(self, text: Any) -> str | None:
+        return pci_address(os.fsdecode(self.ffi.string(text)))

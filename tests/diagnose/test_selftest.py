@@ -1,0 +1,270 @@
+"""`cgdev selftest` under the real kernel, with a library of our own in place of each runtime."""
+
+import json
+import os
+import re
+import shlex
+import signal
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+from cgdev.context import Context
+from cgdev.diagnose import selftest, trial
+from cgdev.hardware.providers.runtimes.cuda import Cuda
+from cgdev.state.marks import Reset
+from cgdev.system import processes
+from cgdev.system.files import boot_id
+from support import families, filters
+from support.scratch import members, wait_until
+
+TESTS = Path(__file__).parents[1]
+LIBRARIES = ("libcuda.so.1", "libamdhip64.so.7", "libze_loader.so.1", "libascendcl.so")
+FAMILIES = {
+    "cuda": lambda m: [m.nvidia_gpu(f"0000:{b}:00.0", n) for b, n in (("18", 1), ("3b", 0))],
+    "hip": lambda m: families.amd_gpus(m, ["18", "3b"]),
+    "level-zero": lambda m: [families.intel_gpu(m, f"0000:1{n}:00.0", n) for n in range(2)],
+    "ascendcl": lambda m: m.ascend_npus(["0000:c1:00.0", "0000:01:00.0"]),
+}
+only_v2 = pytest.mark.parametrize("version", [2], ids=["v2"], indirect=True)
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    built = tmp_path_factory.mktemp("runtimes") / "library.so"
+    source = TESTS / "support/runtimes.c"
+    subprocess.run(["cc", "-shared", "-fPIC", "-Wall", "-Werror", "-o", built, source], check=True)
+    return built.read_bytes()
+
+
+@pytest.fixture
+def node(kernel, library, monkeypatch):
+    """Call it once the machine has its devices."""
+
+    def ready(family=None):
+        if family:
+            FAMILIES[family](kernel.empty_machine())
+        for name in LIBRARIES:
+            (kernel.directory / name).write_bytes(library)
+        rows = (
+            f"{kernel.machine.root}{d.nodes[-1 if d.card else 0].path} {d.pci} "
+            f"{(d.uuid or '-0').partition('-')[2].replace('-', '')} {d.nodes[0].minor}"
+            for d in kernel.node.devices()
+        )
+        monkeypatch.setenv("STAND_IN_DEVICES", " ".join(rows))
+        monkeypatch.setenv("LD_LIBRARY_PATH", str(kernel.directory))
+        return kernel
+
+    return ready
+
+
+def found(bench, *words, status=0):
+    findings = bench.json("selftest", *words, status=status)["findings"]
+    assert is_clean(bench)
+    return findings
+
+
+def is_clean(bench):
+    """By the files alone, as a command would clear up."""
+    leases = json.loads((bench.state / "leases.json").read_text())["leases"]
+    names = [lease["job"] for lease in leases] + [path.name for path in bench.parent.iterdir()]
+    return not any("selftest" in name for name in names)
+
+
+def bad(findings):
+    return [(f["severity"], f["cause"], f["device"]) for f in findings if f["severity"] != "ok"]
+
+
+def proved(findings):
+    return [f["device"] for f in findings if f["cause"] == "computes"]
+
+
+def test_a_sound_node_passes_and_a_running_job_is_left_alone(node, monkeypatch):
+    bench = node()
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
+    job = bench.start("7", devices="gpu1")
+    bench.node.offline("npu3", reason="fan")
+    findings = found(bench)
+    assert bad(findings) == [("warning", "skipped", "gpu1"), ("warning", "skipped", "npu3")]
+    assert proved(findings) == ["gpu0", "gpu2", "gpu3", "npu0", "npu1", "npu2"]
+    assert findings[0]["message"] == "a job with no device is refused all of them"
+    assert "by its UUID" in findings[2]["message"]
+    assert members(Path(job.job.cgroup)) == [job.pid]
+    assert bench.findings() == [("warning", "device-offline", "npu3")]
+
+
+@only_v2
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_runtime_proves_a_sound_card_and_no_other(node, monkeypatch, family):
+    bench = node(family)
+    name = next(iter(bench.devices()))
+    assert proved(found(bench, name)) == [name]
+    for planted, cause in (("other", "runtime-devices"), ("corrupt", "copy-wrong")):
+        monkeypatch.setenv("STAND_IN_FAULT", planted)
+        assert bad(found(bench, name, status=1)) == [("fault", cause, name)]
+
+
+@only_v2
+@pytest.mark.parametrize(
+    ("planted", "cause", "words"),
+    [
+        ("two", "runtime-devices", r"CUDA sees 0000:18:00.0 \w+.* 0000:3b:00.0"),
+        ("none", "runtime-devices", "CUDA sees no device"),
+        ("idle", "copy-wrong", r"104\d+ of 1048576 bytes came back wrong"),
+        ("full", "runtime-failed", "cannot copy: cuMemAlloc_v2 returned 2"),
+        ("crash", "runtime-failed", "cannot start: it crashed"),
+        ("leak", "runtime-devices", "in a job with no device, CUDA sees 0000:18:00.0"),
+    ],
+)
+def test_a_runtimes_fault_is_found(node, monkeypatch, planted, cause, words):
+    monkeypatch.setenv("STAND_IN_FAULT", planted)
+    (finding,) = (f for f in found(node("cuda"), "gpu0", status=1) if f["severity"] != "ok")
+    assert finding["cause"] == cause and re.search(words, finding["message"])
+
+
+@only_v2
+@pytest.mark.parametrize(
+    ("family", "words"),
+    [("cuda", "by its address"), ("ascendcl", "physical id"), ("level-zero", "does not tell")],
+)
+def test_an_older_runtime_proves_only_what_it_tells(node, monkeypatch, family, words):
+    monkeypatch.setenv("STAND_IN_FAULT", "old")
+    findings = found(node(family))
+    assert words in findings[-1]["message"] and bool(proved(findings)) == (family != "level-zero")
+
+
+def test_each_mig_instance_has_a_job_of_its_own(kernel, node):
+    kernel.empty_machine().nvidia_gpu("0000:18:00.0", 0)
+    families.mig(kernel.machine, 0, [(1, 0), (2, 0)])
+    assert proved(found(node(), "gpu0")) == ["gpu0.1", "gpu0.2"]
+
+
+def test_a_parent_cgroup_that_refuses_a_gpu_is_named(node):
+    bench = node("cuda")
+    filters.refuse(bench.parent, bench.version, 195, 1)
+    findings = found(bench, status=1)
+    (failed,) = (finding for finding in findings if finding["severity"] == "fault")
+    assert (failed["cause"], failed["device"]) == ("foreign-filter", "gpu0")
+    assert str(bench.parent) in failed["message"] and proved(findings) == ["gpu1"]
+
+
+def test_a_missing_control_file_is_found(node):
+    bench = node("cuda")
+    (bench.machine.root / "dev/nvidia-uvm").unlink()
+    findings = found(bench, "gpu1", status=1)
+    assert bad(findings) == [("fault", "node-missing", "gpu1")] and not proved(findings)
+
+
+@only_v2
+def test_the_usual_user_has_the_devices_group_and_a_named_one_only_their_own(node):
+    bench = node("hip")
+    for path in (bench.machine.root / "dev/dri").iterdir():
+        os.chown(path, 0, 4321), path.chmod(0o660)
+    assert proved(found(bench)) == ["gpu0", "gpu1"]
+    assert bad(found(bench, "gpu0", "--user=daemon", status=1)) == [("fault", "node-mode", "gpu0")]
+
+
+@only_v2
+def test_a_runtime_that_hangs_is_ended(node, monkeypatch):
+    bench = node("cuda")
+    monkeypatch.setenv("STAND_IN_FAULT", "hang")
+    monkeypatch.setattr(Cuda, "libraries", (str(bench.directory / LIBRARIES[0]),))
+    monkeypatch.setattr(trial, "SECONDS", 2)
+    *_, last = selftest.selftest(Context(**bench.keywords), ["gpu0"], None)
+    assert (last.severity, "no answer in 2 s" in last.message) == ("fault", True)
+    assert is_clean(bench)
+
+
+@only_v2
+def test_a_runtime_that_is_absent_proves_nothing(node, monkeypatch):
+    bench = node("ascendcl")
+    (bench.directory / "libascendcl.so").unlink()
+    findings = found(bench)
+    assert bad(findings) == [("warning", "runtime-absent", f"npu{n}") for n in range(2)]
+    assert "libascendcl.so: cannot open shared object file" in findings[-1]["message"]
+    assert bad(found(bench, "npu0", status=1))[-1] == ("fault", "not-proved", "npu0")
+
+
+@only_v2
+def test_a_family_with_no_runtime_is_only_confined(kernel, node):
+    families.neurons(kernel.empty_machine(), 1)
+    assert [f["cause"] for f in found(node())] == ["confinement", "confinement", "runtime-absent"]
+
+
+@only_v2
+def test_audit_mode_is_a_warning_and_the_jobs_are_confined_all_the_same(node):
+    bench = node("cuda")
+    bench.configure('mode = "audit"')
+    findings = found(bench)
+    assert bad(findings) == [("warning", "audit", None)] and proved(findings) == ["gpu0", "gpu1"]
+
+
+@pytest.mark.parametrize("with_worker", [False, True], ids=["command", "all"])
+def test_a_kill_leaves_nothing_behind(node, monkeypatch, with_worker):
+    bench = node("cuda")
+    monkeypatch.setenv("STAND_IN_FAULT", "hang")
+
+    def hung():
+        jobs = [job for job in bench.node.jobs() if job.devices and job.cgroup]
+        pids = members(Path(jobs[0].cgroup)) if jobs else []
+        return [psutil.Process(pid) for pid in pids if processes.owner(pid)]
+
+    with subprocess.Popen(bench.command("selftest", "gpu0"), start_new_session=True) as command:
+        (process,) = wait_until(hung)
+        worker = process.parent()
+        if with_worker:
+            worker.suspend()
+        os.killpg(command.pid, signal.SIGKILL)
+    if with_worker:
+        worker.kill()
+        wait_until(lambda: not (processes.find(process.pid) or processes.find(worker.pid)))
+        bench.node.jobs()
+    assert wait_until(lambda: is_clean(bench))
+
+
+@only_v2
+def test_a_named_device_is_tried_while_offline_but_not_in_use_or_in_anothers_reset(node):
+    bench = node()
+    bench.node.offline("gpu0", reason="fan")
+    assert proved(found(bench, "gpu0")) == ["gpu0"]
+    assert bench.devices()["gpu0"].state == "offline"
+    other = bench.start("7", devices="gpu1")
+    with Context(**bench.keywords).transaction() as ledger:
+        mark = Reset(processes.find(other.pid), boot_id())
+        ledger.marks = ledger.marks._replace(resets={bench.devices()["gpu2"].identity: mark})
+    causes = [("warning", "skipped"), ("fault", "not-proved")]
+    expected = [(*cause, name) for name in ("gpu1", "gpu2") for cause in causes]
+    assert bad(found(bench, "gpu1,gpu2", status=1)) == expected
+
+
+@only_v2
+@pytest.mark.parametrize(("planted", "state"), [("", "free"), ("corrupt", "offline")])
+def test_the_manuals_hook_decides_a_reset(node, monkeypatch, planted, state):
+    bench = node("level-zero")
+    monkeypatch.setenv("STAND_IN_FAULT", planted)
+    manual = (TESTS.parent / "docs/diagnosis.md").read_text()
+    script = re.search(r"(?s)```sh\n(#!/bin/sh\n.*?)```", manual)[1]
+    hook = bench.directory / "hook"
+    names = ("LD_LIBRARY_PATH", "STAND_IN_DEVICES", "STAND_IN_FAULT")
+    start = ["env", *(f"{name}={os.environ[name]}" for name in names), *bench.command()]
+    hook.write_text(script.replace("cgdev", shlex.join(start)))
+    hook.chmod(0o755)
+    bench.configure(f'[reset]\ncustom_hooks = ["{hook}"]')
+    said = bench.cgdev("reset", "gpu0", status=None).stdout
+    assert bench.devices()["gpu0"].state == state, said
+    assert not planted or "came back wrong" in said
+
+
+@only_v2
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("--user=root", "ordinary user"),
+        ("--user=no one", "unknown user"),
+        ("gpu9", "unknown device"),
+    ],
+)
+def test_bad_input_is_named(node, words, said):
+    assert said in node("cuda").cgdev("selftest", words, status=65).stderr
