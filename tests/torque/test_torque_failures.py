@@ -153,14 +153,16 @@ def test_a_sister_requeues_an_impossible_request_only_once(one_mom):
 
 def test_a_sisters_refusal_does_not_leave_the_node_marked_as_failed(one_mom):
     momctl = one_mom.home / "momctl"
-    momctl.write_text('#!/bin/sh\necho "$@" > "$0.new"; mv "$0.new" "$0.call"\n')
+    # As the real one, it passes on only its first query.
+    momctl.write_text('#!/bin/sh\necho "$2" >> "$0.sent"\n')
+    sent = Path(f"{momctl}.sent")
+    sent.touch()
     momctl.chmod(0o755)
     Job(one_mom, "1.server", gres="npu:4").start()
     job = Job(one_mom, "2.server", SISTER, gres="npu:1")
     job.script_variables["PATH"] += f":{one_mom.home}"
     job.start(status=2)
-    wait_until(Path(f"{momctl}.call").exists)
-    assert Path(f"{momctl}.call").read_text() == "-q clearmsg -q cycle\n"
+    assert wait_until(lambda: sent.read_text() == "clearmsg\ncycle\n")
 
 
 def test_a_sister_that_cannot_ask_the_server_requeues_only_gpu_jobs(one_mom):
