@@ -11,9 +11,12 @@ from pathlib import Path
 import psutil
 import pytest
 
+from cgdev.cgroups import probe
 from cgdev.context import Context
 from cgdev.diagnose import selftest, trial
+from cgdev.hardware.providers.runtimes import Seen
 from cgdev.hardware.providers.runtimes.cuda import Cuda
+from cgdev.hardware.providers.runtimes.hip import Hip
 from cgdev.state.marks import Reset
 from cgdev.system import processes
 from cgdev.system.files import boot_id
@@ -49,7 +52,7 @@ def node(kernel, library, monkeypatch):
         for name in LIBRARIES:
             (kernel.directory / name).write_bytes(library)
         rows = (
-            f"{kernel.machine.root}{d.nodes[-1 if d.card else 0].path} {d.pci} "
+            f"{kernel.machine.root}{d.nodes[-1 if 'MIG' in d.model else 0].path} {d.pci} "
             f"{(d.uuid or '-0').partition('-')[2].replace('-', '')} {d.nodes[0].minor}"
             for d in kernel.node.devices()
         )
@@ -178,6 +181,12 @@ def test_a_runtime_that_hangs_is_ended(node, monkeypatch):
 
 
 @only_v2
+def test_a_runtime_that_crashes_with_no_device_is_a_warning(node, monkeypatch):
+    monkeypatch.setenv("STAND_IN_FAULT", "helpless")
+    assert bad(found(node("cuda"), "gpu0")) == [("warning", "runtime-failed", None)]
+
+
+@only_v2
 def test_a_runtime_that_is_absent_proves_nothing(node, monkeypatch):
     bench = node("ascendcl")
     (bench.directory / "libascendcl.so").unlink()
@@ -222,6 +231,53 @@ def test_a_kill_leaves_nothing_behind(node, monkeypatch, with_worker):
         wait_until(lambda: not (processes.find(process.pid) or processes.find(worker.pid)))
         bench.node.jobs()
     assert wait_until(lambda: is_clean(bench))
+
+
+@only_v2
+def test_a_reset_that_begins_during_the_test_is_left_alone(node, monkeypatch):
+    bench = node("cuda")
+    other, context = bench.prober(), Context(**bench.keywords)
+    mark = {bench.devices()["gpu1"].identity: Reset(processes.find(other.pid), boot_id())}
+
+    def begin_reset(*_):
+        with context.transaction() as ledger:
+            ledger.marks = ledger.marks._replace(resets=mark)
+        return []
+
+    monkeypatch.setattr(selftest._Tester, "without_device", begin_reset)
+    skipped, _ = selftest.selftest(context, ["gpu1"], None)
+    assert "was not run: gpu1 is resetting" in skipped.message
+
+
+@only_v2
+def test_a_card_that_has_broken_is_a_fault(node):
+    bench = node("cuda")
+    bench.cgdev("prepare")
+    families.pull_gpu(bench.machine, "0000:3b:00.0")
+    assert bad(found(bench, status=1)) == [("fault", "card-missing", "gpu1")]
+
+
+@only_v2
+def test_nothing_is_proved_if_the_kernel_was_not_asked(node, monkeypatch):
+    bench = node("cuda")
+    monkeypatch.setattr(probe, "answer", lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+    findings = selftest.selftest(Context(**bench.keywords), ["gpu0"], None)
+    assert [finding.cause for finding in findings] == ["job-failed", "job-failed"]
+
+
+@only_v2
+def test_a_partition_is_told_from_its_siblings_and_left_to_its_holder(kernel, node, monkeypatch):
+    families.amd_card(kernel.empty_machine(), "0000:18:00.0", 0, ids="1002:74a1", spare=7)
+    for part in range(3):
+        families.kfd_agent(kernel.machine, "0000:18:00.0", 128 + part, part=part, unique=5)
+    bench = node()
+    assert "one partition of gpu0" in found(bench, "gpu0.1")[-1]["message"]
+    verdicts = [Hip().compare(Seen(f"0000:18:00.{n}"), bench.devices()["gpu0.1"]) for n in range(3)]
+    assert [is_same for _, is_same in verdicts] == [True, True, False]
+    held = {os.makedev(226, 129): {bench.prober().pid}}
+    monkeypatch.setattr(processes, "open_devices", lambda *_: held)
+    findings = selftest.selftest(Context(**bench.keywords), ["gpu0.1"], None)
+    assert "holds it with no lease" in findings[1].message
 
 
 @only_v2

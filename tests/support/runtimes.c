@@ -37,7 +37,7 @@ static int start(const char *selector) {
     }
     while (count && has("hang"))
         pause();
-    if (count && has("crash"))
+    if (has(count ? "crash" : "helpless"))
         abort();
     return count = has("none") ? 0 : count;
 }

@@ -12,11 +12,18 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from cgdev.context import Context
-from cgdev.diagnose import explain, target, trial
-from cgdev.errors import BadInputError, BusyError, CgdevError, some
+from cgdev.diagnose import explain, hardware, target, trial
+from cgdev.errors import (
+    BadInputError,
+    BusyError,
+    CgdevError,
+    DeviceFaultError,
+    NodeFaultError,
+    some,
+)
 from cgdev.hardware.inventory import Inventory
 from cgdev.hardware.providers.runtimes import Runtime
-from cgdev.jobs import confine, grant, release, run
+from cgdev.jobs import confine, grant, holders, release, run
 from cgdev.jobs.draft import GrantOptions
 from cgdev.model.devices import Device, Request, countable
 from cgdev.model.findings import Finding, fault, ok, warning
@@ -37,7 +44,9 @@ def selftest(context: Context, selectors: Sequence[str], user: str | None) -> li
     if account.uid == 0:
         raise BadInputError("no file mode and no guard stops root, so name an ordinary user")
     inventory = context.scan(thorough=True, pace="patient")
-    ledger = release.current_ledger(context)
+    seen = holders.look(context, release.current_ledger(context), True, inventory.devices)
+    with context.transaction() as ledger:
+        holders.flag(ledger, seen)
     devices = ledger.annotate(inventory.devices)
     named = placement.named(devices, selectors)
     if others := [d.name for d in named if d.kind == "rdma" or not d.exclusive]:
@@ -54,10 +63,10 @@ def selftest(context: Context, selectors: Sequence[str], user: str | None) -> li
         findings.append(warning("audit", message, 'set mode = "enforce" when you are content'))
     findings += tester.without_device(chosen)
     for device in chosen:
-        if reason := _why_not(device, ledger.marks, bool(named)):
-            own = [_skipped(device, reason)]
+        if device.working:
+            own = tester.with_device(device, bool(named))
         else:
-            own = tester.with_device(device, ignores_marks=bool(named))
+            own = [hardware.describe_broken(device)]
         if named and not any(f.severity == "fault" or f.cause == PROVED for f in own):
             own.append(fault("not-proved", f"{device.name} was named, and is not proved", None))
         findings += (replace(finding, device=device.name) for finding in own)
@@ -76,28 +85,13 @@ def _groups(inventory: Inventory, devices: list[Device]) -> Iterator[int]:
             yield status.st_gid
 
 
-def _why_not(device: Device, marks: Marks, is_named: bool) -> str | None:
-    if device.jobs:
-        return f"job {some([*device.jobs])} has it"
-    if device.state == "free" or (is_named and device.state == "offline"):
-        return None
-    reset = marks.resets.get(device.card_identity)
-    # An open device would spoil a reset, unless that waits for this as its hook.
-    if is_named and device.state == "resetting" and reset and _descends_from(reset.worker.pid):
-        return None
-    return f"it is {device.state}" + (f" ({device.reason})" if device.reason else "")
-
-
-def _descends_from(ancestor: int) -> bool:
-    pid = os.getpid()
-    while pid != ancestor and (status := processes.status(pid)):
+def _others_resets(marks: Marks) -> Marks:
+    """An open device would spoil a reset, unless that waits for this as its hook."""
+    ancestors, pid = set(), os.getpid()
+    while status := processes.status(pid):
+        ancestors.add(processes.find(pid))
         pid = status.parent
-    return pid == ancestor
-
-
-def _skipped(device: Device, reason: str) -> Finding:
-    remedy = "name it, to try it all the same" if device.state == "offline" else "try it later"
-    return warning("skipped", f"{device.name} was not tried: {reason}", remedy)
+    return Marks(resets={i: r for i, r in marks.resets.items() if r.worker not in ancestors})
 
 
 class _Tester:
@@ -105,7 +99,7 @@ class _Tester:
         self._context, self._inventory, self._account = context, inventory, account
         self._command = os.getpid()
 
-    def with_device(self, device: Device, ignores_marks: bool) -> list[Finding]:
+    def with_device(self, device: Device, is_named: bool) -> list[Finding]:
         runtime = self._inventory.providers[device.family].compute_runtime()
 
         def inside(lease: Lease, cgroup: str | None) -> list[Finding]:
@@ -113,6 +107,8 @@ class _Tester:
             outcome = runtime and self._try(runtime, cgroup, lease.env.applied_to(os.environ))
             allowed = f"a job of {lease.user} can open {device.name}, and no other accelerator"
             findings = self._ask_kernel(lease) or [ok("confinement", allowed)]
+            for complaint in self._inventory.complaints(device.family, [device]):
+                findings.append(warning("not-proved", complaint, "any job on it is told this"))
             if not (runtime and outcome):
                 message = f"{device.name} is not proved to compute: cgdev knows no runtime for it"
                 return [*findings, warning("runtime-absent", message, "try a job of your own")]
@@ -120,7 +116,7 @@ class _Tester:
                 return findings
             return [*findings, _judge(runtime, device, outcome)]
 
-        return self._in_job(device, ignores_marks, inside)
+        return self._in_job(device, is_named, inside)
 
     def without_device(self, chosen: list[Device]) -> list[Finding]:
         families = dict.fromkeys(device.family for device in chosen)
@@ -131,9 +127,14 @@ class _Tester:
             # With none of the job's variables, only the kernel hides a device from the runtime.
             plain = {name: v for name, v in os.environ.items() if name not in lease.env.forced}
             for runtime in filter(None, runtimes):
-                if seen := self._try(runtime, cgroup, plain, copies=False).seen:
-                    message = f"in a job with no device, {runtime.name} sees {_listed(seen)}"
+                outcome = self._try(runtime, cgroup, plain, copies=False)
+                start = f"in a job with no device, {runtime.name}"
+                if outcome.seen:
+                    message = f"{start} sees {_listed(outcome.seen)}"
                     findings.append(fault("runtime-devices", message, "see cgdev check"))
+                elif outcome.is_lost:  # To fail with a status is its right.
+                    message = f"{start} does not return: {outcome.failure}"
+                    findings.append(warning("runtime-failed", message, "tell its vendor"))
             return findings or [ok("confinement", "a job with no device is refused all of them")]
 
         return self._in_job(None, False, inside)
@@ -149,26 +150,29 @@ class _Tester:
     def _ask_kernel(self, lease: Lease) -> list[Finding]:
         who = target.for_cgroup(lease, self._account)
         found = explain.walk(self._context, self._context.ledger(), who)
+        if any(finding.cause == "incomplete" for finding in found):
+            raise NodeFaultError("the probe of its device files gave no answer")
         return [replace(finding, job=None) for finding in found if finding.severity != "ok"]
 
     def _in_job(
         self,
         device: Device | None,
-        ignores_marks: bool,
+        is_named: bool,
         inside: Callable[[Lease, str | None], list[Finding]],
     ) -> list[Finding]:
         context, account = self._context, self._account
+        name = f"the job on {device.name}" if device else "the job with no device"
         request = Request(devices=(placement.exactly(device.id),) if device else ())
 
         def work() -> list[Finding]:
             job = f"selftest-{os.getpid()}"
             options = GrantOptions(account.name, account.uid, keeper=os.getpid(), fresh=True)
-            options = options._replace(mode="enforce", ignores_marks=ignores_marks)
+            options = options._replace(mode="enforce", heeded=_others_resets if is_named else None)
             try:
                 lease = grant.grant(context, job, request, options, self._inventory)
-            except BusyError as error:
-                assert device is not None
-                return [_skipped(device, str(error))]
+            except (BusyError, DeviceFaultError) as error:
+                remedy = "a device that is only offline is tried if it is named"
+                return [warning("skipped", f"{name} was not run: {error}", remedy)]
             try:
                 return inside(*confine.prepare_for_child(context, job, lease.token))
             finally:
@@ -182,7 +186,6 @@ class _Tester:
             except Exception as error:
                 raise syslog.explained(error) from None
 
-        name = f"the job on {device.name}" if device else "the job with no device"
         try:
             return [Finding(**f) for f in forked.Call(name, answer, detached=True).result(None)]
         except CgdevError as error:
@@ -197,7 +200,11 @@ def _judge(runtime: Runtime, device: Device, outcome: trial.Outcome) -> Finding:
     name, job = runtime.name, f"in the job on {device.name}"
     if outcome.absent:
         message = f"{device.name} is not proved to compute: {name} is absent ({outcome.absent})"
-        return warning("runtime-absent", message, "install it, or put it in LD_LIBRARY_PATH")
+        return warning(
+            "runtime-absent",
+            message,
+            "install it where the job's user can read it, and set LD_LIBRARY_PATH",
+        )
     seen = outcome.seen
     verdict = runtime.compare(seen[0], device) if seen else None
     if seen is not None and (len(seen) != 1 or (verdict and not verdict[1])):
@@ -215,5 +222,8 @@ def _judge(runtime: Runtime, device: Device, outcome: trial.Outcome) -> Finding:
     if verdict is None:
         message = f"{job}, {name} copies to one device, but does not tell which that is"
         return warning("not-proved", message, f"a later {name} does")
-    message = f"{name} sees {device.name} alone, by its {verdict[0]}, and memory comes back whole"
-    return ok(PROVED, message)
+    what = f"{device.name} alone"
+    if device.card and verdict[0] == "address":
+        # The kernel has shown that the job can open no other.
+        what = f"one partition of {device.card_name}"
+    return ok(PROVED, f"{name} sees {what}, by its {verdict[0]}, and memory comes back whole")

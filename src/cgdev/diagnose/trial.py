@@ -29,6 +29,8 @@ class Outcome(NamedTuple):
     seen: list[Seen] | None = None
     wrong_bytes: int | None = None
     failure: str | None = None
+    # It has hung or crashed.
+    is_lost: bool = False
 
 
 def run(
@@ -60,11 +62,11 @@ def run(
             if call.has_reply or call.has_ended:
                 outcome = _with(outcome, call.take())
             elif time.monotonic() > deadline or not is_wanted():
-                return outcome._replace(failure=f"it gave no answer in {SECONDS:g} s")
+                return outcome._replace(failure=f"it gave no answer in {SECONDS:g} s", is_lost=True)
             elif select.select([call.reader], [], [], 0.1)[0]:
                 call.receive()
     except NodeFaultError as error:
-        return outcome._replace(failure=str(error))
+        return outcome._replace(failure=str(error), is_lost=isinstance(error, forked.NoAnswerError))
     finally:
         call.cancel()
     return outcome

@@ -16,6 +16,7 @@ from cgdev.model.devices import Device, Request
 from cgdev.plan import environment, placement, policy
 from cgdev.state.lease import Extras, Lease, check_job_id
 from cgdev.state.ledger import Ledger, name_pids
+from cgdev.state.marks import Marks
 from cgdev.system import processes
 from cgdev.system.processes import Process
 
@@ -33,8 +34,8 @@ class GrantOptions(NamedTuple):
     fresh: bool = False
     # The job began in this mode, whatever the config says by now.
     mode: str | None = None
-    # The job is to try a device that is offline, or whose reset waits for it.
-    ignores_marks: bool = False
+    # The marks that keep a device from this job, where it is to try one that is out of service.
+    heeded: Callable[[Marks], Marks] | None = None
     # Does the scheduler mean this job to share the device with another of its leases?
     may_share: Callable[[Device, Lease], bool] = lambda device, other: False
     # The numbers of the device files that some user has open, which a count passes over.
@@ -115,7 +116,7 @@ def draft(
         if all(options.is_accounted_for(holder.pid) for holder in flag.holders):
             del ledger.busy[identity]
     # In audit mode any job may open any device, so holders keep none out of use.
-    devices = ledger.annotate(inventory.devices, not config.audit, not options.ignores_marks)
+    devices = ledger.annotate(inventory.devices, not config.audit, options.heeded)
     named = placement.named(devices, request.devices)
     asked = {**request._asdict(), "devices": sorted(device.id for device in named)}
     keeper = None if options.keeper is None else process_of(options.keeper, lowest=1)

@@ -198,14 +198,18 @@ class Ledger:
         return [d._replace(state="missing", reason=reason, nodes=()) for d in gone.values()]
 
     def annotate(
-        self, devices: list[Device], with_holders: bool = True, with_marks: bool = True
+        self,
+        devices: list[Device],
+        with_holders: bool = True,
+        heeded: Callable[[Marks], Marks] | None = None,
     ) -> list[Device]:
         """Give each device its jobs and its state."""
         owners, busy = self.owners(devices), self.busy if with_holders else {}
         clashes = self.clashes(devices)
         annotated = [with_state(d, owners[d.id], busy.get(d.id)) for d in devices]
         try:
-            annotated = [*map(self.marks.applied_to, annotated)] if with_marks else annotated
+            marks = heeded(self.marks) if heeded else self.marks
+            annotated = [*map(marks.applied_to, annotated)]
         except NodeFaultError as error:
             annotated = [device.in_doubt(str(error)) for device in annotated]
         return [

@@ -5,8 +5,6 @@ Each is used once, in a child that then exits. So none frees what it has made.
 
 from __future__ import annotations
 
-# cffi turns to this for a library that is absent, and by then may be unable to read it.
-import ctypes.util  # noqa: F401
 import os
 from typing import Any, NamedTuple
 
@@ -43,17 +41,18 @@ class Runtime:
 
     def __init__(self) -> None:
         self.ffi = cffi.FFI()
-        self.ffi.cdef(self.declarations)
+        self.ffi.cdef(f"{self.declarations} void *dlopen(const char *, int); char *dlerror(void);")
         self.library: Any = None
 
     def load(self) -> None:
-        failures = []
+        # For a name that it does not find, cffi would run ldconfig and a compiler.
+        libc, failures = self.ffi.dlopen(None), []
+        dlopen, dlerror = libc.dlopen, libc.dlerror  # type: ignore[attr-defined]
         for name in self.libraries:
-            try:
-                self.library = self.ffi.dlopen(name)
+            if handle := dlopen(os.fsencode(name), os.RTLD_NOW):
+                self.library = self.ffi.dlopen(handle)
                 return
-            except OSError as error:
-                failures.append(str(error).partition(".  Additionally")[0].partition(": ")[2])
+            failures.append(os.fsdecode(self.ffi.string(dlerror())))
         # One that is there and lacks a library of its own says more than one that is not there.
         own = (said for said in failures if not said.startswith(self.libraries))
         raise AbsentError(next(own, failures[0]))

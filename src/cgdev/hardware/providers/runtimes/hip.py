@@ -38,8 +38,10 @@ class Hip(Runtime):
         return Seen(self.address(text))
 
     def compare(self, seen: Seen, device: Device) -> tuple[str, bool] | None:
-        """For the function's number, HIP gives 0 or that of a partition."""
-        return ("address", seen.pci[:-1] == (device.pci or "")[:-1]) if seen.pci else None
+        """For the function's number, HIP gives the true one, that of a partition, or always 0."""
+        slot = (device.pci or "")[:-1]
+        spellings = device.pci, *(f"{slot}{number}" for number in (0, *device.partition))
+        return ("address", seen.pci in spellings) if seen.pci else None
 
     def round_trip(self, sent: Any, received: Any, size: int) -> None:
         memory = self.ffi.new("void **")
