@@ -162,7 +162,7 @@ def test_a_sisters_refusal_does_not_leave_the_node_marked_as_failed(one_mom):
     job = Job(one_mom, "2.server", SISTER, gres="npu:1")
     job.script_variables["PATH"] += f":{one_mom.home}"
     job.start(status=2)
-    assert wait_until(lambda: sent.read_text() == "clearmsg\ncycle\n")
+    assert wait_until(lambda: sent.read_text() == "clearmsg\n")
 
 
 def test_a_sister_that_cannot_ask_the_server_requeues_only_gpu_jobs(one_mom):

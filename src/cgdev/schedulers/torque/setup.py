@@ -45,6 +45,12 @@ INSTRUCTIONS = """
    asks with -l nodes=1:mics=2, and is sent only where that many are free:
 
     qmgr -c 'set node {host} mics = N'
+
+5. If jobs ask by gres all the same, keep a sister in service when its NPUs or adapters are busy:
+
+    qmgr -c 'set server down_on_error = false'
+
+   With $down_on_error true in {config}, a health check still takes the node down.
 """
 SELECTABLE = """
 Warning: with qsub -T a user can have Torque run {names} in place of
