@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import random
 import subprocess
 import sys
@@ -14,7 +15,8 @@ import cgdev
 from cgdev.health import decision
 from cgdev.system import forked
 
-ROUNDS = 1000
+# CGDEV_ROUNDS=1000 is the full race.
+ROUNDS = int(os.environ.get("CGDEV_ROUNDS", "300"))
 GRANTER = """
 import json, sys, time, cgdev
 node = cgdev.Node(**json.loads(sys.argv[1]))

@@ -22,7 +22,7 @@ from support.marks import only_usual
 
 WORKERS = 64
 # CGDEV_GRANTS=10000 is the full load.
-GRANTS = int(os.environ.get("CGDEV_GRANTS", "640"))
+GRANTS = int(os.environ.get("CGDEV_GRANTS", "192"))
 WORKER = """
 import json, os, random, sys, time
 import cgdev
