@@ -36,6 +36,8 @@ const char cgdev_signature[] = "@SIGNATURE@";
 #define HOOK(...) ((const char *[]){@COMMAND@, "hook", "slurm", __VA_ARGS__, NULL})
 #define JOB_GRES @JOB_GRES@
 #define SEARCH_PATH @PATH@
+/* After a failure in user_init, these releases' srun exits with 0. So the tasks fail instead. */
+#define SRUN_HIDES_FAILURE (SLURM_VERSION_NUMBER < SLURM_VERSION_NUM(23, 11, 4))
 #define LONGEST_VALUE 4096
 #define HOOK_SECONDS 120
 #define PLACEMENT_SECONDS 20
@@ -303,21 +305,20 @@ CALLBACK(job_prolog)
 CALLBACK(user_init)
 {
 	/* A batch step that fails here drains the node, so its task fails instead. */
-	if (!confine(spank) || is_step(spank, SLURM_BATCH_SCRIPT))
-		return 0;
-#if SLURM_VERSION_NUMBER < SLURM_VERSION_NUM(23, 11, 4)
-	/*
-	 * After a failure here, these releases' srun exits with 0. So the tasks fail instead, but only
-	 * in a step that is closed: Slurm runs the user's --task-epilog even after a task that failed.
-	 */
+	return !confine(spank) || is_step(spank, SLURM_BATCH_SCRIPT) || SRUN_HIDES_FAILURE ? 0 : -1;
+}
+
+/*
+ * Slurm runs the user's --task-epilog even after a task that failed. This must wait until Slurm
+ * has placed the tasks: on v1 it allows each its GPUs, and fails the launch if the step denies them.
+ */
+static int close_step(void)
+{
 	struct call closing;
 	char pid[16];
 
 	snprintf(pid, sizeof pid, "%d", stepd);
 	return run(&closing, HOOK("close", pid));
-#else
-	return -1;
-#endif
 }
 
 CALLBACK(task_post_fork)
@@ -329,7 +330,11 @@ CALLBACK(task_post_fork)
 	if (is_step(spank, SLURM_EXTERN_CONT))
 		return confine(spank);
 	spank_get_item(spank, S_JOB_LOCAL_TASK_COUNT, &count);
-	return ++done == count && write(placed[1], "", 1) < 0 ? -1 : 0;
+	if (++done < count)
+		return 0;
+	if (!step.succeeded && !is_step(spank, SLURM_BATCH_SCRIPT) && close_step())
+		return -1;
+	return write(placed[1], "", 1) < 0 ? -1 : 0;
 }
 
 /*
