@@ -74,6 +74,7 @@ def measure(
     setup = [python, "-I", "-m", "cgdev", *options(keywords), "setup", "torque"]
     setup.append(f"--install={home}/mom_priv")
     subprocess.run(setup, check=True, stdout=subprocess.DEVNULL)
+    (home / "state/torque.sock").unlink(missing_ok=True)
     with subprocess.Popen([home / "mom_priv/cgdev-service"]) as service:
         try:
             while service.poll() is None and not (home / "state/torque.sock").exists():
