@@ -165,6 +165,67 @@ def test_a_pattern_that_gives_two_cards_one_node_makes_both_unusable(node):
     assert opens(node, "a") == set()
 
 
+TPU = '[family.tpu]\npci = ["1ae0:0063"]\nkind = "npu"\nnodes = ["iommu_group"]\nvariable = "TPUS"'
+
+
+def vfio(group, *functions):
+    return {"vfio/vfio", f"vfio/{group}", *(f"vfio/devices/vfio{n}" for n in functions)}
+
+
+def test_the_cards_of_one_iommu_group_are_leased_together(node):
+    node.configure(TPU)
+    for number, group in enumerate((31, 7, 31)):
+        families.vfio_card(node.machine, f"0000:3{number}:00.0", "1ae0:0063", group, number)
+    families.vfio_card(node.machine, "0000:31:00.1", "1234:0001", 7, 3)
+    assert [device.model for device in node.node.devices()] == ["2 x 1ae0:0063", "1ae0:0063"]
+    pair = node.start("a", devices="32:00.0")
+    assert (pair.opens(node.machine), pair.job.env["TPUS"]) == (vfio(31, 0, 2), "0,1")
+    assert opens(node, "b", npus=1) == vfio(7, 1, 3)
+    assert opens(node, "c") <= {"vfio/vfio"}
+    with pytest.raises(cgdev.BusyError, match="tpu0 is leased to job a"):
+        node.node.grant("d", devices="30:00.0")
+
+
+def test_the_vfio_group_of_an_ordinary_device_stays_open_and_a_card_bound_later_does_not(kernel):
+    kernel.configure(TPU)
+    machine = kernel.empty_machine()
+    families.vfio_card(machine, "0000:30:00.0", "1ae0:0063", 5, 0, driver=None)
+    families.vfio_card(machine, "0000:40:00.0", "8086:1572", 6, 1)
+    assert (
+        kernel.devices()["tpu0"].reason == "0000:30:00.0 is bound to no driver; it needs vfio-pci"
+    )
+    job = kernel.start("a")
+    machine.node("vfio/5", families.VFIO, 0)
+    assert job.opens(machine) == vfio(6, 1)
+
+
+@pytest.mark.parametrize("first", ["/dev/soc{index}", "/dev/soc*[0-9]"])
+def test_a_family_with_no_pci_function(node, first):
+    node.configure(f'[family.soc]\nkind = "gpu"\nnodes = ["{first}", "/dev/ctl/{{index}}"]')
+    node.machine.node("soc2-debug", 62, 99)
+    for number in (10, 2):
+        node.machine.node(f"soc{number}", 62, number)
+        node.machine.node(f"ctl/{number}", 63, number)
+    assert [(d.name, d.pci) for d in node.node.devices()] == [("soc0", None), ("soc1", None)]
+    assert opens(node, "a", gpus=1) == {"soc2", "ctl/2"}
+    assert opens(node, "b") == set()
+    (node.machine.root / "dev/soc2").unlink()
+    assert [device.state for device in node.node.devices()] == ["missing", "free"]
+    assert opens(node, "c", devices="soc1") == {"soc10", "ctl/10"}
+
+
+def test_soft_roce_is_shared_or_leased_as_any_adapter(node):
+    families.soft_roce(node.machine, "rxe0", 1)
+    families.soft_roce(node.machine, "rxe1", 0)
+    assert opens(node, "a") == {"infiniband/uverbs0", "infiniband/uverbs1", MANAGER}
+    node.configure("[rdma]\nexclusive = true")
+    job = node.start("b", devices="rxe0")
+    assert job.opens(node.machine) == {"infiniband/uverbs1", MANAGER}
+    assert job.job.env["UCX_NET_DEVICES"] == "rxe0:1"
+    assert opens(node, "c") == {MANAGER}
+    assert node.levels() == {"nic0": ("healthy",), "nic1": ("healthy",)}
+
+
 def three_fabrics(machine):
     families.adapter(machine, "0000:10:00.0", "mlx5_1", 0)
     families.adapter(machine, "0000:11:00.0", "mlx5_0", 1)

@@ -64,6 +64,7 @@ def test_a_misspelt_key_is_an_error_that_suggests_the_right_one(text, said):
         ('[rdma.env]\n"A;B" = "x"', "not a variable's name"),
         ('[family.gpu]\npci = ["10ee:5001"]\nnodes = ["drm/*"]', "leave gpu, npu and nic"),
         ('[family.fpga]\npci = ["10ee:5001"]', "family.fpga.nodes is missing"),
+        ('[family.fpga]\nnodes = ["drm/card0"]', "pci is missing, and 'drm/card0' needs it"),
         ("policy = strict", "line 1"),
         ("allow = " + "[" * 5000, "nested too deeply"),
         ("#" * (2 << 20), "limit of 1 MiB"),

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 CAPS, KFD, HABANALABS, NEURON, HFI1, UCXI = 125, 126, 127, 60, 61, 62
+VFIO, VFIO_DEV = 240, 241
 
 
 def build_dcmi(directory, *flags):
@@ -186,6 +187,31 @@ def adapter(machine, address, name, number, *, ids="15b3:101b", class_id=0x0207,
     verbs(machine, directory, name, number, **port)
     machine.class_device(directory / "infiniband_mad", f"infiniband/umad{number}", 231, number)
     return directory
+
+
+def soft_roce(machine, name, number):
+    virtual = machine.root / "sys/devices/virtual"
+    verbs(machine, virtual, name, number, layer="Ethernet", rate=2.5)
+    machine.write(virtual / f"infiniband/{name}/node_guid", f"5054:00ff:fe12:345{number}")
+    for entry in (f"infiniband/{name}", f"infiniband_verbs/uverbs{number}"):
+        link = machine.root / "sys/class" / entry
+        link.parent.mkdir(exist_ok=True)
+        link.symlink_to(f"../../devices/virtual/{entry}")
+
+
+def vfio_card(machine, address, ids, group, number, driver="vfio-pci"):
+    """`number` counts the functions that VFIO has. A group's minor is not its number."""
+    directory = machine.pci(address, ids, 0xFF00, driver=driver)
+    members = machine.root / f"sys/kernel/iommu_groups/{group}/devices"
+    members.mkdir(parents=True, exist_ok=True)
+    (members / address).symlink_to(os.path.relpath(directory, members))
+    (directory / "iommu_group").symlink_to(os.path.relpath(members.parent, directory))
+    machine.register(VFIO, "vfio")
+    machine.register(VFIO_DEV, "vfio-dev")
+    machine.node("vfio/vfio", 10, 196)
+    if driver == "vfio-pci":
+        machine.node(f"vfio/{group}", VFIO, number)
+        machine.class_device(directory / "vfio-dev", f"vfio/devices/vfio{number}", VFIO_DEV, number)
 
 
 def omni_path(machine, address, unit, number):

@@ -25,12 +25,16 @@ class InvalidConfigError(ConfigError):
     """The file can be read and trusted, but is not TOML, or has a wrong key or value."""
 
 
+# In a family's `nodes`, it stands for the VFIO files of the card's group.
+IOMMU_GROUP = "iommu_group"
+
+
 class CustomFamily(NamedTuple):
     """Devices that the site describes itself, in a [family.NAME] table."""
 
     name: str
-    pci: tuple[tuple[int, int], ...]
     nodes: tuple[str, ...]
+    pci: tuple[tuple[int, int], ...] = ()
     shared: tuple[str, ...] = ()
     kind: Kind = "other"
     vendor: str | None = None

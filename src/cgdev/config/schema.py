@@ -116,8 +116,13 @@ def _named_tables(
 
 
 def _families(value: Any) -> Any:
-    tables = _named_tables(value, "family", FAMILY_KEYS, ("pci", "nodes"))
-    return tuple(CustomFamily(**table) for table in tables)
+    tables = _named_tables(value, "family", FAMILY_KEYS, ("nodes",))
+    families = tuple(CustomFamily(**table) for table in tables)
+    for family in families:
+        for pattern in () if family.pci else family.nodes:
+            if not pattern.startswith("/") or "{pci}" in pattern:
+                raise ConfigError(f"family.{family.name}.pci is missing, and {pattern!r} needs it")
+    return families
 
 
 def _adapters(value: Any) -> Any:

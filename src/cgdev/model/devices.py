@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, get_args
 from cgdev.system import serial
 
 PCI_BUS = "/sys/bus/pci/devices"
+CLASSES = "/sys/class"
 Kind = Literal["gpu", "npu", "other", "rdma"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 NOUNS = {"gpu": "GPU", "npu": "NPU", "rdma": "RDMA adapter", "other": "other device"}
@@ -155,6 +156,7 @@ class Device(NamedTuple):
         """All that a person may call it by, in lower case. Some stand for its whole card."""
         words = {self.id, self.name, self.card_name, self.pci, self.uuid, self.card_uuid}
         words |= {self.card_identity, self.details.get("interface")}
+        words.update(self.details.get("functions", ()))
         return {word.lower() for word in words | {node.path for node in self.nodes} if word}
 
     @property
@@ -163,8 +165,8 @@ class Device(NamedTuple):
 
     @property
     def directory(self) -> str:
-        """In sysfs, for a device that has a PCI address."""
-        return f"{PCI_BUS}/{self.pci}"
+        """Where sysfs has its class devices. With no PCI address, that is among all others."""
+        return f"{PCI_BUS}/{self.pci}" if self.pci else CLASSES
 
     @property
     def working(self) -> bool:

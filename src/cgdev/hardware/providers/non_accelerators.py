@@ -4,6 +4,7 @@ A job is denied a whole major, so that nodes made later stay denied. These are l
 one by one. Only what is known not to be an accelerator's counts.
 """
 
+from cgdev.hardware.providers import vfio
 from cgdev.hardware.providers.base import DRM_MAJOR, INFINIBAND_MAJOR, drm_files, verbs_files
 from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import DeviceNode, PciFunction
@@ -20,12 +21,13 @@ def find(root: Sysroot, unclaimed: list[PciFunction], withheld: set[int]) -> lis
                 nodes += drm_files(root, function.directory)
         nodes += drm_files(root, "/sys/devices/platform/simple-framebuffer.0")
     if INFINIBAND_MAJOR in withheld:
-        networks = [f.directory for f in unclaimed if f.class_id >> 8 in (0x02, 0x0C)]
-        # Software adapters, rxe and siw, have no PCI function.
-        for directory in (*networks, "/sys/devices/virtual"):
+        for directory in (f.directory for f in unclaimed if f.class_id >> 8 in (0x02, 0x0C)):
             nodes += verbs_files(root, directory)
             management = f"{directory}/infiniband_mad"
             nodes += root.class_files(management, "/dev/infiniband", "umad", "issm")
+    if not withheld.isdisjoint(root.majors(*vfio.DRIVERS)):
+        for function in unclaimed:
+            nodes += [] if vfio.fault(root, function) else vfio.files(root, function)
     if MISC_MAJOR in withheld:
         # A site's family can have its device files here, beside fuse, kvm and tun.
         registered = {int(minor) for minor in root.fields("/proc/misc", None)}

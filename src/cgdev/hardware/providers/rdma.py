@@ -12,7 +12,7 @@ from cgdev.hardware.providers.base import (
     verbs_files,
 )
 from cgdev.hardware.sysroot import Sysroot
-from cgdev.model.devices import Device, DeviceNode, PciFunction
+from cgdev.model.devices import CLASSES, Device, DeviceNode, PciFunction
 from cgdev.model.fabric import once_active
 
 # InfiniBand, fabric, and InfiniBand's older class. RoCE and EFA have Ethernet's.
@@ -84,6 +84,7 @@ class Rdma(Provider):
     def discover(self, scan: ScanInput) -> list[Device]:
         root = scan.root
         adapters = [self._adapter(root, function) for function in scan.functions]
+        adapters += self._software_adapters(root, adapters)
         wanted = {adapter.id: ports.files(root, adapter) for adapter in adapters}
         known = {a.id: record.notes for a in adapters if (record := scan.record_of(a))}
         for function in scan.functions:
@@ -112,9 +113,7 @@ class Rdma(Provider):
         nodes = verbs_files(root, directory)
         name = verbs = _verbs_name(root, directory, nodes)
         if verbs:
-            guid = root.text(f"{directory}/infiniband/{verbs}/node_guid") or ""
-            # A virtual function has zeros until it is given one.
-            device = device._replace(uuid=guid if guid.strip("0:") else None)
+            device = device._replace(uuid=_guid(root, directory, verbs))
             # Omni-Path's own file has no PCI parent. It is found by name, unless udev renamed that.
             own = name.startswith("hfi1_") and root.class_file(
                 f"/sys/class/hfi1_user/{name}", "/dev"
@@ -131,6 +130,29 @@ class Rdma(Provider):
             missing = "no driver is bound" if driver is None else "it has no device file"
             return device.unusable(f"{missing}; is ib_uverbs loaded?" if verbs else missing)
         return device._replace(nodes=tuple(nodes))
+
+    def _software_adapters(self, root: Sysroot, on_the_bus: list[Device]) -> list[Device]:
+        """Soft-RoCE and soft-iWARP, which have no parent device."""
+        known = {adapter.details.get("interface") for adapter in on_the_bus}
+        names = [name for name in root.names(f"{CLASSES}/infiniband") if name not in known]
+        adapters = []
+        for name in (n for n in names if not root.exists(f"{CLASSES}/infiniband/{n}/device")):
+            nodes = [n for n in verbs_files(root, CLASSES) if _owner(root, CLASSES, n) == name]
+            adapter = Device(
+                id=f"{self.family}/{name}",
+                family=self.family,
+                kind=self.kind,
+                vendor="linux",
+                model="Software RDMA",
+                pci=None,
+                uuid=_guid(root, CLASSES, name),
+                nodes=tuple(nodes),
+                details={"interface": name, "verbs": True, "driver": None},
+                exclusive=self.config.rdma_exclusive,
+            )
+            missing = "it has no device file; is ib_uverbs loaded?"
+            adapters.append(adapter if nodes else adapter.unusable(missing))
+        return adapters
 
     def comes_and_goes(self, card: Device) -> bool:
         # A cloud takes its Ethernet's virtual function away while it services the host.
@@ -171,6 +193,17 @@ def _verbs_name(root: Sysroot, directory: str, nodes: list[DeviceNode]) -> str:
     """A function can have further RDMA devices, such as smi0 for management, with no verbs."""
     names = root.names(f"{directory}/infiniband")
     for node in nodes if names[1:] else ():
-        if name := root.text(f"{directory}/infiniband_verbs/{node.path.rpartition('/')[2]}/ibdev"):
+        if name := _owner(root, directory, node):
             return name
     return min(names, key=lambda name: name.startswith("smi"), default="")
+
+
+def _owner(root: Sysroot, directory: str, node: DeviceNode) -> str | None:
+    """The name of the RDMA device that a verbs file leads to."""
+    return root.text(f"{directory}/infiniband_verbs/{node.path.rpartition('/')[2]}/ibdev")
+
+
+def _guid(root: Sysroot, directory: str, name: str) -> str | None:
+    """A virtual function has zeros until it is given one."""
+    guid = root.text(f"{directory}/infiniband/{name}/node_guid") or ""
+    return guid if guid.strip("0:") else None
