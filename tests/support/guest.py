@@ -26,6 +26,8 @@ TESTS = Path(__file__).resolve().parents[1]
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "cgdev-tests")
 TOOLS = ("qemu-system-x86_64", "busybox", "cpio", "modprobe", "depmod", "apt-get", "ip")
 CONTROLLERS = ("cpuset", "cpu,cpuacct", "memory", "devices", "freezer")
+# From conda-forge. Over soft-RoCE, Debian 12's UCX never connects, with or without cgdev.
+UCX_PERFTEST = Path(sys.prefix, "ucx/bin/ucx_perftest")
 MARKER = Path("/run/cgdev-guest")
 
 INIT = """#!/busybox sh
