@@ -49,7 +49,7 @@ def main():
             ask(name, dict(about_job(event.job), vnodes=vnodes_of(event)))
             put_off_file_limit(event.job)
         elif name == "end":
-            ask(name, {"job": str(event.job.id), "hook": os.getpid()})
+            ask(name, dict(about_output(event.job), job=str(event.job.id), hook=os.getpid()))
         elif name:
             ask(name, about_host(event, name))
     except RefusalError as refusal:
@@ -70,6 +70,19 @@ def about_job(job):
         chunks.append([str(chunk.vnode_name), *counts])
     node = str(pbs.get_local_nodename())
     return {"job": str(job.id), "user": str(job.euser), "node": node, "chunks": chunks}
+
+
+def about_output(job):
+    """Where the job's standard error is by now. Nothing here may keep a job from its end."""
+    try:
+        if str(job.Join_Path) == "oe":
+            kept, delivered, suffix = job.stdout_file(), job.Output_Path, "OU"
+        else:
+            kept, delivered, suffix = job.stderr_file(), job.Error_Path, "ER"
+        path = str(delivered).split(":", 1)[-1]
+        return {"user": str(job.euser), "outputs": [str(kept), path, f"{path}/{job.id}.{suffix}"]}
+    except Exception:
+        return {}
 
 
 def launch(event):

@@ -12,7 +12,7 @@ from cgdev.context import Context, PathArgument
 from cgdev.errors import BadInputError
 from cgdev.hardware import naming
 from cgdev.health import monitor, offline, readings
-from cgdev.jobs import boot, confine, denials, grant, guard, release, run, spawn
+from cgdev.jobs import boot, confine, denials, ended, faults, grant, guard, release, run, spawn
 from cgdev.model.devices import Request
 from cgdev.model.findings import Finding
 from cgdev.plan import placement
@@ -63,6 +63,16 @@ class Job:
         """The job's first cgroup, or None until it has one."""
         return self._lease.cgroups[0].path if self._lease.cgroups else None
 
+    @property
+    def start(self) -> str:
+        """The time of the grant, in ISO 8601."""
+        return ended.start_of(self._context, self._lease)
+
+    @property
+    def faults(self) -> list[dict[str, Any]]:
+        """Those of its devices that were known when this object was read, or released."""
+        return [dict(fault) for fault in self._lease.faults]
+
     def environ(self, base: Mapping[str, str] | None = None) -> dict[str, str]:
         """`base`, or this process's environment, with the job's variables set and unset."""
         return spawn.environ(self._lease, base)
@@ -103,8 +113,10 @@ class Job:
     @_uninterrupted
     def release(self) -> None:
         """Kill what is left of the job and free its devices. A later job of this id is safe."""
-        if self._lease.token:
-            release.release(self._context, self.id, lambda lease: lease.token == self._lease.token)
+        token = self._lease.token
+        closed = token and release.release(self._context, self.id, lambda now: now.token == token)
+        if closed:
+            self._lease = self._lease._replace(faults=closed.faults)
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -115,6 +127,8 @@ class Job:
             "cgroup": self.cgroup,
             "env": self.env,
             "refusals": self.refusals(),
+            "start": self.start,
+            "faults": self.faults,
         }
 
     def __enter__(self) -> Job:
@@ -264,8 +278,9 @@ class Node:
         """Each device with its health. A partition has its card's."""
         self._context.require_this_machine("read the devices' health")
         inventory = self._context.scan(remember=False, pace="patient")
-        found = readings.shown(inventory)
-        devices = self._context.ledger().annotate(inventory.devices)
+        ledger = self._context.ledger()
+        devices = ledger.annotate(inventory.devices)
+        found = faults.with_log(self._context, ledger, readings.shown(inventory))
         return [(device, Health(*found[device.card_identity])) for device in published(devices)]
 
     @_uninterrupted

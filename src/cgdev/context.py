@@ -23,8 +23,9 @@ from cgdev.hardware import identity, topology
 from cgdev.hardware.inventory import Inventory, Thorough
 from cgdev.hardware.sysroot import MANIFEST, Pace, Sysroot
 from cgdev.model.devices import Device
-from cgdev.state import clock, last_config, lock, store
+from cgdev.state import card_events, clock, last_config, lock, store
 from cgdev.state.cards import CardRecord
+from cgdev.state.history import History
 from cgdev.state.lasting import LastingFile
 from cgdev.state.lease import Lease
 from cgdev.state.ledger import Ledger, transaction
@@ -106,6 +107,13 @@ class Context:
         self._on_fallback(f"using the last valid config: {fault}")
         return earlier
 
+    def last_valid_config(self) -> Config:
+        """For a job's end, which no edit may stop. With none, the defaults."""
+        try:
+            return self.config
+        except ConfigError:
+            return (last_config.load(self.run_directory, self._config_path) or (b"", Config()))[1]
+
     def config_of(self, lease: Lease) -> Config:
         """The settings that a job began with, as far as its lease has them."""
         if lease.settings is not None:
@@ -158,15 +166,20 @@ class Context:
             return None
         return CardRecord(self.lib_directory, self.run_directory, self._machine)
 
+    def history(self) -> History | None:
+        is_kept = self._keeps_records and not self.is_elsewhere
+        return History(self.lib_directory) if is_kept else None
+
     @cached_property
     def _machine(self) -> dict[str, int]:
         return {} if self.is_elsewhere else identity.of(Sysroot(self.sysroot))
 
     def marks_file(self) -> MarksFile | None:
-        record = self.record()
-        if record is None or self.is_elsewhere:
+        record, history = self.record(), self.history()
+        if record is None or history is None:
             return None
-        return MarksFile(LastingFile("marks", self.lib_directory, self.run_directory), record)
+        file = LastingFile("marks", self.lib_directory, self.run_directory)
+        return MarksFile(file, record, history)
 
     def with_marks(self, devices: list[Device]) -> list[Device]:
         """A damaged file counts as none here. The ledger reports it."""
@@ -179,7 +192,12 @@ class Context:
         """The caller holds the lock."""
         if marks := self.marks_file():
             marks.leave_places(cards)
+        before = []
+        with suppress(NodeFaultError):
+            before = record.load()
         record.save(cards)
+        if history := self.history():
+            history.add_events(card_events.of_record(before, cards))
 
     def scan(
         self,

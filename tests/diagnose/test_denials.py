@@ -56,7 +56,7 @@ def test_audit_mode_counts_what_the_strict_policy_would_refuse(kernel, syslog, e
     else:
         job.end()
     assert kernel.node.jobs() == []
-    assert syslog() == ["refused-opens job=7 user=4242 mode=audit /dev/fuse=2"]
+    assert syslog()[2:] == ["refused-opens job=7 user=4242 mode=audit /dev/fuse=2"]
 
 
 @only_v2
@@ -94,7 +94,7 @@ def test_the_totals_outlive_the_cgroups_of_a_scheduler_and_then_leave_nothing(ke
             step.rmdir()
         os.close(bpf.open_map(map_id))
         release.release(context, "7")
-        assert syslog()[1:] == ["refused-opens job=7 user=- /dev/nvidia1=2"]
+        assert syslog()[2:] == ["refused-opens job=7 user=- /dev/nvidia1=2"]
         assert not list(pins.glob("cgdev*"))
     finally:
         subprocess.run(["umount", pins], check=True)

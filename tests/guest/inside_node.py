@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 from pathlib import Path
 
@@ -50,3 +51,23 @@ def test_real_drm_nodes_are_found_leased_and_refused(node, bench):  # noqa: F811
 def test_with_full_privileges_locked_memory_becomes_unlimited(bench):
     done = bench.cgdev("run", "--rdma", "--user=nobody", "sh", "-c", "ulimit -l")
     assert (done.stdout, done.stderr) == ("unlimited\n", "")
+
+
+def test_faults_are_read_from_the_real_log_and_only_the_kernels_own(bench):
+    """A firewall rule has the kernel itself log a line of our choice."""
+    bench.machine.node("kmsg", 1, 11)
+    job = bench.node.grant("j", gpus=2)
+    forged, real = (f"NVRM: Xid (PCI:0000:{bus}:00): 79, " for bus in ("18", "3b"))
+    Path("/dev/kmsg").write_text(f"<3>{forged}\n")
+    rule = f'type filter hook output priority 0; udp dport 9 log prefix "{real}"'
+    run(["nft", "-f", "-"], input=f"table ip test {{ chain out {{ {rule}; }}; }}")
+    with socket.socket(type=socket.SOCK_DGRAM) as sender:
+        sender.sendto(b"", ("127.0.0.1", 9))
+    job.release()
+    assert [name for name, device in bench.devices().items() if not device.in_service] == ["gpu1"]
+
+    Path("/proc/sys/kernel/printk_devkmsg").write_text("on\n")
+    with open("/dev/kmsg", "wb", buffering=0) as log:
+        for _ in range(400):
+            log.write(b"<15>" + b"x" * 900 + b"\n")
+    assert any("were overwritten" in finding.message for finding in bench.node.tend())

@@ -7,7 +7,7 @@ import pytest
 
 from support import guest
 
-PROGRAMS = ("systemctl", "sshd", "ssh", "runc", "podman", "dpkg-deb", "ibv_rc_pingpong")
+PROGRAMS = ("systemctl", "sshd", "ssh", "runc", "podman", "dpkg-deb", "nft", "ibv_rc_pingpong")
 HARDWARE = [
     # Two of the three cards for VFIO are behind a bridge, and so in one IOMMU group.
     *("-device", "intel-iommu,intremap=off", "-device", "edu"),
@@ -40,7 +40,7 @@ def inside(version):
 @pytest.fixture(scope="module")
 def runs(request):
     if not all(map(shutil.which, (*PROGRAMS, guest.UCX_PERFTEST))):
-        pytest.skip("needs systemd, OpenSSH, runc, podman, ibverbs-utils and UCX; see .ci/run")
+        pytest.skip("needs systemd, OpenSSH, runc, podman, nftables, ibverbs-utils and UCX")
     subprocess.run([guest.TESTS.parent / "scripts/deb"], check=True)
     yield from guest.side_by_side(request, inside, HARDWARE, booted=True)
 

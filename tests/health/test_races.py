@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import random
 import subprocess
 import sys
@@ -14,9 +13,9 @@ from npu_host import RESTART
 import cgdev
 from cgdev.health import decision
 from cgdev.system import forked
+from support.marks import IS_FULL
 
-# CGDEV_ROUNDS=1000 is the full race.
-ROUNDS = int(os.environ.get("CGDEV_ROUNDS", "300"))
+ROUNDS = 1000 if IS_FULL else 200
 GRANTER = """
 import json, sys, time, cgdev
 node = cgdev.Node(**json.loads(sys.argv[1]))

@@ -11,12 +11,13 @@ from cgdev.cli import main
 from cgdev.health import reset
 from support import families, scratch
 from support.bench import run
-from support.marks import only_v2
+from support.marks import IS_FULL, only_v2
 from support.tools import need_strace
 
 FILES = "write|(mk|rm)dir(at)?|(un)?link(at)?|rename(at2?)?|f?chmod(at)?|flock|fsync"
 CHANGES = f"/^({FILES}|bpf|pidfd_send_signal)$"
 READS_ONLY = re.compile(r"bpf\(BPF_\w*(QUERY|GET_|LOOKUP)|write\(\d+<(pipe|/dev/null)")
+FAULTS = ("signal=KILL", "error=ENOSPC")
 NEIGHBOURS = {"nvidia1", "nvidiactl", "nvidia-uvm"}
 
 
@@ -94,8 +95,9 @@ def each_step(bench, operation):
     ]
     # The least is a repair on v1: it writes one rule, and leaves the ledger as it is.
     assert len(steps) >= 5 and {"write", "bpf"} & {call for call, _ in steps}
-    for call, nth in steps:
-        for fault in ("signal=KILL", "error=ENOSPC"):
+    for number, (call, nth) in enumerate(steps):
+        # Most steps are alike on v1 and v2, which usually take the two faults in turn.
+        for fault in FAULTS if IS_FULL else [FAULTS[(number + bench.version) % 2]]:
             yield attempt("-e", f"inject={call}:{fault}:when={nth}")
 
 
@@ -140,7 +142,7 @@ def test_the_next_passes_settle_a_reset_that_was_cut_short(kernel, monkeypatch):
     steps = {(call, calls[: n + 1].count((pid, call))) for n, (pid, call) in enumerate(calls)}
     cut_short = 0
     for call, nth in sorted(steps):
-        for fault in ("signal=KILL", "error=ENOSPC"):
+        for fault in FAULTS:
             done = attempt("-e", f"inject={call}:{fault}:when={nth}")
             state = kernel.devices()["npu4"].state
             cut_short += state == "resetting"

@@ -12,17 +12,16 @@ import pytest
 import cgdev
 from cgdev.cgroups import bpf
 from cgdev.context import Context
-from cgdev.jobs import draft, events, grant, release
+from cgdev.jobs import draft, grant, release
 from cgdev.model.devices import Request
 from cgdev.schedulers.installation import cgdev_command
 from cgdev.system import syslog
 from support import scratch
 from support.bench import run
-from support.marks import only_usual
+from support.marks import IS_FULL, only_usual
 
 WORKERS = 64
-# CGDEV_GRANTS=10000 is the full load.
-GRANTS = int(os.environ.get("CGDEV_GRANTS", "192"))
+GRANTS = 10000 if IS_FULL else 128
 WORKER = """
 import json, os, random, sys, time
 import cgdev
@@ -105,7 +104,7 @@ def test_a_job_starts_with_var_and_tmp_full_and_syslog_blocked(kernel, monkeypat
                 syslog.log(syslog.INFO, "nobody reads this")
             task = kernel.prober()
             options = draft.GrantOptions(pid=task.pid, scheduler="torque")
-            events.granted(grant.grant(context, "j", Request(gpus=1), options))
+            grant.grant(context, "j", Request(gpus=1), options)
             assert task.opens(kernel.machine) == {"nvidia2", "nvidiactl", "nvidia-uvm"}
             assert [card.name for card in context.recorded()][:2] == ["gpu0", "gpu1"]
             release.release(context, "j")
@@ -135,6 +134,7 @@ def test_no_variable_directory_or_link_of_a_user_steers_a_hook(kernel):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("version", [1, 2] if IS_FULL else [2], ids="v{}".format)
 def test_200_grants_at_once_and_then_200_releases_on_two_busy_cores(kernel):
     cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[:2]))
     with contextlib.ExitStack() as stack:

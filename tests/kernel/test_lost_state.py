@@ -114,7 +114,7 @@ def test_a_device_is_taken_out_while_var_is_full(kernel):
         (var / "filler").unlink()
         found = repair.run(context, checks.inspect, True, False)
         assert causes(found) == [("warning", "device-offline")] * 2
-        assert sorted(os.listdir(var)) == ["inventory.json", "marks.json"]
+        assert sorted(os.listdir(var)) == ["history.jsonl", "inventory.json", "marks.json"]
     finally:
         subprocess.run(["umount", var], check=True)
 

@@ -17,7 +17,7 @@ import cgdev
 from cgdev.cgroups import tree
 from support import scratch
 from support.bench import run
-from support.marks import only_usual, only_v2
+from support.marks import IS_FULL, only_usual, only_v2
 
 TOP = Path(__file__).parents[2]
 NOBODY = pwd.getpwnam("nobody")
@@ -40,7 +40,9 @@ def readable(kernel):
     return f"for n in 0 1 2 3; do test -r {kernel.machine.root}/dev/nvidia$n && echo $n; done; :"
 
 
-@pytest.mark.parametrize("count", [40, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "count", [40, pytest.param(1000 if IS_FULL else 200, marks=pytest.mark.slow)]
+)
 def test_children_from_8_threads_are_confined_at_their_first_instruction(kernel, count):
     program, dev = kernel.directory / "first-call", kernel.machine.root / "dev"
     paths = [f'-DOWN="{dev}/nvidia2"', f'-DOTHER="{dev}/nvidia0"']

@@ -15,6 +15,7 @@ import pytest
 
 import cgdev
 from support import families
+from support.marks import IS_FULL
 
 pytestmark = pytest.mark.filterwarnings("ignore::cgdev.CgdevWarning")
 NPUS = ["0000:c1:00.0", "0000:c2:00.0"]
@@ -139,10 +140,7 @@ class World:
     "seed",
     [
         0,
-        *(
-            pytest.param(n, marks=pytest.mark.slow)
-            for n in range(1, int(os.getenv("CGDEV_SEEDS", "8")))
-        ),
+        *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 40 if IS_FULL else 4)),
     ],
 )
 def test_check_never_misses_a_job_and_one_repair_is_enough(kernel, seed):

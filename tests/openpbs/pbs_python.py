@@ -86,6 +86,11 @@ def job(facts, defined):
         exec_vnode=where,
         Resource_List={"file": facts.get("file")},
         Variable_List=facts.get("variables", {}),
+        Join_Path=facts.get("join"),
+        Error_Path=facts.get("error"),
+        Output_Path=facts.get("output"),
+        stderr_file=lambda: "/var/spool/pbs/spool/delivered.ER",
+        stdout_file=lambda: "/var/spool/pbs/spool/delivered.OU",
         in_ms_mom=lambda: "True",
     )
 

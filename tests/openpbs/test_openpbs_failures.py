@@ -127,7 +127,7 @@ def test_each_grant_release_and_refusal_is_one_syslog_line(any_host):
         any_host.event("end", JOB)
         syslog.sendto(b"the end", str(path))
         lines = list(iter(lambda: syslog.recv(4096).decode(), "the end"))
-    assert [line.split(": ")[1] for line in lines] == [
+    assert [line.split(": ")[1].partition(" ids=")[0] for line in lines] == [
         "grant job=1.server user=nobody devices=gpu0",
         "refusal job=2.server user=nobody devices=ngpus:9",
         "release job=1.server user=nobody devices=gpu0",

@@ -6,6 +6,8 @@ import pwd
 import pytest
 from pbs_host import ALICE, BOB, is_running, job
 
+from support.kmsg import Log
+from support.marks import only_usual
 from support.scratch import cgroup_name, children, members
 
 EVERY_NODE = {f"{family}{number}" for family in ("nvidia", "davinci") for number in range(4)}
@@ -190,3 +192,30 @@ def test_a_job_with_a_memory_limit_is_confined_and_keeps_the_limit(any_host):
     assert len(shell.opens) == 1
     with open(f"/proc/{shell.pid}/limits") as file:
         assert f"Max address space {size} {size} bytes" in " ".join(file.read().split())
+
+
+@only_usual
+@pytest.mark.parametrize("where", ["error", "joined", "directory", "link"])
+def test_a_fault_is_added_to_the_delivered_output_by_its_owner(make_host, cgroup, version, where):
+    host = make_host("n1", cgroup, version)
+    home = host.bench.directory
+    for name in ("e", "o", "7.server.ER", "roots"):
+        (home / name).write_text("output\n")
+        os.chown(home / name, 0 if name == "roots" else pwd.getpwnam(ALICE).pw_uid, 0)
+    (home / "link").symlink_to("roots")
+    paths = {
+        "error": home / {"directory": "", "link": "link"}.get(where, "e"),
+        "output": home / "o",
+    }
+    each = job("7.server", "(n1:ngpus=4)")
+    each.update(
+        {k: f"login:{v}" for k, v in paths.items()}, join="oe" if where == "joined" else "n"
+    )
+    host.event("begin", each)
+    Log(host.bench.machine).xid("18", 48)
+    host.event("end", each), host.event("abort", each)
+    told = {n: (home / n).read_text() for n in ("e", "o", "7.server.ER", "roots")}
+    expected = {"error": ["e"], "joined": ["o"], "directory": ["7.server.ER"], "link": []}[where]
+    assert [name for name, text in told.items() if text != "output\n"] == expected
+    assert all(told[name].count("gpu0 had xid-48, which seems") == 1 for name in expected)
+    assert host.bench.node.jobs() == []

@@ -64,6 +64,8 @@ def test_a_misspelt_key_is_an_error_that_suggests_the_right_one(text, said):
         ('[rdma.env]\n"A;B" = "x"', "not a variable's name"),
         ('[family.gpu]\npci = ["10ee:5001"]\nnodes = ["drm/*"]', "leave gpu, npu and nic"),
         ('[family.fpga]\npci = ["10ee:5001"]', "family.fpga.nodes is missing"),
+        ('[faults]\nxid94 = "card"', "no code like 'xid-94'"),
+        ('[faults]\nxid-94 = "gpu"', "must give xid-94 'card', 'job' or 'unknown'"),
         ('[family.fpga]\nnodes = ["drm/card0"]', "pci is missing, and 'drm/card0' needs it"),
         ("policy = strict", "line 1"),
         ("allow = " + "[" * 5000, "nested too deeply"),

@@ -24,6 +24,7 @@ from cgdev.schedulers.slurm import conf, hostlist
 from cgdev.schedulers.torque import assignment, mom, rejections
 from cgdev.state import ledger
 from cgdev.state.cards import CardRecord
+from cgdev.state.history import History
 from cgdev.state.lasting import LastingFile
 from cgdev.state.marks import MarksFile
 from cgdev.system.files import boot_id
@@ -75,7 +76,8 @@ def in_file(name, read):
 def listed(directory):
     """What is read must also be fit to use."""
     record = CardRecord(directory, directory, {})
-    kept = ledger.Ledger(directory, MarksFile(LastingFile("marks", directory, directory), record))
+    marks = MarksFile(LastingFile("marks", directory, directory), record, History(directory))
+    kept = ledger.Ledger(directory, marks)
     cards, _ = record.load(), kept.marks
     devices, _ = naming.assign([], cards, {card.family: "gpu" for card in cards})
     devices += [device for lease in kept.leases.values() for device in lease.devices]

@@ -1,8 +1,13 @@
 """Marks that several files use."""
 
+import os
+
 import pytest
 
 from support.scratch import own_cgroup
+
+# The usual sizes keep all levels within half an hour on two cores.
+IS_FULL = bool(os.environ.get("CGDEV_FULL"))
 
 only_v1 = pytest.mark.parametrize("version", [1], ids=["v1"])
 # Also for a test that needs a cgroup, but does not depend on its version.

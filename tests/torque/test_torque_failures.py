@@ -254,7 +254,7 @@ def test_a_job_with_its_lease_goes_on_if_its_stage_cannot_be_recorded(one_mom):
         'store.require_trust("/tmp") if stage == "leased" else write(self, job, stage)'
     )
     assert Job(one_mom, gpus=[0]).start().opens(shell=True) == {"nvidia0"}
-    assert "goes on with its lease" in one_mom.logged()[0]
+    assert "goes on with its lease" in one_mom.logged()[1]
 
 
 def test_a_users_task_is_not_exempt_for_naming_a_job_that_was_audited(one_mom, monkeypatch):

@@ -12,6 +12,7 @@ import pytest
 from torque_rig import BOB, Job
 
 from support import families
+from support.kmsg import Log
 from support.marks import only_v1
 from support.scratch import children, members, wait_until
 
@@ -127,7 +128,7 @@ def test_one_syslog_line_for_each_grant_release_and_refusal(one_mom):
     Job(one_mom, "2.server", [0], gres="npu:1", user=BOB).start(status=2)
     job.end()
     grant, refusal, release = one_mom.logged()
-    assert grant == "grant job=1.server user=nobody devices=gpu0,npu0,npu1,npu2,npu3"
+    assert grant.startswith("grant job=1.server user=nobody devices=gpu0,npu0,npu1,npu2,npu3 ids=")
     assert refusal.startswith("refusal job=2.server user=daemon devices=gpu/0,npu:1: cannot give")
     assert release == grant.replace("grant", "release")
 
@@ -288,7 +289,7 @@ def test_a_job_that_the_next_prologue_finds_finished_gets_its_release_line(one_m
     first.kill()
     Job(one_mom, "2.server", [1]).start()
     assert first.epilogue() == 0
-    assert one_mom.logged().count("release job=1.server user=nobody devices=gpu1") == 1
+    assert "".join(one_mom.logged()).count("release job=1.server user=nobody devices=gpu1 ") == 1
 
 
 def test_syslog_tells_when_no_starter_confines_the_tasks(one_mom):
@@ -341,3 +342,16 @@ def test_the_prologue_imports_nothing_heavy(one_mom):
     modules = set(listing.read_text().split())
     assert "cgdev.jobs.grant" in modules
     assert not modules & {"xml", "socket", "subprocess", "argparse", "psutil", "dataclasses"}
+
+
+@pytest.mark.parametrize("is_reaped", [False, True])
+def test_the_epilogue_tells_the_owner_of_a_fault(capfd, new_mom, is_reaped):
+    """Torque sends the epilogue's standard error to the job's."""
+    one_mom = new_mom().serve()
+    job = Job(one_mom, gpus=[2]).start()
+    Log(one_mom.bench.machine).xid("18", 31)
+    job.kill()
+    if is_reaped:
+        assert one_mom.bench.node.jobs() == []
+    assert job.epilogue() == job.epilogue() == 0
+    assert capfd.readouterr().err.count("gpu0 had xid-31, which seems to be the job's fault") == 1

@@ -132,8 +132,8 @@ def _jobs(arguments: argparse.Namespace) -> int:
         output.print_json(jobs=jobs)
         return 0
     rows = [
-        (j["job"], j["user"], j["state"], ",".join(d["name"] for d in j["devices"]), j["cgroup"])
+        (j["job"], j["user"], j["state"], output.names(j), j["cgroup"], output.local(j["start"]))
         for j in jobs
     ]
-    output.print_table(("JOB", "USER", "STATE", "DEVICES", "CGROUP"), rows)
+    output.print_table(("JOB", "USER", "STATE", "DEVICES", "CGROUP", "SINCE"), rows)
     return 0

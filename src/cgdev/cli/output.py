@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import shlex
 import sys
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
 
 from cgdev.errors import printable
 from cgdev.model.devices import Device
@@ -32,24 +34,43 @@ def print_json(**content: object) -> None:
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str | None]]) -> None:
     """Borderless, as lsblk's, and never cut. An empty cell is a dash, so that awk can count."""
-    cells = [[printable(cell or "-") for cell in row] for row in (header, *rows)]
-    widths = [max(map(_width, column)) for column in zip(*cells)]
-    for row in cells:
+    *columns, last = ([printable(cell or "-") for cell in each] for each in zip(header, *rows))
+    lines = list(zip(*map(_padded, columns), last))
+    if not sys.stdout.isatty():
+        print("\n".join(map("".join, lines)))
+        return
+    for line in lines:
         pieces = []
-        for title, cell, width in zip(header, row, widths):
-            colour = STYLES.get(cell, "") if title in COLOURED else ""
-            style = "bold" if row is cells[0] else colour
-            pieces += [(cell, style), (" " * (width + 2 - _width(cell)), "")]
-        _print(pieces[:-1])
+        for title, cell in zip(header, line):
+            text = cell.rstrip()
+            colour = STYLES.get(text, "") if title in COLOURED else ""
+            pieces += [(text, "bold" if line is lines[0] else colour), (cell[len(text) :], "")]
+        _print(pieces)
 
 
-def _width(text: str) -> int:
-    """In a terminal's cells, of which a Chinese character takes two."""
-    if text.isascii():
-        return len(text)
-    from rich.cells import cell_len
+def _padded(column: list[str]) -> list[str]:
+    """To one width in a terminal's cells, of which a Chinese character takes two."""
+    widths = list(map(len, column))
+    if not all(map(str.isascii, column)):
+        from rich.cells import cell_len
 
-    return cell_len(text)
+        widths = list(map(cell_len, column))
+    full = max(widths) + 2
+    return [cell + " " * (full - width) for cell, width in zip(column, widths)]
+
+
+def names(job: Mapping[str, Any]) -> str:
+    return ",".join([device["name"] for device in job["devices"]])
+
+
+def local(stamp: str) -> str:
+    """A time of the history's, as the clock on the wall shows it."""
+    return _local_minute(stamp[:16]) + stamp[16:19]
+
+
+@functools.lru_cache(maxsize=4096)
+def _local_minute(minute: str) -> str:
+    return datetime.fromisoformat(f"{minute}+00:00").astimezone().isoformat()[:16]
 
 
 def report(findings: Sequence[Finding], as_json: bool) -> int:

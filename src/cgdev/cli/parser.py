@@ -20,6 +20,7 @@ COMMANDS = {
     "env": ("diagnosis", "print a job's variables, for a shell to eval"),
     "release": ("jobs", "end what is left of a job and free its devices"),
     "jobs": ("jobs", "show the jobs that have a lease"),
+    "history": ("history", "show the jobs that have ended, with their devices and faults"),
     "prepare": ("setup", "at boot: have device files created, and record the inventory"),
     "check": ("diagnosis", "compare the kernel, the processes and the hardware with the leases"),
     "explain": ("diagnosis", "say why a job or a process can or cannot use a device"),

@@ -5,12 +5,15 @@ from __future__ import annotations
 import os
 import stat
 from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from cgdev.errors import ConfigError, failing_as
 from cgdev.model.devices import Kind
 from cgdev.system import serial
 from cgdev.system.files import why_untrusted
+
+if TYPE_CHECKING:
+    from cgdev.model.faults import Blame
 
 DEFAULT_PATH = "/etc/cgdev/cgdev.toml"
 MAX_BYTES = 1 << 20
@@ -78,6 +81,7 @@ class Config(NamedTuple):
     expect_nics: int | None = None
     expect_huge_pages: int | None = None
     expect_hooks: bool = False
+    faults: Mapping[str, Blame] = {}
     reset_auto: bool = False
     reset_drain: str | None = None
     reset_node_name: str | None = None

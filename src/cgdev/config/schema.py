@@ -18,6 +18,9 @@ else:
 Check = Callable[[Any], Any]
 
 ALLOW_RULE = r"([cb])\s+(\d{1,4}|\*):(\d{1,7}|\*)(?:\s+([rwm]{1,3}))?"
+FAULT_CODE = (
+    r"xid-[1-9][0-9]*|amdgpu-(page-fault|timeout|uncorrectable|bad-pages|reset-failed|lost|wedged)"
+)
 
 
 def _one_of(*choices: str) -> Check:
@@ -93,6 +96,17 @@ def _environment(value: Any) -> Any:
     return variables
 
 
+def _blames(value: Any) -> Any:
+    blames = {}
+    for code, blame in _table(value).items():
+        if not re.fullmatch(FAULT_CODE, code):
+            raise ValueError(f"has {code!r}, which is no code like 'xid-94' or 'amdgpu-timeout'")
+        if blame not in ("card", "job", "unknown"):
+            raise ValueError(f"must give {code} 'card', 'job' or 'unknown', not {blame!r}")
+        blames[code] = blame
+    return blames
+
+
 def _pci_id(value: Any) -> Any:
     text = _text(r"(?i)[\da-f]{4}:[\da-f]{4}", "a vendor:device id like '10ee:5001'")(value)
     return tuple(int(part, 16) for part in text.split(":"))
@@ -153,6 +167,7 @@ KEYS: dict[str, Check] = {
     "expect.nics": _count,
     "expect.huge_pages": _count,
     "expect.hooks": _flag,
+    "faults": _blames,
     "reset.auto": _flag,
     "reset.drain": _one_of("slurm", "torque", "openpbs"),
     "reset.node_name": _text(r"\w[\w.-]*", "a node's name"),

@@ -35,6 +35,7 @@ def decide(
     # In an earlier boot the clock may have been ahead, which must not stretch the wait.
     budgets = {card: Budget(b.tokens, min(now, b.refilled)) for card, b in marks.budgets.items()}
     marks = marks._replace(budgets=budgets)
+    seen = seen._replace(health=marks.with_log(seen.health))
     waived = {
         card: codes
         for card, codes in marks.waived.items()

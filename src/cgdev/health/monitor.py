@@ -9,7 +9,7 @@ from cgdev.context import Context
 from cgdev.errors import BadInputError, BusyError, CgdevError, NodeFaultError, some
 from cgdev.hardware.inventory import Inventory
 from cgdev.health import decision, groups, offline, readings, reset
-from cgdev.jobs import release
+from cgdev.jobs import faults, release
 from cgdev.model.devices import RESTART_LEVELS, Device, Health
 from cgdev.model.findings import Finding, fault, ok, warning
 from cgdev.state.ledger import Ledger
@@ -56,7 +56,11 @@ def automatic(
         for identity, card in every.items()
         if card.exclusive and card.is_for_jobs and (card.state != "unusable" or card.has_worked)
     }
+    # Before the sweep, which would read the log too, and tell no one here of a loss.
+    news = faults.read(context, context.ledger()) if dry_run else faults.collect(context)
     ledger = context.ledger() if dry_run else release.current_ledger(context)
+    if dry_run:
+        faults.apply(ledger, news)
     seen, obstacles = _look(context, inventory, ledger, cards)
     planned, _ = decision.decide(ledger.marks, seen, context.now(), context.config.reset_auto)
     # A job that is rejected for a marked device can take the node down, so the drain comes first.
@@ -70,7 +74,12 @@ def automatic(
         before = ledger.marks
         marks, due = decision.decide(before, seen, context.now(), context.config.reset_auto)
         ledger.marks = marks
+        for identity in marks.faults.keys() - before.faults.keys():
+            if not seen.health[identity].in_service:
+                faults.charge(ledger, cards[identity], seen.health[identity])
     findings += _unread(seen, cards)
+    if news.doubt:
+        findings.append(warning("incomplete", news.doubt, "see the kernel's messages in syslog"))
     findings += _changes(before, marks, cards, logged=not dry_run)
 
     work = [([every[i] for i in group], reset.AUTOMATIC) for group in due]
@@ -104,7 +113,7 @@ def _look(
     found: dict[str, decision.Group | str] = {}
     busy: dict[frozenset[str], str | None] = {}
     obstacles: dict[str, str | None] = {}
-    for identity in (i for i in cards if health[i].level in RESTART_LEVELS):
+    for identity in (i for i, h in marks.with_log(health).items() if h.level in RESTART_LEVELS):
         try:
             group = groups.of(inventory, context.config, every, cards[identity])
         except BadInputError as error:

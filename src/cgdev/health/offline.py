@@ -9,6 +9,7 @@ from cgdev.context import Context
 from cgdev.errors import BadInputError, BusyError, is_one_line, warn
 from cgdev.hardware.inventory import Inventory
 from cgdev.health import groups, readings
+from cgdev.jobs import faults
 from cgdev.model.devices import RESTART_LEVELS, Device, Health, pci_address
 from cgdev.model.findings import Finding, warning
 from cgdev.plan import placement
@@ -25,7 +26,7 @@ def select(devices: list[Device], selector: str) -> list[Device]:
     return placement.named(devices, [selector.strip()])
 
 
-def _marked_as(inventory: Inventory, selector: str) -> tuple[list[Device], list[str]]:
+def marked_as(inventory: Inventory, selector: str) -> tuple[list[Device], list[str]]:
     """The devices, and the ids to mark. A card's mark covers the partitions that it gets later."""
     devices = select(inventory.devices, selector)
     card, pci = devices[0].card_name, devices[0].pci
@@ -43,8 +44,8 @@ def offline(context: Context, selector: str, reason: str) -> list[Device]:
     if not (is_line and len(reason) <= LONGEST_REASON):
         raise BadInputError(f"give a reason of one line, with up to {LONGEST_REASON} characters")
     # No vendor's library is asked unless it must be: it may hang on this very device.
-    inventory = _inventory_for(context, selector)
-    devices, ids = _marked_as(inventory, selector)
+    inventory = inventory_for(context, selector)
+    devices, ids = marked_as(inventory, selector)
     for device in devices:
         if not device.exclusive:
             raise BadInputError(f"every job shares {device.name}, so it cannot be taken out")
@@ -58,17 +59,20 @@ def offline(context: Context, selector: str, reason: str) -> list[Device]:
 def online(context: Context, selector: str, force: bool) -> list[Device]:
     """It also gives a card that waits for an operator a full budget of resets."""
     context.require_control("put a device back into service")
-    inventory = _inventory_for(context, selector)
-    devices, ids = _marked_as(inventory, selector)
+    inventory = inventory_for(context, selector)
+    devices, ids = marked_as(inventory, selector)
     every = readings.cards(inventory)
     cards = [every[i] for i in dict.fromkeys(device.card_identity for device in devices)]
+    # So that what is accepted now does not take the card out at the next health check.
+    faults.collect(context)
     known = context.ledger().marks
     health = readings.read(
         inventory, [c for c in cards if c.identity in {*known.faults, *known.resets}]
     )
-    well = {i for i, h in health.items() if h.in_service and has_booted(inventory, every[i])}
+    booted = {i for i, h in health.items() if h.in_service and has_booted(inventory, every[i])}
     with context.transaction() as ledger:
-        marks = ledger.marks
+        marks = ledger.marks.without_log([card.identity for card in cards if force])
+        well = {i for i, h in marks.with_log(health).items() if h.in_service and i in booted}
         kept = {
             marked: reason
             for marked, reason in marks.offline.items()
@@ -113,7 +117,7 @@ def _cleared(
     return marks
 
 
-def _inventory_for(context: Context, selector: str) -> Inventory:
+def inventory_for(context: Context, selector: str) -> Inventory:
     inventory = context.scan()
     try:
         select(inventory.devices, selector)

@@ -16,7 +16,7 @@ from cgdev.context import Context
 from cgdev.errors import BusyError, CgdevError, cause_with_path
 from cgdev.hardware.inventory import Inventory
 from cgdev.health import decision, groups, readings
-from cgdev.jobs import guard
+from cgdev.jobs import faults, guard
 from cgdev.model.devices import RESTART_LEVELS, Device, Health
 from cgdev.model.findings import Finding, fault, ok, warning
 from cgdev.state.marks import Fault, Marks, Reset, Why
@@ -68,6 +68,8 @@ class GroupReset:
         hooks = config.reset_pre_hooks, config.reset_custom_hooks, config.reset_after_hooks
         self._hooks = {s: [*map(programs.trusted, paths)] for s, paths in zip(HOOK_SECONDS, hooks)}
         self._findings: list[Finding] = []
+        # As the drivers tell it, and with what the kernel's log holds.
+        self._readings: dict[str, Health] = {}
         self._health: dict[str, Health] = {}
         self._is_overturned = False
         self.names = groups.names(group)
@@ -91,7 +93,7 @@ class GroupReset:
     def _mark(self) -> None:
         context, ids = self._context, [member.identity for member in self._group]
         if self._why != SETTLE:
-            self._health = readings.read(self._inventory, self._group)
+            self._readings = readings.read(self._inventory, self._group)
             # No lock keeps out a process that has no lease, so this look comes last.
             if reason := groups.why_in_use(self._inventory, context.config, self._group):
                 raise BusyError(reason)
@@ -99,6 +101,7 @@ class GroupReset:
         assert worker is not None
         with context.transaction() as ledger:
             marks, now = ledger.marks, context.now()
+            self._health = marks.with_log(self._readings)
             if reason := groups.why_taken(ledger, self._group):
                 raise BusyError(reason)
             if self._why == SETTLE and not all(i in marks.resets for i in ids):
@@ -114,7 +117,7 @@ class GroupReset:
         if not faulty:
             raise BusyError("its health has changed")
         ids = tuple(member.identity for member in self._group)
-        seen = decision.Observations(self._health, dict.fromkeys(faulty, ids), released=released)
+        seen = decision.Observations(self._readings, dict.fromkeys(faulty, ids), released=released)
         if not decision.decide(marks, seen, now, automatic=True)[1]:
             raise BusyError("it is no longer due")
         return decision.spend(marks, faulty, now)
@@ -178,7 +181,11 @@ class GroupReset:
         inventory = context.scan(thorough=True, pace="patient")
         now = readings.cards(inventory)
         health = readings.read(inventory, [now[i] for i in ids if i in now])
-        known = context.ledger().marks
+        faults.collect(context)
+        # A reset that was cut short may never have been issued.
+        cured = ids if not failure and self._why != SETTLE else []
+        known = context.ledger().marks.without_log(cured)
+        health = known.with_log(health)
         unwell = [
             f"{now[i].name} is {h.level} ({h.summary})"
             for i, h in health.items()
@@ -188,15 +195,15 @@ class GroupReset:
         trouble = failure or self._why_not_booted() or "; ".join(unwell)
         guard_settings = guard.look_up(context, inventory)
         with context.transaction() as ledger:
-            marks = ledger.marks
-            faults = {i: each for i, each in marks.faults.items() if i not in ids}
+            marks = ledger.marks.without_log(cured)
+            left = {i: each for i, each in marks.faults.items() if i not in ids}
             for i in health if trouble else ():
                 level = health[i].level if not health[i].in_service else "reset-failed"
-                faults[i] = Fault(
+                left[i] = Fault(
                     level, f"after a reset, {trouble}", None, operator, awaits_boot=True
                 )
             resets = {i: each for i, each in marks.resets.items() if i not in ids}
-            marks = marks._replace(faults=faults, resets=resets)
+            marks = marks._replace(faults=left, resets=resets)
             ledger.marks = marks
             ledger.save()
             guard.update(context, ledger, guard_settings)

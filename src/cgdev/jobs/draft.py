@@ -154,6 +154,7 @@ def draft(
         indexes=environment.indexes(inventory, held, confined=not config.audit),
         rdma=rdma,
         granted=context.now(),
+        log_start=ledger.log_position or 0,
         keeper=keeper,
         extras=options.extras,
         scheduler=options.scheduler,

@@ -12,7 +12,7 @@ from cgdev.system.syslog import ERROR, INFO, log
 
 
 def granted(lease: Lease) -> None:
-    log(INFO, f"grant {_about(lease)}{_mode(lease)}")
+    log(INFO, f"grant {_about(lease)}{_mode(lease)}{_ids(lease)}")
 
 
 def would_set(lease: Lease, variables: Mapping[str, str | None]) -> None:
@@ -40,7 +40,7 @@ def denied(lease: Lease, totals: list[Denial]) -> None:
 
 
 def released(lease: Lease) -> None:
-    log(INFO, f"release {_about(lease)}")
+    log(INFO, f"release {_about(lease)}{_ids(lease)}")
 
 
 def _about(lease: Lease) -> str:
@@ -50,3 +50,8 @@ def _about(lease: Lease) -> str:
 
 def _mode(lease: Lease) -> str:
     return "" if lease.enforced else " mode=audit"
+
+
+def _ids(lease: Lease) -> str:
+    """A name can pass to another card."""
+    return f" ids={','.join(device.identity for device in lease.devices)}" if lease.devices else ""

@@ -8,11 +8,11 @@ from cgdev.cgroups import mounts
 from cgdev.context import Context
 from cgdev.errors import BadInputError, CgdevError, is_one_line, warn
 from cgdev.hardware.inventory import Inventory
-from cgdev.jobs import confine, guard, holders, release
+from cgdev.jobs import confine, events, guard, holders, release
 from cgdev.jobs.draft import GrantOptions, draft, inventory_for, process_of
 from cgdev.model.devices import Request
 from cgdev.state.lease import Lease, check_job_id
-from cgdev.system import accounts, processes
+from cgdev.system import accounts, processes, syslog
 
 
 def by_hand(
@@ -57,6 +57,11 @@ def grant(
     # Even with no process to move yet, a lease that cannot be enforced is not given.
     hierarchy = mounts.for_jobs(context.cgroup_parent)
     process = None if options.pid is None else process_of(options.pid)
+    if request.gpus or request.npus or request.devices:
+        from cgdev.jobs import faults
+
+        if doubt := faults.collect(context).doubt:
+            syslog.log(syslog.WARNING, doubt)
     release.sweep(context)
     options = options._replace(open_files=holders.open_files(inventory, request))
     guard_settings = guard.look_up(context, inventory, options.uid, options.user)
@@ -81,6 +86,8 @@ def grant(
                 with suppress(CgdevError):
                     guard.follow(context, ledger)
             raise
+    if not earlier:
+        events.granted(lease)
     is_roots = process is not None and processes.owner(process.pid) == 0
     if ledger.guard and lease.devices and lease.uid is None and not is_roots:
         warn(f"the guard denies ordinary users the devices of job {job}, which has no known user")

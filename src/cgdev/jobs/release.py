@@ -8,16 +8,16 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from cgdev.cgroups import filters, labels, tree
 from cgdev.context import Context
 from cgdev.errors import BadInputError, BusyError, CgdevError, NodeFaultError, failing_as, warn
-from cgdev.jobs import denials, events, guard, holders
+from cgdev.jobs import denials, ended, events, guard, holders
 from cgdev.model.whitelist import Whitelist
 from cgdev.state.lease import JobCgroup, Lease, LeaseTest, check_job_id
 from cgdev.state.ledger import Ledger, name_pids
-from cgdev.system import processes
+from cgdev.system import processes, syslog
 
 # A GPU driver can take seconds to tear down a killed process.
 EXIT_SECONDS = 10.0
@@ -25,7 +25,7 @@ UNKNOWN = (OSError, NodeFaultError)
 
 
 def release(context: Context, job: str, only: LeaseTest | None = None) -> Lease | None:
-    """End a job and return its lease, or None if it has none, or none that `only` accepts."""
+    """End a job, if it has a lease that `only` accepts. Returns that, if this call closed it."""
     check_job_id(job)
     context.require_control("release a job")
     with failing_as(f"cannot release job {job}", with_path=True):
@@ -41,25 +41,27 @@ def release(context: Context, job: str, only: LeaseTest | None = None) -> Lease 
             ledger.save()
             guard.follow(context, ledger)
         _destroy(lease, EXIT_SECONDS)
-        _, left = _close(context, [lease], holders.look(context, ledger, everywhere=True))
+        closed, left = _close(
+            context, ledger, [lease], holders.look(context, ledger, everywhere=True)
+        )
     if left:
         raise BusyError(
             f"job {job} has ended, but {name_pids(left[0].survivors)} has not exited; "
             "its devices stay out of use until then"
         )
-    return lease
+    return closed[0] if closed else None
 
 
-def sweep(context: Context, ended: LeaseTest | None = None) -> list[Lease]:
+def sweep(context: Context, is_gone: LeaseTest | None = None) -> list[Lease]:
     """Close the leases that are over, and recheck the busy flags. Call it without the lock.
 
-    `ended` is a scheduler's word that a job is gone. Nothing is killed on that word.
+    `is_gone` is a scheduler's word that a job is gone. Nothing is killed on that word.
     """
     ledger = context.ledger()
     due = []
     for lease in ledger.leases.values():
         try:
-            if not (_is_over(lease) or (ended and ended(lease))):
+            if not (_is_over(lease) or (is_gone and is_gone(lease))):
                 continue
             if lease.ending and not _holds_caller(lease):
                 # Finish a release that was cut short, but wait for no survivor twice.
@@ -73,7 +75,7 @@ def sweep(context: Context, ended: LeaseTest | None = None) -> list[Lease]:
         return []
     if due and ledger.guard:
         _end_at_the_guard(context, due)
-    return _close(context, due, holders.look(context, ledger, everywhere=bool(due)))[0]
+    return _close(context, ledger, due, holders.look(context, ledger, everywhere=bool(due)))[0]
 
 
 def current_ledger(context: Context) -> Ledger:
@@ -105,22 +107,22 @@ def _end_at_the_guard(context: Context, due: list[Lease]) -> None:
 
 
 def _close(
-    context: Context, due: list[Lease], seen: holders.HolderScan
+    context: Context, known: Ledger, due: list[Lease], seen: holders.HolderScan
 ) -> tuple[list[Lease], list[Lease]]:
     """Drop those of the leases whose cgroups can be removed. Returns them, and those that stay."""
     closed, left = [], []
+    record_faults = _read_faults(context, known, due)
     with context.transaction() as ledger:
-        for earlier in due:
-            lease = ledger.leases.get(earlier.job)
-            if lease is None or lease.token != earlier.token:
-                continue
-            if not lease.ending and lease != earlier:
-                continue  # It has been granted again, or joined, since it looked over.
-            lease = ledger.put(lease._replace(refusals=filters.denials(lease)))
+        jobs = [old.job for old in due if _is_still_due(old, ledger.leases.get(old.job))]
+        # In one transaction, so that a card which has just failed is never free.
+        record_faults(ledger)
+        for due_now in [ledger.leases[job] for job in jobs]:
+            lease = ledger.put(due_now._replace(refusals=filters.denials(due_now)))
             if _remove(ledger, lease):
                 filters.unpin(lease)
                 cards = [device.card_id for device in lease.devices]
                 ledger.released.update(dict.fromkeys(cards, context.now()))
+                ended.record(context, lease)
                 closed.append(ledger.leases.pop(lease.job))
             else:
                 survivors = members(lease.cgroups) if lease.ending else []
@@ -131,11 +133,29 @@ def _close(
             ledger.save()
             guard.follow(context, ledger)
     for lease in closed:
-        if lease.scheduler:
-            events.released(lease)
+        events.released(lease)
         if lease.refusals:
             events.denied(lease, denials.named(context, lease.refusals))
     return closed, left
+
+
+def _is_still_due(earlier: Lease, now: Lease | None) -> bool:
+    """Not if it has been granted again, or joined, since it looked over."""
+    if now is None or now.token != earlier.token:
+        return False
+    return now.ending or now._replace(faults=earlier.faults) == earlier
+
+
+def _read_faults(context: Context, known: Ledger, due: list[Lease]) -> Callable[[Ledger], None]:
+    """Returns what records them. A job with no accelerator pays nothing, not even the import."""
+    if not any(lease.has_accelerators for lease in due):
+        return lambda ledger: None
+    from cgdev.jobs import faults
+
+    news = faults.read(context, known)
+    if news.doubt:
+        syslog.complain(news.doubt)
+    return lambda ledger: faults.record(context, ledger, news)
 
 
 def _is_over(lease: Lease) -> bool:

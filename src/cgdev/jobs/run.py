@@ -19,7 +19,7 @@ from cgdev import errors
 from cgdev._linux import ffi, lib
 from cgdev.context import Context
 from cgdev.errors import BadInputError, CgdevError, failing_as, warn
-from cgdev.jobs import draft, grant, release
+from cgdev.jobs import draft, ended, grant, release
 from cgdev.model.devices import Request
 from cgdev.state import lease
 from cgdev.system import accounts, forked, forks, processes, signals
@@ -112,11 +112,16 @@ def _started(
             pass  # The child was killed at the gate, and its status says so.
         yield child
     finally:
+        closed = None
         try:
-            release.release(context, job, only=lambda current: current.token == lease.token)
+            closed = release.release(
+                context, job, only=lambda current: current.token == lease.token
+            )
         except CgdevError as error:
             # The command's status matters more, and the next command reaps the lease.
             warn(str(error))
+        if lease.has_accelerators and (line := ended.notice(context, job, lease.token, closed)):
+            warn(line)
 
 
 def _become(

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, get_args
 from cgdev.system import serial
 
 PCI_BUS = "/sys/bus/pci/devices"
-CLASSES = "/sys/class"
+VIRTUAL = "/sys/devices/virtual"
 Kind = Literal["gpu", "npu", "other", "rdma"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 NOUNS = {"gpu": "GPU", "npu": "NPU", "rdma": "RDMA adapter", "other": "other device"}
@@ -165,8 +165,8 @@ class Device(NamedTuple):
 
     @property
     def directory(self) -> str:
-        """Where sysfs has its class devices. With no PCI address, that is among all others."""
-        return f"{PCI_BUS}/{self.pci}" if self.pci else CLASSES
+        """Where sysfs has its class devices. Those with no parent are all in one place."""
+        return f"{PCI_BUS}/{self.pci}" if self.pci else VIRTUAL
 
     @property
     def working(self) -> bool:

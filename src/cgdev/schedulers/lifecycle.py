@@ -6,6 +6,7 @@ here. Once a job has begun, nothing here reads the config for it: it goes by its
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeVar
@@ -13,7 +14,7 @@ from typing import TypeVar
 from cgdev.context import Context
 from cgdev.errors import BadInputError, BusyError, CgdevError, NodeFaultError, warn
 from cgdev.hardware.inventory import Inventory
-from cgdev.jobs import confine, events, grant, release
+from cgdev.jobs import confine, ended, events, grant, release
 from cgdev.jobs.draft import GrantOptions
 from cgdev.model.devices import Request
 from cgdev.model.variables import NO_CHANGES, Environment
@@ -166,7 +167,6 @@ class BatchJob:
             self._stages.write(self.id, LEASED if lease.enforced else AUDIT)
         except CgdevError as error:  # A release could kill the hook's own parent by now.
             syslog.complain(f"job={self.id} goes on with its lease: {error}")
-        events.granted(lease)
         if not lease.enforced:
             events.would_set(lease, environment.device_selection(inventory, lease.devices, True))
         return lease
@@ -249,16 +249,32 @@ class BatchJob:
         lease = self.lease()
         if lease and is_this_run and not is_this_run(lease):
             return  # The job has been requeued, and has begun here again.
+        stage = closed = None
         try:
             # First, so that a step under way does not take the job for older than the hooks.
-            self._stages.write(self.id, CLOSED if self.stage() in (LEASED, IDLE, CLOSED) else None)
+            stage = self.stage()
+            self._stages.write(self.id, CLOSED if stage in (LEASED, IDLE, CLOSED) else None)
         finally:
-            if lease:
-                self._release(lease)
+            try:
+                closed = lease and self._release(lease)
+            finally:
+                if lease.has_accelerators if lease else stage in (LEASED, AUDIT):
+                    self._tell_of_faults(lease and lease.token, closed)
 
-    def _release(self, lease: Lease) -> None:
+    def tell_owner(self, line: str) -> None:
+        """At the job's end. By default the hook's standard error is the job's."""
+        warn(line)
+
+    def _tell_of_faults(self, token: str | None, closed: Lease | None) -> None:
+        if line := ended.notice(self.context, self.id, token, closed):
+            try:
+                self.tell_owner(f"on {os.uname().nodename.partition('.')[0]}, {line}")
+            except (CgdevError, OSError) as error:
+                syslog.complain(f"the owner of job {self.id} is not told that {line}: {error}")
+
+    def _release(self, lease: Lease) -> Lease | None:
         """By its token, so as to spare a later run."""
-        self._patiently(
+        return self._patiently(
             lambda: release.release(self.context, lease.job, lambda now: now.token == lease.token)
         )
 

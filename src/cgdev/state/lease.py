@@ -104,11 +104,18 @@ class Lease(NamedTuple):
     out_of_reach: Sequence[str] = ()
     # The ledger lost it, and it was found on its cgroups. `check --repair` clears this.
     lost: bool = False
+    # How far the kernel's log had been read at the grant, and its devices' faults since then.
+    log_start: int = 0
+    faults: Sequence[Mapping[str, Any]] = ()
 
     @property
     def enforced(self) -> bool:
         """False for a job that began in audit mode."""
         return self.rules is not None
+
+    @property
+    def has_accelerators(self) -> bool:
+        return any(device.kind != "rdma" for device in self.devices)
 
     @property
     def whitelist(self) -> Whitelist:

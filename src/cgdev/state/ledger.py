@@ -58,6 +58,9 @@ class Ledger:
         # The numbers of every accelerator's device files that a grant has seen. In a scheduler's
         # v1 cgroup they must be denied one by one, and a step makes no scan to find them.
         self.accelerators: set[tuple[int, int]] = set()
+        # The sequence number of the first record of the kernel's log that is still to be read.
+        # It is None where a release that read no log has begun the ledger.
+        self.log_position: int | None = 0
         self.directory = directory or ""
         self._path, self._backup = f"{directory}/{NAME}", f"{directory}/{BACKUP}"
         self._marks_file = marks_file
@@ -67,7 +70,7 @@ class Ledger:
         # By token: a lease, if it is known to match, and its JSON.
         self._stored: dict[str, tuple[Lease | None, dict[str, Any]]] = {}
         self._marks: Marks | None = None
-        self._has_new_marks = False
+        self._saved_marks = Marks()
         # Not even a ledger that is gone, or whose boot id is damaged, means "everything is free".
         if directory and (from_backup or not store.load(self._path, self._parse, RESTORE)):
             store.load(self._backup, self._parse, START_AGAIN)
@@ -85,6 +88,7 @@ class Ledger:
         for lease, kept in zip(leases, document["leases"]):
             self._stored[lease.token] = lease if is_current else None, kept
         self.released = dict(document["released"])
+        self.log_position = document.get("log_position")
         self.guard = document["guard"] and serial.load(GuardSettings, document["guard"])
         for identity, kept in document["busy"].items():
             holders = [serial.load(Process, holder) for holder in kept["holders"]]
@@ -99,11 +103,11 @@ class Ledger:
     def save(self) -> None:
         """The transaction ends with this. Call it earlier to put a change on disk before acting."""
         lock.require_intact()
-        if self._has_new_marks:
+        if self._marks not in (None, self._saved_marks):
             if self._marks_file is None:
                 raise BadInputError("a sysroot's devices can be marked only with --state-dir")
-            self._marks_file.save(self.marks)
-            self._has_new_marks = False
+            self._marks_file.change(self._saved_marks, self.marks)
+            self._saved_marks = self.marks
         document = {
             "boot": boot_id(),
             "leases": [self.stored(lease) for lease in self.leases.values()],
@@ -111,6 +115,7 @@ class Ledger:
             "guard": self.guard,
             "released": dict(self.released),
             "accelerators": sorted(self.accelerators),
+            "log_position": self.log_position,
         }
         if document != self._saved:
             self._saved = {}
@@ -141,12 +146,13 @@ class Ledger:
         """Read at first use, so that a damaged file stops no release."""
         if self._marks is None:
             self._marks = self._marks_file.load() if self._marks_file else Marks()
+            self._saved_marks = self._marks
         return self._marks
 
     @marks.setter
     def marks(self, new: Marks) -> None:
-        self._has_new_marks = self._has_new_marks or new != self.marks
-        self._marks = new
+        if new != self.marks:
+            self._marks = new
 
     @property
     def active(self) -> list[Lease]:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from cgdev.errors import NodeFaultError
-from cgdev.model.devices import Device, identities
+from cgdev.model.devices import Device, Health, identities
+from cgdev.state import card_events
 from cgdev.state.cards import CardRecord
+from cgdev.state.history import History
 from cgdev.state.lasting import LastingFile
 from cgdev.system import serial
+from cgdev.system.files import boot_id
 from cgdev.system.processes import Process
 
 MOST_RESETS, REFILL_SECONDS = 3, 6 * 3600
@@ -72,6 +75,16 @@ class Reset(NamedTuple):
     boot: str
 
 
+class LogMark(NamedTuple):
+    """What the kernel's log has held against a card. Unlike a reading, it cannot be made again."""
+
+    boot: str
+    # Of the last record that was counted. It outlasts the fault, so that none counts twice.
+    sequence: int
+    # It lasts until a reset, `online --force` or the next boot.
+    health: Health | None
+
+
 class Marks(NamedTuple):
     """Each table is by a card's identity. Only an administrator's mark can be on a partition."""
 
@@ -82,6 +95,29 @@ class Marks(NamedTuple):
     budgets: Mapping[str, Budget] = {}
     # The codes in spite of which an administrator has put a card back.
     waived: Mapping[str, list[str]] = {}
+    logged: Mapping[str, LogMark] = {}
+
+    def after_log(self, card: str, sequence: int, health: Health) -> Marks:
+        """Take a card out for a record of the kernel's log."""
+        old = self.logged.get(card)
+        if old and sequence <= old.sequence:
+            return self
+        if old and old.health:
+            is_known = health.codes[0] in old.health.codes
+            health = old.health if is_known else Health.worst([old.health, health])
+        return self._replace(
+            faults={card: Fault(health.level, health.summary), **self.faults},
+            logged={**self.logged, card: LogMark(boot_id(), sequence, health)},
+        )
+
+    def with_log(self, readings: Mapping[str, Health]) -> dict[str, Health]:
+        """Each card's health, with what the log holds against it."""
+        held = {card: mark.health for card, mark in self.logged.items() if mark.health}
+        return {i: Health.worst([held[i], h]) if i in held else h for i, h in readings.items()}
+
+    def without_log(self, cards: Container[str]) -> Marks:
+        logged = {i: m._replace(health=None) if i in cards else m for i, m in self.logged.items()}
+        return self._replace(logged=logged)
 
     def applied_to(self, device: Device) -> Device:
         if not (device.working and device.is_for_jobs):
@@ -108,14 +144,21 @@ class Marks(NamedTuple):
 
 
 class MarksFile:
-    def __init__(self, file: LastingFile, record: CardRecord) -> None:
-        self.file, self._record = file, record
+    def __init__(self, file: LastingFile, record: CardRecord, history: History) -> None:
+        self.file, self._record, self._history = file, record, history
 
     def load(self) -> Marks:
         # In this order, a reader with no lock never has a newer record than marks.
         recorded = self._recorded()
         marks = self.file.load(_parse)
-        return marks.by_identity(identities(recorded)) if marks else Marks()
+        if not marks:
+            return Marks()
+        logged = {card: mark for card, mark in marks.logged.items() if mark.boot == boot_id()}
+        return marks._replace(logged=logged).by_identity(identities(recorded))
+
+    def change(self, before: Marks, after: Marks) -> None:
+        self.save(after)
+        self._history.add_events(card_events.of_marks(_changes(before, after), self._recorded()))
 
     def save(self, marks: Marks) -> None:
         self.file.save(marks._asdict())
@@ -140,6 +183,24 @@ class MarksFile:
             return []
 
 
+def _changes(before: Marks, after: Marks) -> Iterator[card_events.Change]:
+    for marked, reason in after.offline.items():
+        if before.offline.get(marked) != reason:
+            yield "offline", marked, reason
+    for marked in (marked for marked in before.offline if marked not in after.offline):
+        yield "online", marked, None
+    for card, fault in after.faults.items():
+        old = before.faults.get(card)
+        is_after_reset = card in before.resets and card not in after.resets
+        if not old or old.level != fault.level or is_after_reset:
+            yield "out-of-service", card, f"{fault.level}: {fault.reason}"
+    for card in (card for card in after.resets if card not in before.resets):
+        yield "reset", card, None
+    for card in dict.fromkeys([*before.faults, *before.resets]):
+        if not (card in after.faults or card in after.resets or card in after.offline):
+            yield "back-in-service", card, None
+
+
 def _parse(document: dict[str, Any]) -> Marks:
     def fault(kept: dict[str, Any]) -> Fault:
         found = serial.load(Fault, kept)
@@ -153,10 +214,16 @@ def _parse(document: dict[str, Any]) -> Marks:
     def reset(kept: dict[str, Any]) -> Reset:
         return serial.load(Reset, kept, worker=serial.load(Process, kept["worker"]))
 
+    def log_mark(kept: dict[str, Any]) -> LogMark:
+        told = kept["health"]
+        health = told and serial.load(Health, told, codes=tuple(told["codes"]))
+        return serial.load(LogMark, kept, health=health)
+
     return Marks(
         offline={card: str(reason) for card, reason in document["offline"].items()},
         faults={card: fault(kept) for card, kept in document["faults"].items()},
         resets={card: reset(kept) for card, kept in document["resets"].items()},
         budgets={card: serial.load(Budget, kept) for card, kept in document["budgets"].items()},
         waived=dict(document["waived"]),
+        logged={card: log_mark(kept) for card, kept in document.get("logged", {}).items()},
     )

@@ -12,7 +12,7 @@ from cgdev.hardware.providers.base import (
     verbs_files,
 )
 from cgdev.hardware.sysroot import Sysroot
-from cgdev.model.devices import CLASSES, Device, DeviceNode, PciFunction
+from cgdev.model.devices import VIRTUAL, Device, DeviceNode, PciFunction
 from cgdev.model.fabric import once_active
 
 # InfiniBand, fabric, and InfiniBand's older class. RoCE and EFA have Ethernet's.
@@ -84,7 +84,7 @@ class Rdma(Provider):
     def discover(self, scan: ScanInput) -> list[Device]:
         root = scan.root
         adapters = [self._adapter(root, function) for function in scan.functions]
-        adapters += self._software_adapters(root, adapters)
+        adapters += self._software_adapters(root)
         wanted = {adapter.id: ports.files(root, adapter) for adapter in adapters}
         known = {a.id: record.notes for a in adapters if (record := scan.record_of(a))}
         for function in scan.functions:
@@ -131,13 +131,11 @@ class Rdma(Provider):
             return device.unusable(f"{missing}; is ib_uverbs loaded?" if verbs else missing)
         return device._replace(nodes=tuple(nodes))
 
-    def _software_adapters(self, root: Sysroot, on_the_bus: list[Device]) -> list[Device]:
+    def _software_adapters(self, root: Sysroot) -> list[Device]:
         """Soft-RoCE and soft-iWARP, which have no parent device."""
-        known = {adapter.details.get("interface") for adapter in on_the_bus}
-        names = [name for name in root.names(f"{CLASSES}/infiniband") if name not in known]
         adapters = []
-        for name in (n for n in names if not root.exists(f"{CLASSES}/infiniband/{n}/device")):
-            nodes = [n for n in verbs_files(root, CLASSES) if _owner(root, CLASSES, n) == name]
+        for name in root.names(f"{VIRTUAL}/infiniband"):
+            nodes = [n for n in verbs_files(root, VIRTUAL) if _owner(root, VIRTUAL, n) == name]
             adapter = Device(
                 id=f"{self.family}/{name}",
                 family=self.family,
@@ -145,7 +143,7 @@ class Rdma(Provider):
                 vendor="linux",
                 model="Software RDMA",
                 pci=None,
-                uuid=_guid(root, CLASSES, name),
+                uuid=_guid(root, VIRTUAL, name),
                 nodes=tuple(nodes),
                 details={"interface": name, "verbs": True, "driver": None},
                 exclusive=self.config.rdma_exclusive,

@@ -50,6 +50,11 @@ class PbsJob(BatchJob):
             self.clear_away(lambda lease: not _is_saved(lease.job))
             return self.begin(request(), inventory)
 
+    def tell_owner(self, line: str) -> None:
+        from cgdev.schedulers.openpbs import output
+
+        output.add(self._call.user, self._call.outputs, f"cgdev: {line}")
+
     def without_lease(self, stage: str | None) -> Lease | None:
         # The job lives, and PBS still counts the devices as its own.
         return self.lease_devices() if stage == LEASED else super().without_lease(stage)

@@ -37,6 +37,8 @@ class HookCall(NamedTuple):
     jobs: Sequence[str] = ()
     # The vnodes that the hook can change: all of the host's, or in a begin the job's.
     vnodes: Sequence[str] = ()
+    # Where the job's standard error may be, once it has ended.
+    outputs: Sequence[str] = ()
     # How an earlier call died, and whether to take back what it did.
     reason: str = ""
     undo: bool = False
@@ -49,7 +51,7 @@ def parse(text: bytes, needed: list[str]) -> HookCall:
         raise BadInputError(f"the hook's call is not JSON: {error}") from None
     if not isinstance(facts, dict):
         raise BadInputError("the hook's call is not a JSON object")
-    blank = HookCall(chunks=[], jobs=[], vnodes=[])._asdict()
+    blank = HookCall(chunks=[], jobs=[], vnodes=[], outputs=[])._asdict()
     known = {name: facts[name] for name in blank if facts.get(name) is not None}
     wrong = [name for name in needed if name not in known]
     wrong += [name for name, value in known.items() if type(value) is not type(blank[name])]

@@ -70,6 +70,11 @@ class SlurmJob(BatchJob):
         # Slurm kills a job's processes before it requeues it.
         return bool(release.members(lease.cgroups))
 
+    def tell_owner(self, line: str) -> None:
+        from cgdev.schedulers.slurm import comment
+
+        comment.add(self.own_id, f"cgdev: {line}")
+
     def prolog(self, gpus: str) -> None:
         """`gpus` is its SLURM_JOB_GPUS."""
         self.asked = f"gpu:{gpus}" if gpus else ""

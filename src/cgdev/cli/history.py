@@ -1,0 +1,117 @@
+"""cgdev history"""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import json
+import re
+import time
+from datetime import datetime
+from typing import Any
+
+from cgdev.cgroups import mounts
+from cgdev.cli import output, parser
+from cgdev.context import Context
+from cgdev.diagnose import history
+from cgdev.errors import printable
+from cgdev.state.history import Entry, stamp
+
+SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+TIMES = "a local time such as 2027-01-31 or '2027-01-31 14:00', or an age such as 90m, 2h or 7d"
+
+
+def add_commands(add: parser.Add) -> None:
+    command = add("history", _history)
+    command.add_argument("job", metavar="JOB", nargs="?", help="only this job")
+    command.add_argument("--device", metavar="D", help="only this card's jobs, and its own events")
+    command.add_argument("--user", metavar="NAME", help="only this user's jobs")
+    command.add_argument("--since", metavar="TIME", type=_time, help=TIMES)
+    command.add_argument("--until", metavar="TIME", type=_time, help="in the same forms")
+    command.add_argument(
+        "--denials", action="store_true", help="sum the denied opens by device file"
+    )
+    command.add_argument("--json", action="store_true", help="print JSON")
+
+
+def _time(text: str) -> str:
+    try:
+        if age := re.fullmatch(r"(\d+)([smhdw])", text.strip()):
+            return stamp(max(0, time.time() - int(age[1]) * SECONDS[age[2]]))
+        # Before 3.11, Python does not know the Z that the history's own times end with.
+        return stamp(datetime.fromisoformat(re.sub("Z$", "+00:00", text.strip())).timestamp())
+    except (ValueError, OverflowError):
+        raise argparse.ArgumentTypeError(f"{text!r} is not {TIMES}") from None
+
+
+def _history(given: argparse.Namespace) -> int:
+    context = parser.context(given, forgiving=True)
+    if given.denials:
+        context.require_control("see the denials")
+    query = history.Query(given.job, given.device, given.user, given.since, given.until)
+    # The entries have no cycles, and looking for some would take longer than reading them.
+    gc.disable()
+    try:
+        answer = history.ask(context, query)
+        if given.denials:
+            _show_denials(context, answer.jobs, given.json)
+        elif given.json:
+            # Python indents JSON in slow code of its own.
+            print(json.dumps({"schema": output.SCHEMA, **answer._asdict()}))
+        else:
+            _show(answer)
+    finally:
+        gc.enable()
+    return 0
+
+
+def _show(answer: history.Answer) -> None:
+    rows = [
+        (
+            job["job"],
+            job["user"],
+            output.local(job["start"]),
+            output.local(job["end"]),
+            output.names(job),
+            "" if job["denials"] is None else str(sum([d["count"] for d in job["denials"]])),
+            ",".join([f"{f['device']}:{f['code']}({f['blame']})" for f in job["faults"]]),
+        )
+        for job in answer.jobs
+    ]
+    output.print_table(("JOB", "USER", "START", "END", "DEVICES", "DENIALS", "FAULTS"), rows)
+    if answer.events:
+        print()
+        events = [
+            (output.local(e["time"]), e["device"], e["event"], e["detail"]) for e in answer.events
+        ]
+        output.print_table(("TIME", "NAME", "EVENT", "DETAIL"), events)
+    if answer.faults:
+        print()
+        _print_rows(answer.faults, "code", "blame", "user", "jobs", "count")
+
+
+def _print_rows(rows: list[dict[str, Any]], *keys: str) -> None:
+    cells = [[None if row[key] is None else str(row[key]) for key in keys] for row in rows]
+    output.print_table([key.upper() for key in keys], cells)
+
+
+def _show_denials(context: Context, jobs: list[Entry], as_json: bool) -> None:
+    rows = history.denials(context, jobs)
+    allow = sorted(row["allow"] for row in rows if row["allow"])
+    uncounted = sum(job["denials"] is None for job in jobs)
+    is_v1 = mounts.for_jobs(context.cgroup_parent).version == 1
+    if as_json:
+        counts = {"counted_jobs": len(jobs) - uncounted, "uncounted_jobs": uncounted}
+        output.print_json(denials=rows, allow=allow, cgroup_version=2 - is_v1, **counts)
+        return
+    if rows:
+        _print_rows(rows, "file", "count", "jobs", "users")
+    elif uncounted < len(jobs) or not is_v1:
+        print(f"no denials in {len(jobs) - uncounted} jobs")
+    if is_v1:
+        print("cgroup v1 counts no denials, so those of its jobs are unknown")
+    elif uncounted:
+        print(f"{uncounted} more jobs have no counts: they had no process, or ran on cgroup v1")
+    if allow:
+        print("\n# These are no accelerator's. To let every job open them, add them to the config:")
+        print(printable(f"allow = {json.dumps(allow, ensure_ascii=False)}"))

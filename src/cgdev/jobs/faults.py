@@ -1,0 +1,175 @@
+"""Ties the faults in the kernel's log to their cards, and to the jobs that have those.
+
+The log's clock drifts from every other, so its times are not used. Each grant of an accelerator
+reads the log first, and the lease notes how far: what comes after that is the job's.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from cgdev.context import Context
+from cgdev.errors import CgdevError, NodeFaultError, cause_with_path
+from cgdev.hardware.providers.messages import READERS
+from cgdev.hardware.sysroot import Sysroot
+from cgdev.model import faults
+from cgdev.model.devices import Device, Health, identities
+from cgdev.model.faults import Blame, JobFault, Message
+from cgdev.state import history
+from cgdev.state.lease import Lease
+from cgdev.state.ledger import Ledger
+from cgdev.system import kmsg, syslog
+
+
+class Logged(NamedTuple):
+    sequence: int
+    card: Device
+    message: Message
+    # By the config, or else by the message.
+    blame: Blame
+
+
+class News(NamedTuple):
+    """What the log has gained. With no `end`, it was not read."""
+
+    end: int | None = None
+    faults: Sequence[Logged] = ()
+    # Why some faults may be unknown.
+    doubt: str | None = None
+
+
+NO_NEWS = News()
+
+
+def read(context: Context, ledger: Ledger) -> News:
+    """Call it without the lock. It makes no scan, as a failed card can hang one."""
+    try:
+        return _read(context, ledger.log_position)
+    except FileNotFoundError:
+        return News(ledger.log_position or 0)
+    except (OSError, CgdevError) as error:
+        return News(doubt=f"cannot read the kernel's log for faults: {cause_with_path(error)}")
+
+
+def _read(context: Context, position: int | None) -> News:
+    recorded = context.recorded()
+    known = identities(recorded)
+    # A message names no function, so it is the first one's.
+    cards = {
+        (card.family, card.pci[:-2]): card._replace(card_identity=known[card.id])
+        for card in sorted(recorded, key=lambda card: card.pci or "", reverse=True)
+        if card.pci and card.family in READERS
+    }
+    if not cards:
+        return NO_NEWS
+    log = kmsg.read(Sysroot(context.sysroot).path("/dev/kmsg"), position or 0)
+    if position is None:
+        # Jobs have run here under a release that read no log. What it holds has been dealt with.
+        return News(log.end)
+    found = []
+    for family in {family for family, _ in cards}:
+        prefix, reader = READERS[family]
+        for sequence, text in log.starting_with(prefix):
+            if (message := reader(text)) and (card := cards.get((family, message.slot))):
+                found.append(Logged(sequence, card, message, message.meaning.blame))
+    blames = context.last_valid_config().faults if found else {}
+    found = [each._replace(blame=blames.get(each.message.code, each.blame)) for each in found]
+    lost = f"{log.lost} records of the kernel's log were overwritten before they were read"
+    doubt = f"{lost}, so a fault may be unknown" if log.lost and position else None
+    return News(log.end, sorted(found, key=lambda each: each.sequence), doubt)
+
+
+def collect(context: Context) -> News:
+    """Read the log, and record what is new."""
+    ledger = context.ledger()
+    news = read(context, ledger)
+    if news.end not in (None, ledger.log_position):
+        with context.transaction() as ledger:
+            record(context, ledger, news)
+    return news
+
+
+def record(context: Context, ledger: Ledger, news: News) -> None:
+    """As `apply`, in a transaction. A fault that is no job's goes into the card's own history."""
+    fresh, unowned = apply(ledger, news)
+    for (name, identity, code, blame), count in _counted(fresh).items():
+        line = f"fault device={name} id={identity} code={code} blame={blame} count={count}"
+        syslog.log(syslog.WARNING, line)
+    events = [history.event("fault", *key[:3]) for key in _counted(unowned)]
+    if kept := context.history():
+        kept.add_events(events)
+
+
+def _counted(some: Iterable[Logged]) -> Counter[tuple[str, str, str, Blame]]:
+    return Counter((x.card.name, x.card.card_identity, x.message.code, x.blame) for x in some)
+
+
+def apply(ledger: Ledger, news: News) -> tuple[list[Logged], list[Logged]]:
+    """Add the faults to the leases and the marks. Returns the new ones, and those with no job."""
+    if news.end is None:
+        return [], []
+    # Another command may have read the same records meanwhile.
+    position = ledger.log_position or 0
+    ledger.log_position = max(position, news.end)
+    fresh = [each for each in news.faults if each.sequence >= position]
+    charged: dict[str, list[JobFault]] = {}
+    unowned, now = [], history.stamp()
+    for each in fresh:
+        held = _holders(ledger, each)
+        # Of several jobs on one device, any may have done it.
+        blame = "unknown" if each.blame == "job" and len(held) > 1 else each.blame
+        for job, device in held.items():
+            charged.setdefault(job, []).append(_entry(device, each.message.code, blame, now))
+        if not held:
+            unowned.append(each)
+        if each.blame == "card":
+            meaning = each.message.meaning
+            health = Health(meaning.level, (each.message.code,), meaning.text)
+            # While the marks are damaged, no device is handed out anyway.
+            with suppress(NodeFaultError):
+                ledger.marks = ledger.marks.after_log(each.card.identity, each.sequence, health)
+    for job, entries in charged.items():
+        _add(ledger, ledger.leases[job], entries)
+    return fresh, unowned
+
+
+def _holders(ledger: Ledger, logged: Logged) -> dict[str, Device]:
+    """By job. A card's own fault hits all of its partitions."""
+    named = logged.message.part if logged.blame != "card" else ""
+
+    def is_hit(device: Device) -> bool:
+        is_named = not device.card or f"{device.id}/".startswith(f"{device.card}{named}/")
+        return device.is_on_card_of(logged.card) and is_named
+
+    leases = (lease for lease in ledger.leases.values() if lease.log_start <= logged.sequence)
+    return {lease.job: device for lease in leases for device in lease.devices if is_hit(device)}
+
+
+def with_log(context: Context, ledger: Ledger, readings: dict[str, Health]) -> dict[str, Health]:
+    """For a reader: with all that the log holds against the cards, even if it is not recorded."""
+    apply(ledger, read(context, ledger))
+    try:
+        return ledger.marks.with_log(readings)
+    except NodeFaultError:
+        return readings
+
+
+def charge(ledger: Ledger, card: Device, health: Health) -> None:
+    """Give a card's jobs the fault that a reading of its health has found."""
+    now = history.stamp()
+    for lease in list(ledger.leases.values()):
+        if device := next((d for d in lease.devices if d.is_on_card_of(card)), None):
+            codes = (code.partition("=")[0] for code in health.codes or (health.level,))
+            _add(ledger, lease, [_entry(device, code, "card", now) for code in codes])
+
+
+def _entry(device: Device, code: str, blame: str, now: str) -> JobFault:
+    about = {"device": device.name, "id": device.identity}
+    return {**about, "code": code, "blame": blame, "count": 1, "time": now}
+
+
+def _add(ledger: Ledger, lease: Lease, entries: list[JobFault]) -> None:
+    ledger.put(lease._replace(faults=faults.merged([*lease.faults, *entries])))

@@ -1,0 +1,58 @@
+"""The faults of a card, and whose they seem to be."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, NamedTuple
+
+from cgdev.errors import some
+from cgdev.model.devices import Level
+
+Blame = Literal["card", "job", "unknown"]
+VERDICTS = {
+    "card": "which seems to be the card's fault",
+    "job": "which seems to be the job's fault",
+    "unknown": "which may be the card's fault or the job's",
+}
+
+
+class Meaning(NamedTuple):
+    blame: Blame
+    text: str
+    # What becomes of a card that is to blame.
+    level: Level = "restart-device"
+
+
+class Message(NamedTuple):
+    """What a driver has said in one record of the kernel's log."""
+
+    # The card's PCI address, less the function.
+    slot: str
+    code: str
+    meaning: Meaning
+    # If it names partitions: what their ids add to the card's, or the start of that.
+    part: str = ""
+
+
+# As a lease and the history keep it: `device`, `id`, `code`, `blame`, `count`, and the `time` at
+# which it was first read.
+JobFault = Mapping[str, Any]
+
+
+def merged(faults: Iterable[JobFault]) -> list[JobFault]:
+    """One entry for each device and code. A driver can log the same fault thousands of times."""
+    found: dict[tuple[str, str], JobFault] = {}
+    for fault in faults:
+        first = found.get(key := (fault["id"], fault["code"]))
+        found[key] = {**first, "count": first["count"] + fault["count"]} if first else fault
+    return list(found.values())
+
+
+def as_line(faults: Iterable[JobFault]) -> str:
+    """For the job's owner. It is empty if there are none."""
+    told = []
+    faults = list(faults)
+    for blame, verdict in VERDICTS.items():
+        if these := [f"{f['device']} had {f['code']}" for f in faults if f["blame"] == blame]:
+            told.append(f"{some(these, 8)}, {verdict}")
+    return "; ".join(told)

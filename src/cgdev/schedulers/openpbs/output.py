@@ -1,0 +1,31 @@
+"""Adds a line to the output of a job that has ended.
+
+By the end event, PBS has delivered the file. An epilogue hook would be in time, but PBS runs no
+epilogue script of the site's once there is such a hook.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+from cgdev.errors import NodeFaultError
+from cgdev.system import accounts, forked
+
+SECONDS = 10
+
+
+def add(user: str, paths: Sequence[str], line: str) -> None:
+    """To the first of these files that exists. The owner chose them, and so does the writing."""
+    if (owner := accounts.find(user)) is None:
+        raise NodeFaultError(f"this node cannot look up the user {user!r}")
+
+    def write() -> None:
+        accounts.become(owner.uid, owner.gid, owner.groups)
+        path = next(filter(os.path.isfile, paths), None)
+        if path is None:
+            raise NodeFaultError("its output is not on a file system of this node")
+        with open(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK), "wb") as file:
+            file.write(f"{line}\n".encode())
+
+    forked.call("the writer of the job's output", write, SECONDS)

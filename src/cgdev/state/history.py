@@ -1,0 +1,120 @@
+"""history.jsonl: a line for each job that has ended, and for each event in a card's life.
+
+All can read it, as all can read the ledger. Only root is told a job's denials, so those are in a
+file of their own. Whoever appends holds the lock, and no failure here stops anything.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from cgdev.errors import cause_with_path, failing_as
+from cgdev.state import store
+from cgdev.system import syslog
+from cgdev.system.files import closing, make_directory, read_bytes, write_atomically
+
+# A file that has reached this size becomes FILE.1, in place of the one before.
+MOST_BYTES = 32 << 20
+# The cards' events are few, and matter for years, so this many outlast the jobs around them.
+MOST_OLD_EVENTS = 5000
+EVENT = b'{"event":'
+JOB_KEYS = {"job", "user", "uid", "start", "end", "mode", "devices", "denials", "faults", "token"}
+EVENT_KEYS = {"event", "time", "device", "id", "detail"}
+
+Entry = dict[str, Any]
+
+
+def stamp(seconds: float | None = None) -> str:
+    """In UTC, so that the order of the texts is that of the times."""
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
+
+
+def event(kind: str, name: str, identity: str, detail: str | None = None) -> Entry:
+    return {"event": kind, "time": stamp(), "device": name, "id": identity, "detail": detail}
+
+
+class History:
+    def __init__(self, lib_directory: str) -> None:
+        self._path = f"{lib_directory}/history.jsonl"
+        self._denials = f"{lib_directory}/history-denials.jsonl"
+
+    def add_events(self, events: list[Entry]) -> None:
+        _append(self._path, events, 0o644)
+
+    def add_job(self, entry: Entry) -> None:
+        if entry["denials"]:
+            _append(
+                self._denials, [{key: entry[key] for key in ("token", "end", "denials")}], 0o600
+            )
+            entry = {**entry, "denials": []}
+        _append(self._path, [entry], 0o644)
+
+    def jobs(self, texts: Iterable[str] = ()) -> list[Entry]:
+        """Oldest first. To save time, it may leave out those that lack any of these texts."""
+        found = (entry for entry in _read(self._path, texts) if entry.keys() >= JOB_KEYS)
+        # A release that is killed may have written its entry, and is then done again.
+        jobs = list({(entry["token"], entry["job"]): entry for entry in found}.values())
+        if os.geteuid() != 0:
+            return [{**entry, "denials": None} for entry in jobs]
+        kept = {(x.get("token"), x.get("end")): x.get("denials") for x in _read(self._denials)}
+        for entry in jobs if kept else ():
+            entry["denials"] = kept.get((entry["token"], entry["end"]), entry["denials"])
+        return jobs
+
+    def events(self) -> list[Entry]:
+        found = (entry for entry in _read(self._path, ["event"]) if entry.keys() >= EVENT_KEYS)
+        return sorted(found, key=lambda entry: entry["time"])
+
+
+def _append(path: str, entries: list[Entry], mode: int) -> None:
+    if not entries:
+        return
+    lines = "".join(f"{json.dumps(entry, separators=(',', ':'))}\n" for entry in entries).encode()
+    try:
+        make_directory(os.path.dirname(path))
+        with suppress(FileNotFoundError):
+            if os.path.getsize(path) >= MOST_BYTES:
+                _rotate(path, mode)
+        flags = os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
+        with closing(os.open(path, flags, mode)) as file:
+            if not (size := os.fstat(file).st_size):
+                os.fchmod(file, mode)
+            is_torn = bool(size) and os.pread(file, 1, size - 1) != b"\n"
+            rest = b"\n" * is_torn + lines
+            while rest:
+                rest = rest[os.write(file, rest) :]
+    except OSError as error:
+        syslog.log(syslog.WARNING, f"the history lacks an entry: {cause_with_path(error)}")
+
+
+def _rotate(path: str, mode: int) -> None:
+    events = []
+    with suppress(FileNotFoundError):
+        events = [line for line in read_bytes(f"{path}.1").split(b"\n") if line.startswith(EVENT)]
+    os.rename(path, f"{path}.1")
+    carried = b"".join(line + b"\n" for line in events[-MOST_OLD_EVENTS:])
+    write_atomically(path, carried, mode=mode, locked=True)
+
+
+def _read(path: str, texts: Iterable[str] = ()) -> Iterator[Entry]:
+    wanted = [json.dumps(text)[1:-1] for text in texts]
+    decode = json.JSONDecoder().raw_decode
+    for each in (f"{path}.1", path):
+        lines = []
+        with failing_as(f"cannot read {each}"), suppress(FileNotFoundError):
+            store.require_trust(each)
+            lines = read_bytes(each).decode(errors="replace").split("\n")
+        for text in wanted:
+            lines = [line for line in lines if text in line]
+        for line in lines:
+            try:
+                entry = decode(line)[0]
+            except ValueError:
+                continue  # A full disk or a crash has torn it.
+            if isinstance(entry, dict):
+                yield entry

@@ -1,0 +1,75 @@
+"""The kernel's log, as /dev/kmsg gives it: "PRIORITY,SEQUENCE,TIME,FLAGS;TEXT" for each record.
+
+A record's lines of attributes start with a space. A line break in its text is escaped.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
+
+from cgdev.system.files import closing
+
+# A shorter read of the device fails.
+LONGEST_RECORD = 8192
+HEADER = rb"\n(\d+),(\d+),[^;\n]*;"
+# The priority holds the facility too. What a program writes never gets the kernel's, which is 0.
+KERNEL_PRIORITIES = range(8)
+
+
+class Log(NamedTuple):
+    """The records from some sequence number on."""
+
+    # Each stands between two line breaks.
+    content: bytes
+    # The sequence number of the next record to be written.
+    end: int
+    # How many have been overwritten unread.
+    lost: int
+
+    def starting_with(self, prefix: str) -> Iterator[tuple[int, str]]:
+        """The sequence number and the text of each of the kernel's own records that starts so."""
+        content, mark, after = self.content, f";{prefix}".encode(), 0
+        while (found := content.find(mark, after)) >= 0:
+            header = re.compile(HEADER).match(content, content.rfind(b"\n", 0, found))
+            after = content.index(b"\n", found)
+            if header and header.end() == found + 1 and int(header[1]) in KERNEL_PRIORITIES:
+                yield int(header[2]), content[found + 1 : after].decode(errors="replace")
+
+
+def read(path: str, start: int) -> Log:
+    """The device cannot seek to a record, so all are read. A plain file of them will do too."""
+    pieces = [b"\n"]
+    with closing(os.open(path, os.O_RDONLY | os.O_NONBLOCK)) as log, suppress(BlockingIOError):
+        while pieces[-1]:
+            # The next record has been overwritten, and the read goes on with the oldest.
+            with suppress(BrokenPipeError):
+                pieces.extend(iter(partial(os.read, log, LONGEST_RECORD), b""))
+                pieces.append(b"")
+    content = b"".join(pieces)
+    content = content[_offset(content, start) :].rstrip(b"\n") + b"\n"
+    last = len(content)
+    while (last := content.rfind(b"\n", 0, last)) >= 0:
+        if header := re.compile(HEADER).match(content, last):
+            end = max(start, int(header[2]) + 1)
+            count = content.count(b"\n") - 1 - content.count(b"\n ")
+            return Log(content, end, max(0, end - start - count))
+    return Log(b"", start, 0)
+
+
+def _offset(content: bytes, sequence: int) -> int:
+    """Bisect for the first record that has at least this number."""
+    low, high = 0, len(content)
+    while low < high:
+        middle = (low + high) // 2
+        header = re.compile(HEADER).search(content, middle)
+        if header and int(header[2]) < sequence:
+            low = header.start() + 1
+        else:
+            high = middle
+    first = re.compile(HEADER).search(content, low)
+    return first.start() if first else len(content)

@@ -1,0 +1,178 @@
+"""`cgdev history`, and the file behind it."""
+
+import json
+import os
+import subprocess
+import time
+
+import pytest
+
+from cgdev.cli import main
+from cgdev.state import history
+from support import families
+from support.kmsg import Log
+from support.marks import only_usual, only_v2
+
+A, B, C = (f"GPU-{digit * 8}-0000-0000-0000-000000000000" for digit in "abc")
+NOBODY = 65534
+
+
+def jobs(bench, *words):
+    return [entry["job"] for entry in bench.json("history", *words)["jobs"]]
+
+
+@only_usual
+def test_every_way_that_a_lease_ends_leaves_one_entry_and_two_lines_in_syslog(kernel, syslog):
+    before, node = history.stamp(), kernel.node
+    job = node.grant("released", gpus=2, user="名前 x")
+    (listed,) = kernel.json("jobs")["jobs"]
+    assert "SINCE" in kernel.cgdev("jobs").stdout
+    job.release(), job.release()
+    node.run(["true"], job="ran", user="nobody")
+    kernel.start("reaped", npus=1).end()
+    node.jobs()
+    first, *_ = entries = kernel.json("history")["jobs"]
+    assert [entry["job"] for entry in entries] == ["released", "ran", "reaped"]
+    assert before <= listed["start"] == first["start"] <= first["end"] <= history.stamp()
+    uuids = [device.uuid for device in job.devices]
+    assert first["devices"] == [{"name": f"gpu{n}", "id": uuids[n]} for n in range(2)]
+    about = f"job=released user=名前 x devices=gpu0,gpu1 ids={','.join(uuids)}"
+    assert syslog()[:2] == [f"grant {about}", f"release {about}"]
+    assert [line.split()[0] for line in syslog()] == ["grant", "release"] * 3
+    assert "released  名前 x  " in kernel.cgdev("history").stdout
+
+
+@only_usual
+def test_the_filters(kernel, monkeypatch):
+    now = time.time()
+    for job, user, age in (("7.server", "ann", 72), ("77", "nobody", 30), ("8@n1", None, 0)):
+        with monkeypatch.context() as patch:
+            patch.setattr(time, "time", lambda age=age: now - age * 3600)
+            patch.setattr(time, "gmtime", lambda s, real=time.gmtime: real(s or time.time()))
+            kernel.node.grant(job, user=user).release()
+    yesterday = time.strftime("%Y-%m-%d %H:%M", time.localtime(now - 86400))
+    for words, expected in {
+        "7": ["7.server"],
+        "8": ["8@n1"],
+        "9": [],
+        "--user=ann": ["7.server"],
+        f"--user={NOBODY}": ["77"],
+        "--since=2d": ["77", "8@n1"],
+        f"--until={yesterday}": ["7.server", "77"],
+        f"--since={history.stamp(now - 60)}": ["8@n1"],
+    }.items():
+        assert jobs(kernel, words) == expected, words
+    assert "is not a local time" in kernel.cgdev("history", "--since=soon", status=2).stderr
+    assert "unknown device" in kernel.cgdev("history", "--device=gpu9", status=65).stderr
+
+
+@only_usual
+def test_a_card_is_followed_through_renaming_and_its_replacement_starts_afresh(kernel):
+    machine, node = kernel.empty_machine(), kernel.node
+    families.put_gpus(machine, {"10": A, "20": B})
+    log = Log(machine)
+
+    def fail(job, user, bus):
+        with node.grant(job, devices=A, user=user):
+            log.xid(bus, 31)
+
+    fail("1", "ann", "10"), fail("2", "ann", "10")
+    node.grant("other", devices=B).release()
+    node.offline("gpu0", reason="noisy"), node.online("gpu0")
+    families.put_gpus(machine, {"20": B, "30": A})
+    node.check(accept=True)
+    fail("3", "bob", "30")
+    told = kernel.json("history", "--device=gpu1")
+    assert [(j["job"], j["devices"][0]["name"]) for j in told["jobs"]] == [
+        ("1", "gpu0"),
+        ("2", "gpu0"),
+        ("3", "gpu1"),
+    ]
+    assert [(row["user"], row["jobs"]) for row in told["faults"]] == [("ann", 2), ("bob", 1)]
+
+    families.put_gpus(machine, {"20": B, "30": C})
+    node.devices()
+    new, old = (kernel.json("history", f"--device={name}") for name in ("gpu1", A))
+    assert (new["jobs"], [e["event"] for e in new["events"]]) == ([], ["first-seen"])
+    assert [e["event"] for e in old["events"]] == ["first-seen", "offline", "online", "replaced"]
+    shown = kernel.cgdev("history", f"--device={A}").stdout
+    assert all(text in shown for text in ("gpu0:xid-31(job)", "noisy", f"by {C}", "BLAME"))
+
+
+def test_denials_are_summed_and_only_ordinary_files_are_offered(kernel):
+    kernel.configure('mode = "audit"\npolicy = "strict"')
+    kernel.machine.class_device("sys/class/misc", "tool", 10, 77)
+    (kernel.machine.root / "sys/dev/char").mkdir(parents=True)
+    (kernel.machine.root / "sys/dev/char/10:77").symlink_to("../../class/misc/tool")
+    kernel.machine.node("nameless", 63, 1)
+    for n, user in enumerate(("ann", "ann", "bob")):
+        task = kernel.start(f"j{n}", user=user)
+        for name in ("tool", "tool", "nvidia0", "nvidiactl", "nameless")[: 5 - n]:
+            task.access(kernel.machine.root / "dev" / name)
+        task.job.release()
+    shown = kernel.cgdev("history", "--denials").stdout
+    if kernel.version == 1:
+        assert shown == "cgroup v1 counts no denials, so those of its jobs are unknown\n"
+        return
+    assert [line.split() for line in shown.splitlines()[1:3]] == [
+        ["/dev/tool", "6", "3", "2"],
+        ["/dev/nvidia0", "3", "3", "2"],
+    ]
+    assert shown.splitlines()[-1] == 'allow = ["/dev/tool", "c 63:1"]'
+    kernel.configure(f'policy = "strict"\n{shown.splitlines()[-1]}')
+    assert kernel.start("k").opens(kernel.machine) == {"tool", "nameless"}
+    assert kernel.json("history", "--denials", "--user=bob")["allow"] == ["/dev/tool"]
+
+
+@only_v2
+def test_a_user_sees_their_own_jobs_and_no_denials(kernel, capsys):
+    for job, uid in (("mine", NOBODY), ("theirs", 4321)):
+        task = kernel.start(job, uid)
+        assert task.access(kernel.machine.root / "dev/nvidia0") == "EPERM"
+        task.job.release()
+    assert kernel.json("history")["jobs"][0]["denials"][0]["path"] == "/dev/nvidia0"
+    # The user may be unable to read the source, so all of it is imported first.
+    main([*kernel.options, "history"]), capsys.readouterr()
+    os.seteuid(NOBODY)
+    try:
+        statuses = [main([*kernel.options, "history", w]) for w in ("--denials", "--user=4321")]
+        main([*kernel.options, "history", "--json"])
+        readable = [p for p in kernel.state.glob("history*") if os.access(p, 4, effective_ids=True)]
+    finally:
+        os.seteuid(0)
+    (entry,) = json.loads(capsys.readouterr().out)["jobs"]
+    assert (statuses, entry["job"], entry["denials"]) == ([77, 77], "mine", None)
+    assert readable and not any("nvidia0" in path.read_text() for path in readable)
+
+
+@only_usual
+def test_a_torn_line_a_repeat_and_a_lost_file_stop_no_job(kernel):
+    path = kernel.state / "history.jsonl"
+    kernel.node.grant("1").release()
+    line = path.read_bytes().splitlines(keepends=True)[-1]
+    with open(path, "ab") as file:
+        file.write(line + b"[1]\n{}\n\xff\0\n" + line[:40])
+    kernel.node.grant("2").release()
+    assert jobs(kernel) == ["1", "2"]
+    for damage in (os.mkdir, os.mkfifo, lambda path: os.symlink("/dev/full", path)):
+        subprocess.run(["rm", "-r", path], check=True)
+        damage(path)
+        kernel.cgdev("run", "--gpus=1", "true")
+        assert kernel.node.jobs() == []
+    path.unlink()
+    assert jobs(kernel) == []
+    kernel.cgdev("run", "--job=3", "true", umask=0o077)
+    assert (jobs(kernel), path.stat().st_mode & 0o777) == (["3"], 0o644)
+
+
+@pytest.mark.slow
+@only_usual
+def test_the_size_is_bounded_and_a_cards_events_outlast_the_jobs(kernel, monkeypatch):
+    monkeypatch.setattr(history, "MOST_BYTES", 4000)
+    for number in range(80):
+        kernel.node.grant(str(number), gpus=1).release()
+    assert sum(path.stat().st_size for path in kernel.state.glob("history*")) < 9000
+    told = kernel.json("history", "--device=gpu0")
+    kept = [int(entry["job"]) for entry in told["jobs"]]
+    assert len(kept) > 8 and kept == list(range(80 - len(kept), 80))
+    assert [event["event"] for event in told["events"]] == ["first-seen"]

@@ -1,0 +1,76 @@
+"""From a card's fault to its return, under real Slurm and with no command by hand.
+
+The stand-ins are the card, the log's record, the driver's reset and CUDA. The timer is a loop.
+"""
+
+import re
+import sys
+from pathlib import Path
+
+from slurm_cluster import HOME, HOST, RIG, rig, script  # noqa: F401
+
+from cgdev.hardware.providers.nvidia.health import NvidiaHealth
+from cgdev.health import decision
+from support import guest
+from support.bench import run
+from support.kmsg import Log
+
+# ruff: noqa: F811
+LAYOUT = {
+    "nodes": ["n1"],
+    "slurm": f"GresTypes=gpu\nNodeName=n1 {HOST} CPUs=8 Gres=gpu:1",
+    "gres": "Name=gpu File=/dev/nvidia2",
+    "cgdev": f"""[reset]
+auto = true
+drain = "slurm"
+node_name = "n1"
+custom_hooks = ["{RIG}/try"]
+""",
+}
+
+
+def install_hook(bench):
+    """The manual's, with a library of our own for CUDA."""
+    run(["cc", "-shared", "-fPIC", "-o", RIG / "libcuda.so.1", guest.TESTS / "support/runtimes.c"])
+    gpu = bench.devices()["gpu0"]
+    card = f"{bench.machine.root}/dev/nvidia2 {gpu.pci} {gpu.uuid[4:].replace('-', '')} 2"
+    manual = (guest.TESTS.parent / "docs/diagnosis.md").read_text()
+    (hook,) = re.findall(r"(?s)```sh\n#!/bin/sh\n(names=.*?)```", manual)
+    lines = [
+        f"export LD_LIBRARY_PATH={RIG} STAND_IN_DEVICES='{card}'",
+        f'python3() {{ {sys.executable} "$@"; }}',
+        f'cgdev() {{ {" ".join(bench.command())} "$@"; }}',
+    ]
+    script(RIG / "try", "\n".join(["#!/bin/sh", *lines, hook]))
+
+
+def test_the_note_the_drain_the_reset_the_selftest_and_the_return(rig, monkeypatch):
+    slurm, bench = rig.use(LAYOUT), rig.bench
+    install_hook(bench)
+    monkeypatch.setattr(NvidiaHealth, "reset", lambda *_: Path(HOME, "was-reset").touch())
+    monkeypatch.setattr(decision, "IDLE_SECONDS", 5)
+    forged = "--comment='x\n   AdminComment=forged'"
+    # The array's last task has the number of the whole array.
+    line = "[ $SLURM_ARRAY_TASK_ID = 0 ] || { touch began; hold end; }"
+    job = slurm.sbatch(f"--array=0-1 --gres=gpu:1 {forged}", line)
+    slurm.wait((HOME / "began").exists)
+    slurm.ask("scontrol", "update", f"jobid={job}_1", 'AdminComment={"site": "a, b"}')
+    Log(bench.machine).xid("18", 48)
+    slurm.let_go("end")
+    slurm.wait(lambda: not slurm.ask("squeue", "-h"))
+    shown = slurm.alice("scontrol", "show", "job", job).stdout
+    told = "cgdev: on guest, gpu0 had xid-48, which seems to be the card's fault"
+    assert f'AdminComment={{"site": "a, b"}}; {told}' in shown, slurm.logs()
+    assert shown.count(told) == 1
+
+    bench.node.tend()
+    assert slurm.ask("sinfo", "-hRo%E") == "cgdev: gpu0 restart-device"
+    slurm.sbatch("--gres=gpu:1", "test -e was-reset && probe next")
+    slurm.wait(lambda: "resumed the node n1" in [f.message for f in bench.node.tend()])
+    assert slurm.seen("next").opens == {"nvidia2"}
+    slurm.settle()
+    told = bench.json("history", "--device=gpu0", timeout=300)
+    events = [event["event"] for event in told["events"]]
+    assert events[-3:] == ["out-of-service", "reset", "back-in-service"]
+    assert [bool(entry["faults"]) for entry in told["jobs"][-4:]] == [False, True, False, False]
+    assert told["jobs"][-2]["job"].startswith("selftest")
