@@ -50,7 +50,7 @@ def measure(home: Path, parent: str, gpus: int, jobs: int, processes: int) -> fl
         start = time.perf_counter()
         said = subprocess.check_output([sys.executable, "-m", "cgdev", *options(keywords), "check"])
         times.append(time.perf_counter() - start)
-        assert said == f"ok: {gpus} GPUs\n".encode(), said
+        assert said.startswith(f"ok: {gpus} GPUs; ".encode()), said
     return statistics.median(times)
 
 

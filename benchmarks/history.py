@@ -1,7 +1,7 @@
 """Times `cgdev release` with a full kernel log against an empty one, and `cgdev history` by size.
 
     python benchmarks/history.py           as root
-    python benchmarks/history.py --real    with /dev/kmsg, which it fills: only in a throw-away guest
+    python benchmarks/history.py --real    with /dev/kmsg, which it fills: only in the guest
 
 The full log is written while the job runs, so every record is new to the release. The real one
 cannot seek, and is read whole each time.

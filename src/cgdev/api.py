@@ -64,6 +64,11 @@ class Job:
         return self._lease.cgroups[0].path if self._lease.cgroups else None
 
     @property
+    def mode(self) -> Literal["enforce", "audit"]:
+        """The one that it began in. In "audit" it is not confined."""
+        return self._lease.mode
+
+    @property
     def start(self) -> str:
         """The time of the grant, in ISO 8601."""
         return ended.start_of(self._context, self._lease)
@@ -127,6 +132,7 @@ class Job:
             "cgroup": self.cgroup,
             "env": self.env,
             "refusals": self.refusals(),
+            "mode": self.mode,
             "start": self.start,
             "faults": self.faults,
         }
@@ -247,16 +253,17 @@ class Node:
         from cgdev.diagnose import repair as repairs
         from cgdev.schedulers import checks
 
-        return repairs.run(self._context, checks.inspect, repair, accept)
+        return repairs.run(self._context, checks.inspect, repair, accept)[0]
 
     @_uninterrupted
     def explain(
         self, job: str | None = None, *, pid: int | None = None, device: str | None = None
     ) -> list[Finding]:
-        """Each step from the bus to the variables, for a job, a process, or else the caller."""
+        """The answer first, then each step. It is for a job, a process, or else the caller."""
         from cgdev.diagnose import explain
+        from cgdev.schedulers import interface
 
-        return explain.explain(self._context, job, pid, device)
+        return explain.explain(self._context, job, pid, device, interface.request_syntax)
 
     @_uninterrupted
     def metrics(self) -> str:
@@ -278,9 +285,8 @@ class Node:
         """Each device with its health. A partition has its card's."""
         self._context.require_this_machine("read the devices' health")
         inventory = self._context.scan(remember=False, pace="patient")
-        ledger = self._context.ledger()
-        devices = ledger.annotate(inventory.devices)
-        found = faults.with_log(self._context, ledger, readings.shown(inventory))
+        found = faults.with_log(self._context, readings.shown(inventory))
+        devices = self._context.ledger().annotate(inventory.devices)
         return [(device, Health(*found[device.card_identity])) for device in published(devices)]
 
     @_uninterrupted

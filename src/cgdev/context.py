@@ -118,8 +118,7 @@ class Context:
         """The settings that a job began with, as far as its lease has them."""
         if lease.settings is not None:
             return config.restore(lease.settings)
-        mode = "enforce" if lease.enforced else "audit"
-        return self.config._replace(mode=mode, policy=lease.policy)
+        return self.config._replace(mode=lease.mode, policy=lease.policy)
 
     def ledger(self) -> Ledger:
         """For a reader, which needs no lock."""

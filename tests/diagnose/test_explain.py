@@ -11,6 +11,10 @@ import pytest
 
 import cgdev
 from cgdev.cli import main
+from cgdev.context import Context
+from cgdev.jobs import grant
+from cgdev.jobs.draft import GrantOptions
+from cgdev.model.devices import Request
 from support import families, filters, openable, scratch
 from support.marks import only_v1, only_v2
 
@@ -52,18 +56,68 @@ def verdicts(findings):
 def test_a_user_runs_it_inside_their_job_with_no_argument(kernel):
     job = kernel.node.grant("7", devices="gpu0,gpu1", user=str(ALICE))
     shown = as_alice(kernel, "explain", job=job, CUDA_VISIBLE_DEVICES="0,1")
-    assert [line for line in shown.splitlines() if "cgdev-7-" not in line] == [
-        "ok: job 7 has gpu0, gpu1",
-        "ok: gpu0 is at 0000:18:00.0 with the driver nvidia, and /dev/nvidia2 can be opened",
-        "ok: gpu1 is at 0000:3b:00.0 with the driver nvidia, and /dev/nvidia0 can be opened",
-        "ok: the shared /dev/nvidiactl and /dev/nvidia-uvm can be opened",
+    assert shown.splitlines() == [
+        "ok: job 7 has gpu0, gpu1, and can open them",
         "ok: it is denied every other accelerator",
         "ok: CUDA_VISIBLE_DEVICES=0,1",
     ]
     assert "not leased to job 7" in as_alice(kernel, "explain", "gpu2", job=job, status=1)
-    assert "only root" in as_alice(kernel, "explain", "7", status=77)
+    steps = json.loads(as_alice(kernel, "explain", "--json", job=job))["findings"]
+    assert [step["cause"] for step in steps].count("device") == 2
     assert "only root" in as_alice(kernel, "explain", "--pid=1", status=77)
     assert "is in no job" in as_alice(kernel, "explain")
+
+
+@only_v2
+@pytest.mark.parametrize(
+    ("scheduler", "option"),
+    [
+        (None, "--gpus 1"),
+        ("slurm", "--gres=gpu:1"),
+        ("torque", "-l nodes=1:gpus=1"),
+        ("openpbs", "-l select=1:ngpus=1"),
+    ],
+)
+def test_a_job_that_forgot_to_ask_is_told_how(kernel, scheduler, option):
+    options = GrantOptions(str(ALICE), ALICE, scheduler=scheduler)
+    grant.grant(Context(**kernel.keywords), "7", Request(), options)
+    first, *_ = as_alice(kernel, "explain", job=kernel.node.job("7")).splitlines()
+    assert f"job 7 asked for no GPU or NPU on this node; to get one, ask with {option} or " in first
+
+
+def test_the_owner_asks_from_a_login(kernel):
+    kernel.start("102.server", ALICE, devices="gpu0,gpu1")
+    kernel.start("103.server", ALICE + 1, devices="gpu2")
+    first, last = as_alice(kernel, "explain", "102").splitlines()
+    assert first == "ok: job 102.server has gpu0, gpu1"
+    assert last.startswith("warning: from outside the job, only root can try its filter")
+    assert "(job 103.server has it)" in as_alice(kernel, "explain", "102", "gpu2", status=1)
+    assert "another user's" in as_alice(kernel, "explain", "103", status=77)
+    (kernel.machine.root / "dev/nvidia0").chmod(0o600)
+    assert as_alice(kernel, "explain", "102", status=1).startswith("fault: the file mode of")
+
+
+@only_v2
+def test_many_denials_take_one_line_and_an_ordinary_file_comes_first(kernel):
+    kernel.configure('policy = "strict"')
+    kernel.machine.node("tool", 63, 1)
+    task = kernel.start("7", devices="gpu0")
+    task.opens(kernel.machine)
+    shown = kernel.cgdev("explain", "7").stdout.splitlines()
+    assert shown[0] == "ok: job 7 has gpu0, and can open it" and len(shown) <= 4
+    assert "nvidia" not in shown[-1] and shown[-1].endswith(" and 7 more")
+
+
+@only_v2
+def test_jobs_shows_one_job_and_list_marks_the_callers_devices(kernel):
+    job = kernel.node.grant("102.server", devices="gpu1,npu0", user=str(ALICE))
+    kernel.node.grant("1020.server", gpus=1)
+    (shown,) = kernel.json("jobs", "102")["jobs"]
+    assert shown["job"] == "102.server"
+    assert "see cgdev history" in kernel.cgdev("jobs", "10", status=65).stderr
+    rows = [line.split() for line in as_alice(kernel, "list", job=job).splitlines()]
+    assert [row[0] for row in rows if row[-1] in ("MINE", "*")] == ["NAME", "gpu1", "npu0"]
+    assert "MINE" not in as_alice(kernel, "list")
 
 
 def test_an_absent_node_a_mode_a_filter_and_a_variable_are_told_apart(kernel):

@@ -1,13 +1,9 @@
-"""`cgdev list` and `cgdev topo`, the man page and the completion."""
+"""`cgdev list` and `cgdev topo`."""
 
 import os
 import pty
-import re
 import subprocess
-import sys
-from pathlib import Path
 
-from cgdev.cli import parser
 from support import families
 from support.bench import CGDEV, run
 from support.marks import only_v2
@@ -90,21 +86,3 @@ def test_topo_with_nvlink_and_without(samples):
     assert rows(shown)[1][1:17] == ["X", *["HIVE"] * 7, *["SYS"] * 8]
     shown = run([*CGDEV, "topo", "--topology", samples / "topologies/aws-p4d-8xa100.xml"]).stdout
     assert rows(shown)[1][1:9] == ["X", "PHB", "NODE", "NODE", *["SYS"] * 4]
-
-
-def test_the_man_page_and_the_completion_know_every_command(tmp_path):
-    script = Path(__file__).parents[2] / "scripts/manual"
-    run([script, tmp_path], env={**os.environ, "PYTHON": sys.executable})
-    page = (tmp_path / "share/man/man8/cgdev.8").read_text().replace("\\-", "-")
-    for word in (*(f"cgdev {name}" for name in parser.COMMANDS), "--repair", "Exit status"):
-        assert word in re.sub(r"\\f.", "", page)
-    assert page.count("in place of /etc/cgdev/cgdev.toml") == 1
-
-    def completed(*words):
-        program = '. "$0"; COMP_WORDS=("$@"); COMP_CWORD=$(($# - 1)); '
-        program += '_shtab_cgdev; echo "${COMPREPLY[@]}"'
-        file = tmp_path / "share/bash-completion/completions/cgdev"
-        return run(["bash", "-c", program, file, "cgdev", *words]).stdout.split()
-
-    assert set(parser.COMMANDS) <= set(completed(""))
-    assert (completed("check", "--re"), completed("guard", "s")) == (["--repair"], ["status"])

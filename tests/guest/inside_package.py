@@ -29,7 +29,7 @@ def test_install_upgrade_and_removal_disturb_no_job(node, bench):
     for _ in ("install", "upgrade"):
         run([*dpkg, "--install", package], timeout=900)
         assert [task.access(path) for path in GPUS] == ["EPERM", "ok", "EPERM"]
-    assert run([CGDEV, "check"]).stdout == "ok: 3 GPUs\n"
+    assert run([CGDEV, "check"]).stdout.startswith("ok: 3 GPUs; ")
     assert "EPERM" in run([CGDEV, "demo"], cwd="/").stdout
     assert "/usr/bin/python3 -I" in run([CGDEV, "setup", "torque"]).stdout
     assert "cgdev_jobs 1.0" in run([CGDEV, "metrics"]).stdout

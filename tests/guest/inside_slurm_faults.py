@@ -71,6 +71,6 @@ def test_the_note_the_drain_the_reset_the_selftest_and_the_return(rig, monkeypat
     slurm.settle()
     told = bench.json("history", "--device=gpu0", timeout=300)
     events = [event["event"] for event in told["events"]]
-    assert events[-3:] == ["out-of-service", "reset", "back-in-service"]
+    assert events[-4:] == ["fault", "out-of-service", "reset", "back-in-service"]
     assert [bool(entry["faults"]) for entry in told["jobs"][-4:]] == [False, True, False, False]
     assert told["jobs"][-2]["job"].startswith("selftest")

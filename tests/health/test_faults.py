@@ -86,8 +86,67 @@ def test_the_next_boot_cures_it(kernel, log, monkeypatch):
     kernel.node.tend()
     assert out(kernel)["gpu0"].startswith("isolated")
     monkeypatch.setattr(marks, "boot_id", lambda: "another")
-    kernel.node.tend()
     assert out(kernel) == {}
+    kernel.node.prepare()
+    assert kernel.json("history", "--device=gpu0")["events"][-1]["event"] == "back-in-service"
+
+
+def test_a_cards_fault_is_in_its_history_before_the_job_ends(kernel, log):
+    kernel.node.grant("j", gpus=4, user="ann")
+    for _ in range(2):
+        log.xid("18", 94), log.xid("18", 31), kernel.node.tend()
+    events = kernel.json("history", "--device=gpu0")["events"]
+    assert [event["detail"] for event in events[1:]] == ["xid-94 in job j of ann"]
+
+
+def test_check_and_a_plan_see_a_fault_that_is_not_recorded_yet(kernel, log):
+    log.xid("18", 79)
+    assert kernel.findings() == [("fault", "card-unhealthy", "gpu0")]
+    assert (kernel.planned(gpus=3), out(kernel)) == (["gpu1", "gpu2", "gpu3"], {})
+
+
+def test_a_fault_while_the_custom_hook_tries_the_card_fails_the_reset(kernel, log, monkeypatch):
+    monkeypatch.setattr(reset, "POLL_SECONDS", 0)
+    monkeypatch.setattr(NvidiaHealth, "reset", lambda *_: None)
+    hook = kernel.directory / "hook"
+    hook.write_text(f"#!/bin/sh\necho '3,0,0,-;NVRM: Xid (0000:18:00): 48, x' > {log.path}\n")
+    hook.chmod(0o755)
+    kernel.configure(f'[reset]\ncustom_hooks = ["{hook}"]')
+    assert kernel.node.reset("gpu0")[-1].cause == "reset-failed"
+    assert "xid-48" in out(kernel)["gpu0"]
+
+
+def test_what_could_not_be_read_at_the_grant_is_not_the_jobs(kernel, log):
+    log.path.mkdir()
+    job = kernel.node.grant("j", gpus=4)
+    log.path.rmdir()
+    log.xid("18", 31), kernel.node.tend(), log.xid("3b", 13), job.release()
+    assert faults(kernel)["j"] == [("gpu1", "xid-13", "job", 1)]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [('"log_position": 0', '"log_position": "0"'), ('"faults": []', '"faults": [{}]')],
+)
+def test_damage_to_these_keys_is_damage_to_the_ledger(kernel, log, old, new):
+    kernel.node.grant("j", gpus=1)
+    ledger = kernel.state / "leases.json"
+    ledger.write_text(ledger.read_text().replace(old, new))
+    assert "is damaged" in kernel.cgdev("release", "j", status=69).stderr
+    kernel.cgdev("check", "--repair"), kernel.cgdev("release", "j")
+
+
+def test_amdgpu_tells_the_functions_of_one_slot_apart(kernel):
+    machine = kernel.empty_machine()
+    for n in range(2):
+        families.amd_card(machine, f"0000:43:00.{n}", n)
+        families.kfd_agent(machine, f"0000:43:00.{n}", 128 + n, part=n)
+    kernel.node.prepare()
+    Log(machine).write("amdgpu 0000:43:00.1: amdgpu: GPU reset(1) failed")
+    kernel.node.tend()
+    assert [device.pci for device in kernel.node.devices() if not device.in_service] == [
+        "0000:43:00.1"
+    ]
 
 
 @pytest.mark.parametrize("works", [True, False])

@@ -186,6 +186,18 @@ def test_the_cards_of_one_iommu_group_are_leased_together(node):
         node.node.grant("d", devices="30:00.0")
 
 
+@pytest.mark.parametrize("loss", [families.unplug, families.fall_off_the_bus])
+def test_a_group_is_unusable_without_its_second_card(root_bench, loss):
+    root_bench.configure(TPU)
+    machine = root_bench.empty_machine()
+    for number in range(2):
+        families.vfio_card(machine, f"0000:3{number}:00.0", "1ae0:0063", 7, number)
+    root_bench.node.prepare()
+    loss(machine, "0000:31:00.0")
+    with pytest.raises(cgdev.NodeFaultError, match=r"is gone|fallen off"):
+        root_bench.planned(npus=1)
+
+
 def test_the_vfio_group_of_an_ordinary_device_stays_open_and_a_card_bound_later_does_not(kernel):
     kernel.configure(TPU)
     machine = kernel.empty_machine()

@@ -29,7 +29,7 @@ def graphics_card(machine, address, minor, model, is_console):
 def test_a_count_does_not_mean_the_display_card(root_bench, capfd, model, is_console):
     graphics_card(root_bench.machine, "0000:05:00.0", 4, model, is_console)
     assert ngpus(root_bench, capfd) == 4
-    assert root_bench.cgdev("check").stdout == "ok: 4 GPUs, 4 NPUs\n"
+    assert root_bench.cgdev("check").stdout.startswith("ok: 4 GPUs, 4 NPUs; ")
     assert "nvidia4" not in root_bench.cgdev("export", "gres").stdout
     for minor in range(4):
         families.mig(root_bench.machine, minor, [(1, 0)])
@@ -57,7 +57,7 @@ def test_the_ports_that_lead_to_the_nvswitches_are_never_offered(root_bench, exc
     job = root_bench.node.grant("j", gpus=1, rdma=True, dry_run=True, **request)
     assert job.env["UCX_NET_DEVICES"] == "mlx5_4:1"
     assert root_bench.cgdev("export", "gres").stdout.count("uverbs") == 1
-    assert root_bench.cgdev("check").stdout == "ok: 4 GPUs, 4 NPUs, 1 RDMA adapter\n"
+    assert root_bench.cgdev("check").stdout.startswith("ok: 4 GPUs, 4 NPUs, 1 RDMA adapter; ")
     root_bench.node.snapshot(root_bench.directory / "s.tgz")
     assert b"MT2412" not in gzip.decompress((root_bench.directory / "s.tgz").read_bytes())
     # Only root can read the product data.

@@ -85,7 +85,8 @@ def test_a_record_has_an_attribute_for_each_key_of_its_json(record):
 
 def test_a_job_has_a_member_for_each_key_of_its_json(bench):
     job = bench.node.grant("j", gpus=1, dry_run=True)
-    keys = ["job", "user", "state", "devices", "cgroup", "env", "refusals", "start", "faults"]
+    keys = ["job", "user", "state", "devices", "cgroup", "env", "refusals"]
+    keys += ["mode", "start", "faults"]
     assert [*job.as_json()] == keys
     assert [key for key in job.as_json() if not hasattr(job, key)] == ["job"]
     assert (job.id, job.state) == ("j", "active")

@@ -80,7 +80,7 @@ def test_each_line_is_read_rightly(line, expected):
     (message,) = [read(line) for start, read in messages.READERS.values() if line.startswith(start)]
     told = message and [message.code, message.meaning.blame, *message.part.split()]
     assert told == (expected and expected.split())
-    assert not message or message.slot == "0000:3b:00"
+    assert not message or message.address == ("0000:3b:00" if "Xid (" in line else "0000:3b:00.0")
 
 
 def test_the_config_knows_every_code():

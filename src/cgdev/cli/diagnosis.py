@@ -1,5 +1,7 @@
 """The commands that look for faults: check, explain, selftest, env, topo, metrics and snapshot."""
 
+from __future__ import annotations
+
 import argparse
 from collections.abc import Iterator
 from contextlib import suppress
@@ -7,20 +9,26 @@ from typing import Any
 
 from cgdev.cli import output, parser
 from cgdev.config import InvalidConfigError
-from cgdev.diagnose import repair, topo
+from cgdev.diagnose import repair, settings, topo
 from cgdev.errors import printable
 from cgdev.jobs import shell_env
-from cgdev.model.findings import fault
+from cgdev.model.findings import Finding, fault
 from cgdev.plan.placement import UnknownNameError, selectors
 from cgdev.schedulers import checks
 from cgdev.system.files import write_output
+
+STEPS = ("cgroup", "filter", "device", "shared-node")
 
 
 def add_commands(add: parser.Add) -> None:
     command = add("check", _check)
     command.add_argument("--repair", action="store_true", help="restore filters and reap, first")
     command.add_argument("--accept", action="store_true", help="record a planned hardware change")
+    command.add_argument(
+        "--config-only", action="store_true", help="check only the config file; it needs no root"
+    )
     command.add_argument("--json", action="store_true", help="print JSON")
+    command.set_defaults(usage_error=command.error)
     command.epilog = "The status is 1 if there is a fault. Warnings alone give 0."
 
     command = add("explain", _explain)
@@ -28,7 +36,7 @@ def add_commands(add: parser.Add) -> None:
     command.add_argument("device", metavar="DEVICE", nargs="?", help="a device, or a path in /dev")
     command.add_argument("--pid", type=int, help="a process, in place of JOB")
     command.add_argument("--json", action="store_true", help="print JSON")
-    command.epilog = "Inside a job it needs no argument and no root. The status is 1 for a fault."
+    command.epilog = "For a job of your own it needs no root. The status is 1 for a fault."
 
     command = add("selftest", _selftest)
     command.add_argument(
@@ -42,7 +50,7 @@ def add_commands(add: parser.Add) -> None:
     command.add_argument("job", metavar="JOB", nargs="?", help="by default, the caller's only job")
 
     command = add("topo", _topo)
-    command.epilog = "NVLink and HCCS do not show: only the vendors' own tools know them."
+    command.epilog = "It shows PCI's links. For NVLink and HCCS, see the vendors' own tools."
 
     command = add("metrics", _metrics)
     command.add_argument(
@@ -55,8 +63,10 @@ def add_commands(add: parser.Add) -> None:
 
 
 def _check(arguments: argparse.Namespace) -> int:
+    if arguments.config_only and (arguments.repair or arguments.accept):
+        arguments.usage_error("--config-only goes with neither --repair nor --accept")
     # What is accepted outlasts the boot, so it must not follow an earlier config.
-    context = parser.context(arguments, forgiving=not arguments.accept)
+    context = parser.context(arguments, forgiving=not (arguments.accept or arguments.config_only))
     try:
         _ = context.config
     except InvalidConfigError as error:
@@ -64,8 +74,14 @@ def _check(arguments: argparse.Namespace) -> int:
             raise
         remedy = "correct it; until then no job can start"
         return output.report([fault("config", str(error), remedy)], arguments.json)
-    findings = repair.run(context, checks.inspect, arguments.repair, arguments.accept)
-    return output.report(findings, arguments.json)
+    if arguments.config_only:
+        return output.report(settings.alone(context.config), arguments.json)
+    findings, node = repair.run(context, checks.inspect, arguments.repair, arguments.accept)
+    status = output.report(findings, arguments.json, summary=node._asdict())
+    # Like nodes must still be told apart while all of them have a warning, as in audit mode.
+    if not (status or arguments.json) and findings[-1].cause != "healthy":
+        print(printable(f"summary: {node}"))
+    return status
 
 
 def _explain(arguments: argparse.Namespace) -> int:
@@ -73,10 +89,17 @@ def _explain(arguments: argparse.Namespace) -> int:
     if job is not None and device is None:
         if arguments.pid is not None:
             job, device = None, job
-        elif job not in parser.context(arguments).ledger().leases:
+        elif parser.context(arguments).ledger().full_id(job) is None:
             with suppress(UnknownNameError):
-                return output.report(node.explain(device=job), arguments.json)
-    return output.report(node.explain(job, pid=arguments.pid, device=device), arguments.json)
+                return _show_answer(node.explain(device=job), job, arguments.json)
+    return _show_answer(node.explain(job, pid=arguments.pid, device=device), device, arguments.json)
+
+
+def _show_answer(findings: list[Finding], device: str | None, as_json: bool) -> int:
+    """Only the JSON, and a question about one device, get each step that went well."""
+    if not (as_json or device):
+        findings = [f for f in findings if f.severity != "ok" or f.cause not in STEPS]
+    return output.report(findings, as_json)
 
 
 def _selftest(arguments: argparse.Namespace) -> int:

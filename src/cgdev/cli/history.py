@@ -27,7 +27,9 @@ def add_commands(add: parser.Add) -> None:
     command.add_argument("--device", metavar="D", help="only this card's jobs, and its own events")
     command.add_argument("--user", metavar="NAME", help="only this user's jobs")
     command.add_argument("--since", metavar="TIME", type=_time, help=TIMES)
-    command.add_argument("--until", metavar="TIME", type=_time, help="in the same forms")
+    command.add_argument(
+        "--until", metavar="TIME", type=_end, help="likewise; a date is its whole day"
+    )
     command.add_argument(
         "--denials", action="store_true", help="sum the denied opens by device file"
     )
@@ -42,6 +44,10 @@ def _time(text: str) -> str:
         return stamp(datetime.fromisoformat(re.sub("Z$", "+00:00", text.strip())).timestamp())
     except (ValueError, OverflowError):
         raise argparse.ArgumentTypeError(f"{text!r} is not {TIMES}") from None
+
+
+def _end(text: str) -> str:
+    return _time(re.sub(r"^\d{4}-\d\d-\d\d$", r"\g<0> 23:59:59", text.strip()))
 
 
 def _history(given: argparse.Namespace) -> int:

@@ -6,9 +6,11 @@ import signal
 
 import cgdev
 from cgdev.cli import output, parser
+from cgdev.errors import BadInputError
 from cgdev.jobs import confine, grant, release, run
 from cgdev.model.devices import Request
 from cgdev.plan import placement
+from cgdev.state.lease import is_called
 from cgdev.system.files import read_bytes
 
 
@@ -48,6 +50,7 @@ def add_commands(add: parser.Add) -> None:
     command.add_argument("job", metavar="JOB")
 
     command = add("jobs", _jobs)
+    command.add_argument("job", metavar="JOB", nargs="?", help="only this job")
     command.add_argument("--json", action="store_true", help="print JSON")
 
 
@@ -128,12 +131,26 @@ def _release(arguments: argparse.Namespace) -> int:
 
 def _jobs(arguments: argparse.Namespace) -> int:
     jobs = [job.as_json() for job in parser.node(arguments).jobs()]
+    if (given := arguments.job) is not None:
+        jobs = [j for j in jobs if j["job"] == given] or [
+            j for j in jobs if is_called(j["job"], given)
+        ]
+        if not jobs:
+            raise BadInputError(f"job {given} has no lease on this node; see cgdev history")
     if arguments.json:
         output.print_json(jobs=jobs)
         return 0
     rows = [
-        (j["job"], j["user"], j["state"], output.names(j), j["cgroup"], output.local(j["start"]))
+        (
+            j["job"],
+            j["user"],
+            j["state"],
+            output.names(j),
+            j["cgroup"],
+            output.local(j["start"]),
+            j["mode"],
+        )
         for j in jobs
     ]
-    output.print_table(("JOB", "USER", "STATE", "DEVICES", "CGROUP", "SINCE"), rows)
+    output.print_table(("JOB", "USER", "STATE", "DEVICES", "CGROUP", "SINCE", "MODE"), rows)
     return 0

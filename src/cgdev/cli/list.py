@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 
 from cgdev.cli import output, parser
+from cgdev.jobs.membership import Membership
 from cgdev.model.devices import Device
 
 # The details of a row for a card that is split, which has no state of its own.
@@ -44,7 +46,7 @@ COLUMNS: dict[str, Callable[[Device], str | None]] = {
     "REASON": lambda device: device.reason,
 }
 USUAL = ["NAME", "KIND", "PCI", "NUMA", "NODE", "STATE", "JOBS", "USERS", "MODEL"]
-WHERE_FILLED = ["PORTS", "REASON"]
+WHERE_FILLED = ["MINE", "PORTS", "REASON"]
 # An entry of -o that stands for the usual columns.
 AND_USUAL = "+"
 
@@ -78,16 +80,19 @@ def _list(arguments: argparse.Namespace) -> int:
     if arguments.json:
         output.print_json(devices=[device.as_json() for device in devices])
     else:
-        print_devices(devices, arguments.output)
+        around = Membership(parser.context(arguments).ledger()).jobs(os.getpid()) or []
+        print_devices(devices, arguments.output, around[0].job if around else None)
     return 0
 
 
-def print_devices(devices: list[Device], titles: list[str]) -> None:
+def print_devices(devices: list[Device], titles: list[str], own_job: str | None = None) -> None:
+    columns = dict(COLUMNS)
+    columns["MINE"] = lambda device: "*" if own_job in device.jobs else None
     if titles[0] == AND_USUAL:
-        filled = [title for title in WHERE_FILLED if any(map(COLUMNS[title], devices))]
+        filled = [title for title in WHERE_FILLED if any(map(columns[title], devices))]
         titles = list(dict.fromkeys([*USUAL, *filled, *titles[1:]]))
     rows = _with_cards(devices) if "NAME" in titles else devices
-    output.print_table(titles, [[COLUMNS[title](row) for title in titles] for row in rows])
+    output.print_table(titles, [[columns[title](row) for title in titles] for row in rows])
 
 
 def _with_cards(devices: list[Device]) -> Iterator[Device]:

@@ -73,10 +73,10 @@ def _local_minute(minute: str) -> str:
     return datetime.fromisoformat(f"{minute}+00:00").astimezone().isoformat()[:16]
 
 
-def report(findings: Sequence[Finding], as_json: bool) -> int:
+def report(findings: Sequence[Finding], as_json: bool, **more_json: object) -> int:
     """Print the findings, and return the exit status."""
     if as_json:
-        print_json(findings=[finding.as_json() for finding in findings])
+        print_json(findings=[finding.as_json() for finding in findings], **more_json)
     else:
         for finding in findings:
             severity, colon, rest = str(finding).partition(":")

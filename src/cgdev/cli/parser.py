@@ -11,42 +11,56 @@ import cgdev
 from cgdev.context import OPTIONS, Context
 from cgdev.errors import printable
 
-# The module in this package that has each command, and its summary.
-COMMANDS = {
-    "list": ("list", "show the accelerators and RDMA adapters"),
-    "run": ("jobs", "grant devices, run a command confined to them, release them"),
-    "grant": ("jobs", "lease devices to a job and set up its cgroup"),
-    "join": ("jobs", "move a process into a job, or confine a cgroup to its lease"),
-    "env": ("diagnosis", "print a job's variables, for a shell to eval"),
-    "release": ("jobs", "end what is left of a job and free its devices"),
-    "jobs": ("jobs", "show the jobs that have a lease"),
-    "history": ("history", "show the jobs that have ended, with their devices and faults"),
-    "prepare": ("setup", "at boot: have device files created, and record the inventory"),
-    "check": ("diagnosis", "compare the kernel, the processes and the hardware with the leases"),
-    "explain": ("diagnosis", "say why a job or a process can or cannot use a device"),
-    "selftest": (
-        "diagnosis",
-        "run a short job on each free accelerator, to prove that it computes",
-    ),
-    "topo": ("diagnosis", "show the links between the devices, and their PCI tree"),
-    "metrics": ("diagnosis", "write owners, states and faults for Prometheus"),
-    "snapshot": ("diagnosis", "save what discovery reads, to replay it elsewhere"),
-    "guard": ("setup", "deny accelerators to users who have no lease, in or out of jobs"),
-    "health": ("health", "show each device's fault level and codes"),
-    "offline": ("health", "take a device out of service"),
-    "online": ("health", "put a device back into service"),
-    "reset": ("health", "reset a device, or check and reset all that are due"),
-    "oci": ("export", "give a container's bundle the devices of a job"),
-    "export": ("export", "write the inventory in another program's format"),
-    "setup": ("setup", "print, install or remove a scheduler's hooks"),
-    "hook": ("hook", "what the hook scripts call"),
-    "demo": ("demo", "confine two jobs on a built-in sample node"),
+# By group: the module in this package that has each command, and its summary.
+GROUPS = {
+    "see what is here": {
+        "list": ("list", "show the accelerators and RDMA adapters"),
+        "jobs": ("jobs", "show the jobs that have a lease"),
+        "history": ("history", "show the jobs that have ended, with their faults"),
+        "topo": ("diagnosis", "show the links between the devices"),
+    },
+    "find what is wrong": {
+        "explain": ("diagnosis", "say why a job can or cannot use a device"),
+        "check": ("diagnosis", "check that every job is confined and every card works"),
+        "selftest": ("diagnosis", "prove that a confined job can compute on each card"),
+        "metrics": ("diagnosis", "write owners, states and faults for Prometheus"),
+        "snapshot": ("diagnosis", "save what discovery reads, to replay it elsewhere"),
+    },
+    "care for the cards": {
+        "health": ("health", "show each device's fault level and codes"),
+        "offline": ("health", "take a device out of service"),
+        "online": ("health", "put a device back into service"),
+        "reset": ("health", "reset a device, or check and reset all that are due"),
+    },
+    "run jobs without a scheduler": {
+        "run": ("jobs", "run a command confined to the devices that it asks for"),
+        "grant": ("jobs", "lease devices to a job and set up its cgroup"),
+        "join": ("jobs", "put a process or a cgroup under a job's lease"),
+        "env": ("diagnosis", "print a job's variables, for a shell to eval"),
+        "oci": ("export", "give a container's bundle the devices of a job"),
+        "release": ("jobs", "end what is left of a job and free its devices"),
+    },
+    "set a node up": {
+        "demo": ("demo", "confine two jobs on a built-in sample node"),
+        "setup": ("setup", "print, install or remove a scheduler's hooks"),
+        "export": ("export", "write the inventory for Slurm or a container runtime"),
+        "prepare": ("setup", "at boot: create device files, and record the cards"),
+        "guard": ("setup", "deny accelerators to users who have no lease"),
+        "hook": ("hook", "what the installed hooks call"),
+    },
 }
-STATUSES = (
-    "Exit status: 0 done; 1 a fault was found; 2 usage; 65 bad input, or a request that this node "
-    "can never meet; 69 the node is at fault; 75 busy, try again; 77 needs root; 78 bad "
-    "configuration."
-)
+COMMANDS = {name: command for group in GROUPS.values() for name, command in group.items()}
+STATUSES = {
+    "0": "done",
+    "1": "a fault was found",
+    "2": "usage",
+    "65": "bad input, or a request that this node can never meet",
+    "69": "the node is at fault",
+    "75": "busy, try again",
+    "77": "needs root",
+    "78": "bad configuration",
+    "125": "run did not start its command, whose own status it otherwise gives",
+}
 
 
 class Parser(argparse.ArgumentParser):
@@ -55,11 +69,34 @@ class Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **settings)
         group = self.add_argument_group("options of every command")
         for name, (value, summary) in OPTIONS.items():
-            flag = f"--{name.replace('_', '-')}"
-            group.add_argument(flag, metavar=value, help=summary, default=argparse.SUPPRESS)
+            group.add_argument(_flag(name), metavar=value, help=summary, default=argparse.SUPPRESS)
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {printable(message)}\nSee '{self.prog} --help'.\n")
+
+
+class _TopParser(Parser):
+    def format_help(self) -> str:
+        """argparse cannot put subcommands into groups."""
+        tables = {
+            **{
+                group: {name: summary for name, (_, summary) in commands.items()}
+                for group, commands in GROUPS.items()
+            },
+            "options of every command": {
+                f"{_flag(name)} {value}": summary for name, (value, summary) in OPTIONS.items()
+            },
+            "exit status": STATUSES,
+        }
+        lines = ["usage: cgdev [--version] [OPTIONS] COMMAND ...", "", str(self.description)]
+        for title, rows in tables.items():
+            width = max(8, *map(len, rows))
+            lines += ["", f"{title}:", *(f"  {key:{width}}  {text}" for key, text in rows.items())]
+        return "\n".join([*lines, "", "cgdev COMMAND --help says more, and so does man cgdev.", ""])
+
+
+def _flag(option: str) -> str:
+    return f"--{option.replace('_', '-')}"
 
 
 Add = Callable[[str, Callable[[argparse.Namespace], int]], argparse.ArgumentParser]
@@ -76,9 +113,11 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 def build(only: str | None = None) -> Parser:
     """The man page and the shell completion are made from this too."""
-    parser = Parser(prog="cgdev", description=cgdev.__doc__, epilog=STATUSES)
+    parser = _TopParser(prog="cgdev", description=cgdev.__doc__)
     parser.add_argument("--version", action="version", version=f"cgdev {cgdev.__version__}")
-    chooser = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
+    chooser = parser.add_subparsers(
+        dest="subcommand", metavar="COMMAND", required=True, parser_class=Parser
+    )
     commands = {
         name: chooser.add_parser(name, help=summary, description=summary)
         for name, (module, summary) in COMMANDS.items()

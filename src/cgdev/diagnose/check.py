@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
+from cgdev.cgroups import mounts
 from cgdev.context import Context
-from cgdev.diagnose import drift, hardware, health, state_files, strays
+from cgdev.diagnose import drift, hardware, health, settings, state_files, strays
 from cgdev.diagnose.drift import REPAIR
-from cgdev.errors import NodeFaultError, some
+from cgdev.errors import CgdevError, NodeFaultError, some
 from cgdev.hardware.inventory import Inventory
 from cgdev.jobs import guard, release
-from cgdev.model.devices import counted
-from cgdev.model.findings import Finding, fault, ok, warning
+from cgdev.model.findings import Finding, fault, warning
 from cgdev.state.lease import Lease
 from cgdev.state.ledger import Ledger, name_pids
 from cgdev.state.marks import Marks
@@ -42,11 +43,11 @@ Inspect = Callable[[Context], Inspection]
 def examine(context: Context, inspect: Inspect) -> tuple[list[Finding], Inventory, Ledger]:
     """It changes nothing, and waits only briefly for a driver."""
     context.require_control("check the node")
-    resets = _marks(context.ledger()).resets
+    resets = marks_of(context.ledger()).resets
     inventory = context.scan(remember=False, pace="brief")
     ledger = context.ledger()
     # A reset that ends during the scan may have hidden its card from it.
-    marks = _marks(ledger)
+    marks = marks_of(ledger)
     marks = marks._replace(resets={**resets, **marks.resets})
     inspection = inspect(context)
     search = strays.Search(context.config, inventory, ledger, inspection.is_in_a_job)
@@ -68,7 +69,7 @@ def examine(context: Context, inspect: Inspect) -> tuple[list[Finding], Inventor
     findings += [
         *drift.check_rules(inventory, ledger.active),
         *hardware.check_cards(inventory, ledger, marks),
-        *health.check(inventory, marks),
+        *health.check(context, inventory, marks),
         *hardware.check_files(inventory, ledger.active),
         *hardware.check_rdma(inventory, context.config, ledger.active),
         *filter(None, (_check_lease(lease, now) for lease in ledger.leases.values())),
@@ -79,9 +80,7 @@ def examine(context: Context, inspect: Inspect) -> tuple[list[Finding], Inventor
     if context.config_fault:
         message = f"using the last valid config: {context.config_fault}"
         findings.append(fault("config", message, "correct it before the node reboots"))
-    if context.config.audit:
-        message = "the mode is audit, so no job is confined"
-        findings.append(warning("audit", message, 'set mode = "enforce" when the trial is over'))
+    findings += [*settings.check(context.config), *_check_mode(context, ledger.active)]
     return sorted(findings, key=lambda finding: finding.severity), inventory, ledger
 
 
@@ -95,17 +94,25 @@ def _without_passing_ends(context: Context, findings: list[Finding]) -> list[Fin
     return [f for f in findings if not (f.cause == "lease-without-job" and f.job in ended)]
 
 
-def _marks(ledger: Ledger) -> Marks:
+def marks_of(ledger: Ledger) -> Marks:
     try:
         return ledger.marks
     except NodeFaultError:
         return Marks()  # `state_files` reports it.
 
 
-def summary(inventory: Inventory) -> Finding:
-    """The same on like nodes whatever their jobs, so that `clush -b` folds it."""
-    counts = [counted(count, kind) for kind, count in hardware.cards(inventory).items()]
-    return ok("healthy", ", ".join(counts) or "no accelerators")
+def _check_mode(context: Context, leases: list[Lease]) -> Iterator[Finding]:
+    """A job keeps the mode that it began in. A fault would drain every node at each roll-out."""
+    if context.config.audit:
+        message = "the mode is audit, so no job is confined"
+        with suppress(CgdevError):
+            if mounts.for_jobs(context.cgroup_parent).version == 1:
+                message += ", and on cgroup v1 it counts no denials"
+        yield warning("audit", message, 'set mode = "enforce" when the trial is over')
+        return
+    for lease in (lease for lease in leases if not lease.enforced):
+        message = f"job {lease.job} is not confined, as it began in audit mode"
+        yield warning("audited-job", message, "let it end, or start it again", job=lease.job)
 
 
 def _check_lease(lease: Lease, now: float) -> Finding | None:

@@ -5,16 +5,17 @@ from __future__ import annotations
 import os
 import shlex
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from typing import Optional
 
 from cgdev.cgroups import filters, probe
 from cgdev.context import Context
 from cgdev.diagnose import drift, filter_chain, hardware, target, variables
 from cgdev.errors import BadInputError, CgdevError, NodeFaultError, failing_as, some
 from cgdev.jobs import denials
-from cgdev.model.devices import Device, DeviceNode
+from cgdev.model.devices import NOUNS, Device, DeviceNode
 from cgdev.model.findings import Finding, fault, ok, warning
 from cgdev.plan import placement
 from cgdev.state.lease import Lease
@@ -23,10 +24,12 @@ from cgdev.system import accounts, forked, processes
 
 READ_WRITE = os.R_OK | os.W_OK
 MOST_WALKS = 3
+# By a scheduler's name, how its jobs ask for each kind. The schedulers are a layer above this one.
+Syntax = Callable[[Optional[str]], Mapping[str, str]]
 
 
 def explain(
-    context: Context, job: str | None, pid: int | None, device: str | None
+    context: Context, job: str | None, pid: int | None, device: str | None, syntax: Syntax
 ) -> list[Finding]:
     context.require_this_machine("explain a job")
     if job is not None and pid is not None:
@@ -34,15 +37,17 @@ def explain(
 
     def once() -> list[Finding]:
         ledger = context.ledger()
-        lease = ledger.leases.get(job or "")
+        full = job and (ledger.full_id(job) or job)
+        lease = ledger.leases.get(full or "")
         if lease and lease.ending:
             message = f"job {lease.job} has ended, and waits for its last process to exit"
             return [warning("lease-without-job", message, "see cgdev check", job=lease.job)]
-        if job is None:
+        if full is None:
             who = target.for_process(ledger, os.getpid() if pid is None else pid)
         else:
-            who = target.for_job(ledger, job)
-        return walk(context, ledger, who, device)
+            who = target.for_job(ledger, full)
+        requests = syntax(who.lease and who.lease.scheduler)
+        return _Walk(context, ledger, who, device).answer(requests)
 
     # A job that is starting or ending looks like a fault, or has its cgroup removed mid-way.
     before = None
@@ -59,10 +64,8 @@ def explain(
         return once()
 
 
-def walk(
-    context: Context, ledger: Ledger, who: target.Target, device: str | None = None
-) -> list[Finding]:
-    return list(_Walk(context, ledger, who, device).findings())
+def walk(context: Context, ledger: Ledger, who: target.Target) -> list[Finding]:
+    return list(_Walk(context, ledger, who, None).findings())
 
 
 def _settled(context: Context) -> list[Lease]:
@@ -89,6 +92,7 @@ class _Walk:
             for old, now in zip(leased, map(inventory.current, leased))
         ]
         self._asked, self._path = self._choose(selector)
+        self._is_narrowed = selector is not None
         self._filters = filter_chain.Filters(self._target, ledger)
         self._denials = self._lease and filters.denials(self._lease)
         try:
@@ -120,7 +124,14 @@ class _Walk:
             modes.update(dict.fromkeys(self._inventory.needed_controls(family), READ_WRITE))
         modes.update({self._path: READ_WRITE} if self._path else {})
         answers = self._target.answers({self._root.path(p): mode for p, mode in modes.items()})
-        return {path: answers[self._root.path(path)] for path in modes}
+        return {path: self._foreseen(path) or answers[self._root.path(path)] for path in modes}
+
+    def _foreseen(self, path: str) -> str | None:
+        """Where the job's filter cannot be tried, its lease tells what that denies."""
+        who, node = self._target, self._target.is_remote and self._root.node(path)
+        if node and who.is_confined and who.lease:
+            return None if who.lease.whitelist.access("c", node.major, node.minor) else probe.DENIED
+        return None
 
     def _main_files(self, device: Device) -> tuple[DeviceNode, ...]:
         return self._inventory.providers[device.family].main_files(device)
@@ -130,6 +141,36 @@ class _Walk:
 
     def _answers_for(self, device: Device) -> set[str]:
         return {self._answers[node.path] for node in self._main_files(device)}
+
+    def answer(self, requests: Mapping[str, str]) -> list[Finding]:
+        """What is wrong comes first. If nothing is, what the job has."""
+        found = list(self.findings())
+        is_sound = all(finding.severity == "ok" for finding in found)
+        for place, finding in enumerate(found):
+            if finding.cause == "job":
+                found[place] = self._verdict(finding, is_sound, requests)
+        found.sort(key=lambda finding: ("fault", "warning", "ok").index(finding.severity))
+        if self._target.is_remote:
+            message = "from outside the job, only root can try its filter"
+            found.append(warning("incomplete", message, "run cgdev explain in the job too"))
+        return found
+
+    def _verdict(self, has: Finding, is_sound: bool, requests: Mapping[str, str]) -> Finding:
+        assert self._lease is not None
+        offered = {d.kind for d in self._devices.values() if d.exclusive and d.is_for_jobs}
+        held = {device.kind for device in self._held}
+        # A job that has some accelerator has most likely not forgotten to ask.
+        lacked = [kind for kind in requests if kind in offered and held <= {"rdma"}]
+        if lacked:
+            nouns = " or ".join(NOUNS[kind] for kind in lacked)
+            options = " or ".join(requests[kind] for kind in lacked)
+            message = f"job {self._lease.job} asked for no {nouns} on this node"
+            return replace(has, message=message, remedy=f"to get one, ask with {options}")
+        is_proved = is_sound and self._held and not (self._target.is_remote or self._is_narrowed)
+        if is_proved:
+            pronoun = "it" if len(self._held) == 1 else "them"
+            return replace(has, message=f"{has.message}, and can open {pronoun}")
+        return has
 
     def findings(self) -> Iterator[Finding]:
         lease = self._lease
@@ -155,10 +196,15 @@ class _Walk:
             visible = {device.id for device in self._devices.values() if self._opens(device)}
             held = [device for device in self._held if device.working]
             yield from variables.judge(self._inventory, held, visible, self._target.variables)
-        for each in denials.named(self._context, self._denials or {}):
+        if denied := denials.named(self._context, self._denials or {}):
             verb = "was" if self._target.is_confined else "would have been"
-            times = "once" if each.count == 1 else f"{each.count} times"
-            yield ok("refusal-count", f"the job {verb} denied {each.label} {times}")
+            # Runtimes try every accelerator as they start, so other files are of more interest.
+            tried = {node.path for device in self._devices.values() for node in device.nodes}
+            times = [
+                f"{each.label} {'once' if each.count == 1 else f'{each.count} times'}"
+                for each in sorted(denied, key=lambda each: each.path in tried)
+            ]
+            yield ok("refusal-count", f"the job {verb} denied {some(times)}")
 
     def _check_target(self) -> Iterator[Finding]:
         who, lease = self._target, self._lease
@@ -171,14 +217,15 @@ class _Walk:
             ]
             remedy = "run this inside the job, or name the job"
             if jobs:
-                remedy = (
-                    f'for job {jobs[0]}\'s variables, eval "$(cgdev env {shlex.quote(jobs[0])})"'
-                )
+                job = shlex.quote(jobs[0])
+                remedy = f'see cgdev explain {job}, or for its variables eval "$(cgdev env {job})"'
             yield warning("no-job", f"{process} is in no job, but in {places}", remedy)
             return
         names = some([device.name for device in self._held], 16) or "no accelerator"
         mode = ", in audit mode" if not lease.enforced else ""
         yield ok("job", f"job {lease.job} has {names}{mode}", job=lease.job)
+        if who.is_remote:
+            return
         if who.is_inside:
             yield ok("cgroup", f"{process} is in {places}" if process else f"{places} is empty")
         elif not lease.cgroups or not process:
@@ -275,5 +322,5 @@ class _Walk:
         elif opened and self._target.is_confined:
             message = f"job {self._lease.job} is not confined: it can also open {opened}"
             yield fault("filter-removed", message, drift.REPAIR, job=self._lease.job)
-        elif others and not opened:
+        elif others and not (opened or self._target.is_remote):
             yield ok("confinement", "it is denied every other accelerator")

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from cgdev.context import Context
 from cgdev.errors import some
 from cgdev.hardware.inventory import Inventory
 from cgdev.health import decision, readings
+from cgdev.jobs import faults
 from cgdev.model.findings import Finding, fault, warning
 from cgdev.state.marks import Marks
 
 TAKE_OUT = "run cgdev reset --auto, which keeps it from new jobs, and enable cgdev-health.timer"
 
 
-def check(inventory: Inventory, marks: Marks) -> Iterator[Finding]:
+def check(context: Context, inventory: Inventory, marks: Marks) -> Iterator[Finding]:
     """A card that is broken, or out of service, has its finding already."""
     cards = {
         identity: card
@@ -22,7 +24,8 @@ def check(inventory: Inventory, marks: Marks) -> Iterator[Finding]:
     }
     unread: dict[str, list[str]] = {}
     advice: dict[str, list[str]] = {}
-    for identity, health in readings.read(inventory, list(cards.values())).items():
+    read = faults.with_log(context, readings.read(inventory, list(cards.values())))
+    for identity, health in read.items():
         card = cards[identity]
         message = f"{card.name} is {health.level}: {health.summary}"
         if health.level in ("unknown", "healthy") and health.message:

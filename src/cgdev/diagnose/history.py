@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from cgdev.context import Context
-from cgdev.errors import BadInputError, NeedsRootError
+from cgdev.errors import BadInputError, CgdevError, NeedsRootError
 from cgdev.hardware.inventory import Inventory
 from cgdev.health import offline
+from cgdev.jobs import release
 from cgdev.plan.placement import UnknownNameError
 from cgdev.state.history import Entry, History
+from cgdev.state.lease import is_called
 from cgdev.system import accounts
 
 
@@ -40,15 +43,15 @@ def ask(context: Context, query: Query) -> Answer:
         if user is not None and uid != os.geteuid():
             raise NeedsRootError("only root can see another user's history")
         user, uid = None, os.geteuid()
+    with suppress(CgdevError):  # The history is wanted most when other state is damaged.
+        release.current_ledger(context)
     ids = [] if query.device is None else _ids(context, history, query.device)
     since, until = query.since or "", query.until or "9"
 
     cards = {each.partition("/")[0] for each in ids}
     jobs = history.jobs([query.job] if query.job else cards if len(cards) == 1 else ())
     if query.job is not None:
-        # A host that runs several daemons has JOB@NODE, and PBS has JOB.SERVER.
-        starts = f"{query.job}@", f"{query.job}."
-        jobs = [x for x in jobs if x["job"] == query.job or x["job"].startswith(starts)]
+        jobs = [x for x in jobs if is_called(x["job"], query.job)]
     if user is not None or uid is not None:
         jobs = [x for x in jobs if (user and x["user"] == user) or x["uid"] == uid is not None]
     if query.since or query.until:
@@ -57,6 +60,9 @@ def ask(context: Context, query: Query) -> Answer:
         return Answer(jobs, [], [])
     jobs = [x for x in jobs if any(_is_among(device["id"], ids) for device in x["devices"])]
     events = [x for x in history.events() if _is_among(x["id"], ids)]
+    # A fault in a job names that job.
+    events = [x for x in events if os.geteuid() == 0 or x.get("uid", uid) == uid]
+    events = [{key: value for key, value in x.items() if key != "uid"} for x in events]
     return Answer(jobs, [x for x in events if since <= x["time"] <= until], _by_user(jobs, ids))
 
 

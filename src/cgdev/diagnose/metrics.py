@@ -1,6 +1,8 @@
 """`cgdev metrics`: owners, states, findings and denials, in Prometheus's text format."""
 
+from collections import Counter
 from collections.abc import Iterator
+from contextlib import nullcontext
 
 from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
@@ -10,8 +12,10 @@ from cgdev.cgroups import filters
 from cgdev.context import Context
 from cgdev.diagnose import check
 from cgdev.errors import printable
-from cgdev.jobs import denials
-from cgdev.model.devices import STATES
+from cgdev.health import readings
+from cgdev.jobs import denials, faults
+from cgdev.model.devices import LEVELS, STATES
+from cgdev.model.faults import VERDICTS
 
 IDENTITY = ("device", "pci", "uuid")
 FACTS = ("kind", "vendor", "model", "minor", "vendor_index")
@@ -45,12 +49,49 @@ class _Node(Collector):
             subjects = {f.device or f.job for f in self._findings if f.cause.startswith(cause)}
             yield GaugeMetricFamily(f"cgdev_{name}", text, len(subjects))
 
+        causes = _gauge("check_findings", "The findings of check", "severity", "cause")
+        for labels, count in Counter((f.severity, f.cause) for f in self._findings).items():
+            causes.add_metric(labels, count)
+        mode = _gauge("mode", "1 for the mode that new jobs begin in", "mode")
+        for name in ("enforce", "audit"):
+            mode.add_metric([name], name == self._context.config.mode)
+        audited = _gauge("job_audited", "1 for each job that began in audit mode", *OWNER)
+        for lease in (lease for lease in self._ledger.active if not lease.enforced):
+            audited.add_metric(_text(lease.job, lease.user), 1)
+        yield from (causes, mode, audited, *self._denial_metrics(), *self._health_metrics())
+
+    def _denial_metrics(self) -> Iterator[Metric]:
+        # A total that missed a job at the moment of its end would look like a reset of the counter.
+        with self._context.lock() if self._ledger.leases else nullcontext():
+            ledger = self._context.ledger()
+            counts = [(lease, filters.denials(lease) or {}) for lease in ledger.leases.values()]
         text = "Opens that a job was denied, or in audit mode would have been"
         denied = CounterMetricFamily("cgdev_refused_opens", text, labels=(*OWNER, "path"))
-        for lease in self._ledger.leases.values():
-            for each in denials.named(self._context, filters.denials(lease) or {}):
+        for lease, by_file in counts:
+            for each in denials.named(self._context, by_file):
                 denied.add_metric(_text(lease.job, lease.user, each.label), each.count)
-        yield denied
+        total = ledger.past_denials + sum(sum(by_file.values()) for _, by_file in counts)
+        yield from (denied, CounterMetricFamily("cgdev_denials", f"{text}, since the boot", total))
+
+    def _health_metrics(self) -> Iterator[Metric]:
+        levels = _gauge("device_health", "1 for the card's level of health", "device", "level")
+        text = "The card's faults since the boot"
+        totals = CounterMetricFamily("cgdev_faults", text, labels=("device", "blame"))
+        marks = check.marks_of(self._ledger)
+        read = faults.with_log(self._context, readings.shown(self._inventory))
+        for identity, card in readings.cards(self._inventory).items():
+            if not card.is_for_jobs or not (card.working or card.has_worked):
+                continue
+            marked = marks.faults.get(identity)
+            # A reset takes a card's files away, and one that failed leaves a level of its own.
+            now: str = "unknown" if identity in marks.resets else read[identity].level
+            now = now if not marked else marked.level if marked.level in LEVELS else "pre-isolated"
+            for level in LEVELS:
+                levels.add_metric([card.name, level], level == now)
+            counts = self._ledger.fault_counts.get(identity, {})
+            for blame in VERDICTS:
+                totals.add_metric([card.name, blame], counts.get(blame, 0))
+        yield from (levels, totals)
 
     def _device_metrics(self) -> Iterator[Metric]:
         info = _gauge("device_info", "Each device's numberings", *IDENTITY, *FACTS)

@@ -1,7 +1,7 @@
 """`cgdev check --repair` and `--accept`: the changes that are safe to make to a node."""
 
 from cgdev.context import Context
-from cgdev.diagnose import check, drift, state_files
+from cgdev.diagnose import check, drift, state_files, summary
 from cgdev.errors import BadInputError, CgdevError, NodeFaultError, cause_with_path
 from cgdev.hardware.inventory import Inventory
 from cgdev.jobs import confine, guard, holders, refresh, release
@@ -11,8 +11,10 @@ from cgdev.state.lease import Lease
 from cgdev.state.ledger import Ledger
 
 
-def run(context: Context, inspect: check.Inspect, repair: bool, accept: bool) -> list[Finding]:
-    """What was done, if anything, then the faults and warnings, or else one "ok"."""
+def run(
+    context: Context, inspect: check.Inspect, repair: bool, accept: bool
+) -> tuple[list[Finding], summary.Summary]:
+    """What was done, if anything, then the faults and warnings, or else the summary as one "ok"."""
     done: list[Finding] = []
     if repair:
         context.require_control("repair the node")
@@ -20,7 +22,8 @@ def run(context: Context, inspect: check.Inspect, repair: bool, accept: bool) ->
     done += _accept(context) if accept else []
     done += _repair(context, inspect) if repair else []
     findings, inventory, _ = check.examine(context, inspect)
-    return done + (findings or [check.summary(inventory)])
+    node = summary.of(inventory)
+    return done + (findings or [ok("healthy", str(node))]), node
 
 
 def _repair(context: Context, inspect: check.Inspect) -> list[Finding]:

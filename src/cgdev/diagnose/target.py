@@ -25,6 +25,8 @@ class Target(NamedTuple):
     # Its cgroup in each hierarchy that can deny a device.
     cgroups: list[tuple[mounts.Hierarchy, str]]
     variables: dict[str, str] | None
+    # The job's owner asks from outside it, and so can try no file under the job's filter.
+    is_remote: bool = False
 
     @property
     def is_confined(self) -> bool:
@@ -36,6 +38,9 @@ class Target(NamedTuple):
         def question() -> dict[str, str]:
             return {path: probe.answer(path, mode) for path, mode in modes.items()}
 
+        if self.is_remote:
+            # What denies the caller here is no filter of the job's.
+            return {p: probe.OPENS if a == probe.DENIED else a for p, a in question().items()}
         if self.pid == os.getpid():
             return question()
         others = [path for each, path in self.cgroups if path != each.cgroup_of(os.getpid())]
@@ -70,10 +75,14 @@ def for_job(ledger: Ledger, job: str) -> Target:
     pids = release.members(lease.cgroups)
     if os.getpid() in pids:
         return for_process(ledger, os.getpid())
-    if os.geteuid() != 0:
-        raise NeedsRootError(f"only root can explain job {job} from outside; run this in the job")
     alive = [process for process in map(processes.find, pids) if process]
     alive.sort(key=lambda process: (bool(processes.owner(process.pid)), process.start))
+    if os.geteuid() != 0:
+        if lease.uid != os.geteuid():
+            raise NeedsRootError(f"only root can explain job {job}, which is another user's")
+        own = Account(os.getuid(), os.getgid(), os.getgroups())
+        variables = _environment(alive[-1].pid) if alive else None
+        return Target(None, own, lease, bool(lease.cgroups), [], variables, is_remote=True)
     for process in reversed(alive):
         with suppress(BadInputError):  # The youngest is also the likeliest to exit.
             return for_process(ledger, process.pid)._replace(lease=lease)

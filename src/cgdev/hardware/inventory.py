@@ -140,7 +140,7 @@ class Inventory:
     def look_for_dead(self, devices: list[Device]) -> None:
         """For a quick scan, which has not. It waits while the kernel resets one of them."""
         if self.root and not self._has_looked_for_dead:
-            dead = {d.pci for d in devices if d.pci and self.root.is_dead(d.directory)}
+            dead = {d.pci for d in devices if any(map(self.root.is_dead, d.function_directories))}
             self._set([d.broken(DEAD) if d.pci in dead else d for d in self._named])
 
     def put_in_doubt(self, reason: str) -> None:
@@ -234,12 +234,12 @@ class Inventory:
 
 
 def _with_dead(root: Sysroot, devices: list[Device]) -> list[Device]:
-    answers = root.which_are_dead(sorted({device.directory for device in devices if device.pci}))
+    answers = root.which_are_dead(sorted({f for d in devices for f in d.function_directories}))
 
     def judged(device: Device) -> Device:
-        if device.pci and device.directory not in answers and device.working:
+        if not answers.keys() >= {*device.function_directories} and device.working:
             return silent(device, "its config space")
-        return device.broken(DEAD) if answers.get(device.directory) else device
+        return device.broken(DEAD) if any(map(answers.get, device.function_directories)) else device
 
     return [*map(judged, devices)]
 

@@ -56,11 +56,12 @@ def automatic(
         for identity, card in every.items()
         if card.exclusive and card.is_for_jobs and (card.state != "unusable" or card.has_worked)
     }
-    # Before the sweep, which would read the log too, and tell no one here of a loss.
-    news = faults.read(context, context.ledger()) if dry_run else faults.collect(context)
-    ledger = context.ledger() if dry_run else release.current_ledger(context)
     if dry_run:
-        faults.apply(ledger, news)
+        ledger, news = faults.preview(context)
+    else:
+        # Before the sweep, which would read the log too, and tell no one here of a loss.
+        news = faults.collect(context)
+        ledger = release.current_ledger(context)
     seen, obstacles = _look(context, inventory, ledger, cards)
     planned, _ = decision.decide(ledger.marks, seen, context.now(), context.config.reset_auto)
     # A job that is rejected for a marked device can take the node down, so the drain comes first.

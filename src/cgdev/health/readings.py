@@ -5,6 +5,8 @@ The cards and their health are by identity, as the marks are.
 
 from __future__ import annotations
 
+from itertools import product
+
 from cgdev.errors import ConfigError, cause_with_path
 from cgdev.hardware.inventory import Inventory
 from cgdev.hardware.providers.base import Reading
@@ -42,10 +44,12 @@ def _readings(inventory: Inventory, wanted: list[Device]) -> dict[str, list[Read
     found = {card.id: _seen_in_scan(inventory, card) for card in wanted}
     for family, provider in inventory.providers.items():
         asked = [c for c in wanted if c.family == family and c.working and not c.is_silent]
-        if not asked or (root.pace == "brief" and not provider.has_quick_health):
+        if not asked:
             continue
         try:
-            told = provider.health(root, asked)
+            is_skipped = root.pace == "brief" and not provider.has_quick_health
+            slow = dict.fromkeys((card.id for card in asked), "only cgdev health waits for it")
+            told = slow if is_skipped else provider.health(root, asked)
         except ConfigError:
             raise
         # Whatever a vendor's library does to one family, the others are still read.
@@ -73,9 +77,9 @@ def _seen_in_scan(inventory: Inventory, card: Device) -> list[Reading]:
         if root.node(node.path) != node:
             message = f"{node.path} is absent or stale"
             found.append(Health("pre-isolated", ("no-device-file",), message))
-    for kind, level in PCI_ERRORS.items() if card.pci else ():
+    for directory, (kind, level) in product(card.function_directories, PCI_ERRORS.items()):
         try:
-            counts = root.fields(f"{card.directory}/aer_dev_{kind}", None)
+            counts = root.fields(f"{directory}/aer_dev_{kind}", None)
         except OSError:
             continue  # Not every kernel and port keeps these.
         count = counts.get(f"TOTAL_ERR_{kind.upper()}", "0")

@@ -84,7 +84,12 @@ class GroupReset:
             failure = self._wait_for_boot()
         else:
             self._run_hooks("pre", None)
-            failure = self._run_hooks("custom", self._reset() or self._wait_for_boot())
+            own_failure = self._reset() or self._wait_for_boot()
+            if not own_failure:
+                self._clear_log()
+            failure = self._run_hooks("custom", own_failure)
+            if own_failure and not failure:
+                self._clear_log()  # A hook has done the reset.
         self._run_hooks("after", failure)
         outcome = self._finish(failure)
         syslog.log(syslog.ERROR if outcome.severity == "fault" else syslog.INFO, outcome.message)
@@ -129,6 +134,12 @@ class GroupReset:
         except Exception as error:
             return cause_with_path(error)
         return None
+
+    def _clear_log(self) -> None:
+        """What the kernel has logged so far is cured. What it logs from now on fails the reset."""
+        faults.collect(self._context)
+        with self._context.transaction() as ledger:
+            ledger.marks = ledger.marks.without_log([card.identity for card in self._group])
 
     def _wait_for_boot(self) -> str | None:
         start = time.monotonic()
@@ -182,9 +193,7 @@ class GroupReset:
         now = readings.cards(inventory)
         health = readings.read(inventory, [now[i] for i in ids if i in now])
         faults.collect(context)
-        # A reset that was cut short may never have been issued.
-        cured = ids if not failure and self._why != SETTLE else []
-        known = context.ledger().marks.without_log(cured)
+        known = context.ledger().marks
         health = known.with_log(health)
         unwell = [
             f"{now[i].name} is {h.level} ({h.summary})"
@@ -195,7 +204,7 @@ class GroupReset:
         trouble = failure or self._why_not_booted() or "; ".join(unwell)
         guard_settings = guard.look_up(context, inventory)
         with context.transaction() as ledger:
-            marks = ledger.marks.without_log(cured)
+            marks = ledger.marks
             left = {i: each for i, each in marks.faults.items() if i not in ids}
             for i in health if trouble else ():
                 level = health[i].level if not health[i].in_service else "reset-failed"

@@ -1,5 +1,7 @@
 """`cgdev prepare`: what a node needs once after each boot."""
 
+from contextlib import suppress
+
 from cgdev.context import Context
 from cgdev.errors import CgdevError, NodeFaultError, cause_with_path, warn
 from cgdev.jobs import guard
@@ -20,6 +22,10 @@ def prepare(context: Context) -> None:
     guard_settings = guard.look_up(context, inventory)
     with context.transaction() as ledger:
         guard.update(context, ledger, guard_settings)
+        # The boot has cured some faults, which the history should say.
+        with suppress(NodeFaultError):
+            if marks_file := context.marks_file():
+                marks_file.change(ledger.marks)
     for device in inventory.devices:
         if device.is_for_jobs and not device.working:
             warn(f"{device.name} is {device.state}: {device.reason}")

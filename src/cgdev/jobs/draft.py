@@ -42,6 +42,8 @@ class GrantOptions(NamedTuple):
     open_files: frozenset[int] = frozenset()
     # Is this process in a job of the scheduler's, which knows whose devices are whose?
     is_accounted_for: Callable[[int], bool] = lambda pid: False
+    # Then what the kernel's log holds by now is unknown, and must not become this job's.
+    is_log_unread: bool = False
     # These go into the lease as they are.
     extras: Extras = Extras()
     scheduler: str | None = None
@@ -154,7 +156,7 @@ def draft(
         indexes=environment.indexes(inventory, held, confined=not config.audit),
         rdma=rdma,
         granted=context.now(),
-        log_start=ledger.log_position or 0,
+        log_start=None if options.is_log_unread else ledger.log_position or 0,
         keeper=keeper,
         extras=options.extras,
         scheduler=options.scheduler,

@@ -32,7 +32,7 @@ def record(context: Context, lease: Lease) -> None:
             "uid": lease.uid,
             "start": min(start_of(context, lease), end),
             "end": end,
-            "mode": "enforce" if lease.enforced else "audit",
+            "mode": lease.mode,
             "devices": [{"name": device.name, "id": device.identity} for device in lease.devices],
             "denials": denied,
             "faults": lease.faults,
@@ -54,7 +54,7 @@ def notice(context: Context, job: str, token: str | None, closed: Lease | None) 
         if lease and token in (None, lease.token):
             return faults.as_line(lease.faults)
         kept = context.history()
-        for entry in reversed(kept.jobs([job]) if kept else []):
-            if entry["job"] == job and token in (None, entry["token"]):
+        for entry in reversed(kept.latest(job) if kept else []):
+            if token in (None, entry["token"]):
                 return faults.as_line(entry["faults"])
     return ""

@@ -57,11 +57,12 @@ def read(context: Context, ledger: Ledger) -> News:
 def _read(context: Context, position: int | None) -> News:
     recorded = context.recorded()
     known = identities(recorded)
-    # A message names no function, so it is the first one's.
+    # A message that names no function is the first one's.
     cards = {
-        (card.family, card.pci[:-2]): card._replace(card_identity=known[card.id])
+        (card.family, address): card._replace(card_identity=known[card.id])
         for card in sorted(recorded, key=lambda card: card.pci or "", reverse=True)
         if card.pci and card.family in READERS
+        for address in (card.pci, card.pci[:-2])
     }
     if not cards:
         return NO_NEWS
@@ -73,7 +74,7 @@ def _read(context: Context, position: int | None) -> News:
     for family in {family for family, _ in cards}:
         prefix, reader = READERS[family]
         for sequence, text in log.starting_with(prefix):
-            if (message := reader(text)) and (card := cards.get((family, message.slot))):
+            if (message := reader(text)) and (card := cards.get((family, message.address))):
                 found.append(Logged(sequence, card, message, message.meaning.blame))
     blames = context.last_valid_config().faults if found else {}
     found = [each._replace(blame=blames.get(each.message.code, each.blame)) for each in found]
@@ -86,19 +87,29 @@ def collect(context: Context) -> News:
     """Read the log, and record what is new."""
     ledger = context.ledger()
     news = read(context, ledger)
-    if news.end not in (None, ledger.log_position):
+    if news.doubt:
+        syslog.log(syslog.WARNING, news.doubt)
+    is_awaited = any(lease.log_start is None for lease in ledger.leases.values())
+    if (is_awaited and news.end is not None) or news.end not in (None, ledger.log_position):
         with context.transaction() as ledger:
             record(context, ledger, news)
     return news
 
 
 def record(context: Context, ledger: Ledger, news: News) -> None:
-    """As `apply`, in a transaction. A fault that is no job's goes into the card's own history."""
+    """As `apply`, in a transaction, and with the lines for syslog and the card's own history."""
+    before = dict(ledger.leases)
     fresh, unowned = apply(ledger, news)
     for (name, identity, code, blame), count in _counted(fresh).items():
         line = f"fault device={name} id={identity} code={code} blame={blame} count={count}"
         syslog.log(syslog.WARNING, line)
     events = [history.event("fault", *key[:3]) for key in _counted(unowned)]
+    # A lease ends with the boot, and a card that has failed may well lead to one.
+    for job, lease in ledger.leases.items():
+        for fault in (f for f in lease.faults[len(before[job].faults) :] if f["blame"] != "job"):
+            detail = f"{fault['code']} in job {job}" + (f" of {lease.user}" if lease.user else "")
+            event = history.event("fault", fault["device"], fault["id"], detail)
+            events.append({**event, "uid": lease.uid})
     if kept := context.history():
         kept.add_events(events)
 
@@ -118,6 +129,7 @@ def apply(ledger: Ledger, news: News) -> tuple[list[Logged], list[Logged]]:
     charged: dict[str, list[JobFault]] = {}
     unowned, now = [], history.stamp()
     for each in fresh:
+        ledger.count_fault(each.card.identity, each.blame)
         held = _holders(ledger, each)
         # Of several jobs on one device, any may have done it.
         blame = "unknown" if each.blame == "job" and len(held) > 1 else each.blame
@@ -133,6 +145,8 @@ def apply(ledger: Ledger, news: News) -> tuple[list[Logged], list[Logged]]:
                 ledger.marks = ledger.marks.after_log(each.card.identity, each.sequence, health)
     for job, entries in charged.items():
         _add(ledger, ledger.leases[job], entries)
+    for lease in [lease for lease in ledger.leases.values() if lease.log_start is None]:
+        ledger.put(lease._replace(log_start=ledger.log_position))
     return fresh, unowned
 
 
@@ -144,21 +158,32 @@ def _holders(ledger: Ledger, logged: Logged) -> dict[str, Device]:
         is_named = not device.card or f"{device.id}/".startswith(f"{device.card}{named}/")
         return device.is_on_card_of(logged.card) and is_named
 
-    leases = (lease for lease in ledger.leases.values() if lease.log_start <= logged.sequence)
+    leases = (
+        x
+        for x in ledger.leases.values()
+        if x.log_start is not None and x.log_start <= logged.sequence
+    )
     return {lease.job: device for lease in leases for device in lease.devices if is_hit(device)}
 
 
-def with_log(context: Context, ledger: Ledger, readings: dict[str, Health]) -> dict[str, Health]:
-    """For a reader: with all that the log holds against the cards, even if it is not recorded."""
-    apply(ledger, read(context, ledger))
+def preview(context: Context) -> tuple[Ledger, News]:
+    """For a reader: the ledger as it would be once the log's news were recorded."""
+    ledger = context.ledger()
+    apply(ledger, news := read(context, ledger))
+    return ledger, news
+
+
+def with_log(context: Context, readings: dict[str, Health]) -> dict[str, Health]:
+    """With all that the log holds against the cards, even if it is not recorded yet."""
     try:
-        return ledger.marks.with_log(readings)
+        return preview(context)[0].marks.with_log(readings)
     except NodeFaultError:
         return readings
 
 
 def charge(ledger: Ledger, card: Device, health: Health) -> None:
     """Give a card's jobs the fault that a reading of its health has found."""
+    ledger.count_fault(card.identity, "card")
     now = history.stamp()
     for lease in list(ledger.leases.values()):
         if device := next((d for d in lease.devices if d.is_on_card_of(card)), None):

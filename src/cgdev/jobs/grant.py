@@ -12,7 +12,7 @@ from cgdev.jobs import confine, events, guard, holders, release
 from cgdev.jobs.draft import GrantOptions, draft, inventory_for, process_of
 from cgdev.model.devices import Request
 from cgdev.state.lease import Lease, check_job_id
-from cgdev.system import accounts, processes, syslog
+from cgdev.system import accounts, processes
 
 
 def by_hand(
@@ -38,7 +38,12 @@ def plan(context: Context, job: str, request: Request, options: GrantOptions) ->
     if context.cgroup_parent:
         mounts.for_jobs(context.cgroup_parent)
     options = options._replace(open_files=holders.open_files(inventory, request))
-    ledger = context.ledger()
+    if request.may_want_accelerators:
+        from cgdev.jobs import faults
+
+        ledger = faults.preview(context)[0]
+    else:
+        ledger = context.ledger()
     ledger.leases = {j: old for j, old in ledger.leases.items() if not release.is_finished(old)}
     return draft(context, inventory, ledger, job, request, options)._replace(token="")
 
@@ -57,14 +62,15 @@ def grant(
     # Even with no process to move yet, a lease that cannot be enforced is not given.
     hierarchy = mounts.for_jobs(context.cgroup_parent)
     process = None if options.pid is None else process_of(options.pid)
-    if request.gpus or request.npus or request.devices:
-        from cgdev.jobs import faults
-
-        if doubt := faults.collect(context).doubt:
-            syslog.log(syslog.WARNING, doubt)
     release.sweep(context)
     options = options._replace(open_files=holders.open_files(inventory, request))
     guard_settings = guard.look_up(context, inventory, options.uid, options.user)
+    if request.may_want_accelerators:
+        from cgdev.jobs import faults
+
+        # Last of all, as whatever is logged from here on is this job's.
+        news = faults.collect(context)
+        options = options._replace(is_log_unread=news.end is None and news.doubt is not None)
     with context.transaction() as ledger:
         earlier = ledger.leases.get(job)
         lease = ledger.put(draft(context, inventory, ledger, job, request, options))

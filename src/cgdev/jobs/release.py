@@ -122,6 +122,7 @@ def _close(
                 filters.unpin(lease)
                 cards = [device.card_id for device in lease.devices]
                 ledger.released.update(dict.fromkeys(cards, context.now()))
+                ledger.past_denials += sum((lease.refusals or {}).values())
                 ended.record(context, lease)
                 closed.append(ledger.leases.pop(lease.job))
             else:

@@ -169,6 +169,12 @@ class Device(NamedTuple):
         return f"{PCI_BUS}/{self.pci}" if self.pci else VIRTUAL
 
     @property
+    def function_directories(self) -> list[str]:
+        """Those of all of its PCI functions."""
+        addresses = self.details.get("functions", [self.pci] if self.pci else [])
+        return [f"{PCI_BUS}/{address}" for address in addresses]
+
+    @property
     def working(self) -> bool:
         return self.state not in ("missing", "unusable")
 
@@ -306,6 +312,10 @@ class Request(NamedTuple):
     model: str | None = None
     rdma: bool = False
     devices: tuple[str, ...] = ()
+
+    @property
+    def may_want_accelerators(self) -> bool:
+        return bool(self.gpus or self.npus or self.devices)
 
     def count_of(self, kind: str) -> int:
         return {"gpu": self.gpus, "npu": self.npus, "rdma": self.nics}.get(kind, 0)

@@ -26,17 +26,17 @@ class Meaning(NamedTuple):
 class Message(NamedTuple):
     """What a driver has said in one record of the kernel's log."""
 
-    # The card's PCI address, less the function.
-    slot: str
+    # The card's PCI address, less the function if the driver does not name that.
+    address: str
     code: str
     meaning: Meaning
     # If it names partitions: what their ids add to the card's, or the start of that.
     part: str = ""
 
 
-# As a lease and the history keep it: `device`, `id`, `code`, `blame`, `count`, and the `time` at
-# which it was first read.
+# As a lease and the history keep it. Its time is that at which it was first read.
 JobFault = Mapping[str, Any]
+KEYS = {"device", "id", "code", "blame", "count", "time"}
 
 
 def merged(faults: Iterable[JobFault]) -> list[JobFault]:

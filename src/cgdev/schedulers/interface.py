@@ -49,6 +49,8 @@ class Scheduler:
 
     # The name of its process on a compute node.
     daemon = ""
+    # How a job asks for one accelerator, by its kind.
+    requests: Mapping[str, str] = {}
 
     def hook(self, context: Context, words: list[str]) -> int:
         """Carry out `cgdev hook NAME WORD...` through `lifecycle.BatchJob`. Returns the status."""
@@ -88,3 +90,10 @@ def load(name: str) -> Scheduler:
     module, _, kind = SCHEDULERS[name].partition(":")
     scheduler: Scheduler = getattr(importlib.import_module(module), kind)()
     return scheduler
+
+
+def request_syntax(name: str | None) -> Mapping[str, str]:
+    """For a lease's scheduler. With none, it is that of `cgdev run`."""
+    if name is None:
+        return {"gpu": "--gpus 1", "npu": "--npus 1"}
+    return load(name).requests if name in SCHEDULERS else {}

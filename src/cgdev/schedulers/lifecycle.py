@@ -258,7 +258,7 @@ class BatchJob:
             try:
                 closed = lease and self._release(lease)
             finally:
-                if lease.has_accelerators if lease else stage in (LEASED, AUDIT):
+                if lease.has_accelerators if lease else stage == LEASED:
                     self._tell_of_faults(lease and lease.token, closed)
 
     def tell_owner(self, line: str) -> None:

@@ -22,6 +22,7 @@ from cgdev.system.files import closing, make_directory, read_bytes, write_atomic
 MOST_BYTES = 32 << 20
 # The cards' events are few, and matter for years, so this many outlast the jobs around them.
 MOST_OLD_EVENTS = 5000
+TAIL_BYTES = 1 << 20
 EVENT = b'{"event":'
 JOB_KEYS = {"job", "user", "uid", "start", "end", "mode", "devices", "denials", "faults", "token"}
 EVENT_KEYS = {"event", "time", "device", "id", "detail"}
@@ -66,6 +67,14 @@ class History:
             entry["denials"] = kept.get((entry["token"], entry["end"]), entry["denials"])
         return jobs
 
+    def latest(self, job: str) -> list[Entry]:
+        """Those of this id among the last that were written, for a hook that has little time."""
+        content = b""
+        with suppress(OSError), open(self._path, "rb") as file:
+            file.seek(max(0, os.fstat(file.fileno()).st_size - TAIL_BYTES))
+            content = file.read()
+        return [x for x in _entries(content, [job]) if x.keys() >= JOB_KEYS and x["job"] == job]
+
     def events(self) -> list[Entry]:
         found = (entry for entry in _read(self._path, ["event"]) if entry.keys() >= EVENT_KEYS)
         return sorted(found, key=lambda entry: entry["time"])
@@ -102,19 +111,23 @@ def _rotate(path: str, mode: int) -> None:
 
 
 def _read(path: str, texts: Iterable[str] = ()) -> Iterator[Entry]:
-    wanted = [json.dumps(text)[1:-1] for text in texts]
-    decode = json.JSONDecoder().raw_decode
+    texts = list(texts)
     for each in (f"{path}.1", path):
-        lines = []
+        content = b""
         with failing_as(f"cannot read {each}"), suppress(FileNotFoundError):
             store.require_trust(each)
-            lines = read_bytes(each).decode(errors="replace").split("\n")
-        for text in wanted:
-            lines = [line for line in lines if text in line]
-        for line in lines:
-            try:
-                entry = decode(line)[0]
-            except ValueError:
-                continue  # A full disk or a crash has torn it.
-            if isinstance(entry, dict):
-                yield entry
+            content = read_bytes(each)
+        yield from _entries(content, texts)
+
+
+def _entries(content: bytes, texts: list[str]) -> Iterator[Entry]:
+    lines, decode = content.decode(errors="replace").split("\n"), json.JSONDecoder().raw_decode
+    for text in (json.dumps(text)[1:-1] for text in texts):
+        lines = [line for line in lines if text in line]
+    for line in lines:
+        try:
+            entry = decode(line)[0]
+        except ValueError:
+            continue  # A full disk or a crash has torn it.
+        if isinstance(entry, dict):
+            yield entry

@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from cgdev.errors import BadInputError, NodeFaultError, is_one_line
 from cgdev.model.devices import Device, identities, load_device
+from cgdev.model.faults import KEYS, JobFault
 from cgdev.model.variables import Environment
 from cgdev.model.whitelist import Rule, Whitelist
 from cgdev.system import serial
@@ -105,13 +106,18 @@ class Lease(NamedTuple):
     # The ledger lost it, and it was found on its cgroups. `check --repair` clears this.
     lost: bool = False
     # How far the kernel's log had been read at the grant, and its devices' faults since then.
-    log_start: int = 0
-    faults: Sequence[Mapping[str, Any]] = ()
+    # It is None until the log can be read.
+    log_start: int | None = 0
+    faults: Sequence[JobFault] = ()
 
     @property
     def enforced(self) -> bool:
         """False for a job that began in audit mode."""
         return self.rules is not None
+
+    @property
+    def mode(self) -> Literal["enforce", "audit"]:
+        return "enforce" if self.enforced else "audit"
 
     @property
     def has_accelerators(self) -> bool:
@@ -153,11 +159,19 @@ def load_lease(kept: dict[str, Any], state_format: int) -> Lease:
         cgroups=[serial.load(JobCgroup, cgroup) for cgroup in kept["cgroups"]],
         joined=[serial.load(Process, process) for process in kept["joined"]],
     )
+    is_sound = all(fault.keys() >= KEYS and fault["count"] > 0 for fault in lease.faults)
+    if not (is_sound and isinstance(lease.log_start or 0, int)):
+        raise ValueError(f"the faults of job {lease.job} cannot be read")
     if state_format == 1 and lease.scheduler:
         # Format 1 knew any scheduler's job by either of these.
         names = {"PBS_JOBID": lease.job, "SLURM_JOB_ID": lease.job.partition("@")[0]}
         return lease._replace(job_variables=names)
     return lease
+
+
+def is_called(job: str, given: str) -> bool:
+    """People leave out the server in PBS's JOB.SERVER, and the node in JOB@NODE."""
+    return job == given or job.startswith((f"{given}.", f"{given}@"))
 
 
 def check_job_id(job: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import os
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 from cgdev.errors import BadInputError, NodeFaultError, cause_with_path
 from cgdev.model.devices import Device, follower
 from cgdev.state import lock, store
-from cgdev.state.lease import Lease, check_job_id, load_lease
+from cgdev.state.lease import Lease, check_job_id, is_called, load_lease
 from cgdev.state.marks import Marks, MarksFile
 from cgdev.system import serial
 from cgdev.system.files import boot_id
@@ -61,6 +62,10 @@ class Ledger:
         # The sequence number of the first record of the kernel's log that is still to be read.
         # It is None where a release that read no log has begun the ledger.
         self.log_position: int | None = 0
+        # For the metrics, since the boot: the denials of the jobs that have ended, and by card
+        # and blame, the faults.
+        self.past_denials = 0
+        self.fault_counts: dict[str, dict[str, int]] = {}
         self.directory = directory or ""
         self._path, self._backup = f"{directory}/{NAME}", f"{directory}/{BACKUP}"
         self._marks_file = marks_file
@@ -88,7 +93,10 @@ class Ledger:
         for lease, kept in zip(leases, document["leases"]):
             self._stored[lease.token] = lease if is_current else None, kept
         self.released = dict(document["released"])
-        self.log_position = document.get("log_position")
+        position = document.get("log_position")
+        self.log_position = None if position is None else operator.index(position)
+        self.past_denials = int(document.get("past_denials", 0))
+        self.fault_counts = {i: dict(n) for i, n in document.get("fault_counts", {}).items()}
         self.guard = document["guard"] and serial.load(GuardSettings, document["guard"])
         for identity, kept in document["busy"].items():
             holders = [serial.load(Process, holder) for holder in kept["holders"]]
@@ -106,7 +114,7 @@ class Ledger:
         if self._marks not in (None, self._saved_marks):
             if self._marks_file is None:
                 raise BadInputError("a sysroot's devices can be marked only with --state-dir")
-            self._marks_file.change(self._saved_marks, self.marks)
+            self._marks_file.change(self.marks)
             self._saved_marks = self.marks
         document = {
             "boot": boot_id(),
@@ -116,6 +124,8 @@ class Ledger:
             "released": dict(self.released),
             "accelerators": sorted(self.accelerators),
             "log_position": self.log_position,
+            "past_denials": self.past_denials,
+            "fault_counts": {card: dict(counts) for card, counts in self.fault_counts.items()},
         }
         if document != self._saved:
             self._saved = {}
@@ -162,12 +172,22 @@ class Ledger:
         self.leases[lease.job] = lease
         return lease
 
+    def count_fault(self, card: str, blame: str) -> None:
+        counts = self.fault_counts.setdefault(card, {})
+        counts[blame] = counts.get(blame, 0) + 1
+
+    def full_id(self, given: str) -> str | None:
+        """That of the one job which a person can mean."""
+        found = [given] if given in self.leases else [j for j in self.leases if is_called(j, given)]
+        return found[0] if len(found) == 1 else None
+
     def live(self, job: str, token: str | None = None) -> Lease:
         check_job_id(job)
         lease = self.leases.get(job)
         if lease is None or lease.ending or token not in (None, lease.token):
             # A host that runs several daemons has a lease from each.
-            others = [each.job for each in self.active if each.job.startswith(f"{job}@")]
+            others = [each.job for each in self.active if is_called(each.job, job)]
+            others = [other for other in others if other != job]
             hint = f"; did you mean {' or '.join(others)}?" if others else ""
             raise BadInputError(f"job {job} has no lease on this node{hint}")
         return lease

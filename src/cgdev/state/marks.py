@@ -105,9 +105,22 @@ class Marks(NamedTuple):
         if old and old.health:
             is_known = health.codes[0] in old.health.codes
             health = old.health if is_known else Health.worst([old.health, health])
+        fault = self.faults.get(card)
+        # A fault that a reading has found stays as it is, until a health check weighs the two.
+        if fault is None or (old and old.health and fault.level == old.health.level):
+            fault = (fault or Fault("", ""))._replace(level=health.level, reason=health.summary)
         return self._replace(
-            faults={card: Fault(health.level, health.summary), **self.faults},
+            faults={**self.faults, card: fault},
             logged={**self.logged, card: LogMark(boot_id(), sequence, health)},
+        )
+
+    def in_boot(self, boot: str) -> Marks:
+        """Less what the log of another boot has held, and the faults that were only for that."""
+        old = {card: mark.health for card, mark in self.logged.items() if mark.boot != boot}
+        cured = {card: health.level for card, health in old.items() if health}
+        return self._replace(
+            faults={i: f for i, f in self.faults.items() if cured.get(i) != f.level},
+            logged={card: mark for card, mark in self.logged.items() if card not in old},
         )
 
     def with_log(self, readings: Mapping[str, Health]) -> dict[str, Health]:
@@ -148,17 +161,20 @@ class MarksFile:
         self.file, self._record, self._history = file, record, history
 
     def load(self) -> Marks:
+        return self._stored().in_boot(boot_id())
+
+    def _stored(self) -> Marks:
         # In this order, a reader with no lock never has a newer record than marks.
         recorded = self._recorded()
         marks = self.file.load(_parse)
-        if not marks:
-            return Marks()
-        logged = {card: mark for card, mark in marks.logged.items() if mark.boot == boot_id()}
-        return marks._replace(logged=logged).by_identity(identities(recorded))
+        return marks.by_identity(identities(recorded)) if marks else Marks()
 
-    def change(self, before: Marks, after: Marks) -> None:
-        self.save(after)
-        self._history.add_events(card_events.of_marks(_changes(before, after), self._recorded()))
+    def change(self, after: Marks) -> None:
+        """Save them if they differ, and add what has changed to the history."""
+        if (before := self._stored()) != after:
+            self.save(after)
+            events = card_events.of_marks(_changes(before, after), self._recorded())
+            self._history.add_events(events)
 
     def save(self, marks: Marks) -> None:
         self.file.save(marks._asdict())
@@ -166,7 +182,7 @@ class MarksFile:
     def leave_places(self, record: list[Device]) -> None:
         """Call it with the lock, before the record changes: its places may then be other cards'."""
         try:
-            stored, marks = self.file.load(_parse), self.load()
+            stored, marks = self.file.load(_parse), self._stored()
         except NodeFaultError:
             return  # It keeps every card from jobs until it is repaired.
         # A card may tell its own id for the first time just as it moves. It keeps its name.

@@ -24,6 +24,7 @@ class Accel(Provider):
     kind = "npu"
     drivers = ("accel",)
     fixed_majors = (ACCEL_MAJOR,)
+    leased_files = {"/dev/accel/accel{index}": range(256)}
     pci_drivers = ("intel_vpu", "amdxdna", "qaic")
 
     def claims(self, function: PciFunction, root: Sysroot | None) -> bool:

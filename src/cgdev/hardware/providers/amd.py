@@ -47,6 +47,7 @@ class Amd(Provider):
     kind = "gpu"
     drivers = ("kfd",)
     fixed_majors = (DRM_MAJOR,)
+    leased_files = base.RENDER_FILES
     pci_drivers = ("amdgpu",)
     needed_paths = ("/dev/kfd",)
     can_reset = True

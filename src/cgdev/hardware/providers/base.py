@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 DRM_MAJOR = 226
 INFINIBAND_MAJOR = 231
 ACCEL_MAJOR = 261
+RENDER_FILES = {"/dev/dri/renderD{index}": range(128, 256)}
 VGA = 0x0300
 SYSFS_SECONDS = 10
 # A card's health, or why there is no means to read it.
@@ -72,6 +73,9 @@ class Provider:
     drivers: tuple[str, ...] = ()
     # Fixed majors, withheld even before the driver loads, on a node that has such a card.
     fixed_majors: tuple[int, ...] = ()
+    # The names that its leased files can have, for a config that is checked with no hardware.
+    # Each number is also a minor on the first fixed major, if there is one.
+    leased_files: Mapping[str, range] = {}
     # The drivers that its PCI functions are bound to.
     pci_drivers: tuple[str, ...] = ()
     # The Flags= value of its lines in Slurm's gres.conf.
@@ -232,6 +236,16 @@ class Provider:
         A healthy card's message is advice, which `check` passes on.
         """
         return {card.id: "its driver tells no health that cgdev can read" for card in cards}
+
+    def driver_of(self, root: Sysroot, device: Device) -> tuple[str | None, str | None]:
+        """Its driver's name and version. One that came with the kernel has the kernel's."""
+        driver = device.pci and root.driver(device.directory)
+        version = driver and root.text(f"{device.directory}/driver/module/version")
+        return driver, version or (driver and root.text("/proc/sys/kernel/osrelease"))
+
+    def config_trials(self) -> list[Callable[[], object]]:
+        """Calls that raise ConfigError if a file that the config names for it is of no use."""
+        return []
 
     def compute_runtime(self) -> Runtime | None:
         """The vendor's library by which `selftest` uses a device."""

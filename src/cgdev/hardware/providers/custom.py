@@ -24,6 +24,8 @@ class Custom(Provider):
         self.family = f"family.{description.name}"
         self.vendor = description.vendor or description.name
         self.kind = description.kind
+        absolute = (name for name in description.nodes if name[0] == "/")
+        self.leased_files = dict.fromkeys(absolute, range(64))
         self.mounts = (*description.mounts, *description.libraries)
         self.libraries = description.libraries
 
@@ -65,6 +67,9 @@ class Custom(Provider):
                 )
             faults = (vfio.fault(root, function) for function in functions if self._uses_vfio)
             fault = next(filter(None, faults), None)
+            known = scan.record_of(device)
+            for address in known.details.get("functions", ()) if known else ():
+                fault = fault if address in places else f"{address}, of its group, is gone"
             devices.append(device.unusable(fault) if fault else device)
         return devices
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from cgdev.hardware.providers import base
-from cgdev.hardware.providers.base import DRM_MAJOR, Provider, ScanInput
+from cgdev.hardware.providers.base import DRM_MAJOR, RENDER_FILES, Provider, ScanInput
 from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import Device, DeviceNode, PciFunction
 
@@ -20,6 +20,7 @@ class Intel(Provider):
     family = vendor = "intel"
     kind = "gpu"
     fixed_majors = (DRM_MAJOR,)
+    leased_files = RENDER_FILES
     pci_drivers = ("i915", "xe")
     gres_flags = "intel_gpu_env"
     gres_autodetect = {"oneapi": "vendor"}

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from cgdev.model.faults import Meaning, Message
 
-SLOT = r"([\da-f]{4,}:[\da-f]{2}:[\da-f]{2})"
+ADDRESS = r"([\da-f]{4,}:[\da-f]{2}:[\da-f]{2}(?:\.[0-7])?)"
 
 # NVIDIA's catalogue, DCGM, NVSentinel and the DRA driver agree on these, and on no others.
 XIDS = {
@@ -26,15 +26,15 @@ XIDS = {
     140: Meaning("card", "an unrecovered ECC error"),
 }
 OTHER_XID = Meaning("unknown", "the driver reported an error")
-XID = rf"NVRM: Xid \((?:PCI:)?{SLOT}(?: GPU-I:(\d+)(?: GPU-CI:(\d+))?)?\): (\d+),"
+XID = rf"NVRM: Xid \((?:PCI:)?{ADDRESS}(?: GPU-I:(\d+)(?: GPU-CI:(\d+))?)?\): (\d+),"
 # The driver does not always give an Xid for this.
 GONE = (
-    rf"NVRM: GPU (?:at )?{SLOT}\.\d(?:: GPU)? has fallen off the bus",
-    rf"NVRM: The NVIDIA GPU {SLOT}\.\d\\x0aNVRM: \(PCI ID: [^)]*\)[a-z ]*\\x0aNVRM: fallen off",
+    rf"NVRM: GPU (?:at )?{ADDRESS}(?:: GPU)? has fallen off the bus",
+    rf"NVRM: The NVIDIA GPU {ADDRESS}\\x0aNVRM: \(PCI ID: [^)]*\)[a-z ]*\\x0aNVRM: fallen off",
 )
 
 # The tags differ between kernels, and an event's number may follow them.
-AMDGPU = rf"amdgpu {SLOT}\.\d: (?:amdgpu: |\[drm\] |\*ERROR\* )*(?:\{{\d+\}})?"
+AMDGPU = rf"amdgpu {ADDRESS}: (?:amdgpu: |\[drm\] |\*ERROR\* )*(?:\{{\d+\}})?"
 AMDGPU_FAULTS = {
     "amdgpu-page-fault": (
         r"\[\w+\] (?:(?:no-)?retry |VMC )?page fault \(|GPU fault detected: ",
@@ -66,9 +66,9 @@ AMDGPU_FAULTS = {
 
 def _nvidia(text: str) -> Message | None:
     if found := re.match(XID, text):
-        slot, instance, compute, number = found.groups()
+        address, instance, compute, number = found.groups()
         part = "".join(f"/{k}{int(n)}" for k, n in (("gi", instance), ("ci", compute)) if n)
-        return Message(slot, f"xid-{int(number)}", XIDS.get(int(number), OTHER_XID), part)
+        return Message(address, f"xid-{int(number)}", XIDS.get(int(number), OTHER_XID), part)
     found = re.match(GONE[0], text) or re.match(GONE[1], text)
     return Message(found[1], "xid-79", XIDS[79]) if found else None
 

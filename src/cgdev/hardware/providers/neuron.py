@@ -29,6 +29,7 @@ class Neuron(Provider):
     vendor = "amazon"
     kind = "npu"
     drivers = ("neuron",)
+    leased_files = {"/dev/neuron{index}": range(64)}
     pci_drivers = ("neuron-driver", "neuron")
     gres_autodetect = {"nrt": "file"}
     models = {

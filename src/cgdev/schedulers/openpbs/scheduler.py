@@ -32,6 +32,7 @@ def _host() -> ModuleType:
 
 class OpenPbs(Scheduler):
     daemon = "pbs_mom"
+    requests = {"gpu": "-l select=1:ngpus=1", "npu": "-l select=1:nnpus=1"}
 
     def hook(self, context: Context, words: list[str]) -> int:
         if len(words) != 1 or words[0] not in EVENTS:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 class Slurm(Scheduler):
     daemon = "slurmd"
+    requests = {"gpu": "--gres=gpu:1", "npu": "--gres=npu:1"}
 
     def hook(self, context: Context, words: list[str]) -> int:
         # A task that has to ask needs no lifecycle.

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 class Torque(Scheduler):
     daemon = "pbs_mom"
+    requests = {"gpu": "-l nodes=1:gpus=1", "npu": "-l nodes=1,gres=npu:1"}
 
     def hook(self, context: Context, words: list[str]) -> int:
         # A prologue's standard error is the job's, and not a log.

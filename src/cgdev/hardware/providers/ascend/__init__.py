@@ -29,6 +29,7 @@ class Ascend(AscendHealth):
     vendor = "huawei"
     kind = "npu"
     drivers = ("devdrv-cdev", "vdevdrv-cdev", "hisi_davinci_intf", *SHARED[1:])
+    leased_files = {"/dev/davinci{index}": range(64)}
     pci_drivers = ("devdrv_device_driver",)
     mounts = (
         *(f"{DRIVER}/{name}" for name in ("lib64", "include", "topo")),

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import math
+import os
+from collections.abc import Callable
+from functools import partial
 
-from cgdev.errors import NodeFaultError
+from cgdev.errors import ConfigError, NodeFaultError
 from cgdev.hardware.providers.ascend import dcmi, faults
 from cgdev.hardware.providers.base import Provider, Reading, no_answer
 from cgdev.hardware.sysroot import Sysroot
@@ -13,6 +16,7 @@ from cgdev.model.devices import Device, Health
 # 910B boards with no HCCS links: two of the Atlas 300I A2, and two of the Atlas 800I A2.
 UNLINKED_BOARDS = (0x28, 0x29, 0x33, 0x3C)
 RESET_SECONDS = 120
+VERSION_FILE = "/usr/local/Ascend/driver/version.info"
 
 
 class AscendHealth(Provider):
@@ -23,6 +27,18 @@ class AscendHealth(Provider):
         if root.prefix and not self.config.ascend_dcmi_library:
             raise NodeFaultError("this machine's DCMI knows nothing of the chips in a sysroot")
         return self.config.ascend_dcmi_library
+
+    def driver_of(self, root: Sysroot, device: Device) -> tuple[str | None, str | None]:
+        driver, version = super().driver_of(root, device)
+        return driver, root.fields(VERSION_FILE, "=").get("Version", version)
+
+    def config_trials(self) -> list[Callable[[], object]]:
+        def find_library() -> None:
+            if (path := self.config.ascend_dcmi_library) and not os.path.isfile(path):
+                raise ConfigError(f"the DCMI library {path} does not exist")
+
+        table = partial(faults.table, self.config.ascend_fault_table)
+        return [*super().config_trials(), find_library, table]
 
     def health(self, root: Sysroot, cards: list[Device]) -> dict[str, Reading]:
         library, levels = self._library(root), faults.table(self.config.ascend_fault_table)

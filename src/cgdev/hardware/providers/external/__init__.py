@@ -7,16 +7,18 @@ such a device, and any other job's start goes by the record.
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
-from cgdev.config import Config, ExternalSettings
+from cgdev.config import Config, ExternalSettings, read_trusted
 from cgdev.errors import CgdevError, warn
 from cgdev.hardware.providers.ascend import SHARED, Ascend
 from cgdev.hardware.providers.base import DriverFiles, Provider, ScanInput
 from cgdev.hardware.providers.external import edits, protocol
 from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import Device, DeviceNode, PciFunction
+from cgdev.system import programs
 
 
 def provider(config: Config, settings: ExternalSettings) -> External:
@@ -60,6 +62,11 @@ class External(Provider):
             warn(reason)
             return [card.unusable(reason) for card in scan.recorded]
         return cards
+
+    def config_trials(self) -> list[Callable[[], object]]:
+        program = partial(programs.trusted, self.settings.path)
+        profile = partial(read_trusted, self.settings.profile, "mount profile")
+        return [*super().config_trials(), program, profile]
 
     def _as_recorded(self, scan: ScanInput) -> list[Device]:
         cards = [self._with_file(scan.root, card) for card in scan.recorded]

@@ -30,6 +30,7 @@ class Nvidia(NvidiaHealth):
     kind = "gpu"
     drivers = (*CORE_DRIVERS, "nvidiactl", "nvidia-modeset", "nvidia-uvm", "nvidia-caps", *FABRIC)
     fixed_majors = (MAJOR, DRM_MAJOR)
+    leased_files = {"/dev/nvidia{index}": range(254)}
     pci_drivers = ("nvidia",)
     needed_paths = ("/dev/nvidiactl", "/dev/nvidia-uvm")
     runtimes = ("runc", "crun", "runsc")
@@ -187,6 +188,10 @@ class Nvidia(NvidiaHealth):
             one_of_each.setdefault((device.card, device.partition[0]), device.id)
         text = "CUDA can use only one compute instance of each MIG GPU instance"
         return PlacementRule(text, [Pool(frozenset(one_of_each.values()))])
+
+    def driver_of(self, root: Sysroot, device: Device) -> tuple[str | None, str | None]:
+        driver, version = super().driver_of(root, device)
+        return driver, userland.module_version(root) or version
 
     def compute_runtime(self) -> Runtime:
         from cgdev.hardware.providers.runtimes.cuda import Cuda

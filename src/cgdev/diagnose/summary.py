@@ -1,0 +1,52 @@
+"""What a node is, in one line. It is the same on like nodes, so that `clush -b` folds it."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from collections import Counter
+from typing import Any, NamedTuple
+
+from cgdev.config import Config
+from cgdev.diagnose import hardware
+from cgdev.hardware.inventory import Inventory
+from cgdev.model.devices import counted
+
+
+class Summary(NamedTuple):
+    # Of working cards, by kind.
+    counts: dict[str, int]
+    mode: str
+    policy: str
+    config: str
+    # Each with `model`, `count`, `driver` and `version`.
+    models: list[dict[str, Any]]
+
+    def __str__(self) -> str:
+        counts = ", ".join(counted(count, kind) for kind, count in self.counts.items())
+        settings = f"mode {self.mode}, policy {self.policy}, config {self.config}"
+        models = []
+        for each in self.models:
+            driver = " ".join(filter(None, (each["driver"], each["version"])))
+            models.append(f"{each['count']} x {each['model']}" + (f" ({driver})" if driver else ""))
+        return "; ".join(filter(None, (counts or "no accelerators", settings, ", ".join(models))))
+
+
+def of(inventory: Inventory) -> Summary:
+    root, config = inventory.machine, inventory.config
+    found = Counter(
+        (device.kind, device.model, *inventory.providers[device.family].driver_of(root, device))
+        for device in inventory.devices
+        if device.working and device.is_for_jobs
+    )
+    models = [
+        {"model": model, "count": count, "driver": driver, "version": version}
+        for (_, model, driver, version), count in sorted(found.items(), key=str)
+    ]
+    return Summary(hardware.cards(inventory), config.mode, config.policy, digest(config), models)
+
+
+def digest(config: Config) -> str:
+    """Of the settings, so that neither a comment nor the order of the keys changes it."""
+    settings = config._replace(reset_node_name=None).settings()
+    return f"{zlib.crc32(json.dumps(settings, sort_keys=True).encode()):08x}"
