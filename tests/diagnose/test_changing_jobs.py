@@ -58,7 +58,7 @@ def test_a_frozen_job_is_explained_as_far_as_it_can_be(kernel, monkeypatch):
     (cgroup / "cgroup.freeze").write_text("1")
     scratch.wait_until(lambda: "frozen 1" in (cgroup / "cgroup.events").read_text())
     findings = kernel.node.explain("j")
-    assert (problems(findings), "frozen" in findings[-1].message) == (
+    assert (problems(findings), "frozen" in findings[0].message) == (
         [("warning", "incomplete")],
         True,
     )

@@ -41,7 +41,8 @@ def causes(kernel):
 
 def test_a_healthy_node_says_the_same_whatever_its_jobs_and_nothing_changes(kernel):
     idle = kernel.cgdev("check")
-    assert (idle.stdout, idle.stderr, kernel.state.exists()) == ("ok: 4 GPUs, 4 NPUs\n", "", False)
+    assert idle.stdout.startswith("ok: 4 GPUs, 4 NPUs; mode enforce, policy accelerators, config ")
+    assert (idle.stderr, kernel.state.exists()) == ("", False)
     kernel.start("a", 4242, gpus=2)
     kernel.start("b", npus=1).end()
     before = {path: path.read_bytes() for path in kernel.state.iterdir()}
@@ -151,7 +152,7 @@ def test_accept_forgets_a_lost_card_and_names_the_rest_afresh(kernel):
     families.unplug(kernel.machine, "0000:3b:00.0")
     assert "job lost has gpu1" in kernel.cgdev("check", "--accept", status=69).stderr
     lost.job.release()
-    assert kernel.cgdev("check", "--accept").stdout.splitlines() == [
+    assert kernel.cgdev("check", "--accept").stdout.partition(";")[0].splitlines() == [
         "ok: forgot gpu1 (0000:3b:00.0)",
         "ok: gpu2 is now gpu1",
         "ok: gpu3 is now gpu2",

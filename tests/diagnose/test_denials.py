@@ -38,7 +38,7 @@ def test_refused_opens_are_counted_by_device_on_v2_alone(kernel):
         {"type": "c", "major": 195, "minor": 0, "path": "/dev/nvidia0", "count": 3},
         {"type": "c", "major": 121, "minor": 1, "path": "/dev/davinci1", "count": 1},
     ]
-    assert "the job was denied /dev/nvidia0 3 times\n" in shown
+    assert "the job was denied /dev/nvidia0 3 times, /dev/davinci1 once\n" in shown
 
 
 @only_v2

@@ -18,6 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from cgdev.cgroups import v2
 from cgdev.cli import main
+from cgdev.model.devices import LEVELS
 from support import families
 from support.bench import CGDEV, Bench, run
 from support.kmsg import Log
@@ -75,9 +76,7 @@ def test_a_job_that_began_in_audit_mode_is_named_everywhere(kernel):
 def test_the_totals_start_at_zero_and_outlive_the_jobs(kernel):
     def totals():
         told = series(kernel)
-        level = next(
-            k[2] for k, v in told.items() if v and k[:2] == ("cgdev_device_health", "gpu0")
-        )
+        (level,) = (x for x in LEVELS if told["cgdev_device_health", "gpu0", x])
         return told["cgdev_denials_total",], told["cgdev_faults_total", "card", "gpu0"], level
 
     kernel.node.prepare()
@@ -199,7 +198,7 @@ def alerts(directory, port, names):
         ),
         (
             "CgdevMetricsStale",
-            'node_textfile_mtime_seconds{file="/a/cgdev.prom"}',
+            'node_textfile_mtime_seconds{file="cgdev.prom"}',
             "0+60x90",
             "0x90",
         ),

@@ -215,7 +215,7 @@ def test_the_cause_is_named(kernel, plant, command, severity, cause, said):
         severity = "warning"  # A list can be read, and this one is seen to be only narrower.
     if plant is foreign_filter_above and kernel.version == 1:
         # v1 hands a denial down by taking the entry out of the job's own list.
-        assert found.pop(0).cause == "filter-changed"
+        assert found.pop().cause == "filter-changed"
     assert {(finding.severity, finding.cause) for finding in found} == {(severity, cause)}, found
     assert any(said in str(finding) for finding in found), found
     assert all(finding.remedy for finding in found)

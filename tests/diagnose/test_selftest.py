@@ -1,5 +1,6 @@
 """`cgdev selftest` under the real kernel, with a library of our own in place of each runtime."""
 
+import contextlib
 import json
 import os
 import re
@@ -217,8 +218,9 @@ def test_a_kill_leaves_nothing_behind(node, monkeypatch, with_worker):
 
     def hung():
         jobs = [job for job in bench.node.jobs() if job.devices and job.cgroup]
-        pids = members(Path(jobs[0].cgroup)) if jobs else []
-        return [psutil.Process(pid) for pid in pids if processes.owner(pid)]
+        with contextlib.suppress(FileNotFoundError):  # It is in the lease before it is made.
+            pids = members(Path(jobs[0].cgroup)) if jobs else []
+            return [psutil.Process(pid) for pid in pids if processes.owner(pid)]
 
     with subprocess.Popen(bench.command("selftest", "gpu0"), start_new_session=True) as command:
         (process,) = wait_until(hung)

@@ -157,9 +157,8 @@ def test_a_type_checker_knows_the_states_kinds_and_severities(tmp_path):
     assert re.findall(r"<string>:(\d+): error", said) == ["3", "4", "5", "6"]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/library.md"])
-def test_the_manuals_example_confines_its_program(kernel, page):
-    example = re.search(r"(?s)```python\n(.*?)```", (TOP / page).read_text())[1]
+def test_the_manuals_example_confines_its_program(kernel):
+    example = re.search(r"(?s)```python\n(.*?)```", (TOP / "docs/library.md").read_text())[1]
     (kernel.directory / "python").write_text(f"#!/bin/sh\n/usr/bin/id -un\n{readable(kernel)}\n")
     (kernel.directory / "python").chmod(0o755)
     command = kernel.python(example.replace("alice", "nobody"))

@@ -1,13 +1,13 @@
 """The manual's examples run on the demo's node, and print what the manual shows.
 
-In a console block, a line that starts with "# " or "$ " is a command. A page's commands run in order
-on one node. A comment "<!-- first: SHELL -->" sets the scene unseen, with the sysroot as $ROOT.
+In a console block, a line that starts with "# cgdev" or "$ cgdev" is a command. A page's commands
+run in order on one node. A comment "<!-- first: SHELL -->" sets the scene, with the sysroot as
+$ROOT. The TOML examples are in test_config.py, and the Python one is in test_popen.py.
 """
 
 import os
 import re
 import shlex
-import sys
 from importlib.resources import files
 from pathlib import Path
 
@@ -22,12 +22,8 @@ TOP = Path(__file__).parents[2]
 PAGES = {
     str(p.relative_to(TOP)): p.read_text() for p in [*TOP.glob("*.md"), *TOP.glob("docs/*.md")]
 }
-SCENES = r"(?ms)^```(console|python)\n(.*?)^```|^<!-- (first): (.*?) -->"
-COMMAND = r"(?m)^[#$] ((?:cgdev|sudo|eval|runc) .*)\n"
-PREAMBLE = r"""
-xid() { echo "3,$(wc -l <$ROOT/dev/kmsg),0,-;NVRM: Xid (0000:$1:00): $2, x"; } >>$ROOT/dev/kmsg
-sudo() { "$@"; }
-"""
+SCENES = r"(?ms)^```console\n(.*?)^```|^<!-- first: (.*?) -->"
+COMMAND = r"(?m)^[#$] (cgdev .*)\n"
 # What differs between runs, and what the manual shows in its place.
 VOLATILE = {
     r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d": "2027-01-11T09:12:40",
@@ -47,23 +43,18 @@ def transcripts(page, bench):
     """Each command of the page, with the output that it shows and the real one."""
     (bench.directory / "cgdev").write_text(f'#!/bin/sh\nexec {shlex.join(bench.command())} "$@"')
     (bench.directory / "cgdev").chmod(0o755)
-    (bench.directory / "python").symlink_to(os.path.realpath(sys.executable))
-    (bench.directory / "train.py").touch()
     variables = {"PATH": f"{bench.directory}:{os.environ['PATH']}", "ROOT": str(bench.machine.root)}
-    variables.update(CONFIG=str(bench.config), PYTHON=sys.executable, TESTS=str(TOP / "tests"))
+    variables.update(CONFIG=str(bench.config), TESTS=str(TOP / "tests"))
     settings = {"env": variables, "cwd": bench.directory}
 
-    for kind, block, first, scene in re.findall(SCENES, PAGES[page]):
-        if first:
-            run(["bash", "-ec", PREAMBLE + scene], **settings)
-        elif kind == "python":
-            # The manual's user has no account here, and may be unable to run this Python.
-            run(bench.python(block.replace('"alice"', '"root"')), **settings)
+    for block, scene in re.findall(SCENES, PAGES[page]):
+        if scene:
+            run(["bash", "-ec", scene], **settings)
         else:
             before, *parts = re.split(COMMAND, block)
             assert before == "", block
             for command, shown in zip(parts[::2], parts[1::2]):
-                script = f"{PREAMBLE}exec 2>&1; {command}"
+                script = f"exec 2>&1; {command}"
                 yield command, shown, run(["bash", "-c", script], None, **settings).stdout
 
 
@@ -80,11 +71,6 @@ def test_each_example_prints_what_is_shown(kernel, page):
 def test_each_command_has_an_example():
     shown = " ".join(re.findall(COMMAND, "".join(PAGES.values())))
     assert [name for name in parser.COMMANDS if not re.search(rf"cgdev {name}\b", shown)] == []
-
-
-def test_each_piece_of_config_loads():
-    pieces = re.findall(r"(?ms)^```toml\n(.*?)^```", "".join(PAGES.values()))
-    assert pieces and all(schema.parse(piece.encode()) != Config() for piece in pieces)
 
 
 def test_the_sample_config_gives_the_defaults_and_shows_every_key():

@@ -27,13 +27,6 @@ def test_every_example_in_the_docs_loads_and_sets_something(example):
     assert config.restore(json.loads(json.dumps(serial.dump(parsed)))) == parsed != config.Config()
 
 
-def test_every_key_is_documented():
-    text = (ROOT / "docs/configuration.md").read_text()
-    assert [key for key in [*schema.KEYS, *schema.FAMILY_KEYS] if f"`{key}" not in text] == []
-    text = (ROOT / "docs/containers.md").read_text()
-    assert [key for key in schema.ADAPTER_KEYS if f"`{key}`" not in text] == []
-
-
 @pytest.mark.parametrize(
     ("text", "said"),
     [

@@ -1,4 +1,4 @@
-"""The rules of docs/architecture.md that import-linter does not check, held against the source."""
+"""The rules of docs/internals.md that import-linter does not check, held against the source."""
 
 import ast
 import graphlib

@@ -1,6 +1,18 @@
 """Schema 1 of the adapter protocol: one process for each call, and JSON in and out.
 
-Nothing in a reply is trusted. Whatever is wrong with one is a NodeFaultError that says so.
+    version --output=json
+    discover --output=json
+        devices: scheduler_id, logic_id, physical_id, stable_id, product_model, runtime_family,
+        healthy, and optionally device_node_id, which then fills the config's {id}
+    edits --input=- --output=json
+        is given: schema_version, logic_ids, runtime_family, physical_only, mount_profile, and
+        device_node_ids if it gave them
+        devices, shared_devices: host_path, container_path, type, major, minor, permissions
+        mounts: source, destination, type, options
+        env
+
+Each reply also has schema_version and provider_version. A list may be null, and unknown fields are
+passed over. Nothing in a reply is trusted: whatever is wrong with one is a NodeFaultError.
 """
 
 from __future__ import annotations
