@@ -34,6 +34,7 @@ ROWS = "cgdev {} 2>/dev/null | awk 'NR > 1 {{ print $1 }}'"
 WORDS = {
     "devices": ROWS.format("list -o name"),
     "jobs": ROWS.format("jobs"),
+    "targets": f"{ROWS.format('jobs')}; {ROWS.format('list -o name')}",
     "columns": f"printf '%s\\n' {' '.join(COLUMNS).lower()}",
     "users": "getent passwd | cut -d: -f1",
 }
@@ -44,12 +45,12 @@ _cgdev_{name}() {{
     [[ $before$word != "$1"* ]] || printf '%s%q\\n' "$before" "$word"
   done < <({command})
 }}"""
+# With "_files" in its name, shtab has bash treat the answers as files.
 BASH_COMMAND = """
-_cgdev_program() {
+_cgdev_files_or_program() {
   if [[ ${COMP_WORDS[COMP_CWORD - 1]} = -- && $1 != */* ]]; then
     compgen -c -- "$1"
   else
-    compopt -o filenames 2>/dev/null
     compgen -f -- "$1"
   fi
 }"""
@@ -76,13 +77,15 @@ def actions(command):
 
 def completion(shell):
     top = parser.build()
+    explain = list(actions(top._subparsers._group_actions[0].choices["explain"]))
     for action in actions(top):
-        if kind := KINDS.get(action.metavar):
+        is_either = action in explain and action.dest == "job"
+        if kind := "targets" if is_either else KINDS.get(action.metavar):
             action.complete = dict.fromkeys(("bash", "zsh"), f"_cgdev_{kind}")
         elif action.metavar in ("FILE", "DIR"):
             action.complete = shtab.FILE if action.metavar == "FILE" else shtab.DIRECTORY
         elif action.nargs == argparse.REMAINDER:
-            action.complete = {"bash": "_cgdev_program", "zsh": "_default"}
+            action.complete = {"bash": "_cgdev_files_or_program", "zsh": "_default"}
     form, more = (BASH, BASH_COMMAND) if shell == "bash" else (ZSH, "")
     functions = "".join(form.format(name=name, command=line) for name, line in WORDS.items())
     script = shtab.complete(top, shell, preamble={shell: functions + more})
@@ -107,6 +110,9 @@ def man_page():
     for action in actions(top):
         if action.dest in parser.OPTIONS and action not in top._actions:
             action.help = argparse.SUPPRESS
+        if isinstance(action, argparse._SubParsersAction):
+            for command in action.choices.values():
+                command.description = None  # It repeats the summary.
     sample = files("cgdev").joinpath("data/cgdev.toml").read_text()
     sections = {
         "examples": tagged(EXAMPLES),

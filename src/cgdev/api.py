@@ -253,7 +253,7 @@ class Node:
         from cgdev.diagnose import repair as repairs
         from cgdev.schedulers import checks
 
-        return repairs.run(self._context, checks.inspect, repair, accept)[0]
+        return repairs.and_check(self._context, checks.inspect, repair, accept)[0]
 
     @_uninterrupted
     def explain(
@@ -285,7 +285,8 @@ class Node:
         """Each device with its health. A partition has its card's."""
         self._context.require_this_machine("read the devices' health")
         inventory = self._context.scan(remember=False, pace="patient")
-        found = faults.with_log(self._context, readings.shown(inventory))
+        read = readings.shown(inventory, list(readings.cards(inventory).values()))
+        found = faults.with_log(self._context, read)
         devices = self._context.ledger().annotate(inventory.devices)
         return [(device, Health(*found[device.card_identity])) for device in published(devices)]
 

@@ -41,6 +41,8 @@ OPTIONS = {
     "cgroup_parent": ("DIR", "make job cgroups below DIR, on cgroup v1 or v2"),
 }
 
+FLAGS = {name: f"--{name.replace('_', '-')}" for name in OPTIONS}
+
 
 class Context:
     def __init__(

@@ -206,3 +206,19 @@ def test_a_user_whom_the_node_cannot_look_up_needs_a_uid_from_the_scheduler(rig)
 
 def test_the_fourth_scheduler_takes_under_100_lines():
     assert len(Path(__file__).with_name("fourth_scheduler.py").read_text().splitlines()) < 100
+
+
+@pytest.mark.parametrize("version", [2], ids=["v2"])
+def test_an_audited_job_that_got_no_lease_is_named_until_it_ends(rig):
+    rig.configure(AUDIT)
+    rig.bench.node.grant("other", gpus=4)
+    assert rig.begin("7", [3]) and "7" not in rig.leases()
+    rig.bench.node.release("other")
+    rig.configure("")
+
+    def named():
+        return [finding.job for finding in rig.bench.node.check() if finding.cause == "audited-job"]
+
+    assert named() == ["7"]
+    rig.end("7")
+    assert named() == []

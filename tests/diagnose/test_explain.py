@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import stat
 import subprocess
 import sys
 from pathlib import Path
@@ -95,6 +96,21 @@ def test_the_owner_asks_from_a_login(kernel):
     assert "another user's" in as_alice(kernel, "explain", "103", status=77)
     (kernel.machine.root / "dev/nvidia0").chmod(0o600)
     assert as_alice(kernel, "explain", "102", status=1).startswith("fault: the file mode of")
+
+
+@only_v2
+def test_nothing_is_said_to_open_that_the_jobs_filter_has_not_let_through(kernel):
+    kernel.configure('policy = "strict"')
+    os.mknod(kernel.machine.root / "dev/disk", stat.S_IFBLK, os.makedev(240, 0))
+    (kernel.machine.root / "dev/disk").chmod(0o666)
+    kernel.start("7", ALICE)
+    assert "by the filter of job 7" in as_alice(kernel, "explain", "7", "/dev/disk", status=1)
+    node = cgdev.Node(**{**kernel.keywords, "cgroup_parent": None})
+    node.grant("8", gpus=1)
+    assert kernel.cgdev("explain", "8").stdout.splitlines() == [
+        "ok: job 8 has gpu0",
+        "ok: cgdev has confined no cgroup of the job that is there now",
+    ]
 
 
 @only_v2

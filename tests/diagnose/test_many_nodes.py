@@ -5,7 +5,6 @@ import http.server
 import json
 import os
 import shlex
-import shutil
 import socket
 import subprocess
 import threading
@@ -24,13 +23,10 @@ from support.bench import CGDEV, Bench, run
 from support.kmsg import Log
 from support.marks import only_v2
 from support.scratch import wait_until
+from support.tools import need
 
 RULES = files("cgdev") / "data/cgdev.rules.yml"
 STRICT = 'policy = "strict"\nallow = ["/dev/fuse"]\n'
-
-
-def need(program):
-    return shutil.which(program) or pytest.skip(f"needs {program}")
 
 
 @pytest.fixture
@@ -69,6 +65,7 @@ def test_a_job_that_began_in_audit_mode_is_named_everywhere(kernel):
     assert [key for key in told if key[0] == "cgdev_job_audited"] == [
         ("cgdev_job_audited", "old", "ann")
     ]
+    assert (("cgdev_denials_total",) in told) == (kernel.version == 2)
     assert told["cgdev_mode", "enforce"] == told["cgdev_check_findings", "audited-job", "warning"]
 
 
@@ -106,7 +103,8 @@ def test_clush_folds_like_nodes_and_shows_the_odd_ones(make_node, kernel):
     nodes["n3"].configure("")
     families.edit_information(nodes["n4"].machine, "0000:af:00.0", "H100 80GB HBM3", "A100")
     command = shlex.join(nodes["n1"].command("check")).replace("/n1/", "/%h/")
-    lines = run([need("clush"), "-R", "exec", "-bL", "-w", "n[1-4]", command]).stdout.splitlines()
+    need("clush", "clush", "--version")
+    lines = run(["clush", "-R", "exec", "-bL", "-w", "n[1-4]", command]).stdout.splitlines()
     said = dict(line.split(": ", 1) for line in lines)
     assert list(said) == ["n[1-2]", "n3", "n4"]
     assert "policy strict" in said["n[1-2]"] and "policy accelerators" in said["n3"]
@@ -116,7 +114,8 @@ def test_clush_folds_like_nodes_and_shows_the_odd_ones(make_node, kernel):
 @only_v2
 @pytest.mark.slow
 def test_prometheus_fires_for_an_unconfined_job_and_a_dead_card_alone(make_node, kernel):
-    run([need("promtool"), "check", "rules", "--lint-fatal", RULES])
+    need("Prometheus", "promtool", "--version")
+    run(["promtool", "check", "rules", "--lint-fatal", RULES])
     nodes = {name: make_node(name) for name in ("sound", "unconfined", "dead", "audited", "trial")}
     for name in ("audited", "trial"):
         nodes[name].configure('mode = "audit"')
@@ -170,7 +169,7 @@ def alerts(directory, port, names):
         return answer and len(answer["result"]) == len(names)
 
     options = [f"--web.listen-address={address}", f"--storage.tsdb.path={directory}/tsdb"]
-    command = [need("prometheus"), "--config.file=prometheus.yml", "--log.level=error", *options]
+    command = ["prometheus", "--config.file=prometheus.yml", "--log.level=error", *options]
     with subprocess.Popen(command, cwd=directory) as prometheus:
         try:
             wait_until(has_settled, 120)
@@ -213,7 +212,8 @@ def test_the_alerts_that_wait_by_promtool(tmp_path, alert, name, quiet, bad):
 
     tests = {"rule_files": [str(RULES)], "tests": [case(quiet, 0), case(bad, 1)]}
     (tmp_path / "tests.yml").write_text(json.dumps(tests))
-    run([need("promtool"), "test", "rules", tmp_path / "tests.yml"])
+    need("Prometheus", "promtool", "--version")
+    run(["promtool", "test", "rules", tmp_path / "tests.yml"])
 
 
 @pytest.mark.parametrize(
@@ -223,13 +223,16 @@ def test_the_alerts_that_wait_by_promtool(tmp_path, alert, name, quiet, bad):
         ('ascend.fault_table = "/absent/table"', "/absent/table"),
         ('ascend.dcmi_library = "/absent/dcmi"', "/absent/dcmi"),
         ('torque.qstat = "/absent/qstat"', "/absent/qstat"),
-        ('adapter.x = {path = "/absent/x", profile = "/etc/passwd"}', "/absent/x"),
+        ('adapter.x = {path = "/usr/bin/true", profile = "/absent/x"}', "/absent/x"),
         ('service_users = ["root", "77", "dcgn"]', "'dcgn'"),
         *(
             (f'allow = ["/dev/nvidiactl", "c 195:255", "/dev/dri/card0", "{entry}"]', entry)
             for entry in ("/dev/nvidia0", "/dev/davinci[0-3]", "c 195:1 rw", "c 261:*")
         ),
         ('allow = ["/dev/soc1"]\nfamily.soc.nodes = ["/dev/soc{index}"]', "/dev/soc1"),
+        ('allow = ["/dev/soc1"]\nfamily.soc.nodes = ["/dev/soc*"]', "/dev/soc1"),
+        ('allow = ["/dev/infiniband/uverbs0"]\nrdma.exclusive = true', "uverbs0"),
+        ('adapter.x = {path = "/usr/bin/true", profile = "/etc/passwd"}', "is not JSON"),
         ('reset.node_name = "n1"', "no effect"),
         ("polcy = 1", "did you mean"),
     ],
@@ -252,5 +255,31 @@ def test_that_needs_no_root_and_gives_the_digest_that_the_nodes_will_show(root_b
         os.seteuid(0)
     whole, alone = capsys.readouterr().out.splitlines()
     assert alone.removeprefix("ok: ") == whole.split("; ")[1]
-    root_bench.configure('reset.custom_hooks = ["/absent"]')
-    assert root_bench.findings() == [("warning", "config", None)]
+    root_bench.configure('reset.custom_hooks = ["/absent"]\nallow = ["/dev/nvidia0", "/dev/dri/*"]')
+    (root_bench.machine.root / "usr/local/Ascend/driver/version.info").mkdir(parents=True)
+    assert root_bench.findings() == [("warning", "config", None)] * 2
+
+
+def test_a_user_is_told_of_a_hook_that_root_would_refuse(root_bench):
+    (hook := root_bench.directory / "hook").touch()
+    hook.chmod(0o777)
+    root_bench.configure(f'reset.pre_hooks = ["{hook}"]')
+    words = [*root_bench.options, "check", "--config-only"]
+    assert main(words) == 1
+    os.seteuid(65534)
+    try:
+        assert main(words) == 1
+    finally:
+        os.seteuid(0)
+
+
+def test_a_fault_that_was_accepted_or_a_card_that_is_offline_has_no_bad_level(root_bench):
+    for bus in ("18", "3b"):
+        root_bench.machine.write(
+            f"sys/bus/pci/devices/0000:{bus}:00.0/aer_dev_fatal", "TOTAL_ERR_FATAL 1"
+        )
+    root_bench.node.tend()
+    root_bench.node.online("gpu0", force=True), root_bench.node.offline("gpu2", reason="fan")
+    told = series(root_bench)
+    levels = [k[2] for k, v in told.items() if v and k[0] == "cgdev_device_health"]
+    assert levels[:3] == ["not-handled", "pre-isolated", "unknown"]

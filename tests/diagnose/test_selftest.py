@@ -93,7 +93,7 @@ def test_a_sound_node_passes_and_a_running_job_is_left_alone(node, monkeypatch):
     findings = found(bench)
     assert bad(findings) == [("warning", "skipped", "gpu1"), ("warning", "skipped", "npu3")]
     assert proved(findings) == ["gpu0", "gpu2", "gpu3", "npu0", "npu1", "npu2"]
-    assert findings[0]["message"] == "a job with no device is refused all of them"
+    assert findings[0]["message"] == "a job with no device is denied all of them"
     assert "by its UUID" in findings[2]["message"]
     assert members(Path(job.job.cgroup)) == [job.pid]
     assert bench.findings() == [("warning", "device-offline", "npu3")]

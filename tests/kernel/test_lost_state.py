@@ -108,11 +108,11 @@ def test_a_device_is_taken_out_while_var_is_full(kernel):
             with pytest.raises(cgdev.NodeFaultError, match="is offline"):
                 grant.by_hand(context, "j", Request(devices=(name,)), None)
         assert ("warning", "state-unsaved") in causes(
-            repair.run(context, checks.inspect, True, False)
+            repair.and_check(context, checks.inspect, True, False)[0]
         )
 
         (var / "filler").unlink()
-        found = repair.run(context, checks.inspect, True, False)
+        found = repair.and_check(context, checks.inspect, True, False)[0]
         assert causes(found) == [("warning", "device-offline")] * 2
         assert sorted(os.listdir(var)) == ["history.jsonl", "inventory.json", "marks.json"]
     finally:

@@ -12,8 +12,10 @@ import cgdev
 from cgdev.cli import parser
 from cgdev.cli.list import COLUMNS
 from cgdev.config import schema
+from cgdev.diagnose.summary import Summary
 from cgdev.jobs.denials import Denial
-from cgdev.model import devices
+from cgdev.model import devices, faults
+from cgdev.state import history
 
 PROMISED = Path(__file__).with_name("interface.txt").read_text().splitlines()
 NODE = cgdev.DeviceNode("/dev/nvidia0", 195, 0)
@@ -58,6 +60,10 @@ def vocabulary():
         "config adapter": schema.ADAPTER_KEYS,
         "key DeviceNode": RECORDS[0].as_json()["nodes"][0],
         "key refusal": Denial.__annotations__,
+        "key history job": history.JOB_KEYS,
+        "key history event": history.EVENT_KEYS,
+        "key fault": faults.KEYS,
+        "key summary": Summary._fields,
         "column": COLUMNS,
         "kind": devices.KINDS,
         "state": devices.STATES,

@@ -17,7 +17,7 @@ from cgdev.plan.placement import UnknownNameError, selectors
 from cgdev.schedulers import checks
 from cgdev.system.files import write_output
 
-STEPS = ("cgroup", "filter", "device", "shared-node")
+STEPS = ("cgroup", "filter", "device", "shared-node", "refusal-count")
 
 
 def add_commands(add: parser.Add) -> None:
@@ -72,11 +72,11 @@ def _check(arguments: argparse.Namespace) -> int:
     except InvalidConfigError as error:
         if arguments.accept:
             raise
-        remedy = "correct it; until then no job can start"
+        remedy = None if arguments.config_only else "correct it; until then no job can start"
         return output.report([fault("config", str(error), remedy)], arguments.json)
     if arguments.config_only:
         return output.report(settings.alone(context.config), arguments.json)
-    findings, node = repair.run(context, checks.inspect, arguments.repair, arguments.accept)
+    findings, node = repair.and_check(context, checks.inspect, arguments.repair, arguments.accept)
     status = output.report(findings, arguments.json, summary=node._asdict())
     # Like nodes must still be told apart while all of them have a warning, as in audit mode.
     if not (status or arguments.json) and findings[-1].cause != "healthy":

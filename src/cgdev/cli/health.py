@@ -73,7 +73,7 @@ def _reset(arguments: argparse.Namespace) -> int:
     else:
         findings = monitor.by_hand(context, arguments.device, arguments.dry_run, _show)
     _show("")
-    return NodeFaultError.status * output.report(findings, arguments.json)
+    return NodeFaultError.status if output.report(findings, arguments.json) else 0
 
 
 def _show(text: str) -> None:

@@ -18,6 +18,7 @@ from cgdev.errors import printable
 from cgdev.state.history import Entry, stamp
 
 SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+V1_NOTE = "cgroup v1 counts no denials, so those of its jobs are unknown"
 TIMES = "a local time such as 2027-01-31 or '2027-01-31 14:00', or an age such as 90m, 2h or 7d"
 
 
@@ -108,14 +109,15 @@ def _show_denials(context: Context, jobs: list[Entry], as_json: bool) -> None:
     is_v1 = mounts.for_jobs(context.cgroup_parent).version == 1
     if as_json:
         counts = {"counted_jobs": len(jobs) - uncounted, "uncounted_jobs": uncounted}
-        output.print_json(denials=rows, allow=allow, cgroup_version=2 - is_v1, **counts)
+        note = V1_NOTE if is_v1 else None
+        output.print_json(denials=rows, allow=allow, note=note, **counts)
         return
     if rows:
         _print_rows(rows, "file", "count", "jobs", "users")
     elif uncounted < len(jobs) or not is_v1:
         print(f"no denials in {len(jobs) - uncounted} jobs")
     if is_v1:
-        print("cgroup v1 counts no denials, so those of its jobs are unknown")
+        print(V1_NOTE)
     elif uncounted:
         print(f"{uncounted} more jobs have no counts: they had no process, or ran on cgroup v1")
     if allow:

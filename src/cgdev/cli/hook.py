@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from cgdev.context import OPTIONS, Context
+from cgdev.context import FLAGS, OPTIONS, Context
 from cgdev.schedulers import interface
 from cgdev.system import syslog
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 def recognise(argv: Sequence[str]) -> Callable[[], int] | None:
     """If this is `[OPTIONS] hook [OPTIONS] SCHEDULER WORD...`, the call that carries it out."""
-    flags = {f"--{name.replace('_', '-')}": name for name in OPTIONS}
+    flags = {flag: name for name, flag in FLAGS.items()}
     options: dict[str, str] = {}
     names: list[str] = []
     words = iter(argv)

@@ -42,6 +42,8 @@ COLUMNS: dict[str, Callable[[Device], str | None]] = {
     "STATE": lambda device: None if device.details is CARD else device.state,
     "JOBS": lambda device: _joined(device.jobs),
     "USERS": lambda device: _joined(device.users),
+    # `print_devices` fills it.
+    "MINE": lambda device: None,
     "PORTS": _ports,
     "REASON": lambda device: device.reason,
 }

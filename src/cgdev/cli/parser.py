@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import cgdev
-from cgdev.context import OPTIONS, Context
+from cgdev.context import FLAGS, OPTIONS, Context
 from cgdev.errors import printable
 
 # By group: the module in this package that has each command, and its summary.
@@ -69,7 +69,7 @@ class Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **settings)
         group = self.add_argument_group("options of every command")
         for name, (value, summary) in OPTIONS.items():
-            group.add_argument(_flag(name), metavar=value, help=summary, default=argparse.SUPPRESS)
+            group.add_argument(FLAGS[name], metavar=value, help=summary, default=argparse.SUPPRESS)
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {printable(message)}\nSee '{self.prog} --help'.\n")
@@ -84,7 +84,7 @@ class _TopParser(Parser):
                 for group, commands in GROUPS.items()
             },
             "options of every command": {
-                f"{_flag(name)} {value}": summary for name, (value, summary) in OPTIONS.items()
+                f"{FLAGS[name]} {value}": summary for name, (value, summary) in OPTIONS.items()
             },
             "exit status": STATUSES,
         }
@@ -93,10 +93,6 @@ class _TopParser(Parser):
             width = max(8, *map(len, rows))
             lines += ["", f"{title}:", *(f"  {key:{width}}  {text}" for key, text in rows.items())]
         return "\n".join([*lines, "", "cgdev COMMAND --help says more, and so does man cgdev.", ""])
-
-
-def _flag(option: str) -> str:
-    return f"--{option.replace('_', '-')}"
 
 
 Add = Callable[[str, Callable[[argparse.Namespace], int]], argparse.ArgumentParser]

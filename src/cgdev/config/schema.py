@@ -4,10 +4,11 @@ import difflib
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, get_args
 
 from cgdev.config import Config, CustomFamily, ExternalSettings, decoded
 from cgdev.errors import ConfigError
+from cgdev.model.faults import Blame
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -101,7 +102,7 @@ def _blames(value: Any) -> Any:
     for code, blame in _table(value).items():
         if not re.fullmatch(FAULT_CODE, code):
             raise ValueError(f"has {code!r}, which is no code like 'xid-94' or 'amdgpu-timeout'")
-        if blame not in ("card", "job", "unknown"):
+        if blame not in get_args(Blame):
             raise ValueError(f"must give {code} 'card', 'job' or 'unknown', not {blame!r}")
         blames[code] = blame
     return blames

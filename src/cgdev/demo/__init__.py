@@ -1,1 +1,1 @@
-"""A sample node, and a job that reports what it can open, for `cgdev demo`."""
+"""A sample node for `cgdev demo`."""

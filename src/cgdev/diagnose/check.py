@@ -24,6 +24,7 @@ from cgdev.system.waiting import attempts
 # How long a lease that nothing keeps may wait for its first process.
 IDLE_SECONDS = 600
 EPILOGUE_SECONDS = 1.0
+END_THE_TRIAL = 'set mode = "enforce" when the trial is over'
 
 
 class Inspection(NamedTuple):
@@ -80,7 +81,7 @@ def examine(context: Context, inspect: Inspect) -> tuple[list[Finding], Inventor
     if context.config_fault:
         message = f"using the last valid config: {context.config_fault}"
         findings.append(fault("config", message, "correct it before the node reboots"))
-    findings += [*settings.check(context.config), *_check_mode(context, ledger.active)]
+    findings += [*settings.on_node(inventory), *_check_mode(context, ledger.active)]
     return sorted(findings, key=lambda finding: finding.severity), inventory, ledger
 
 
@@ -108,11 +109,14 @@ def _check_mode(context: Context, leases: list[Lease]) -> Iterator[Finding]:
         with suppress(CgdevError):
             if mounts.for_jobs(context.cgroup_parent).version == 1:
                 message += ", and on cgroup v1 it counts no denials"
-        yield warning("audit", message, 'set mode = "enforce" when the trial is over')
+        yield warning("audit", message, END_THE_TRIAL)
         return
-    for lease in (lease for lease in leases if not lease.enforced):
-        message = f"job {lease.job} is not confined, as it began in audit mode"
-        yield warning("audited-job", message, "let it end, or start it again", job=lease.job)
+    yield from (audited(lease.job) for lease in leases if not lease.enforced)
+
+
+def audited(job: str) -> Finding:
+    message = f"job {job} is not confined, as it began in audit mode"
+    return warning("audited-job", message, "let it end, or start it again", job=job)
 
 
 def _check_lease(lease: Lease, now: float) -> Finding | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import shlex
 import stat
@@ -128,10 +129,12 @@ class _Walk:
 
     def _foreseen(self, path: str) -> str | None:
         """Where the job's filter cannot be tried, its lease tells what that denies."""
-        who, node = self._target, self._target.is_remote and self._root.node(path)
-        if node and who.is_confined and who.lease:
-            return None if who.lease.whitelist.access("c", node.major, node.minor) else probe.DENIED
-        return None
+        who = self._target
+        if not (who.is_remote and who.is_confined and who.lease):
+            return None
+        access = who.lease.whitelist.access
+        is_open = all(access(r.type, r.first, r.minor) for r in self._root.rules(glob.escape(path)))
+        return None if is_open else probe.DENIED
 
     def _main_files(self, device: Device) -> tuple[DeviceNode, ...]:
         return self._inventory.providers[device.family].main_files(device)
@@ -166,7 +169,8 @@ class _Walk:
             options = " or ".join(requests[kind] for kind in lacked)
             message = f"job {self._lease.job} asked for no {nouns} on this node"
             return replace(has, message=message, remedy=f"to get one, ask with {options}")
-        is_proved = is_sound and self._held and not (self._target.is_remote or self._is_narrowed)
+        is_proved = is_sound and self._held and self._target.is_inside
+        is_proved = is_proved and not (self._target.is_remote or self._is_narrowed)
         if is_proved:
             pronoun = "it" if len(self._held) == 1 else "them"
             return replace(has, message=f"{has.message}, and can open {pronoun}")
@@ -204,7 +208,8 @@ class _Walk:
                 f"{each.label} {'once' if each.count == 1 else f'{each.count} times'}"
                 for each in sorted(denied, key=lambda each: each.path in tried)
             ]
-            yield ok("refusal-count", f"the job {verb} denied {some(times)}")
+            yield from (ok("refusal-count", f"the job {verb} denied {each}") for each in times)
+            yield ok("denials", f"the job {verb} denied {some(times)}")
 
     def _check_target(self) -> Iterator[Finding]:
         who, lease = self._target, self._lease
@@ -229,7 +234,7 @@ class _Walk:
         if who.is_inside:
             yield ok("cgroup", f"{process} is in {places}" if process else f"{places} is empty")
         elif not lease.cgroups or not process:
-            yield ok("cgroup", "cgdev has confined no cgroup of the job that is there now")
+            yield ok("no-cgroup", "cgdev has confined no cgroup of the job that is there now")
         else:
             remedy = f"end it, or run cgdev join {shlex.quote(lease.job)} --pid {who.pid}"
             message = f"{process} is outside the job's cgroup, in {places}"

@@ -38,7 +38,7 @@ def ask(context: Context, query: Query) -> Answer:
     context.require_this_machine("show the history")
     if (history := context.history()) is None:
         raise BadInputError("a sysroot has a history only with --state-dir")
-    user, uid = query.user, _uid(query.user)
+    user, uid = query.user, None if query.user is None else accounts.as_uid(query.user)
     if os.geteuid() != 0:
         if user is not None and uid != os.geteuid():
             raise NeedsRootError("only root can see another user's history")
@@ -64,10 +64,6 @@ def ask(context: Context, query: Query) -> Answer:
     events = [x for x in events if os.geteuid() == 0 or x.get("uid", uid) == uid]
     events = [{key: value for key, value in x.items() if key != "uid"} for x in events]
     return Answer(jobs, [x for x in events if since <= x["time"] <= until], _by_user(jobs, ids))
-
-
-def _uid(user: str | None) -> int | None:
-    return None if user is None else int(user) if user.isdecimal() else accounts.uid_of(user)
 
 
 def _ids(context: Context, history: History, selector: str) -> list[str]:

@@ -1,20 +1,22 @@
 """`cgdev metrics`: owners, states, findings and denials, in Prometheus's text format."""
 
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from cgdev.cgroups import filters
+from cgdev.cgroups import filters, mounts
 from cgdev.context import Context
 from cgdev.diagnose import check
-from cgdev.errors import printable
-from cgdev.health import readings
+from cgdev.errors import CgdevError, printable
+from cgdev.health import decision, readings
 from cgdev.jobs import denials, faults
-from cgdev.model.devices import LEVELS, STATES
+from cgdev.model.devices import LEVELS, STATES, Device
 from cgdev.model.faults import VERDICTS
 
 IDENTITY = ("device", "pci", "uuid")
@@ -56,8 +58,12 @@ class _Node(Collector):
         for name in ("enforce", "audit"):
             mode.add_metric([name], name == self._context.config.mode)
         audited = _gauge("job_audited", "1 for each job that began in audit mode", *OWNER)
-        for lease in (lease for lease in self._ledger.active if not lease.enforced):
-            audited.add_metric(_text(lease.job, lease.user), 1)
+        named: dict[str, str | None] = {
+            str(f.job): None for f in self._findings if f.cause == "audited-job"
+        }
+        users = {lease.job: lease.user for lease in self._ledger.active if not lease.enforced}
+        for job, user in {**named, **users}.items():
+            audited.add_metric(_text(job, user), 1)
         yield from (causes, mode, audited, *self._denial_metrics(), *self._health_metrics())
 
     def _denial_metrics(self) -> Iterator[Metric]:
@@ -71,27 +77,45 @@ class _Node(Collector):
             for each in denials.named(self._context, by_file):
                 denied.add_metric(_text(lease.job, lease.user, each.label), each.count)
         total = ledger.past_denials + sum(sum(by_file.values()) for _, by_file in counts)
-        yield from (denied, CounterMetricFamily("cgdev_denials", f"{text}, since the boot", total))
+        yield denied
+        # v1 counts nothing, and a 0 would say that it is safe to enforce.
+        with suppress(CgdevError):
+            if mounts.for_jobs(self._context.cgroup_parent).version == 2:
+                yield CounterMetricFamily("cgdev_denials", f"{text}, since the boot", total)
 
     def _health_metrics(self) -> Iterator[Metric]:
         levels = _gauge("device_health", "1 for the card's level of health", "device", "level")
         text = "The card's faults since the boot"
         totals = CounterMetricFamily("cgdev_faults", text, labels=("device", "blame"))
-        marks = check.marks_of(self._ledger)
-        read = faults.with_log(self._context, readings.shown(self._inventory))
-        for identity, card in readings.cards(self._inventory).items():
-            if not card.is_for_jobs or not (card.working or card.has_worked):
-                continue
-            marked = marks.faults.get(identity)
-            # A reset takes a card's files away, and one that failed leaves a level of its own.
-            now: str = "unknown" if identity in marks.resets else read[identity].level
-            now = now if not marked else marked.level if marked.level in LEVELS else "pre-isolated"
+        every = readings.cards(self._inventory).values()
+        cards = [card for card in every if card.is_for_jobs and (card.working or card.has_worked)]
+        found = self._levels(cards)
+        for card in cards:
+            identity = card.identity
             for level in LEVELS:
-                levels.add_metric([card.name, level], level == now)
+                levels.add_metric([card.name, level], level == found.get(identity, "unknown"))
             counts = self._ledger.fault_counts.get(identity, {})
             for blame in VERDICTS:
                 totals.add_metric([card.name, blame], counts.get(blame, 0))
         yield from (levels, totals)
+
+    def _levels(self, cards: list[Device]) -> dict[str, str]:
+        """A card that is out of service is not asked: it may hang, or be in its reset."""
+        marks = check.marks_of(self._ledger)
+        asked = [
+            card
+            for card in cards
+            if card.identity not in marks.resets and marks.applied_to(card).state != "offline"
+        ]
+        read = faults.with_log(self._context, readings.shown(self._inventory, asked))
+        levels: dict[str, str] = {
+            identity: "not-handled" if decision.is_waived(marks, identity, health) else health.level
+            for identity, health in read.items()
+        }
+        for identity, marked in marks.faults.items():
+            # A reset that has failed leaves a level of its own.
+            levels[identity] = marked.level if marked.level in LEVELS else "pre-isolated"
+        return levels
 
     def _device_metrics(self) -> Iterator[Metric]:
         info = _gauge("device_info", "Each device's numberings", *IDENTITY, *FACTS)

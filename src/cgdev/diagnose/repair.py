@@ -11,7 +11,7 @@ from cgdev.state.lease import Lease
 from cgdev.state.ledger import Ledger
 
 
-def run(
+def and_check(
     context: Context, inspect: check.Inspect, repair: bool, accept: bool
 ) -> tuple[list[Finding], summary.Summary]:
     """What was done, if anything, then the faults and warnings, or else the summary as one "ok"."""

@@ -13,6 +13,7 @@ from dataclasses import replace
 
 from cgdev.context import Context
 from cgdev.diagnose import explain, hardware, target, trial
+from cgdev.diagnose.check import END_THE_TRIAL
 from cgdev.errors import (
     BadInputError,
     BusyError,
@@ -60,7 +61,7 @@ def selftest(context: Context, selectors: Sequence[str], user: str | None) -> li
     tester, findings = _Tester(context, inventory, account), []
     if context.config.audit:
         message = "only these jobs are confined: the node is in audit mode"
-        findings.append(warning("audit", message, 'set mode = "enforce" when you are content'))
+        findings.append(warning("audit", message, END_THE_TRIAL))
     findings += tester.without_device(chosen)
     for device in chosen:
         if device.working:
@@ -135,7 +136,7 @@ class _Tester:
                 elif outcome.is_lost:  # To fail with a status is its right.
                     message = f"{start} does not return: {outcome.failure}"
                     findings.append(warning("runtime-failed", message, "tell its vendor"))
-            return findings or [ok("confinement", "a job with no device is refused all of them")]
+            return findings or [ok("confinement", "a job with no device is denied all of them")]
 
         return self._in_job(None, False, inside)
 

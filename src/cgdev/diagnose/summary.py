@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 from cgdev.config import Config
 from cgdev.diagnose import hardware
 from cgdev.hardware.inventory import Inventory
-from cgdev.model.devices import counted
+from cgdev.model.devices import Device, counted
+
+UNORDERED = ("allow", "exclude", "service_users")
 
 
 class Summary(NamedTuple):
@@ -24,18 +26,18 @@ class Summary(NamedTuple):
 
     def __str__(self) -> str:
         counts = ", ".join(counted(count, kind) for kind, count in self.counts.items())
-        settings = f"mode {self.mode}, policy {self.policy}, config {self.config}"
+        config = settings(self.mode, self.policy, self.config)
         models = []
         for each in self.models:
             driver = " ".join(filter(None, (each["driver"], each["version"])))
             models.append(f"{each['count']} x {each['model']}" + (f" ({driver})" if driver else ""))
-        return "; ".join(filter(None, (counts or "no accelerators", settings, ", ".join(models))))
+        return "; ".join(filter(None, (counts or "no accelerators", config, ", ".join(models))))
 
 
 def of(inventory: Inventory) -> Summary:
-    root, config = inventory.machine, inventory.config
+    config = inventory.config
     found = Counter(
-        (device.kind, device.model, *inventory.providers[device.family].driver_of(root, device))
+        (device.kind, device.model, *_driver(inventory, device))
         for device in inventory.devices
         if device.working and device.is_for_jobs
     )
@@ -46,7 +48,19 @@ def of(inventory: Inventory) -> Summary:
     return Summary(hardware.cards(inventory), config.mode, config.policy, digest(config), models)
 
 
+def _driver(inventory: Inventory, device: Device) -> tuple[str | None, str | None]:
+    try:
+        return inventory.providers[device.family].driver_of(inventory.machine, device)
+    except OSError:
+        return None, None  # This line must not fail the check.
+
+
+def settings(mode: str, policy: str, config: str) -> str:
+    return f"mode {mode}, policy {policy}, config {config}"
+
+
 def digest(config: Config) -> str:
     """Of the settings, so that neither a comment nor the order of the keys changes it."""
-    settings = config._replace(reset_node_name=None).settings()
-    return f"{zlib.crc32(json.dumps(settings, sort_keys=True).encode()):08x}"
+    unordered: dict[str, Any] = {key: tuple(sorted(getattr(config, key))) for key in UNORDERED}
+    values = config._replace(reset_node_name=None, **unordered).settings()
+    return f"{zlib.crc32(json.dumps(values, sort_keys=True).encode()):08x}"

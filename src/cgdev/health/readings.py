@@ -25,10 +25,10 @@ def read(inventory: Inventory, wanted: list[Device]) -> dict[str, Health]:
     return {i: _worst(parts) for i, parts in _readings(inventory, wanted).items()}
 
 
-def shown(inventory: Inventory) -> dict[str, Health]:
+def shown(inventory: Inventory, wanted: list[Device]) -> dict[str, Health]:
     """To tell a person, who must not take a card that was not read for a healthy one."""
     found = {}
-    for identity, parts in _readings(inventory, list(cards(inventory).values())).items():
+    for identity, parts in _readings(inventory, wanted).items():
         health, unread = _worst(parts), [part for part in parts if isinstance(part, str)]
         is_unread = unread and health.level == "healthy"
         found[identity] = Health("unknown", (), unread[0]) if is_unread else health

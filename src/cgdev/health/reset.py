@@ -188,7 +188,7 @@ class GroupReset:
 
     def _finish(self, failure: str | None) -> Finding:
         context, ids = self._context, [member.identity for member in self._group]
-        # A reset removes the nodes and makes them again, perhaps with other numbers.
+        # A reset removes the device files and makes them again, perhaps with other numbers.
         inventory = context.scan(thorough=True, pace="patient")
         now = readings.cards(inventory)
         health = readings.read(inventory, [now[i] for i in ids if i in now])

@@ -27,7 +27,7 @@ def by_hand(
     """For the command and the library. The user is a label, and need not have an account here."""
     if user is not None and not (isinstance(user, str) and user and is_one_line(user)):
         raise BadInputError(f"the user name {user!r} is empty or has a control character")
-    uid = None if user is None else int(user) if user.isdecimal() else accounts.uid_of(user)
+    uid = None if user is None else accounts.as_uid(user)
     options = GrantOptions(user, uid, pid, pid if keeper is None else keeper)
     return (plan if dry_run else grant)(context, job, request, options)
 

@@ -63,7 +63,7 @@ def lease_now(config: Config, inventory: Inventory, lease: Lease) -> Lease:
     whitelist = policy.whitelist(inventory, held + still_shared(inventory, lease), config, extra)
     rules = [str(rule) for rule in whitelist.rules]
     # A job that began confined stays so, and one that began in audit mode is left alone.
-    settings = config._replace(mode="enforce" if lease.enforced else "audit").for_lease()
+    settings = config._replace(mode=lease.mode).for_lease()
     nodes = (node for device in held for node in device.nodes)
     gained = [n.path for n in nodes if not lease.whitelist.access("c", n.major, n.minor)]
     ids = {old.id: new.id for old, new in zip(lease.devices, held)}

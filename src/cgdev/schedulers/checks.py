@@ -14,12 +14,13 @@ from dataclasses import replace
 import psutil
 
 from cgdev.context import Context
-from cgdev.diagnose.check import Inspection
+from cgdev.diagnose.check import Inspection, audited
 from cgdev.diagnose.drift import REPAIR
 from cgdev.errors import CgdevError, cause_with_path
 from cgdev.model.findings import Finding, warning
 from cgdev.schedulers import interface
 from cgdev.schedulers.installation import SIGNATURE
+from cgdev.state import stages
 from cgdev.system import processes
 from cgdev.system.files import read_bytes, read_text
 
@@ -43,9 +44,22 @@ def inspect(context: Context) -> Inspection:
                     findings.append(warning("incomplete", message, "check them by hand"))
     if context.config.expect_hooks:
         findings = [replace(f, severity="fault") if f.cause == "scheduler" else f for f in findings]
+    findings += [] if context.config.audit else map(audited, _audited_with_no_lease(context))
     return Inspection(
         list(dict.fromkeys(findings)), lost, lambda pid: any(s.has_process(pid) for s in schedulers)
     )
+
+
+def _audited_with_no_lease(context: Context) -> list[str]:
+    """In audit mode a job goes on after a grant that has failed."""
+    with suppress(CgdevError, OSError):  # Other checks report damaged state.
+        jobs = stages.jobs_in(context.run_directory, stages.AUDIT)
+        if jobs and (history := context.history()) and context.recorded():
+            leases = context.ledger().leases
+            # One whose lease was reaped has ended, though its scheduler may never say so.
+            unleased = (job for job in jobs if job not in leases)
+            return [job for job in unleased if all(x["job"] != job for x in history.jobs([job]))]
+    return []
 
 
 def _daemons(names: set[str]) -> Iterator[tuple[str, int]]:

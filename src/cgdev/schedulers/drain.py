@@ -5,31 +5,22 @@ A drain of cgdev's is known by its reason. Whoever gives it another reason has t
 
 from __future__ import annotations
 
-import os
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from cgdev.context import Context
-from cgdev.errors import CgdevError, NodeFaultError, some, warn
+from cgdev.errors import CgdevError, some, warn
 from cgdev.health import monitor
 from cgdev.model.devices import Device
 from cgdev.model.findings import Finding
 from cgdev.schedulers import interface
-from cgdev.system import cache, programs
+from cgdev.schedulers.client import host_name
+from cgdev.system import cache
 
 OURS = "cgdev: "
 # How the reason starts after a job's start has failed, whose cause a health check may not see.
 AFTER_START = f"{OURS}job "
-SECONDS = 30
-# An answer may describe every node of the cluster.
-MOST_OUTPUT = 256 << 20
-PATH = f"{programs.PATH}:/opt/slurm/bin:/opt/torque/bin:/opt/pbs/bin"
-
-
-class NoCommandError(NodeFaultError):
-    """The scheduler's client is not installed on this node."""
 
 
 def tend(context: Context, dry_run: bool, progress: Callable[[str], None]) -> list[Finding]:
@@ -98,10 +89,6 @@ def node_name(context: Context) -> str:
     return context.config.reset_node_name or host_name()
 
 
-def host_name() -> str:
-    return os.uname().nodename.partition(".")[0]
-
-
 def _tell_of_devices(context: Context, wanted: Mapping[Device, str]) -> list[str]:
     """While all is well the scheduler is asked only once. It may lose what it is told of faults."""
     reasons = {device.name: why for device, why in wanted.items()}
@@ -131,19 +118,3 @@ def _tell_of_node(context: Context, reason: str | None) -> str | None:
     with suppress(OSError):  # Then the next health check asks again.
         undrained.touch()
     return f"resumed the node {name}" if changed else None
-
-
-def field(shown: str, pattern: str) -> str:
-    found = re.search(rf"(?m)^\s+{pattern}", shown)
-    return found[1].strip() if found else ""
-
-
-def run(
-    name: str, *arguments: str, env: Mapping[str, str] | None = None, seconds: float = SECONDS
-) -> str:
-    """`env` is added to the caller's variables."""
-    env = {**os.environ, **(env or {})}
-    program = programs.find(name, f"{env.get('PATH', '')}:{PATH}")
-    if program is None:
-        raise NoCommandError(f"{name} is not in PATH")
-    return programs.output([program, *arguments], seconds, env=env, most_output=MOST_OUTPUT)

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+from cgdev.context import FLAGS
 from cgdev.errors import BadInputError, NeedsRootError, NodeFaultError, failing_as, warn
 from cgdev.schedulers.interface import File, Installation
 from cgdev.system import programs
@@ -24,7 +25,7 @@ START = "import gc, os; gc.disable(); from cgdev.cli import main; os._exit(main(
 
 def cgdev_command(options: Mapping[str, str]) -> list[str]:
     """This cgdev with these options, as a command that no variable or directory can steer."""
-    flags = [f"--{k.replace('_', '-')}={os.path.abspath(v)}" for k, v in options.items()]
+    flags = [f"{FLAGS[k]}={os.path.abspath(v)}" for k, v in options.items()]
     return [sys.executable, "-I", "-c", START, *flags]
 
 

@@ -6,7 +6,6 @@ here. Once a job has begun, nothing here reads the config for it: it goes by its
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeVar
@@ -267,8 +266,10 @@ class BatchJob:
 
     def _tell_of_faults(self, token: str | None, closed: Lease | None) -> None:
         if line := ended.notice(self.context, self.id, token, closed):
+            from cgdev.schedulers.client import host_name
+
             try:
-                self.tell_owner(f"on {os.uname().nodename.partition('.')[0]}, {line}")
+                self.tell_owner(f"on {host_name()}, {line}")
             except (CgdevError, OSError) as error:
                 syslog.complain(f"the owner of job {self.id} is not told that {line}: {error}")
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from cgdev.errors import NodeFaultError
-from cgdev.schedulers.drain import OURS, field, is_meant, run
+from cgdev.schedulers.client import field, run
+from cgdev.schedulers.drain import OURS, is_meant
 
 # What stood in the node's note before is kept behind this.
 BEFORE = " | "

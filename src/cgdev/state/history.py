@@ -94,7 +94,7 @@ def _append(path: str, entries: list[Entry], mode: int) -> None:
             if not (size := os.fstat(file).st_size):
                 os.fchmod(file, mode)
             is_torn = bool(size) and os.pread(file, 1, size - 1) != b"\n"
-            rest = b"\n" * is_torn + lines
+            rest = b"\n" + lines if is_torn else lines
             while rest:
                 rest = rest[os.write(file, rest) :]
     except OSError as error:

@@ -6,6 +6,7 @@ one that has lost its lease. And the mode in which a job began must hold without
 
 from __future__ import annotations
 
+import glob
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -69,3 +70,10 @@ class Stages:
         check_job_id(job)
         # An id can be longer than a file's name, but it starts with the number that sets it apart.
         return f"{self._directory}/{job[:200]}.job"
+
+
+def jobs_in(run_directory: str, stage: str) -> list[str]:
+    """Those of every scheduler."""
+    paths = sorted(glob.glob(f"{glob.escape(run_directory)}/*/*.job"))
+    named = (path.removesuffix(".job").split("/")[-2:] for path in paths)
+    return [job for scheduler, job in named if Stages(run_directory, scheduler).read(job) == stage]

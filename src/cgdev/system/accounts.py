@@ -36,6 +36,11 @@ def uid_of(user: str) -> int | None:
         return None
 
 
+def as_uid(user: str) -> int | None:
+    """From a name or a number, which need not have an account."""
+    return int(user) if user.isdecimal() else uid_of(user)
+
+
 def user_of(uid: int) -> str | None:
     try:
         return pwd.getpwuid(uid).pw_name
@@ -45,8 +50,7 @@ def user_of(uid: int) -> str | None:
 
 def service_uids(users: Iterable[str]) -> set[int]:
     """The uids of the accounts that the site names. One file serves nodes that lack some."""
-    found = (int(user) if user.isdecimal() else uid_of(user) for user in users)
-    return {uid for uid in found if uid is not None}
+    return {uid for uid in map(as_uid, users) if uid is not None}
 
 
 def user_name(uid: int) -> str:

@@ -110,12 +110,14 @@ def make_directory(path: str) -> None:
         os.chmod(path, 0o755)
 
 
-def why_untrusted(status: os.stat_result, strictly: bool = False) -> str | None:
+def why_untrusted(
+    status: os.stat_result, strictly: bool = False, for_root: bool = False
+) -> str | None:
     """Say how someone other than root could have written a file that root is about to obey.
 
-    Root's own group may write to it, unless `strictly`.
+    Root's own group may write to it, unless `strictly`. Another user is told only `for_root`.
     """
-    if os.geteuid() != 0:
+    if os.geteuid() != 0 and not for_root:
         return None
     if status.st_uid != 0:
         return f"it belongs to uid {status.st_uid}; chown it to root"

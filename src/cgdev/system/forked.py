@@ -64,7 +64,9 @@ def call_for_each(
         begin(items)
         while waiting := [call for call, left in steps.items() if left and call not in failed]:
             is_starting = any(steps[call][0] is None for call in waiting)
-            ready = _wait(waiting, time.monotonic(), seconds + start_seconds * is_starting)
+            ready = _wait(
+                waiting, time.monotonic(), seconds + (start_seconds if is_starting else 0)
+            )
             for call in ready or waiting:
                 left = steps[call]
                 if ready and call.has_reply:

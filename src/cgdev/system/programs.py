@@ -43,20 +43,20 @@ def find(name: str, path: str) -> str | None:
     return next((p for p in places if os.path.isfile(p) and os.access(p, os.X_OK)), None)
 
 
-def trusted(path: str) -> str:
+def trusted(path: str, for_root: bool = False) -> str:
     """The real path of a program that the config names, if only root can have put it there."""
     real = os.path.realpath(path)
     try:
         status = os.stat(real)
-        doubt = why_untrusted(status, strictly=True)
+        doubt = why_untrusted(status, strictly=True, for_root=for_root)
         if not (stat.S_ISREG(status.st_mode) and status.st_mode & 0o111):
             doubt = "it is not an executable file"
         # Whoever can write to a directory on the way can put another program in its place.
         for entry, parent in (*_with_parents(path), *_with_parents(real)):
             above = os.stat(parent)
             is_kept = above.st_mode & stat.S_ISVTX and above.st_uid == os.lstat(entry).st_uid == 0
-            if not (doubt or is_kept) and why_untrusted(above):
-                doubt = f"as for {parent}, {why_untrusted(above)}"
+            if not (doubt or is_kept) and (reason := why_untrusted(above, for_root=for_root)):
+                doubt = f"as for {parent}, {reason}"
     except OSError as error:
         doubt = cause(error)
     if doubt:

@@ -1,6 +1,6 @@
 """Device files that share a major with accelerators without being one, such as the console's card0.
 
-A job is denied a whole major, so that nodes made later stay denied. These are let through
+A job is denied a whole major, so that files made later stay denied. These are let through
 one by one. Only what is known not to be an accelerator's counts.
 """
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from cgdev.config import Config
 from cgdev.errors import some
 from cgdev.hardware.providers import ports
 from cgdev.hardware.providers.base import (
@@ -57,6 +58,12 @@ class Rdma(Provider):
     kind = "rdma"
     drivers = ("infiniband_verbs", "infiniband_mad", "hfi1", "ucxi")
     fixed_majors = (INFINIBAND_MAJOR,)
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        if config.rdma_exclusive:
+            # The first file, uverbs0, has the minor 192.
+            self.leased_files = {"/dev/infiniband/uverbs*": range(192, 224)}
 
     def claims(self, function: PciFunction, root: Sysroot | None) -> bool:
         if (

@@ -13,7 +13,7 @@ from typing import Any
 from cgdev.context import Context
 from cgdev.errors import NodeFaultError, warn
 from cgdev.model.devices import Device, countable
-from cgdev.schedulers.drain import NoCommandError
+from cgdev.schedulers.client import NoCommandError
 from cgdev.schedulers.openpbs import server
 from cgdev.schedulers.openpbs.protocol import SCHEDULER
 from cgdev.schedulers.openpbs.server import RESOURCES, Vnode

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from cgdev.context import Context
 from cgdev.errors import NodeFaultError
-from cgdev.schedulers import drain
+from cgdev.schedulers import client
 from cgdev.schedulers.openpbs import server
 from cgdev.system import cache, syslog
 
@@ -43,13 +43,13 @@ def _explain(job: str, reason: str) -> bool:
     shown = ""
     with suppress(NodeFaultError):  # It has ended.
         shown = server.run("qstat", "-fw", job)
-    if drain.field(shown, "comment = (.*)").startswith("job held, too many failed"):
+    if client.field(shown, "comment = (.*)").startswith("job held, too many failed"):
         try:
             server.run("qalter", "-W", f'comment="{reason}"', job)
         except NodeFaultError as error:
             syslog.complain(f"cannot tell job={job} why it is held; is root an operator? {error}")
         return True
-    return drain.field(shown, "job_state = (.*)") != "Q"
+    return client.field(shown, "job_state = (.*)") != "Q"
 
 
 def _path(context: Context) -> str:

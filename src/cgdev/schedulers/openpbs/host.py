@@ -9,7 +9,7 @@ from cgdev.cgroups import mounts
 from cgdev.context import Context
 from cgdev.errors import CgdevError, warn
 from cgdev.jobs import release
-from cgdev.schedulers import drain, outages
+from cgdev.schedulers import client, outages
 from cgdev.schedulers.openpbs import counts, held, protocol, server
 from cgdev.schedulers.openpbs.protocol import SCHEDULER, HookCall
 from cgdev.state.stages import Stages
@@ -57,7 +57,7 @@ def _rehearse(context: Context) -> None:
 
 
 def publish(context: Context, call: HookCall, must_ask: bool) -> None:
-    changes = counts.changes(context, call.node or drain.host_name(), call.vnodes, must_ask)
+    changes = counts.changes(context, call.node or client.host_name(), call.vnodes, must_ask)
     # An older hook reads `counts`, and only on a host of one vnode.
     protocol.answer(vnodes=changes, counts=next(iter(changes.values()), {}))
 

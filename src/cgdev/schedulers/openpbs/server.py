@@ -9,8 +9,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from cgdev.errors import NodeFaultError
-from cgdev.schedulers import drain as drains
-from cgdev.schedulers import pbsnodes
+from cgdev.schedulers import client, pbsnodes
 from cgdev.system.files import read_text
 
 RESOURCES = {"ngpus": "gpu", "nnpus": "npu"}
@@ -29,7 +28,7 @@ def vnodes(host: str) -> dict[str, Vnode]:
     """`host` may be a node's name too, which `pbsnodes -H` does not take. That fetches all too."""
     shown = dict(re.findall(r"(?m)^(\S+)\n((?:[ \t].*\n?)*)", run("pbsnodes", "-av")))
     hosts = {
-        n: drains.field(text, r"resources_available\.host = (.*)") for n, text in shown.items()
+        n: client.field(text, r"resources_available\.host = (.*)") for n, text in shown.items()
     }
     for wanted in (host.lower(), host.lower().partition(".")[0]):
         if ours := {own for name, own in hosts.items() if wanted in (name.lower(), own.lower())}:
@@ -38,10 +37,10 @@ def vnodes(host: str) -> dict[str, Vnode]:
 
 
 def _vnode(text: str) -> Vnode:
-    counts = {r: drains.field(text, rf"resources_available\.{r} = (\d+)$") for r in RESOURCES}
-    comment = drains.field(text, "comment = (.*)")
+    counts = {r: client.field(text, rf"resources_available\.{r} = (\d+)$") for r in RESOURCES}
+    comment = client.field(text, "comment = (.*)")
     return Vnode(
-        "offline" in drains.field(text, r"state = (\S+)").split(","),
+        "offline" in client.field(text, r"state = (\S+)").split(","),
         # The server takes its own comment away by itself, but would keep our copy for good.
         "" if comment.startswith(("node down: ", "node down for provisioning: ")) else comment,
         {resource: int(count) for resource, count in counts.items() if count},
@@ -75,7 +74,7 @@ def drain(host: str, wanted: str | None) -> bool:
 
 
 def run(*command: str) -> str:
-    return drains.run(*command, env=_variables(), seconds=SECONDS)
+    return client.run(*command, env=_variables(), seconds=SECONDS)
 
 
 def _variables() -> dict[str, str]:

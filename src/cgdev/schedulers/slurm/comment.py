@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from cgdev.errors import NodeFaultError
-from cgdev.schedulers.drain import run
+from cgdev.schedulers.client import run
 
 # The epilog keeps the node from its next job meanwhile.
 SECONDS, TRIES = 5, 3

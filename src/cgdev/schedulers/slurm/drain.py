@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 
 from cgdev.errors import NodeFaultError
 from cgdev.model.devices import Device
-from cgdev.schedulers.drain import OURS, field, is_meant, run
+from cgdev.schedulers.client import field, run
+from cgdev.schedulers.drain import OURS, is_meant
 from cgdev.schedulers.slurm import hostlist
 
 # The first release that can drain one device.

@@ -13,8 +13,8 @@ from typing import Any
 from cgdev.context import Context
 from cgdev.errors import BusyError, CgdevError, DeviceFaultError
 from cgdev.model.findings import Finding
+from cgdev.schedulers import client, outages
 from cgdev.schedulers import drain as drains
-from cgdev.schedulers import outages
 from cgdev.schedulers.slurm.drain import drain
 from cgdev.schedulers.slurm.job import NAME, SlurmJob
 from cgdev.system import syslog
@@ -57,9 +57,9 @@ def _requeue(job: SlurmJob) -> None:
     name = os.environ.get("SLURM_HET_JOB_ID")
     if not name:
         listing = ("--noheader", "--array", "--format=%A %F %K", f"--jobs={job.own_id}")
-        task = re.search(rf"(?m)^{job.own_id} (\d+) (\d+)$", drains.run("squeue", *listing))
+        task = re.search(rf"(?m)^{job.own_id} (\d+) (\d+)$", client.run("squeue", *listing))
         name = f"{task[1]}_{task[2]}" if task else job.own_id
-    drains.run("scontrol", "requeue", name)
+    client.run("scontrol", "requeue", name)
 
 
 def resume(context: Context) -> list[Finding]:

@@ -8,7 +8,7 @@ from cgdev.context import Context
 from cgdev.errors import NodeFaultError, warn
 from cgdev.model.devices import Device
 from cgdev.schedulers import pbsnodes
-from cgdev.schedulers.drain import run
+from cgdev.schedulers.client import run
 from cgdev.schedulers.torque import slots
 from cgdev.state.lasting import LastingFile
 

@@ -7,6 +7,7 @@ import re
 from typing import NamedTuple
 
 from cgdev.errors import NodeFaultError
+from cgdev.schedulers.client import MOST_OUTPUT
 from cgdev.schedulers.torque import mom
 from cgdev.system import programs
 
@@ -15,8 +16,6 @@ SECONDS = 20
 # These come from the site's pbs_environment. A prologue's other variables can be the user's.
 PASSED_ON = ("PATH", "LANG", "LD_LIBRARY_PATH", "PBS_DEFAULT", "PBS_SERVER")
 USUAL_PATH = "/usr/local/bin:/usr/bin:/opt/torque/bin"
-# The answer holds all of the job's variables.
-MOST_OUTPUT = 256 << 20
 
 
 class Placement(NamedTuple):

@@ -14,8 +14,8 @@ from cgdev.errors import BusyError, CgdevError, NodeFaultError
 from cgdev.jobs import release
 from cgdev.model.devices import countable
 from cgdev.model.findings import Finding
+from cgdev.schedulers import client, outages, pbsnodes
 from cgdev.schedulers import drain as drains
-from cgdev.schedulers import outages, pbsnodes
 from cgdev.schedulers.torque import NAME, mom, probe, slots
 from cgdev.schedulers.torque.assignment import Assignment
 from cgdev.system import syslog
@@ -36,7 +36,7 @@ def after_failure(
         "mics": given.mics,
         "may_substitute": may_substitute,
     }
-    reason, node = outages.reason_for(job, error), given.node or drains.host_name()
+    reason, node = outages.reason_for(job, error), given.node or client.host_name()
     with suppress(CgdevError):
         node = given.node or drains.node_name(context)
     try:

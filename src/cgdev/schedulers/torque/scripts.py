@@ -197,11 +197,11 @@ class Script(BatchJob):
         """Only GPUs that pbs_mom reports. Any other slot comes twice because the server forgot
         its job, when the count was below it for a while.
         """
-        from cgdev.schedulers import drain, pbsnodes
+        from cgdev.schedulers import client, pbsnodes
 
         try:
-            return pbsnodes.torque_count(self.given.node or drain.host_name(), "gpus") is None
-        except drain.NoCommandError:
+            return pbsnodes.torque_count(self.given.node or client.host_name(), "gpus") is None
+        except client.NoCommandError:
             return True
 
     def _begin_with(

@@ -8,7 +8,7 @@ import shlex
 from pathlib import Path
 
 from cgdev.errors import BadInputError, NodeFaultError, is_one_line
-from cgdev.schedulers.drain import host_name
+from cgdev.schedulers.client import host_name
 from cgdev.schedulers.installation import template
 from cgdev.schedulers.interface import File, Installation
 from cgdev.schedulers.torque import MOM_PRIV, SOCKET, STARTER

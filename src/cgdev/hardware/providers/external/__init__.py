@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from cgdev.config import Config, ExternalSettings, read_trusted
+from cgdev.config import Config, ExternalSettings
 from cgdev.errors import CgdevError, warn
 from cgdev.hardware.providers.ascend import SHARED, Ascend
 from cgdev.hardware.providers.base import DriverFiles, Provider, ScanInput
@@ -44,6 +44,8 @@ class External(Provider):
         self.family = f"adapter.{settings.name}"
         self.vendor = settings.name
         self.kind = settings.kind
+        if settings.node:
+            self.leased_files = {settings.node.replace("{id}", "{index}"): range(64)}
 
     def claims(self, function: PciFunction, root: Sysroot | None) -> bool:
         return False  # The protocol has no PCI addresses.
@@ -64,8 +66,8 @@ class External(Provider):
         return cards
 
     def config_trials(self) -> list[Callable[[], object]]:
-        program = partial(programs.trusted, self.settings.path)
-        profile = partial(read_trusted, self.settings.profile, "mount profile")
+        program = partial(programs.trusted, self.settings.path, for_root=True)
+        profile = partial(edits.require_json, self.settings.profile)
         return [*super().config_trials(), program, profile]
 
     def _as_recorded(self, scan: ScanInput) -> list[Device]:

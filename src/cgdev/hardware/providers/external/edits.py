@@ -144,6 +144,14 @@ def _is_in(profile: list[str], path: str, or_below: bool = False) -> bool:
     return False
 
 
+def require_json(profile: str) -> None:
+    """Which part of the profile counts is known only once the adapter has run."""
+    try:
+        json.loads(decoded(read_trusted(profile, "mount profile")))
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"the mount profile {profile} is not JSON: {error}") from None
+
+
 def _profile(path: str, runtime_family: str) -> list[str]:
     """The patterns of the files that may be mounted. Those for UnifiedBus are left out."""
     content = read_trusted(path, "mount profile")

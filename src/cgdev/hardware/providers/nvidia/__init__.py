@@ -30,7 +30,7 @@ class Nvidia(NvidiaHealth):
     kind = "gpu"
     drivers = (*CORE_DRIVERS, "nvidiactl", "nvidia-modeset", "nvidia-uvm", "nvidia-caps", *FABRIC)
     fixed_majors = (MAJOR, DRM_MAJOR)
-    leased_files = {"/dev/nvidia{index}": range(254)}
+    leased_files = {"/dev/nvidia{index}": range(CARD_MINORS)}
     pci_drivers = ("nvidia",)
     needed_paths = ("/dev/nvidiactl", "/dev/nvidia-uvm")
     runtimes = ("runc", "crun", "runsc")
