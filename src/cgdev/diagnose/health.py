@@ -22,15 +22,15 @@ def check(context: Context, inventory: Inventory, marks: Marks) -> Iterator[Find
         for identity, card in readings.cards(inventory).items()
         if marks.applied_to(card).in_service or (card.is_silent and not card.working)
     }
-    unread: dict[str, list[str]] = {}
     advice: dict[str, list[str]] = {}
     read = faults.with_log(context, readings.read(inventory, list(cards.values())))
     for identity, health in read.items():
         card = cards[identity]
         message = f"{card.name} is {health.level}: {health.summary}"
-        if health.level in ("unknown", "healthy") and health.message:
-            table = unread if health.level == "unknown" else advice
-            table.setdefault(health.message, []).append(card.name)
+        if health.level == "unknown" and health.message:
+            continue
+        if health.level == "healthy" and health.message:
+            advice.setdefault(health.message, []).append(card.name)
         elif health.level in ("healthy", "not-handled") or decision.is_waived(
             marks, identity, health
         ):
@@ -39,9 +39,7 @@ def check(context: Context, inventory: Inventory, marks: Marks) -> Iterator[Find
             yield warning("card-unhealthy", message, "see cgdev health", device=card.name)
         else:
             yield fault("card-unhealthy", message, TAKE_OUT, device=card.name)
-    for reason, names in unread.items():
-        message = f"cannot read the health of {some(names)}: {reason}"
-        yield warning("incomplete", message, "cgdev health waits longer")
+    yield from readings.unread(read, cards, "cgdev health waits longer")
     for text, names in advice.items():
         what, _, remedy = text.rpartition("; ")
         yield warning("card-setting", f"on {some(names)}, {what}", remedy)

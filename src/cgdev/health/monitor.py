@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 
 from cgdev.context import Context
-from cgdev.errors import BadInputError, BusyError, CgdevError, NodeFaultError, some
+from cgdev.errors import BadInputError, BusyError, CgdevError, NodeFaultError
 from cgdev.hardware.inventory import Inventory
 from cgdev.health import decision, groups, offline, readings, reset
 from cgdev.jobs import faults, release
@@ -78,7 +78,7 @@ def automatic(
         for identity in marks.faults.keys() - before.faults.keys():
             if not seen.health[identity].in_service:
                 faults.charge(ledger, cards[identity], seen.health[identity])
-    findings += _unread(seen, cards)
+    findings += readings.unread(seen.health, cards, "nothing changes")
     if news.doubt:
         findings.append(warning("incomplete", news.doubt, "see the kernel's messages in syslog"))
     findings += _changes(before, marks, cards, logged=not dry_run)
@@ -143,19 +143,6 @@ def _look(
         booted=frozenset(i for i in waiting if offline.has_booted(inventory, cards[i])),
     )
     return seen, obstacles
-
-
-def _unread(seen: decision.Observations, cards: dict[str, Device]) -> list[Finding]:
-    names: dict[str, list[str]] = {}
-    for identity, health in seen.health.items():
-        if health.level == "unknown" and health.message:
-            names.setdefault(health.message, []).append(cards[identity].name)
-    return [
-        warning(
-            "incomplete", f"cannot read the health of {some(each)}: {reason}", "nothing changes"
-        )
-        for reason, each in names.items()
-    ]
 
 
 def _unfinished(marks: Marks, cards: dict[str, Device]) -> dict[Reset, list[Device]]:

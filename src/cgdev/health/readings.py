@@ -5,12 +5,14 @@ The cards and their health are by identity, as the marks are.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from itertools import product
 
-from cgdev.errors import ConfigError, cause_with_path
+from cgdev.errors import ConfigError, cause_with_path, some
 from cgdev.hardware.inventory import Inventory
 from cgdev.hardware.providers.base import Reading
 from cgdev.model.devices import Device, Health, Level, whole_cards
+from cgdev.model.findings import Finding, warning
 
 # A fatal error has reset the link, and the count stays until the next boot.
 PCI_ERRORS: dict[str, Level] = {"fatal": "pre-isolated", "nonfatal": "sub-healthy"}
@@ -29,10 +31,22 @@ def shown(inventory: Inventory, wanted: list[Device]) -> dict[str, Health]:
     """To tell a person, who must not take a card that was not read for a healthy one."""
     found = {}
     for identity, parts in _readings(inventory, wanted).items():
-        health, unread = _worst(parts), [part for part in parts if isinstance(part, str)]
-        is_unread = unread and health.level == "healthy"
-        found[identity] = Health("unknown", (), unread[0]) if is_unread else health
+        health, reasons = _worst(parts), [part for part in parts if isinstance(part, str)]
+        is_unread = reasons and health.level == "healthy"
+        found[identity] = Health("unknown", (), reasons[0]) if is_unread else health
     return found
+
+
+def unread(found: Mapping[str, Health], cards: dict[str, Device], remedy: str) -> list[Finding]:
+    """One warning for each reason, however many cards it has kept from being read."""
+    names: dict[str, list[str]] = {}
+    for identity, health in found.items():
+        if health.level == "unknown" and health.message:
+            names.setdefault(health.message, []).append(cards[identity].name)
+    return [
+        warning("incomplete", f"cannot read the health of {some(each)}: {reason}", remedy)
+        for reason, each in names.items()
+    ]
 
 
 def _worst(parts: list[Reading]) -> Health:
