@@ -224,7 +224,8 @@ def test_audit_mode_tells_what_cgdev_would_add_to_slurm(slurm, in_process, syslo
 
 
 @only_v2
-def test_a_job_of_one_of_several_slurmd_is_suggested(slurm):
+def test_a_job_of_one_of_several_slurmd_is_found_by_its_number(slurm):
     slurm.write("slurm.conf", "NodeName=n[1-2] NodeHostname=h Port=[7-8] Gres=gpu:4")
     slurm.prolog(4)
-    assert "did you mean 4@n1?" in slurm.bench.cgdev("explain", "4", status=65).stderr
+    assert "job 4@n1 " in slurm.bench.cgdev("explain", "4").stdout
+    assert "did you mean 4@n1?" in slurm.bench.cgdev("env", "4", status=65).stderr
