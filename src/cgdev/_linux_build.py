@@ -8,6 +8,8 @@ builder.cdef("""
     long long cgdev_char_device(const char *path);
     int cgdev_mount_cgroup2_privately(const char *place);
     int access(const char *path, int mode);
+    int memfd_create(const char *name, unsigned flags);
+    #define MFD_CLOEXEC ...
     struct sigaction { ...; };
     int sigaction(int number, const struct sigaction *new, struct sigaction *old);
     int cgdev_take_signal(unsigned long long numbers, int seconds, int *code, int *sender);
@@ -19,6 +21,7 @@ builder.set_source(
     #include <fcntl.h>
     #include <sched.h>
     #include <signal.h>
+    #include <sys/mman.h>
     #include <sys/mount.h>
     #include <sys/prctl.h>
     #include <sys/stat.h>

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import IO, TYPE_CHECKING, NamedTuple
 
+from cgdev._linux import ffi, lib
 from cgdev.errors import ConfigError, NodeFaultError, cause, failing_as
 from cgdev.system import forked, forks, signals
 from cgdev.system.files import why_untrusted
@@ -141,7 +142,10 @@ def run(
 
 @contextmanager
 def _in_memory(content: bytes) -> Iterator[IO[bytes]]:
-    with open(os.memfd_create("input"), "w+b") as file:
+    # A Python that was built for an old glibc, as conda's is, has no os.memfd_create.
+    if (descriptor := lib.memfd_create(b"input", lib.MFD_CLOEXEC)) < 0:
+        raise OSError(ffi.errno, os.strerror(ffi.errno))
+    with open(descriptor, "w+b") as file:
         file.write(content)
         file.seek(0)
         yield file
