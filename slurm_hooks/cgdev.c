@@ -10,6 +10,7 @@
  *     @REPORT       a task with this report need not ask: the next run of & records is its answer
  *     &RECORD       one of the first three kinds
  *     #TEXT         a notice for the job's output
+ *     %             call again at the step's end, if the kernel has logged anything by then
  */
 #define _GNU_SOURCE
 #include <errno.h>
@@ -35,6 +36,7 @@ const char cgdev_signature[] = "@SIGNATURE@";
 
 #define HOOK(...) ((const char *[]){@COMMAND@, "hook", "slurm", __VA_ARGS__, NULL})
 #define JOB_GRES @JOB_GRES@
+#define KERNEL_LOG @KERNEL_LOG@
 #define SEARCH_PATH @PATH@
 /* After a failure in user_init, these releases' srun exits with 0. So the tasks fail instead. */
 #define SRUN_HIDES_FAILURE (SLURM_VERSION_NUMBER < SLURM_VERSION_NUM(23, 11, 4))
@@ -54,10 +56,13 @@ struct call {
 };
 
 static pid_t stepd;
+static char job[16], user[16];
 /* The step's call is over before the tasks are forked, so each of them has its answer. */
 static struct call step, task;
 /* A pipe that becomes readable once Slurm has put every task in its final cgroup. */
 static int placed[2];
+/* It is at the place where the log ended when the step began. */
+static int kernel_log = -1;
 
 /* Two of the step's own variables, under names that nothing else acts on. */
 static char step_gpus[LONGEST_VALUE + 32] = "CGDEV_STEP_GPUS=";
@@ -195,7 +200,7 @@ static int confine(spank_t spank)
 {
 	uint32_t job_id;
 	uid_t uid;
-	char job[16], user[16], pid[16], rdma[2] = "";
+	char pid[16], rdma[2] = "";
 
 	if (spank_get_item(spank, S_JOB_ID, &job_id) || spank_get_item(spank, S_JOB_UID, &uid))
 		return -1;
@@ -293,7 +298,12 @@ CALLBACK(init)
 	/* A failure only means that the order of the GRES is worked out from the files. */
 	if (spank_context() == S_CTX_SLURMD)
 		run(&step, HOOK("start"));
-	return spank_remote(spank) == 1 ? pipe2(placed, O_CLOEXEC) : 0;
+	if (spank_remote(spank) != 1)
+		return 0;
+	/* Under SlurmdParameters=contain_spank, what a later callback opens is closed as it returns. */
+	kernel_log = open(KERNEL_LOG, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+	lseek(kernel_log, 0, SEEK_END);
+	return pipe2(placed, O_CLOEXEC);
 }
 
 CALLBACK(job_prolog)
@@ -380,6 +390,31 @@ CALLBACK(task_init)
 		if (*record == '#' && id == 0)
 			fprintf(stderr, "cgdev: %s\n", record + 1);
 	return apply(spank, &step) || (task.pid && set_own_variables(spank)) ? -1 : 0;
+}
+
+static bool has_kernel_logged(void)
+{
+	char record[8192];
+	ssize_t size = read(kernel_log, record, sizeof record);
+
+	/* EPIPE says that the next record has been overwritten. */
+	return size > 0 || (size < 0 && errno == EPIPE);
+}
+
+/* Slurm lets no one change a job that has ended, and it has not yet been told of this exit. */
+CALLBACK(task_exit)
+{
+	static uint32_t done;
+	uint32_t count = 0;
+	struct call ending;
+
+	spank_get_item(spank, S_JOB_LOCAL_TASK_COUNT, &count);
+	if (++done != count || !step.succeeded)
+		return 0;
+	EACH_RECORD(record, &step)
+		if (*record == '%' && has_kernel_logged())
+			run(&ending, HOOK("faults", job, user));
+	return 0;
 }
 
 CALLBACK(job_epilog)

@@ -209,7 +209,8 @@ def test_the_fourth_scheduler_takes_under_100_lines():
 
 
 @pytest.mark.parametrize("version", [2], ids=["v2"])
-def test_an_audited_job_that_got_no_lease_is_named_until_it_ends(rig):
+@pytest.mark.parametrize("is_damaged_at_its_end", [False, True])
+def test_an_audited_job_that_got_no_lease_is_named_until_it_ends(rig, is_damaged_at_its_end):
     rig.configure(AUDIT)
     rig.bench.node.grant("other", gpus=4)
     assert rig.begin("7", [3]) and "7" not in rig.leases()
@@ -220,5 +221,8 @@ def test_an_audited_job_that_got_no_lease_is_named_until_it_ends(rig):
         return [finding.job for finding in rig.bench.node.check() if finding.cause == "audited-job"]
 
     assert named() == ["7"]
+    if is_damaged_at_its_end:
+        (rig.bench.state / "leases.json").write_text("damaged")
     rig.end("7")
+    rig.bench.node.check(repair=True)
     assert named() == []

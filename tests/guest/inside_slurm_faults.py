@@ -50,18 +50,21 @@ def test_the_note_the_drain_the_reset_the_selftest_and_the_return(rig, monkeypat
     monkeypatch.setattr(NvidiaHealth, "reset", lambda *_: Path(HOME, "was-reset").touch())
     monkeypatch.setattr(decision, "IDLE_SECONDS", 5)
     forged = "--comment='x\n   AdminComment=forged'"
+    log = Log(bench.machine)
+    log.write("an older record")
     # The array's last task has the number of the whole array.
     line = "[ $SLURM_ARRAY_TASK_ID = 0 ] || { touch began; hold end; }"
     job = slurm.sbatch(f"--array=0-1 --gres=gpu:1 {forged}", line)
     slurm.wait((HOME / "began").exists)
     slurm.ask("scontrol", "update", f"jobid={job}_1", 'AdminComment={"site": "a, b"}')
-    Log(bench.machine).xid("18", 48)
+    log.xid("18", 48)
     slurm.let_go("end")
     slurm.wait(lambda: not slurm.ask("squeue", "-h"))
     shown = slurm.alice("scontrol", "show", "job", job).stdout
     told = "cgdev: on guest, gpu0 had xid-48, which seems to be the card's fault"
     assert f'AdminComment={{"site": "a, b"}}; {told}' in shown, slurm.logs()
     assert shown.count(told) == 1
+    assert "xid" not in (HOME / f"slurm-{job}_1.out").read_text()
 
     bench.node.tend()
     assert slurm.ask("sinfo", "-hRo%E") == "cgdev: gpu0 restart-device"
@@ -74,3 +77,21 @@ def test_the_note_the_drain_the_reset_the_selftest_and_the_return(rig, monkeypat
     assert events[-4:] == ["fault", "out-of-service", "reset", "back-in-service"]
     assert [bool(entry["faults"]) for entry in told["jobs"][-4:]] == [False, True, False, False]
     assert told["jobs"][-2]["job"].startswith("selftest")
+
+
+def test_srun_gets_the_comment_and_a_cancelled_job_a_line_in_its_error_file(rig):
+    slurm, log = rig.use(LAYOUT), Log(rig.bench.machine)
+    log.write("an older record")
+    log.path.chmod(0o666)
+    record = f"3,{log.sequence},0,-;NVRM: Xid (PCI:0000:18:00): 31, pid=7"
+    line = f"echo '{record}' >> {log.path}; echo $SLURM_JOB_ID"
+    job = slurm.alice("srun", "--gres=gpu:1", "sh", "-c", line).stdout.strip()
+    told = "cgdev: on guest, gpu0 had xid-{}, which seems to be the job's fault"
+    assert f"AdminComment={told.format(31)}" in slurm.alice("scontrol", "show", "job", job).stdout
+
+    job = slurm.sbatch("--gres=gpu:1 --error=errors-%j", "touch began", "hold all")
+    slurm.wait((HOME / "began").exists)
+    Log(rig.bench.machine).xid("18", 13)
+    slurm.ask("scancel", job)
+    slurm.settle()
+    assert (HOME / f"errors-{job}").read_text().count(told.format(13)) == 1, slurm.logs()

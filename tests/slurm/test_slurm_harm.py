@@ -229,3 +229,22 @@ def test_a_job_of_one_of_several_slurmd_is_found_by_its_number(slurm):
     slurm.prolog(4)
     assert "job 4@n1 " in slurm.bench.cgdev("explain", "4").stdout
     assert "did you mean 4@n1?" in slurm.bench.cgdev("env", "4", status=65).stderr
+
+
+@only_v2
+@pytest.mark.parametrize(
+    ("config", "gpus", "is_watched"),
+    [
+        ("", "0", True),
+        ('mode = "audit"', "0", True),
+        ("", "", False),
+        ('policy = "strict"', "0", False),
+    ],
+)
+def test_only_a_step_that_can_learn_of_a_fault_calls_again_at_its_end(
+    slurm, config, gpus, is_watched
+):
+    slurm.bench.configure(config)
+    slurm.prolog(7, gpus)
+    step = slurm.step(7, slurm.stepd("job_7/step_batch"))
+    assert ("%" in step.stdout.split("\0")) == is_watched

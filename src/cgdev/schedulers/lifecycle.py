@@ -245,7 +245,15 @@ class BatchJob:
     def end(self, is_this_run: LeaseTest | None = None) -> None:
         """Kill what is left in cgdev's own cgroups, and free the devices. It may come twice."""
         self.context.require_control("release a job")
-        lease = self.lease()
+        try:
+            lease = self.lease()
+        except NodeFaultError as error:
+            if self.stage() != AUDIT:
+                raise
+            # No hook comes again, and `check` would name the job for good.
+            self._stages.write(self.id, None)
+            syslog.complain(f"mode=audit lets job={self.id} end: {error}")
+            return
         if lease and is_this_run and not is_this_run(lease):
             return  # The job has been requeued, and has begun here again.
         stage = closed = None
@@ -266,10 +274,8 @@ class BatchJob:
 
     def _tell_of_faults(self, token: str | None, closed: Lease | None) -> None:
         if line := ended.notice(self.context, self.id, token, closed):
-            from cgdev.schedulers.client import host_name
-
             try:
-                self.tell_owner(f"on {host_name()}, {line}")
+                self.tell_owner(on_this_host(line))
             except (CgdevError, OSError) as error:
                 syslog.complain(f"the owner of job {self.id} is not told that {line}: {error}")
 
@@ -285,3 +291,10 @@ class BatchJob:
                 with suppress(BusyError):
                     return action()
         return action()
+
+
+def on_this_host(line: str) -> str:
+    """For a job's owner, who may hear from several nodes."""
+    from cgdev.schedulers.client import host_name
+
+    return f"on {host_name()}, {line}"

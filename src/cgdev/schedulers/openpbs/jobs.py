@@ -51,7 +51,11 @@ class PbsJob(BatchJob):
             return self.begin(request(), inventory)
 
     def tell_owner(self, line: str) -> None:
-        from cgdev.schedulers.openpbs import output
+        """By the end event, PBS has delivered the file.
+
+        An epilogue hook would be in time, but PBS then runs no epilogue script of the site's.
+        """
+        from cgdev.schedulers import output
 
         output.add(self._call.user, self._call.outputs, f"cgdev: {line}")
 

@@ -24,6 +24,9 @@ def run(context: Context, words: list[str]) -> None:
     if event == "close" and len(rest) == 1:
         steps.close(context, int(_number(rest[0], "pid")))
         return
+    if event == "faults" and len(rest) == 2:
+        _job(context, rest[0], rest[1], None, event).comment_on_faults()
+        return
     if event == "start" and not rest:
         context.require_control("ask slurmd")
         slurmd.at_start(context, _variable("SLURM_CONF"))

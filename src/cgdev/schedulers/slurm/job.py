@@ -15,8 +15,9 @@ from cgdev.hardware.inventory import Inventory
 from cgdev.jobs import release
 from cgdev.jobs.draft import GrantOptions
 from cgdev.model.devices import Device, Request
+from cgdev.model.faults import as_line
 from cgdev.plan import placement
-from cgdev.schedulers.lifecycle import BatchJob
+from cgdev.schedulers.lifecycle import BatchJob, on_this_host
 from cgdev.schedulers.slurm import hostlist, notes, slurmd
 from cgdev.schedulers.slurm.conf import Conf
 from cgdev.schedulers.slurm.controller import Allocation, Controller, ControllerError
@@ -71,9 +72,19 @@ class SlurmJob(BatchJob):
         return bool(release.members(lease.cgroups))
 
     def tell_owner(self, line: str) -> None:
-        from cgdev.schedulers.slurm import comment
+        from cgdev.schedulers.slurm import owner
 
-        comment.add(self.own_id, f"cgdev: {line}")
+        owner.after_end(self.own_id, str(self.uid), f"cgdev: {line}")
+
+    def comment_on_faults(self) -> None:
+        """At a step's end. The epilog tells the owner in any case, and reports what fails then."""
+        from cgdev.jobs import faults
+        from cgdev.schedulers.slurm import owner
+
+        with suppress(CgdevError, OSError):
+            lease = faults.preview(self.context)[0].leases.get(self.id)
+            if lease and lease.faults:
+                owner.while_running(self.own_id, f"cgdev: {on_this_host(as_line(lease.faults))}")
 
     def prolog(self, gpus: str) -> None:
         """`gpus` is its SLURM_JOB_GPUS."""

@@ -55,8 +55,10 @@ def plan(command: list[str], directory: str | None) -> Installation:
     prefix = _slurm_prefix()
     asker = template(f"slurm_hooks/{JOB_GRES}.c")
     path = ":".join(dict.fromkeys([*([f"{prefix}/bin"] if prefix else []), *SYSTEM_PATH]))
+    options = dict(word.split("=", 1) for word in command if word.startswith("--"))
     plugin = template(
         "slurm_hooks/cgdev.c",
+        KERNEL_LOG=_c_string(f"{options.get('--sysroot', '')}/dev/kmsg"),
         PATH=_c_string(f"PATH={path}"),
         COMMAND=", ".join(map(_c_string, command)),
         JOB_GRES=_c_string(f"{directory}/{JOB_GRES}"),

@@ -31,7 +31,12 @@ def begin(job: SlurmJob, kind: str, stepd: int, rdma: bool) -> None:
         extern = f"{os.path.dirname(path)}/step_extern"
         if os.path.isdir(extern) and all(cgroup.path != extern for cgroup in lease.cgroups):
             confine.confine(job.context, job.id, extern, lease.token)
+    # That call is made under the step's filter, and a strict one denies it the kernel's log.
+    is_watched = lease and lease.has_accelerators and lease.policy != "strict"
+    watch = ["%"] if is_watched and os.environ.get("CGDEV_PLUGIN") else []
     if variables is NO_CHANGES:
+        if watch:
+            question.reply(watch)
         return
 
     rdma = rdma or bool(lease and lease.rdma)
@@ -50,7 +55,7 @@ def begin(job: SlurmJob, kind: str, stepd: int, rdma: bool) -> None:
     if rdma:
         # The tasks inherit the limit, unless Slurm then sets that of the shell that submitted them.
         lines.append("-SLURM_RLIMIT_MEMLOCK")
-    question.reply([*lines, *(f"#{notice}" for notice in job.notices)])
+    question.reply([*lines, *watch, *(f"#{notice}" for notice in job.notices)])
 
 
 def close(context: Context, stepd: int) -> None:

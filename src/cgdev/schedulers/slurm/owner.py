@@ -1,9 +1,12 @@
-"""Adds a line to a job's AdminComment, which its owner sees in scontrol and sacct."""
+"""Tells a job's owner: in its AdminComment while Slurm allows that, and else in its error file."""
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 from cgdev.errors import NodeFaultError
-from cgdev.schedulers.client import run
+from cgdev.schedulers import output
+from cgdev.schedulers.client import field, run
 
 # The epilog keeps the node from its next job meanwhile.
 SECONDS, TRIES = 5, 3
@@ -11,17 +14,31 @@ FIELD, RECORD = "\x1f", "\x1e"
 FIELDS = ("JobID", "ArrayJobID", "ArrayTaskID", "HetJobID", "HetJobOffset")
 
 
-def add(job: str, line: str) -> None:
+def while_running(job: str, line: str) -> None:
+    _comment(job, line, *_read(job))
+
+
+def after_end(job: str, uid: str, line: str) -> None:
+    """Slurm refuses a change to a job that has ended, though not to one that it has requeued."""
+    name, comment = _read(job)
+    with suppress(NodeFaultError):
+        return _comment(job, line, name, comment)
+    # The owner can forge this text, but so can only choose another file of their own.
+    shown = run("scontrol", "show", "job", name, seconds=SECONDS)
+    return output.add(uid, [field(shown, "StdErr=(.*)")], line)
+
+
+def _comment(job: str, line: str, name: str, comment: str) -> None:
     """Slurm cannot append: where it accepts AdminComment+=, that replaces the text.
 
     The job's other nodes may write at the same time, so the comment is read again afterwards.
     """
     for _ in range(TRIES):
-        name, comment = _read(job)
         if line in comment:
             return
         text = f"{comment}; {line}" if comment else line
         run("scontrol", "update", f"JobId={name}", f"AdminComment={text}", seconds=SECONDS)
+        name, comment = _read(job)
 
 
 def _read(job: str) -> tuple[str, str]:

@@ -1,8 +1,4 @@
-"""Adds a line to the output of a job that has ended.
-
-By the end event, PBS has delivered the file. An epilogue hook would be in time, but PBS runs no
-epilogue script of the site's once there is such a hook.
-"""
+"""Adds a line to the output of a job that has ended."""
 
 from __future__ import annotations
 
