@@ -52,7 +52,7 @@ struct call {
 	int socket;
 	char *text;
 	size_t size;
-	bool succeeded;
+	bool succeeded, may_fail;
 };
 
 static pid_t stepd;
@@ -127,7 +127,7 @@ static void report(const struct call *call)
 	for (const char *line = call->text; line && *line; line += strspn(line, "\n")) {
 		int length = strcspn(line, "\n");
 
-		(call->succeeded ? slurm_info : slurm_error)("%.*s", length, line);
+		(call->succeeded || call->may_fail ? slurm_info : slurm_error)("%.*s", length, line);
 		line += length;
 	}
 }
@@ -411,9 +411,14 @@ CALLBACK(task_exit)
 	spank_get_item(spank, S_JOB_LOCAL_TASK_COUNT, &count);
 	if (++done != count || !step.succeeded)
 		return 0;
-	EACH_RECORD(record, &step)
-		if (*record == '%' && has_kernel_logged())
-			run(&ending, HOOK("faults", job, user));
+	EACH_RECORD(record, &step) {
+		if (*record != '%' || !has_kernel_logged())
+			continue;
+		start(&ending, HOOK("faults", job, user), false);
+		/* On v2 a late signal for the step hits it too, and the owner would see an error. */
+		ending.may_fail = true;
+		finish(&ending);
+	}
 	return 0;
 }
 

@@ -89,9 +89,9 @@ def test_srun_gets_the_comment_and_a_cancelled_job_a_line_in_its_error_file(rig)
     told = "cgdev: on guest, gpu0 had xid-{}, which seems to be the job's fault"
     assert f"AdminComment={told.format(31)}" in slurm.alice("scontrol", "show", "job", job).stdout
 
-    job = slurm.sbatch("--gres=gpu:1 --error=errors-%j", "touch began", "hold all")
+    job = slurm.sbatch("--gres=gpu:1", "touch began", "hold all")
     slurm.wait((HOME / "began").exists)
     Log(rig.bench.machine).xid("18", 13)
     slurm.ask("scancel", job)
     slurm.settle()
-    assert (HOME / f"errors-{job}").read_text().count(told.format(13)) == 1, slurm.logs()
+    assert (HOME / f"slurm-{job}.out").read_text().count(told.format(13)) == 1, slurm.logs()

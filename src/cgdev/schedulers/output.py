@@ -13,14 +13,14 @@ SECONDS = 10
 
 def add(user: str, paths: Sequence[str], line: str) -> None:
     """To the first of these files that exists. The owner chose them, and so does the writing."""
-    if (owner := accounts.find(user)) is None:
-        raise NodeFaultError(f"this node cannot look up the user {user!r}")
 
     def write() -> None:
+        if (owner := accounts.find(user)) is None:
+            raise NodeFaultError(f"this node cannot look up the user {user!r}")
         accounts.become(owner.uid, owner.gid, owner.groups)
         path = next(filter(os.path.isfile, paths), None)
         if path is None:
-            raise NodeFaultError("its output is not on a file system of this node")
+            raise NodeFaultError("it has no output file that this node can find")
         with open(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK), "wb") as file:
             file.write(f"{line}\n".encode())
 

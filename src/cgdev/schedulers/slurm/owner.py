@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from contextlib import suppress
 
 from cgdev.errors import NodeFaultError
+from cgdev.model.faults import VERDICTS
 from cgdev.schedulers import output
 from cgdev.schedulers.client import field, run
 
 # The epilog keeps the node from its next job meanwhile.
-SECONDS, TRIES = 5, 3
+SECONDS, TRIES = 3, 3
 FIELD, RECORD = "\x1f", "\x1e"
 FIELDS = ("JobID", "ArrayJobID", "ArrayTaskID", "HetJobID", "HetJobOffset")
 
@@ -25,7 +27,8 @@ def after_end(job: str, uid: str, line: str) -> None:
         return _comment(job, line, name, comment)
     # The owner can forge this text, but so can only choose another file of their own.
     shown = run("scontrol", "show", "job", name, seconds=SECONDS)
-    return output.add(uid, [field(shown, "StdErr=(.*)")], line)
+    # From 25.11, StdErr is blank where it is the same file as StdOut.
+    return output.add(uid, [field(shown, "StdErr=(.*)") or field(shown, "StdOut=(.*)")], line)
 
 
 def _comment(job: str, line: str, name: str, comment: str) -> None:
@@ -36,9 +39,20 @@ def _comment(job: str, line: str, name: str, comment: str) -> None:
     for _ in range(TRIES):
         if line in comment:
             return
-        text = f"{comment}; {line}" if comment else line
-        run("scontrol", "update", f"JobId={name}", f"AdminComment={text}", seconds=SECONDS)
+        text = f"AdminComment={with_line(comment, line)}"
+        run("scontrol", "update", f"JobId={name}", text, seconds=SECONDS)
         name, comment = _read(job)
+    if line not in comment:
+        raise NodeFaultError("its AdminComment keeps being replaced")
+
+
+def with_line(comment: str, line: str) -> str:
+    """The line has all of the job's faults so far, so it replaces this host's earlier one."""
+    host = re.escape(line.partition(", ")[0])
+    verdict = f"[^;]*, (?:{'|'.join(map(re.escape, VERDICTS.values()))})"
+    if earlier := re.search(f"{host}, {verdict}(?:; (?!cgdev: ){verdict})*", comment):
+        return comment[: earlier.start()] + line + comment[earlier.end() :]
+    return f"{comment}; {line}" if comment else line
 
 
 def _read(job: str) -> tuple[str, str]:
