@@ -49,7 +49,8 @@ def test_not_even_a_lease_opens_what_the_parent_refuses(kernel, recwarn):
     job = kernel.start("j", devices="gpu0,gpu1")
     assert opens(job, kernel, "nvidia0", "nvidia2") == ["EPERM", "ok"]
     # Only v1 tells: a v2 filter cannot be asked what it would answer.
-    assert ["denies c 195:0" in str(w.message) for w in recwarn] == [True] * (kernel.version == 1)
+    said = [str(w.message) for w in recwarn if issubclass(w.category, cgdev.CgdevWarning)]
+    assert ["denies c 195:0" in text for text in said] == [True] * (kernel.version == 1)
 
 
 @only_v1

@@ -39,6 +39,6 @@ def impatient(in_process, monkeypatch):
     def call(*words, **env):
         with pytest.warns(CgdevWarning) as warnings:
             in_process(*words, **env)
-        return str(warnings[0].message)
+        return str(warnings.pop(CgdevWarning).message)
 
     return call

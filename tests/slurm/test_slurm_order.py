@@ -79,8 +79,8 @@ def daemon(slurm):
 @pytest.mark.parametrize(("counts", "gres", "order", "prepare"), LAYOUTS)
 def test_slurmd_and_the_fallback_give_the_same_order(root_bench, counts, gres, order, prepare):
     slurm = SlurmNode(root_bench)
-    detected = prepare(root_bench)
     daemon = Daemon(slurm)
+    detected = prepare(root_bench)
     daemon.configure(counts, f"{gres}\n", detected)
     try:
         assert daemon.start(*() if counts else ("-Z", "--conf", "CPUs=1 Gres=gpu:4")) == ""
