@@ -9,6 +9,7 @@ from slurm_node import GPUS, SlurmNode
 
 from support import families
 from support.marks import only_v2
+from support.tools import need
 
 BY_BUS = ["gpu0", "gpu1", "gpu2", "gpu3"]
 BY_MINOR = ["gpu1", "gpu3", "gpu0", "gpu2"]
@@ -40,6 +41,7 @@ def spare_card(bench):
 
 
 def nested(bench):
+    need("slurmd", "slurmd", "-V")
     (bench.directory / "slurm/gres.d").mkdir()
     (bench.directory / "slurm/gres.d/all.conf").write_text("Include gpus.conf\n")
     # Slurm looks beside the including file up to 22.05, and beside slurm.conf since.
@@ -79,8 +81,8 @@ def daemon(slurm):
 @pytest.mark.parametrize(("counts", "gres", "order", "prepare"), LAYOUTS)
 def test_slurmd_and_the_fallback_give_the_same_order(root_bench, counts, gres, order, prepare):
     slurm = SlurmNode(root_bench)
-    daemon = Daemon(slurm)
     detected = prepare(root_bench)
+    daemon = Daemon(slurm)
     daemon.configure(counts, f"{gres}\n", detected)
     try:
         assert daemon.start(*() if counts else ("-Z", "--conf", "CPUs=1 Gres=gpu:4")) == ""

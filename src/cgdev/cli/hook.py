@@ -38,7 +38,7 @@ def recognise(argv: Sequence[str]) -> Callable[[], int] | None:
 
 def add_commands(add: Callable[..., argparse.ArgumentParser]) -> None:
     command = add("hook", _hook)
-    command.add_argument("scheduler", choices=interface.SCHEDULERS)
+    command.add_argument("scheduler", choices=tuple(interface.SCHEDULERS))
     command.add_argument("words", nargs="*", metavar="WORD", help="as the hook script passes them")
 
 

@@ -11,7 +11,7 @@ from cgdev.schedulers import installation, interface
 
 def add_commands(add: parser.Add) -> None:
     command = add("setup", _setup)
-    command.add_argument("scheduler", choices=interface.SCHEDULERS)
+    command.add_argument("scheduler", choices=tuple(interface.SCHEDULERS))
     action = command.add_mutually_exclusive_group()
     action.add_argument(
         "--install", metavar="DIR", help="write the hooks (for Torque, to mom_priv)"
