@@ -65,7 +65,8 @@ def one_job(python: str, home: Path, job: str) -> dict[str, Times]:
 
 def measure(
     python: str, home: Path, parent: str, config: bool
-) -> dict[str, list[tuple[Times, Times]]]:
+) -> tuple[dict[str, list[tuple[Times, Times]]], float]:
+    """Each step's times beside the bare start's, and the prologue's peak memory."""
     keywords = busy_gpu_node(home, parent, "[torque]\nmax_npus = 4\n" * config)
     (home / "aux").mkdir()
     (home / "mom_priv/jobs").mkdir(parents=True)
@@ -82,12 +83,13 @@ def measure(
             before = cpu_with_children(service.pid)
             rounds = [one_job(python, home, f"{number}.server") for number in range(ROUNDS)]
             serving = (cpu_with_children(service.pid) - before) / ROUNDS
+            peak = peak_megabytes(python, home)
         finally:
             service.kill()
     for times in rounds:
         times["job starter"][1] += serving
         times["job's start"] = [a + b for a, b in zip(times["prologue"], times["job starter"])]
-    return {step: [(times[step], times[BARE]) for times in rounds] for step in rounds[0]}
+    return {step: [(times[step], times[BARE]) for times in rounds] for step in rounds[0]}, peak
 
 
 def peak_megabytes(python: str, home: Path) -> float:
@@ -109,9 +111,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="cgdev-benchmark-") as scratch:
         python = clean_python(Path(scratch, "venv"))
         for (version, config), home, parent in scratch_cgroups((False, True)):
-            steps = measure(python, home, parent, config)
+            steps, peak = measure(python, home, parent, config)
             print_ratios(f"v{version}      {'file' if config else 'none':7}", steps)
-            print(f"{'':16}the prologue's peak memory: {peak_megabytes(python, home):.1f} MB")
+            print(f"{'':16}the prologue's peak memory: {peak:.1f} MB")
 
 
 if __name__ == "__main__":
