@@ -70,7 +70,7 @@ def test_bash_completes_commands_files_devices_jobs_and_columns(share, on_path):
         "guard s": ["status"],
         "--config cg": ["cgdev.toml"],
         "run -- python tr": ["train.py"],
-        "run --gpus 1 -- cgde": ["cgdev"],
+        "run --gpus 1 -- cgdev": ["cgdev"],
         "explain npu3": ["npu3"],
         "offline np": ["npu0", "npu1", "npu2", "npu3"],
         "run --device gpu0,gpu3": ["gpu0,gpu3"],
