@@ -195,7 +195,7 @@ def test_audit_mode_refuses_nothing_but_a_job_that_started_confined_stays_so(slu
     slurm.bench.configure('mode = "audit"')
     slurm.prolog(7, "0")
     stepd = slurm.stepd("job_7/step_0")
-    assert variables(slurm.step(7, stepd, "srun", rdma=True)) == {}
+    assert slurm.step(7, stepd, "srun", rdma=True).stdout == "\0%\0"
     assert len(slurm.opens(stepd)) == 8
     assert "mode=audit lets job=8" in slurm.prolog(8, "9").stderr
     astray = slurm.stepd("elsewhere")

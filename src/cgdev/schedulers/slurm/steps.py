@@ -31,7 +31,7 @@ def begin(job: SlurmJob, kind: str, stepd: int, rdma: bool) -> None:
         extern = f"{os.path.dirname(path)}/step_extern"
         if os.path.isdir(extern) and all(cgroup.path != extern for cgroup in lease.cgroups):
             confine.confine(job.context, job.id, extern, lease.token)
-    # That call is made under the step's filter, and a strict one denies it the kernel's log.
+    # The call at the step's end is under its filter, and a strict one denies the kernel's log.
     is_watched = lease and lease.has_accelerators and lease.policy != "strict"
     watch = ["%"] if is_watched and os.environ.get("CGDEV_PLUGIN") else []
     if variables is NO_CHANGES:
