@@ -41,7 +41,9 @@ LINES = {
     rf"{XID}): 31, pid=8, name=\x0aNVRM: Xid (PCI, Ch 00000003": "xid-31 job",
     "NVRM: Xid (0000[812]: segfault at 0 ip 0000:3b:00): 79, sp 0": None,
     "NVRM: GPU at PCI:0000:3b:00: GPU-5fa74a1b-f254-5673-9d60-a503ae00bd14": None,
-    "NVRM: GPU 0000:3b:00.0: RmInitAdapter failed! (0x22:0x40:762)": None,
+    "NVRM: GPU 0000:3b:00.0: RmInitAdapter failed! (0x22:0x40:762)": "start-failed card",
+    "NVRM: GPU 0000:3b:00.0: rm_init_adapter failed, device minor number 0": None,
+    "NVRM: GPU 0000:3b:00.0: RmInitAdapter succeeded!": None,
     # amdgpu in Linux 6.1.
     OLD + "[gfxhub0] no-retry page fault (src_id:0 ring:2 vmid:3 pasid:9)": "amdgpu-page-fault job",
     OLD + "[mmhub] page fault (src_id:0 ring:8 vmid:1 pasid:9)": "amdgpu-page-fault job",

@@ -6,7 +6,7 @@ import os
 from cgdev.cli import output, parser
 from cgdev.errors import NodeFaultError, printable
 from cgdev.health import monitor
-from cgdev.model.devices import Device, Health
+from cgdev.model.devices import Device, Health, joined
 from cgdev.schedulers import drain
 
 CLEAR_LINE = "\r\x1b[K"
@@ -53,7 +53,7 @@ def _detail(device: Device, health: Health) -> str:
     """A mark's reason often quotes the health that led to it."""
     marked = "" if device.in_service else device.reason or ""
     now = health.message or ""
-    return "; ".join(filter(None, ("" if now in marked else now, marked)))
+    return marked if now in marked else joined([now, marked])
 
 
 def _offline(arguments: argparse.Namespace) -> int:

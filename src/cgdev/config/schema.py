@@ -20,7 +20,8 @@ Check = Callable[[Any], Any]
 
 ALLOW_RULE = r"([cb])\s+(\d{1,4}|\*):(\d{1,7}|\*)(?:\s+([rwm]{1,3}))?"
 FAULT_CODE = (
-    r"xid-[1-9][0-9]*|amdgpu-(page-fault|timeout|uncorrectable|bad-pages|reset-failed|lost|wedged)"
+    r"xid-[1-9][0-9]*|start-failed|"
+    r"amdgpu-(page-fault|timeout|uncorrectable|bad-pages|reset-failed|lost|wedged)"
 )
 
 

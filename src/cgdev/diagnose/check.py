@@ -13,7 +13,7 @@ from cgdev.diagnose import drift, hardware, health, settings, state_files, stray
 from cgdev.diagnose.drift import REPAIR
 from cgdev.errors import CgdevError, NodeFaultError, some
 from cgdev.hardware.inventory import Inventory
-from cgdev.jobs import guard, release
+from cgdev.jobs import faults, guard, release
 from cgdev.model.findings import Finding, fault, warning
 from cgdev.state.lease import Lease
 from cgdev.state.ledger import Ledger, name_pids
@@ -67,10 +67,13 @@ def examine(context: Context, inspect: Inspect) -> tuple[list[Finding], Inventor
         with context.transaction() as ledger:
             findings = check_jobs(ledger)
     now = context.now()
+    readings = health.read(inventory, marks)
+    # After the readings, as a vendor's library makes the driver log a card that cannot start.
+    with_log = marks_of(faults.preview(context)[0])
     findings += [
         *drift.check_rules(inventory, ledger.active),
-        *hardware.check_cards(inventory, ledger, marks),
-        *health.check(context, inventory, marks),
+        *hardware.check_cards(inventory, ledger, marks, with_log.logged),
+        *health.check(inventory, with_log, readings),
         *hardware.check_files(inventory, ledger.active),
         *hardware.check_rdma(inventory, context.config, ledger.active),
         *filter(None, (_check_lease(lease, now) for lease in ledger.leases.values())),

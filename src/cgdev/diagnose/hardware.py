@@ -5,7 +5,7 @@ from __future__ import annotations
 import grp
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from cgdev.config import Config
 from cgdev.errors import some
@@ -14,11 +14,11 @@ from cgdev.hardware.inventory import Inventory
 from cgdev.hardware.sysroot import Sysroot
 from cgdev.jobs import membership, release
 from cgdev.model import fabric
-from cgdev.model.devices import NOUNS, Device, DeviceNode, countable, counted, whole_cards
+from cgdev.model.devices import NOUNS, Device, DeviceNode, countable, counted, joined, whole_cards
 from cgdev.model.findings import Finding, fault, warning
 from cgdev.state.lease import Lease
 from cgdev.state.ledger import Ledger, with_state
-from cgdev.state.marks import Marks
+from cgdev.state.marks import LogMark, Marks
 from cgdev.system import accounts, processes
 from cgdev.system.accounts import Account
 from cgdev.system.files import read_text
@@ -44,7 +44,9 @@ def _has_lost_its_links(device: Device) -> bool:
     return bool(fabric.lost_ports(device)) and not fabric.active_ports(device)
 
 
-def check_cards(inventory: Inventory, ledger: Ledger, marks: Marks) -> Iterator[Finding]:
+def check_cards(
+    inventory: Inventory, ledger: Ledger, marks: Marks, logged: Mapping[str, LogMark]
+) -> Iterator[Finding]:
     config, have = inventory.config, cards(inventory)
     every = [*whole_cards(inventory.devices), *ledger.vanished(inventory.devices)]
     owners = ledger.owners(every)
@@ -55,7 +57,10 @@ def check_cards(inventory: Inventory, ledger: Ledger, marks: Marks) -> Iterator[
             remedy = "wait, or if it was cut short, run cgdev reset --auto"
             yield warning("device-offline", f"{card.name} is resetting", remedy, device=card.name)
         elif not (card.working or card.is_silent) and (card.is_for_jobs or card.jobs):
-            yield describe_broken(card)
+            # A driver lets go of a card that is gone, and only its log says why.
+            health = logged[card.identity].health if card.identity in logged else None
+            reason = joined([health and health.message, card.reason])
+            yield describe_broken(card._replace(reason=reason))
     for device in map(marks.applied_to, inventory.devices):
         if device.state == "offline":
             message, remedy = f"{device.name} is offline: {device.reason}", "see cgdev health"

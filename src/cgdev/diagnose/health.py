@@ -4,26 +4,34 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from cgdev.context import Context
 from cgdev.errors import some
 from cgdev.hardware.inventory import Inventory
 from cgdev.health import decision, readings
-from cgdev.jobs import faults
+from cgdev.jobs import failed_starts
+from cgdev.model.devices import Health
 from cgdev.model.findings import Finding, fault, warning
 from cgdev.state.marks import Marks
 
 TAKE_OUT = "run cgdev reset --auto, which keeps it from new jobs, and enable cgdev-health.timer"
+CHECK_THE_NODE = "see dmesg; check the driver's firmware, or reboot"
 
 
-def check(context: Context, inventory: Inventory, marks: Marks) -> Iterator[Finding]:
+def read(inventory: Inventory, marks: Marks) -> dict[str, Health]:
     """A card that is broken, or out of service, has its finding already."""
-    cards = {
-        identity: card
-        for identity, card in readings.cards(inventory).items()
-        if marks.applied_to(card).in_service or (card.is_silent and not card.working)
-    }
+    cards = readings.cards(inventory).values()
+    wanted = [c for c in cards if marks.applied_to(c).in_service or (c.is_silent and not c.working)]
+    return readings.read(inventory, wanted)
+
+
+def check(inventory: Inventory, marks: Marks, read: dict[str, Health]) -> Iterator[Finding]:
+    """The marks include what the kernel's log holds that is not recorded yet."""
+    for family in failed_starts.by_family(inventory.devices):
+        if failed_starts.all_fail(marks, family):
+            message = f"the driver can start none of {some([card.name for card in family])}"
+            yield fault("driver", f"{message}, so the node is at fault", CHECK_THE_NODE)
+    cards = readings.cards(inventory)
     advice: dict[str, list[str]] = {}
-    read = faults.with_log(context, readings.read(inventory, list(cards.values())))
+    read = marks.with_log(read)
     for identity, health in read.items():
         card = cards[identity]
         message = f"{card.name} is {health.level}: {health.summary}"

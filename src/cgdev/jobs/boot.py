@@ -4,20 +4,20 @@ from contextlib import suppress
 
 from cgdev.context import Context
 from cgdev.errors import CgdevError, NodeFaultError, cause_with_path, warn
-from cgdev.jobs import guard
+from cgdev.jobs import faults, guard
 
 
 def prepare(context: Context) -> None:
     """Have the lazily made device files created, record the inventory, and put the guard back."""
     context.require_control("prepare the node")
     inventory = context.scan(remember=False, pace="patient")
-    faults = []
+    failures = []
     for family, functions in inventory.claimed.items():
         try:
             if functions:
                 inventory.providers[family].prepare(inventory.machine, functions)
         except (CgdevError, OSError, ValueError) as error:
-            faults.append(f"cannot prepare the {family} devices: {cause_with_path(error)}")
+            failures.append(f"cannot prepare the {family} devices: {cause_with_path(error)}")
     inventory = context.scan(thorough=True, pace="patient")
     guard_settings = guard.look_up(context, inventory)
     with context.transaction() as ledger:
@@ -26,8 +26,10 @@ def prepare(context: Context) -> None:
         with suppress(NodeFaultError):
             if marks_file := context.marks_file():
                 marks_file.change(ledger.marks)
-    for device in inventory.devices:
-        if device.is_for_jobs and not device.working:
+    # The scan has had the vendors' libraries start the cards, and the log says which did not.
+    faults.collect(context)
+    for device in context.with_marks(inventory.devices):
+        if device.is_for_jobs and not device.in_service:
             warn(f"{device.name} is {device.state}: {device.reason}")
-    if faults:
-        raise NodeFaultError("; ".join(faults))
+    if failures:
+        raise NodeFaultError("; ".join(failures))

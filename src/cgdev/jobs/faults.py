@@ -6,6 +6,7 @@ reads the log first, and the lease notes how far: what comes after that is the j
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -15,9 +16,10 @@ from cgdev.context import Context
 from cgdev.errors import CgdevError, NodeFaultError, cause_with_path
 from cgdev.hardware.providers.messages import READERS
 from cgdev.hardware.sysroot import Sysroot
+from cgdev.jobs import failed_starts
 from cgdev.model import faults
 from cgdev.model.devices import Device, Health, identities
-from cgdev.model.faults import Blame, JobFault, Message
+from cgdev.model.faults import FAILED_START, Blame, JobFault, Message
 from cgdev.state import history
 from cgdev.state.lease import Lease
 from cgdev.state.ledger import Ledger
@@ -83,8 +85,8 @@ def _read(context: Context, position: int | None) -> News:
     return News(log.end, sorted(found, key=lambda each: each.sequence), doubt)
 
 
-def collect(context: Context) -> News:
-    """Read the log, and record what is new."""
+def collect(context: Context, retry_at_once: bool = False) -> News:
+    """Read the log, record what is new, and try again the cards that have failed to start."""
     ledger = context.ledger()
     news = read(context, ledger)
     if news.doubt:
@@ -93,7 +95,22 @@ def collect(context: Context) -> News:
     if (is_awaited and news.end is not None) or news.end not in (None, ledger.log_position):
         with context.transaction() as ledger:
             record(context, ledger, news)
+    if trial := _trial(context, ledger, math.inf if retry_at_once else context.now()):
+        # The starts that failed are in the log now, and must not count as further faults.
+        since = read(context, ledger)
+        with context.transaction() as ledger:
+            ledger.marks = trial.applied_to(ledger.marks)
+            record(context, ledger, since)
     return news
+
+
+def _trial(context: Context, ledger: Ledger, due_by: float) -> failed_starts.Trial | None:
+    # While the marks are damaged, no device is handed out anyway.
+    with suppress(NodeFaultError):
+        if ledger.marks.failed_starts():
+            trial = failed_starts.Trial(context, ledger.marks, due_by)
+            return trial if trial.results else None
+    return None
 
 
 def record(context: Context, ledger: Ledger, news: News) -> None:
@@ -128,9 +145,14 @@ def apply(ledger: Ledger, news: News) -> tuple[list[Logged], list[Logged]]:
     fresh = [each for each in news.faults if each.sequence >= position]
     charged: dict[str, list[JobFault]] = {}
     unowned, now = [], history.stamp()
+    repeats = set()
     for each in fresh:
-        ledger.count_fault(each.card.identity, each.blame)
         held = _holders(ledger, each)
+        # Each health check, and each run of nvidia-smi, tries a dead card again.
+        if not held and each.message.code == FAILED_START and _is_out(ledger, each.card):
+            repeats.add(each.sequence)
+            continue
+        ledger.count_fault(each.card.identity, each.blame)
         # Of several jobs on one device, any may have done it.
         blame = "unknown" if each.blame == "job" and len(held) > 1 else each.blame
         for job, device in held.items():
@@ -147,7 +169,14 @@ def apply(ledger: Ledger, news: News) -> tuple[list[Logged], list[Logged]]:
         _add(ledger, ledger.leases[job], entries)
     for lease in [lease for lease in ledger.leases.values() if lease.log_start is None]:
         ledger.put(lease._replace(log_start=ledger.log_position))
-    return fresh, unowned
+    return [each for each in fresh if each.sequence not in repeats], unowned
+
+
+def _is_out(ledger: Ledger, card: Device) -> bool:
+    with suppress(NodeFaultError):
+        mark = ledger.marks.logged.get(card.identity)
+        return bool(mark and mark.health)
+    return False
 
 
 def _holders(ledger: Ledger, logged: Logged) -> dict[str, Device]:
@@ -170,6 +199,8 @@ def preview(context: Context) -> tuple[Ledger, News]:
     """For a reader: the ledger as it would be once the log's news were recorded."""
     ledger = context.ledger()
     apply(ledger, news := read(context, ledger))
+    if trial := _trial(context, ledger, 0.0):
+        ledger.marks = trial.applied_to(ledger.marks)
     return ledger, news
 
 

@@ -269,6 +269,12 @@ def whole_cards(devices: list[Device]) -> list[Device]:
     return list(cards.values())
 
 
+def joined(messages: Iterable[str | None]) -> str:
+    """Several sources can say the same of a card, and each clause is kept once."""
+    clauses = (clause for message in messages if message for clause in message.split("; "))
+    return "; ".join(dict.fromkeys(clauses))
+
+
 class Health(NamedTuple):
     level: Level
     # The vendor's codes, or cgdev's own names for counters, such as "pci-fatal=1".
@@ -279,7 +285,7 @@ class Health(NamedTuple):
     @classmethod
     def worst(cls, parts: list[Health]) -> Health:
         level = LEVELS[max((LEVELS.index(part.level) for part in parts), default=0)]
-        message = "; ".join(part.message for part in parts if part.message)
+        message = joined(part.message for part in parts)
         return cls(level, tuple(code for part in parts for code in part.codes), message or None)
 
     @property

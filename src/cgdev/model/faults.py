@@ -14,6 +14,9 @@ VERDICTS = {
     "job": "which seems to be the job's fault",
     "unknown": "which may be the card's fault or the job's",
 }
+# The code of a start that has failed. Unlike other faults, it ends when a later start works.
+FAILED_START = "start-failed"
+CANNOT_START = "its driver cannot start it"
 
 
 class Meaning(NamedTuple):

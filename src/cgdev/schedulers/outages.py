@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from cgdev.context import Context
 from cgdev.errors import CgdevError, NodeFaultError, printable
+from cgdev.jobs import faults
 from cgdev.model.findings import Finding, ok, warning
 from cgdev.schedulers.drain import AFTER_START
 from cgdev.state.lasting import LastingFile
@@ -67,7 +69,11 @@ class Outages:
         """Undo the drain of each node for which `rehearse` no longer raises an error."""
         self._context.require_control("resume the node")
         findings = []
-        for node, note in self.load().items():
+        if notes := self.load():
+            # No grant comes to a drained node, and so none tries a card that has failed to start.
+            with suppress(CgdevError):
+                faults.collect(self._context)
+        for node, note in notes.items():
             try:
                 rehearse(node, note)
             except CgdevError:

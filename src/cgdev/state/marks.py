@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from cgdev.errors import NodeFaultError
 from cgdev.model.devices import Device, Health, identities
+from cgdev.model.faults import FAILED_START
 from cgdev.state import card_events
 from cgdev.state.cards import CardRecord
 from cgdev.state.history import History
@@ -83,6 +84,12 @@ class LogMark(NamedTuple):
     sequence: int
     # It lasts until a reset, `online --force` or the next boot.
     health: Health | None
+    # For a card that has failed to start, when it is next tried.
+    retry_at: float = 0.0
+
+    @property
+    def is_failed_start(self) -> bool:
+        return self.health is not None and self.health.codes == (FAILED_START,)
 
 
 class Marks(NamedTuple):
@@ -103,16 +110,45 @@ class Marks(NamedTuple):
         if old and sequence <= old.sequence:
             return self
         if old and old.health:
-            is_known = health.codes[0] in old.health.codes
-            health = old.health if is_known else Health.worst([old.health, health])
+            # A failed start gives way to any other fault, as a start that works must not end that.
+            if health.codes[0] in (*old.health.codes, FAILED_START):
+                return self._with_log_mark(card, old._replace(sequence=sequence))
+            health = health if old.is_failed_start else Health.worst([old.health, health])
+        return self._with_log_mark(card, LogMark(boot_id(), sequence, health))
+
+    def _with_log_mark(self, card: str, mark: LogMark) -> Marks:
+        assert mark.health
+        before = self.logged[card].health if card in self.logged else None
         fault = self.faults.get(card)
         # A fault that a reading has found stays as it is, until a health check weighs the two.
-        if fault is None or (old and old.health and fault.level == old.health.level):
-            fault = (fault or Fault("", ""))._replace(level=health.level, reason=health.summary)
+        if fault is None or (before and before != mark.health and fault.level == before.level):
+            level, reason = mark.health.level, mark.health.summary
+            fault = (fault or Fault("", ""))._replace(level=level, reason=reason)
         return self._replace(
-            faults={**self.faults, card: fault},
-            logged={**self.logged, card: LogMark(boot_id(), sequence, health)},
+            faults={**self.faults, card: fault}, logged={**self.logged, card: mark}
         )
+
+    def failed_starts(self) -> dict[str, float]:
+        """The cards that are out for a failed start, each with the time of its next try."""
+        return {card: mark.retry_at for card, mark in self.logged.items() if mark.is_failed_start}
+
+    def after_failed_start(self, card: str, message: str, retry_at: float) -> Marks:
+        """For a start that cgdev has tried itself."""
+        old = self.logged.get(card, LogMark(boot_id(), -1, None))
+        if old.health and not old.is_failed_start:
+            return self
+        health = Health("pre-isolated", (FAILED_START,), message)
+        return self._with_log_mark(card, old._replace(health=health, retry_at=retry_at))
+
+    def after_start(self, card: str) -> Marks:
+        """The card has started. A fault that a reading has found in it stays."""
+        if card not in self.failed_starts():
+            return self
+        # A reason ends with its codes, and a reading's come after the log's.
+        fault = self.faults.get(card)
+        is_cured = fault and fault.reason.endswith(FAILED_START) and not fault.awaits_boot
+        faults = {i: each for i, each in self.faults.items() if not (i == card and is_cured)}
+        return self.without_log([card])._replace(faults=faults)
 
     def in_boot(self, boot: str) -> Marks:
         """Less what the log of another boot has held, and the faults that were only for that."""

@@ -228,6 +228,10 @@ class Provider:
         libraries = [path for path in self.libraries if root.exists(path)]
         return DriverFiles({node.path: node for node in controls}, mounts, libraries)
 
+    def try_start(self, root: Sysroot, card: Device) -> bool | None:
+        """Have the driver start a card, as its first user would. None if that tells nothing."""
+        return None
+
     # The rest is never called at a job's start. It is given whole cards, and may raise anything.
 
     def health(self, root: Sysroot, cards: list[Device]) -> Mapping[str, Reading]:

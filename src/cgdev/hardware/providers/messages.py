@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
-from cgdev.model.faults import Meaning, Message
+from cgdev.model.faults import CANNOT_START, FAILED_START, Meaning, Message
 
 ADDRESS = r"([\da-f]{4,}:[\da-f]{2}:[\da-f]{2}(?:\.[0-7])?)"
 
@@ -32,6 +32,8 @@ GONE = (
     rf"NVRM: GPU (?:at )?{ADDRESS}(?:: GPU)? has fallen off the bus",
     rf"NVRM: The NVIDIA GPU {ADDRESS}\\x0aNVRM: \(PCI ID: [^)]*\)[a-z ]*\\x0aNVRM: fallen off",
 )
+# Each open of such a card fails, and logs no Xid. nvidia-smi cannot reset the card either.
+NOT_STARTED = rf"NVRM: GPU {ADDRESS}: RmInitAdapter failed!"
 
 # The tags differ between kernels, and an event's number may follow them.
 AMDGPU = rf"amdgpu {ADDRESS}: (?:amdgpu: |\[drm\] |\*ERROR\* )*(?:\{{\d+\}})?"
@@ -69,6 +71,8 @@ def _nvidia(text: str) -> Message | None:
         address, instance, compute, number = found.groups()
         part = "".join(f"/{k}{int(n)}" for k, n in (("gi", instance), ("ci", compute)) if n)
         return Message(address, f"xid-{int(number)}", XIDS.get(int(number), OTHER_XID), part)
+    if found := re.match(NOT_STARTED, text):
+        return Message(found[1], FAILED_START, Meaning("card", CANNOT_START, "pre-isolated"))
     found = re.match(GONE[0], text) or re.match(GONE[1], text)
     return Message(found[1], "xid-79", XIDS[79]) if found else None
 

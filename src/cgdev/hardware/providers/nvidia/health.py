@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -79,6 +80,16 @@ class NvidiaHealth(Provider):
                 raise NodeFaultError(reply["text"])
             pids += reply["pids"]
         return pids
+
+    def try_start(self, root: Sysroot, card: Device) -> bool | None:
+        if not card.nodes or root.node(card.nodes[0].path) != card.nodes[0]:
+            return None
+        try:
+            # With O_NONBLOCK, newer drivers would put the start off until after the open.
+            os.close(os.open(root.path(card.nodes[0].path), os.O_RDWR))
+        except OSError as error:
+            return False if error.errno == errno.EIO else None
+        return True
 
     def is_helper(self, pid: int) -> bool:
         with suppress(OSError):

@@ -1,0 +1,93 @@
+"""Cards that their driver has failed to start, and the new starts that prove them sound or not.
+
+A driver logs a start that fails, but none that works. And one failure may be no fault of the card:
+its job may have run out of memory. So the card is out only until cgdev has started it itself.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable
+
+from cgdev.context import Context
+from cgdev.hardware.inventory import Inventory
+from cgdev.model.devices import Device, whole_cards
+from cgdev.model.faults import CANNOT_START
+from cgdev.state.marks import Marks
+
+# A start that fails can hold the driver's lock for seconds, which stalls the other cards' jobs.
+RETRY_SECONDS = 300
+# With no persistence daemon, a sound card takes seconds. No further card is tried after this time.
+START_SECONDS = 10.0
+WHOLE_NODE = "the driver can start none of this node's cards, so check its firmware, or reboot"
+
+
+class Trial:
+    """Starts the cards that are due. It is slow, so make it without the lock."""
+
+    def __init__(self, context: Context, marks: Marks, due_by: float) -> None:
+        """A card that has never been tried again is due by the time 0."""
+        self._before, self._now = marks, context.now()
+        # By identity, whether each card that was tried has started. None is for no answer.
+        self.results: dict[str, bool | None] = {}
+        self._families: list[list[Device]] = []
+        if due := {i for i, at in marks.failed_starts().items() if at <= due_by}:
+            self._try(context.scan(remember=False), due)
+
+    def _try(self, inventory: Inventory, due: set[str]) -> None:
+        deadline = time.monotonic() + START_SECONDS
+        for cards in by_family(inventory.devices):
+            self._families.append(cards)
+            suspects = [card for card in cards if card.identity in due]
+            others = [card for card in cards if not is_marked(self._before, card)]
+            for card in (*suspects, *others):
+                # While every start fails, the others are tried too, so that no job has to.
+                so_far = {self.results[c.identity] for c in cards if c.identity in self.results}
+                is_needless = card in others and so_far != {False}
+                if is_needless or time.monotonic() > deadline:
+                    break
+                if card.identity not in self._before.resets:
+                    self.results[card.identity] = _starts(inventory, card)
+
+    def applied_to(self, marks: Marks) -> Marks:
+        for card, has_started in self.results.items():
+            # Otherwise the log has had more to say of the card since.
+            is_current = marks.logged.get(card) == self._before.logged.get(card)
+            if has_started and is_current:
+                marks = marks.after_start(card)
+            elif has_started is False or card in marks.failed_starts():
+                marks = marks.after_failed_start(card, CANNOT_START, self._now + RETRY_SECONDS)
+        for cards in self._families:
+            text = WHOLE_NODE if all_fail(marks, cards) else CANNOT_START
+            for card in (card.identity for card in cards if is_marked(marks, card)):
+                marks = marks.after_failed_start(card, text, marks.failed_starts()[card])
+        return marks
+
+
+def by_family(devices: Iterable[Device]) -> list[list[Device]]:
+    """The cards that a job could be given."""
+    families: dict[str, list[Device]] = {}
+    for card in whole_cards([d for d in devices if d.working and d.exclusive and d.is_for_jobs]):
+        families.setdefault(card.family, []).append(card)
+    return list(families.values())
+
+
+def is_marked(marks: Marks, card: Device) -> bool:
+    return card.identity in marks.failed_starts()
+
+
+def all_fail(marks: Marks, cards: list[Device]) -> bool:
+    """Then the cause is likely to be the node's, such as firmware that is not installed."""
+    return len(cards) > 1 and all(is_marked(marks, card) for card in cards)
+
+
+def _starts(inventory: Inventory, card: Device) -> bool | None:
+    root, provider = inventory.machine, inventory.providers[card.family]
+    answers = root.ask_each(
+        f"{card.family}-start",
+        lambda: lambda _: provider.try_start(root, card),
+        [card.id],
+        START_SECONDS,
+    )
+    has_started: bool | None = answers.get(card.id)
+    return has_started
