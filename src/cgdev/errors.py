@@ -6,7 +6,7 @@ import _thread
 import errno
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 # Control codes, line breaks, changes of direction, and bytes that are not UTF-8.
@@ -120,6 +120,6 @@ def is_one_line(text: str) -> bool:
     return printable(text) == text
 
 
-def some(names: list[str], most: int = 4) -> str:
+def some(names: Sequence[str], most: int = 4) -> str:
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest

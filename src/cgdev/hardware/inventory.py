@@ -210,6 +210,9 @@ class Inventory:
         owned = self.exclusive_files()
         return [node for node in nodes if (node.major, node.minor) not in owned]
 
+    def consoles(self) -> list[DeviceNode]:
+        return non_accelerators.consoles(self.root, self.unclaimed) if self.root else []
+
     def others(self) -> list[Device]:
         """Every PCI function that belongs to no family."""
         labels = pci_ids.look_up({(f.vendor, f.device) for f in self.unclaimed})

@@ -92,13 +92,13 @@ def node_name(context: Context) -> str:
 def _tell_of_devices(context: Context, wanted: Mapping[Device, str]) -> list[str]:
     """While all is well the scheduler is asked only once. It may lose what it is told of faults."""
     reasons = {device.name: why for device, why in wanted.items()}
-    if not reasons and (cache.load(_told_path(context), None) or {}).get("wanted") == {}:
+    if not reasons and cache.load(_told_path(context), None) == {"wanted": {}, "drained": []}:
         return []
     before, scheduler = set(drained_alone(context)), interface.load(str(context.config.reset_drain))
     now = scheduler.drain_devices(context, node_name(context), wanted) or set()
     cache.save(_told_path(context), None, {"wanted": reasons, "drained": sorted(now)})
     return [
-        *(f"drained {name}: {reasons[name]}" for name in sorted(now - before)),
+        *(f"drained {name}: {reasons[name]}" for name in sorted(now - before) if name in reasons),
         *(f"resumed {name}" for name in sorted(before - now)),
     ]
 

@@ -36,6 +36,12 @@ def template(path: str, **values: str) -> str:
     return re.sub(r"@([A-Z_]+)@", lambda found: filled[found[1]], text)
 
 
+def for_systemd(path: str) -> str:
+    """As one argument of a unit's command."""
+    escaped = re.sub(r'[\\"]', r"\\\g<0>", path)
+    return '"' + re.sub(r"[%$]", r"\g<0>\g<0>", escaped) + '"'
+
+
 def install(installation: Installation, directory: str) -> list[str]:
     """Write every file, or none if the site has one of the names. Returns their paths."""
     _check(directory)

@@ -74,6 +74,7 @@ class Scheduler:
         """Drain these, each for its reason, and undo cgdev's own drain of any other device.
 
         Returns the names of those that are drained, or None if it can drain only whole nodes.
+        A device that the scheduler refuses to resume is among them, by its UUID.
         """
         return None
 

@@ -52,7 +52,7 @@ class Amd(Provider):
     needed_paths = ("/dev/kfd",)
     can_reset = True
     gres_flags = "amd_gpu_env"
-    gres_autodetect = {"rsmi": "vendor", "amd": "file"}
+    gres_autodetect = {"rsmi": "vendor", "amd": "vendor"}
     models = {
         0x66A1: "AMD Instinct MI50",
         0x738C: "AMD Instinct MI100",

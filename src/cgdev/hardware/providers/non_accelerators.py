@@ -10,6 +10,7 @@ from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import DeviceNode, PciFunction
 
 MISC_MAJOR = 10
+FRAMEBUFFER = "/sys/devices/platform/simple-framebuffer.0"
 
 
 def find(root: Sysroot, unclaimed: list[PciFunction], withheld: set[int]) -> list[DeviceNode]:
@@ -19,7 +20,7 @@ def find(root: Sysroot, unclaimed: list[PciFunction], withheld: set[int]) -> lis
         for function in unclaimed:
             if function.class_id >> 8 in (0x03, 0x12):
                 nodes += drm_files(root, function.directory)
-        nodes += drm_files(root, "/sys/devices/platform/simple-framebuffer.0")
+        nodes += drm_files(root, FRAMEBUFFER)
     if INFINIBAND_MAJOR in withheld:
         for directory in (f.directory for f in unclaimed if f.class_id >> 8 in (0x02, 0x0C)):
             nodes += verbs_files(root, directory)
@@ -33,3 +34,10 @@ def find(root: Sysroot, unclaimed: list[PciFunction], withheld: set[int]) -> lis
         registered = {int(minor) for minor in root.fields("/proc/misc", None)}
         nodes += [DeviceNode("", MISC_MAJOR, minor) for minor in {*range(256), *registered}]
     return [node for node in nodes if node.major in withheld]
+
+
+def consoles(root: Sysroot, unclaimed: list[PciFunction]) -> list[DeviceNode]:
+    """The files of the chips that only drive a screen, such as a BMC's. None has a render node."""
+    chips = [function.directory for function in unclaimed if function.class_id >> 8 == 0x03]
+    files = (drm_files(root, directory) for directory in (*chips, FRAMEBUFFER))
+    return [nodes[0] for nodes in files if nodes and "renderD" not in nodes[0].path]

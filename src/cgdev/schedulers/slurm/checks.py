@@ -6,26 +6,31 @@ import glob
 import os
 from collections.abc import Iterator
 
-import psutil
-
 from cgdev.cgroups import mounts
 from cgdev.context import Context
 from cgdev.errors import ConfigError
-from cgdev.jobs import membership
 from cgdev.model.findings import Finding
 from cgdev.schedulers.checks import installed, is_ours, setting
+from cgdev.schedulers.client import host_name
 from cgdev.schedulers.interface import Report
+from cgdev.schedulers.slurm import gres_checks
 from cgdev.schedulers.slurm.conf import DEEPEST_INCLUDE, Conf
+from cgdev.schedulers.slurm.daemon import Daemon
 from cgdev.schedulers.slurm.job import NAME, is_forgotten
 from cgdev.system.files import read_bytes, read_text
 
 # The first is slurmd's own link to what a configless node was sent.
 PLACES = ("/run/slurm/conf", "/etc/slurm", "/etc/slurm-llnl")
+CONFIGLESS_CACHE = "conf-cache"
+ON_THE_CONTROLLER = (
+    "add the plugin to the controller's plugstack.conf, and run scontrol reconfigure"
+)
 SSHD = "/etc/pam.d/sshd"
 
 
 def inspect(context: Context, pid: int) -> Report:
-    conf = Conf(_conf_of(psutil.Process(pid)), os.uname().nodename)
+    daemon = Daemon(pid)
+    conf = Conf(_conf_of(daemon), daemon.node or host_name())
     stack = os.path.join(conf.directory, conf.settings.get("plugstackconfig", "plugstack.conf"))
     plugins = [(need, hook) for need, path in _plugins(stack) if (hook := installed(path))]
     prologs = [path for pattern in conf.prologs for path in glob.glob(pattern)]
@@ -37,13 +42,15 @@ def inspect(context: Context, pid: int) -> Report:
         yield from _check_plugin(context, conf, is_required=plugins[0][0] == "required")
     elif script is None:
         message = f"{stack} does not load cgdev's plugin, so cgdev confines no Slurm job"
-        yield setting(message, "see cgdev setup slurm")
+        is_configless = os.path.basename(os.path.realpath(conf.directory)) == CONFIGLESS_CACHE
+        yield setting(message, ON_THE_CONTROLLER if is_configless else "see cgdev setup slurm")
     elif not conf.constrains_devices():
         message = "jobs are not confined: the plugin is not loaded and ConstrainDevices is off"
         yield setting(message, "set TaskPlugin=task/cgroup and ConstrainDevices=yes")
 
     leases = context.ledger().leases.values()
     yield from (x for x in leases if x.scheduler == NAME and is_forgotten(conf, x))
+    yield from gres_checks.compare(context, conf)
 
 
 def _check_plugin(context: Context, conf: Conf, is_required: bool) -> Iterator[Finding]:
@@ -62,11 +69,9 @@ def _check_plugin(context: Context, conf: Conf, is_required: bool) -> Iterator[F
         yield setting(message, f"take it out of {SSHD} and of the files that it includes")
 
 
-def _conf_of(daemon: psutil.Process) -> str:
-    words = daemon.cmdline()
-    named = [path for flag, path in zip(words, words[1:]) if flag == "-f"]
-    named += membership.environments([daemon.pid], ["SLURM_CONF"]).get(daemon.pid, {}).values()
-    prefix = os.path.dirname(os.path.dirname(daemon.exe()))
+def _conf_of(daemon: Daemon) -> str:
+    named = filter(None, (daemon.conf, daemon.variables().get("SLURM_CONF")))
+    prefix = os.path.dirname(os.path.dirname(os.readlink(daemon.program)))
     for path in (*named, *(f"{place}/slurm.conf" for place in (*PLACES, f"{prefix}/etc"))):
         if os.path.isabs(path) and os.path.exists(path):
             return path

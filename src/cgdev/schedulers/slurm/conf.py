@@ -8,7 +8,7 @@ from collections import ChainMap
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from cgdev.errors import ConfigError, failing_as
+from cgdev.errors import ConfigError, NodeFaultError, failing_as
 from cgdev.schedulers.slurm import hostlist
 from cgdev.system.files import closing
 
@@ -18,10 +18,19 @@ DEEPEST_INCLUDE = 20
 # For all of the files together, for one line, and for what is kept of them.
 MAX_BYTES, LONGEST_LINE, MOST_KEPT = 64 << 20, 4 << 20, 1_000_000
 REMEDY = "`cgdev export gres` prints lines that leave no doubt"
-
+# The keys of a node's line under which slurmd confines itself to some cores.
+SPECIALIZATION = ("corespeccount", "cpuspeclist")
 
 # Slurm's version: its year, its month and its patch level.
 Release = tuple[int, ...]
+
+
+def release_in(said: str) -> Release:
+    """From what one of Slurm's programs prints for --version."""
+    found = re.search(r"\d+(\.\d+)+", said)
+    if not found:
+        raise NodeFaultError(f"cannot tell Slurm's version from {said[:80]!r}")
+    return tuple(map(int, found[0].split(".")))
 
 
 class Slot(NamedTuple):
@@ -65,10 +74,13 @@ class Conf:
         self.node_line: Line | None = None
         # From 24.05 there can be several.
         self.prologs: list[str] = []
+        # Does any node keep cores for slurmd?
+        self.reserves_cores = False
         self._room = MAX_BYTES
         defaults: dict[str, str] = {}
         hosts_with_ports = set()
         for line in self._lines(path):
+            self.reserves_cores |= not line.values.keys().isdisjoint(SPECIALIZATION)
             if line.kind != "nodename":
                 self.settings.update(line.values)
                 self.prologs += [line.values["prolog"]] if "prolog" in line.values else []

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from cgdev.errors import CgdevError, NodeFaultError
 from cgdev.schedulers.slurm import hostlist
-from cgdev.schedulers.slurm.conf import Release
+from cgdev.schedulers.slurm.conf import Release, release_in
 from cgdev.schedulers.slurm.gres import GPU, GPU_SLICES
 from cgdev.system import programs
 from cgdev.system.waiting import attempts
@@ -31,6 +31,10 @@ class ControllerError(CgdevError):
     status = 75
 
 
+class SilentControllerError(ControllerError):
+    """Unlike an answer that is not clear, this is nothing that a job's owner can bring about."""
+
+
 class Controller:
     def __init__(self, program: str | None) -> None:
         """`program` is the plugin's cgdev-job-gres. Without it, scontrol is asked."""
@@ -46,11 +50,7 @@ class Controller:
 
     def release(self) -> Release:
         self._deadline = time.monotonic() + 10
-        said = self._run(self._program or "scontrol", "--version")
-        found = re.search(r"\d+(\.\d+)+", said)
-        if not found:
-            raise NodeFaultError(f"cannot tell Slurm's version from {said[:80]!r}")
-        return tuple(map(int, found[0].split(".")))
+        return release_in(self._run(self._program or "scontrol", "--version"))
 
     def _through_api(self, job: str, node: str) -> str:
         assert self._program
@@ -90,7 +90,7 @@ class Controller:
                 failure = done.last_words
                 if done.status == 127:  # The dynamic linker's, as after an upgrade of Slurm.
                     raise NodeFaultError(f"cannot run {command[0]}: {failure}")
-        raise ControllerError(f"cannot ask slurmctld about the job: {failure}")
+        raise SilentControllerError(f"cannot ask slurmctld about the job: {failure}")
 
 
 def parse(detail: str) -> Allocation:

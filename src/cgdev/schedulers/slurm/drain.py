@@ -10,9 +10,14 @@ from cgdev.model.devices import Device
 from cgdev.schedulers.client import field, run
 from cgdev.schedulers.drain import OURS, is_meant
 from cgdev.schedulers.slurm import hostlist
+from cgdev.schedulers.slurm.conf import release_in
 
 # The first release that can drain one device.
 DRAINS_DEVICES = (26, 11)
+# One entry of DrainedTRES, such as gres/gpu(IDX:3)(fan) or mem(CNT:4096)(bad DIMM).
+TRES = r"([\w/:.+-]+)\((IDX|CNT):([\w,-]+)\)"
+# Slurm's own reason for the index that an absent GPU has left empty.
+NOT_FOUND = "gres/gpu:not_found"
 
 
 def drain(
@@ -38,28 +43,35 @@ def drain(
 
 
 def drain_devices(name: str, wanted: Mapping[Device, str]) -> set[str] | None:
-    """As `Scheduler.drain_devices`. A GPU's reason starts with its name, by which it is known."""
-    version = re.search(r"(\d+)\.(\d+)", run("scontrol", "--version"))
-    if not version or tuple(map(int, version.groups())) < DRAINS_DEVICES:
+    """As `Scheduler.drain_devices`."""
+    if release_in(run("scontrol", "--version")) < DRAINS_DEVICES:
         return None
-    reasons = {device.name: f"{OURS}{device.name} {why}" for device, why in wanted.items()}
+    gpus = {device.uuid: device for device in wanted if device.kind == "gpu" and device.uuid}
     before, done = _drained(name), set()
-    for index, reason in before.items():
-        if reason.startswith(OURS) and reason.split()[1] not in reasons:
-            _update(name, f"Index={index}", "Action=Resume")
-    for device in (device for device in wanted if device.kind == "gpu" and device.uuid):
+    empty_indexes = [index for index, reason in before.items() if reason == NOT_FOUND]
+    for uuid, gpu in gpus.items():
+        # Slurm shows no UUID beside an index, and a name can pass to another card.
+        reason = f"{OURS}{gpu.name} {wanted[gpu]} {uuid}"
         try:
-            if reasons[device.name] not in before.values():
-                _update(
-                    name, f"Uuid={device.uuid}", "Action=Drain", f"Reason={reasons[device.name]}"
-                )
-            done.add(device.name)
+            if reason not in before.values():
+                _update(name, f"Uuid={uuid}", "Action=Drain", f"Reason={reason}")
         except NodeFaultError:
-            continue  # Slurm has no UUID for it, so only the node can be drained.
-    # Slurm shows no UUID beside an index, so only now is it known whose drain was there before.
-    for index, reason in _drained(name).items() if done else ():
+            # Slurm has no UUID for the GPU, or has lost the GPU and drained its index.
+            if not any(earlier.endswith(uuid) for earlier in before.values()):
+                if gpu.working or not empty_indexes:
+                    continue
+                empty_indexes.pop()
+        done.add(gpu.name)
+    for index, reason in (_drained(name) if done else before).items():
+        # Only now is it known whose drain was at this GPU's index before.
         if not before.get(index, OURS).startswith(OURS) and reason != before[index]:
             _update(name, f"Index={index}", "Action=Drain", f"Reason={before[index]}")
+        elif reason.startswith(OURS) and reason.split()[-1] not in gpus:
+            try:
+                _update(name, f"Index={index}", "Action=Resume")
+            except NodeFaultError:
+                # Slurm refuses to resume an empty index. Each health check tries again.
+                done.add(reason.split()[-1])
     return done
 
 
@@ -70,5 +82,10 @@ def _update(name: str, *words: str) -> None:
 def _drained(name: str) -> dict[int, str]:
     """The reason of each GPU that is drained, by its index."""
     listed = field(run("scontrol", "show", "node", name), r"DrainedTRES=(.*)$")
-    entries = re.findall(r"gres/gpu\S*?\(IDX:([\d,-]+)\)\((.*?)\)(?=,gres/|$)", listed)
-    return {index: reason for indexes, reason in entries for index in hostlist.numbers(indexes)}
+    entries = re.findall(rf"{TRES}\((.*?)\)(?=,{TRES}\(|$)", listed)
+    return {
+        index: reason
+        for tres, unit, indexes, reason, *_ in entries
+        if tres.partition(":")[0] == "gres/gpu" and unit == "IDX"
+        for index in hostlist.numbers(indexes)
+    }

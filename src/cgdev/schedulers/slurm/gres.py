@@ -12,7 +12,7 @@ import re
 import stat
 from collections.abc import Callable, Iterable
 
-from cgdev.errors import ConfigError, DeviceFaultError, NodeFaultError
+from cgdev.errors import ConfigError, DeviceFaultError, NodeFaultError, some
 from cgdev.hardware.inventory import Inventory
 from cgdev.model.devices import Device
 from cgdev.schedulers.slurm import autodetect
@@ -105,7 +105,7 @@ class NodeGres:
                     "if its GRES have changed, restart slurmd"
                 )
             try:
-                found += self.at(slots[index])
+                found += self.at(slots[index], name)
             except NodeFaultError as error:
                 raise DeviceFaultError(f"{given}, but {error}") from None
         return found
@@ -134,7 +134,8 @@ class NodeGres:
             raise ConfigError(f"gres.conf gives no File= for some of the node's {name}; {REMEDY}")
         return slots
 
-    def at(self, slot: Slot) -> list[Device]:
+    def at(self, slot: Slot, name: str = "") -> list[Device]:
+        """The devices behind a slot's files. `name` is that of its GRES."""
         inventory = self._inventory
         sharers = []
         for file in slot.files:
@@ -151,6 +152,8 @@ class NodeGres:
                 chosen += owners
         if not chosen:
             self._require_non_accelerators(slot)
+            if name == GPU:
+                self._reject_if_no_gpu(slot)
         return [device for device in dict.fromkeys(chosen) if device.exclusive]
 
     def _require_non_accelerators(self, slot: Slot) -> None:
@@ -161,6 +164,14 @@ class NodeGres:
                 (n.major, n.minor) for n in self._inventory.non_accelerators()
             }:
                 raise NodeFaultError(f"no working device is behind {file}; see `cgdev list`")
+
+    def _reject_if_no_gpu(self, slot: Slot) -> None:
+        """Any other file may be that of a GPU which cgdev does not know, and so leaves open."""
+        inventory = self._inventory
+        shared = [node for nodes in inventory.control_files.values() for node in nodes]
+        no_gpus = {(node.major, node.minor) for node in (*shared, *inventory.consoles())}
+        if all(self._number(file) in no_gpus for file in slot.files):
+            raise NodeFaultError(f"{some(slot.files)} is no GPU that a job can compute on")
 
     def _is_ours(self, name: str) -> bool:
         inventory = self._inventory

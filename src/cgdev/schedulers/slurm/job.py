@@ -20,7 +20,12 @@ from cgdev.plan import placement
 from cgdev.schedulers.lifecycle import BatchJob, on_this_host
 from cgdev.schedulers.slurm import hostlist, notes, slurmd
 from cgdev.schedulers.slurm.conf import Conf
-from cgdev.schedulers.slurm.controller import Allocation, Controller, ControllerError
+from cgdev.schedulers.slurm.controller import (
+    Allocation,
+    Controller,
+    ControllerError,
+    SilentControllerError,
+)
 from cgdev.schedulers.slurm.gres import GPU, NodeGres
 from cgdev.state.lease import Extras, Lease
 from cgdev.system import processes, syslog
@@ -82,7 +87,9 @@ class SlurmJob(BatchJob):
         from cgdev.schedulers.slurm import owner
 
         with suppress(CgdevError, OSError):
-            lease = faults.preview(self.context)[0].leases.get(self.id)
+            ledger = self.context.ledger()
+            faults.apply(ledger, faults.read(self.context, ledger))
+            lease = ledger.leases.get(self.id)
             if lease and lease.faults:
                 owner.while_running(self.own_id, f"cgdev: {on_this_host(as_line(lease.faults))}")
 
@@ -102,24 +109,32 @@ class SlurmJob(BatchJob):
         gres = self._gres(inventory)
         self._require_settings()
 
-        others = gres.others()
         # Of a job that asks for GPUs of several types, the variable tells only one type's.
-        if others or (gpus and gres.has_gpu_types()):
+        if gres.others() or (gpus and gres.has_gpu_types()):
             try:
                 # Slurm drains the node for a prolog that it has to cut short.
-                seconds = min(
-                    PROLOG_SECONDS if others else STEP_SECONDS, self.conf.prolog_limit / 2
-                )
+                seconds = min(PROLOG_SECONDS, self.conf.prolog_limit / 2)
                 told = self._controller.allocation(self.own_id, self.node, seconds)
                 self._allocation = allocation = {**told, GPU: allocation[GPU] + told.get(GPU, [])}
             except ControllerError as error:
-                self.end_earlier_run()
-                if self.program and others and not self.lease():
-                    later = "has no lease yet, and runs only if it gets one"
-                    syslog.complain(f"job {self.own_id} {later}: {error}")
+                if not self._may_lease_part(error):
                     return
-                syslog.complain(f"the lease of job {self.id} may lack some of its devices: {error}")
         self._begin(inventory, gres, allocation)
+
+    def _may_lease_part(self, error: ControllerError) -> bool:
+        """The controller has not told all of the job's devices. No job may start with only some."""
+        self.end_earlier_run()
+        if self.lease():
+            return False
+        if self.program:
+            later = "has no lease yet, and runs only if it gets one"
+            syslog.complain(f"job {self.own_id} {later}: {error}")
+            return False
+        # With the scripts no later call can ask again. But only the guard goes by such a lease.
+        if self.context.guard_is_on() and isinstance(error, SilentControllerError):
+            raise error
+        syslog.complain(f"the lease of job {self.id} may lack some of its devices: {error}")
+        return True
 
     def _require_settings(self) -> None:
         if self.program:
@@ -207,8 +222,12 @@ class SlurmJob(BatchJob):
         if _has_partitions(devices) or not inventory.unsure.isdisjoint(ids):
             inventory = self.context.scan(thorough=True)
         others = [index for index in allocation.get(GPU, []) if index not in named]
-        has_unknown_gpu = any(not gres.devices(GPU, [index]) for index in others)
-        found = notes.for_steps(inventory, gres, set(ids), named, has_unknown_gpu)
+        unknown = [
+            f for i in others if not gres.devices(GPU, [i]) for f in gres.slots(GPU)[i].files
+        ]
+        if unknown:
+            syslog.complain(f"job={self.id}: {notes.about_unknown_gpus(unknown)}")
+        found = notes.for_steps(inventory, gres, set(ids), named, unknown)
         if self.is_audited() and self.conf.constrains_devices() and (files := gres.files()):
             found["denied"] = files
         options = GrantOptions(

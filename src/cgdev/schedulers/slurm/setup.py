@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from cgdev.errors import BadInputError, NodeFaultError
-from cgdev.schedulers.installation import template
+from cgdev.schedulers.installation import for_systemd, template
 from cgdev.schedulers.interface import File, Installation
 from cgdev.system import programs
 
@@ -26,7 +26,8 @@ SCRIPTS = {
 }
 UNITS = ("cgdev-resume.service", "cgdev-resume.timer")
 INSTRUCTIONS = """
-To confine jobs, add this line to plugstack.conf, beside slurm.conf, and restart slurmd:
+To confine jobs, add this line to plugstack.conf, beside slurm.conf, and restart slurmd.
+If the nodes are configless, add it on the controller, and run scontrol reconfigure:
 
     include {directory}/cgdev.conf
 
@@ -64,7 +65,7 @@ def plan(command: list[str], directory: str | None) -> Installation:
         JOB_GRES=_c_string(f"{directory}/{JOB_GRES}"),
     )
     script = {"PATH": shlex.quote(path), "COMMAND": shlex.join(command)}
-    resume = f"{directory}/cgdev-resume".replace("%", "%%")
+    resume = for_systemd(f"{directory}/cgdev-resume")
     files = [
         File(JOB_GRES, asker, 0o755, lambda: _compile(asker, prefix, plugin=False)),
         File(PLUGIN, plugin, 0o644, lambda: _compile(plugin, prefix, plugin=True)),

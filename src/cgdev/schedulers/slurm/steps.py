@@ -16,6 +16,7 @@ from cgdev.model.whitelist import BASELINE, Whitelist
 from cgdev.plan import policy
 from cgdev.schedulers.slurm import question
 from cgdev.schedulers.slurm.job import SlurmJob, has_lost_its_cgroups
+from cgdev.schedulers.slurm.notes import about_unknown_gpus
 from cgdev.system import processes
 
 
@@ -52,6 +53,8 @@ def begin(job: SlurmJob, kind: str, stepd: int, rdma: bool) -> None:
 
             own = (os.environ.get(f"CGDEV_STEP_{name}", "") for name in ("GPUS", "ADAPTERS"))
             lines += Answers(facts).table(*own)
+    if unknown := notes.get("unknown_gpus"):
+        job.notices.append(f"{about_unknown_gpus(unknown)}; tell an administrator if it is none")
     if rdma:
         # The tasks inherit the limit, unless Slurm then sets that of the shell that submitted them.
         lines.append("-SLURM_RLIMIT_MEMLOCK")

@@ -1,0 +1,49 @@
+"""A slurmd that is running, and how it was started."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from cgdev.system import processes
+from cgdev.system.files import read_text
+
+NAME = "slurmd"
+# The prolog's hook is its child, or its grandchild through slurmstepd or a site's script.
+MOST_GENERATIONS = 6
+# Its flags that take no value. Another can follow them in the same word, as in -DZ.
+PLAIN_FLAGS = "-[bcDMsvZ]*"
+
+
+class Daemon:
+    def __init__(self, pid: int) -> None:
+        self.pid, self.program = pid, f"/proc/{pid}/exe"
+        self._words = read_text(f"/proc/{pid}/cmdline").split("\0")[1:]
+        # These are None where the option is not given.
+        self.node = self._value(f"{PLAIN_FLAGS}N")
+        self.conf = self._value(f"{PLAIN_FLAGS}f")
+        self.node_settings = self._value("--conf(?:=|$)")
+
+    @classmethod
+    def above_this_process(cls) -> Daemon | None:
+        pid = os.getppid()
+        for _ in range(MOST_GENERATIONS):
+            if processes.name_of(pid) == NAME and processes.owner(pid) == 0:
+                return cls(pid)
+            if (status := processes.status(pid)) is None:
+                break
+            pid = status.parent
+        return None
+
+    def has_flag(self, letter: str) -> bool:
+        return any(re.match(PLAIN_FLAGS + letter, word) for word in self._words)
+
+    def variables(self) -> dict[str, str]:
+        entries = read_text(f"/proc/{self.pid}/environ").split("\0")
+        return {name: value for name, _, value in (entry.partition("=") for entry in entries)}
+
+    def _value(self, option: str) -> str | None:
+        for word, following in zip(self._words, self._words[1:]):
+            if found := re.match(option, word):
+                return word[found.end() :] or following
+        return None

@@ -1,0 +1,102 @@
+"""Runs `slurmd -G` beside the live slurmd, and lets it touch nothing of that daemon's.
+
+`-G` goes through most of the daemon's start before it prints. From 22.05 to 26.05, it would:
+
+- open slurmd's log, and tell each running slurmstepd to open its log again, at another level;
+- write hwloc's topology into the spool directory, where each slurmstepd reads it (before 25.05);
+- set up the daemon's cgroups, and lift the limits of CoreSpecCount and MemSpecLimit;
+- under auth/slurm, take over the socket by which the node's commands authenticate;
+- with -F, register with the controller, as a node that has no GRES.
+
+So it gets a copy of the configuration that leads to none of these.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import tempfile
+from pathlib import Path
+
+from cgdev.cgroups import tree
+from cgdev.errors import NodeFaultError
+from cgdev.schedulers.slurm.conf import SPECIALIZATION, Conf, release_in
+from cgdev.schedulers.slurm.daemon import NAME, Daemon
+from cgdev.system import forked, programs
+from cgdev.system.files import write_atomically
+
+# By these the daemon finds the vendors' libraries.
+INHERITED = ("PATH", "LD_LIBRARY_PATH")
+# In earlier releases the plugin for cgroup v1 serves instead, as it does nothing at its start.
+CAN_DISABLE_CGROUPS = (24, 5)
+ROOT_CPUSETS = ("/sys/fs/cgroup/cpuset", "/sys/fs/cgroup")
+
+
+def run(daemon: Daemon, node: str | None, conf: str, scratch: str, seconds: float) -> str:
+    """All that it prints. The copy of `conf` is made below the directory `scratch`."""
+    env = {name: value for name, value in daemon.variables().items() if name in INHERITED}
+    # Slurm's own way, from 25.11.3, to keep auth/slurm from making its socket.
+    env["SLURM_CONFIG_FETCH"] = "1"
+
+    def slurmd(*words: str) -> str:
+        # Under another name it detects no GPU.
+        done = programs.run(
+            [NAME, *words],
+            seconds,
+            env=env,
+            most_errors=programs.MOST_OUTPUT,
+            executable=daemon.program,
+        )
+        if done.status:
+            # Its last line often says only that it has failed.
+            said = "; ".join(done.errors.splitlines()[-3:])[-400:]
+            raise NodeFaultError(f"slurmd {words[0]} failed: {said}")
+        return done.output + done.errors
+
+    cgroups = "disabled" if release_in(slurmd("-V")) >= CAN_DISABLE_CGROUPS else "cgroup/v1"
+    with tempfile.TemporaryDirectory(prefix="slurmd-G-", dir=scratch) as directory:
+        # Without -v, SlurmdDebug can silence it.
+        words = ["-G", "-v", "-L", os.devnull, "-f", _private_copy(conf, directory, cgroups)]
+        words += ["-N", node] if node else []
+        # A dynamic node has no line in slurm.conf.
+        words += ["-Z"] if daemon.has_flag("Z") else []
+        words += ["--conf", daemon.node_settings] if daemon.node_settings else []
+        if not _is_held_to_some_cores(daemon, conf):
+            return slurmd(*words)
+
+        def on_every_core() -> str:
+            _enter_root_cpuset()
+            return slurmd(*words)
+
+        return str(forked.call("slurmd -G", on_every_core, None))
+
+
+def _private_copy(conf: str, directory: str, cgroup_plugin: str) -> str:
+    """A slurm.conf among links to all that is around the real one, so that each Include holds."""
+    original = Path(conf).parent.resolve() / Path(conf).name
+    mirror = Path(directory, "root")
+    for parent, name in zip(reversed(original.parents), original.parts[1:]):
+        mirror.mkdir()
+        for entry in set(os.listdir(parent)) - {name, "cgroup.conf", "slurm.key", "slurm.jwks"}:
+            (mirror / entry).symlink_to(parent / entry)
+        mirror /= name
+    # Of two values for one key, Slurm takes the last.
+    mirror.write_bytes(original.read_bytes() + b"\n\nSlurmdSpoolDir=/dev/null\n")
+    mirror.with_name("cgroup.conf").write_text(f"CgroupPlugin={cgroup_plugin}\n")
+    # auth/slurm insists on a key, and a configless node keeps its own elsewhere.
+    write_atomically(str(mirror.with_name("slurm.key")), os.urandom(64), mode=0o600)
+    return str(mirror)
+
+
+def _is_held_to_some_cores(daemon: Daemon, conf: str) -> bool:
+    is_dynamic = re.search("|".join(SPECIALIZATION), daemon.node_settings or "", re.IGNORECASE)
+    return bool(is_dynamic) or Conf(conf, "").reserves_cores
+
+
+def _enter_root_cpuset() -> None:
+    """slurmd detects its GPUs before it confines itself. Slurm drops one whose cores differ."""
+    for root in ROOT_CPUSETS:
+        if os.path.exists(f"{root}/cgroup.procs"):
+            tree.enter(root, os.getpid())
+            break
+    os.sched_setaffinity(0, range(os.cpu_count() or 1))
