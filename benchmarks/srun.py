@@ -15,7 +15,7 @@ sys.path += [str(TESTS / name) for name in ("", "guest", "slurm")]
 
 from slurm_cluster import HOME, HOST, Cluster  # noqa: E402
 
-from support import guest  # noqa: E402
+from support import guest, slurm_release  # noqa: E402
 
 TURNS, STEPS = 2, 7
 LAYOUT = {
@@ -47,7 +47,7 @@ if __name__ == "__main__":
         sys.exit()
     for version in (1, 2):
         command = [sys.executable, Path(__file__).resolve()]
-        status, output = guest.run(version, command, qemu=("-smp", "1"))
+        status, output = guest.run(version, command, setup=slurm_release.mounts())
         print(output, end="", flush=True)
         if status != 0:
             sys.exit("the guest failed")

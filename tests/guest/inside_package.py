@@ -5,7 +5,6 @@ from pathlib import Path
 
 from virtio_node import ALICE, GPUS, machine, node  # noqa: F401
 
-import cgdev
 from support import guest
 from support.bench import run
 
@@ -14,13 +13,7 @@ CGDEV = "/usr/bin/cgdev"
 
 
 def test_install_upgrade_and_removal_disturb_no_job(node, bench):
-    (package,) = (guest.TESTS.parent / "dist").glob(f"cgdev_{cgdev.__version__}_*.deb")
-    # dpkg would read the file list of every package on the host, and run their triggers.
-    database = bench.directory / "dpkg"
-    for name in ("updates", "info"):
-        (database / name).mkdir(parents=True)
-    (database / "status").touch()
-    dpkg = ["dpkg", f"--admindir={database}", "--force-depends"]
+    package, dpkg = os.environ["CGDEV_DEB"], guest.dpkg(bench.directory)
     task, login = bench.prober(), bench.prober()
     node.grant("7", devices="virtio1", user="alice", pid=task.pid)
     for process in (task, login):

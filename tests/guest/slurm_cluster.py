@@ -23,8 +23,11 @@ from support.bench import Bench, run
 
 RIG = Path("/run/rig")
 ETC, HOME, HOOKS = RIG / "etc", RIG / "alice", RIG / "hooks"
-ALICE = ["setpriv", "--reuid=2001", "--regid=2001", "--clear-groups"]
-PATIENCE = 300
+ALICE, BOB = (
+    ["setpriv", f"--reuid={uid}", "--regid=2001", "--clear-groups"] for uid in (2001, 2002)
+)
+AUTH_SLURM = "AuthType=auth/slurm\nCredType=cred/slurm\n"
+PATIENCE = 100
 HOST = "NodeHostname=guest NodeAddr=127.0.0.1 RealMemory=1000"
 
 SLURM_CONF = """\
@@ -95,23 +98,86 @@ class Observations:
         self.env = dict(re.findall(r"(?m)^(\w+)=(.*)$", text))
 
 
-class Cluster:
+class Client:
+    """The users, and Slurm's commands."""
+
     def __init__(self):
-        self.version = guest.version_inside()
+        self.version, self.daemons = guest.version_inside(), {}
+        HOME.mkdir(parents=True)
+        os.chown(HOME, 2001, 2001)
+        HOME.chmod(0o775)
+        with open("/etc/passwd", "a") as passwd, open("/etc/group", "a") as group:
+            for name, uid in {"alice": 2001, "bob": 2002, "slurm": 64030}.items():
+                print(f"{name}:x:{uid}:2001::{HOME}:/bin/bash", file=passwd)
+            print("alice:x:2001:\nslurm:x:64030:", file=group)
+        Path("/etc/nsswitch.conf").write_text("passwd: files\ngroup: files\nhosts: files\n")
+
+    def wait(self, condition):
+        deadline = time.monotonic() + PATIENCE
+        while True:
+            began = time.monotonic()
+            if result := condition():
+                return result
+            alive = all(daemon.poll() is None for daemon in self.daemons.values())
+            assert alive and began < deadline, f"the condition never came true\n{self.logs()}"
+            # Asking Slurm is dear under emulation, and must leave it time to work.
+            time.sleep(0.1 + 2 * (time.monotonic() - began))
+
+    def logs(self):
+        files = [*RIG.glob("slurm/*.log"), *HOME.glob("*.out")]
+        files += [RIG / f"slurm/{name}.out" for name, d in self.daemons.items() if d.poll()]
+        kept = (re.sub(r"(?im)^.*(pmix|is not enabled).*\n", "", f.read_text()) for f in files)
+        tails = ("\n".join(text.splitlines()[-25:]) for text in kept)
+        processes = run(["ps", "-N", "--ppid=2", "-Lo", "pid,stat,wchan:20,args"]).stdout
+        return "\n".join([*(f"== {file}\n{tail}" for file, tail in zip(files, tails)), processes])
+
+    def ask(self, *command):
+        return run(command, timeout=PATIENCE).stdout.strip()
+
+    def states(self):
+        lines = run(["sinfo", "-hN", "-o", "%N %T"], None, timeout=PATIENCE).stdout.splitlines()
+        return dict(line.split() for line in lines)
+
+    def state(self, job):
+        return self.ask("squeue", "-h", "--states=all", "-o", "%T", "-j", job)
+
+    def outcome(self, job):
+        self.wait(lambda: self.state(job) not in ("PENDING", "RUNNING", "COMPLETING"))
+        return self.state(job)
+
+    def alice(self, *command, status=0, env=None, user=ALICE):
+        env = {
+            **os.environ,
+            "HOME": str(HOME),
+            "PATH": f"{RIG}:{os.environ['PATH']}",
+            **(env or {}),
+        }
+        return run([*user, *command], status, cwd=HOME, env=env, umask=0, timeout=PATIENCE)
+
+    def sbatch(self, options, *lines, env=None, user=ALICE):
+        """A line that is `hold NAME` waits for `let_go` with that name, or for `settle`."""
+        hold = 'hold() { until [ -e "$1.go" ] || [ -e all.go ]; do sleep 1; done; }'
+        text = "\n".join([hold, *lines])
+        command = ["sbatch", "--parsable", *shlex.split(options), f"--wrap={text}"]
+        return self.alice(*command, env=env, user=user).stdout.strip()
+
+    def let_go(self, *names):
+        for name in names:
+            (HOME / f"{name}.go").touch()
+
+
+class Cluster(Client):
+    def __init__(self):
+        super().__init__()
         # Each open of a stand-in node would have the kernel look for its driver.
         Path("/proc/sys/kernel/modprobe").write_text("\n")
-        for directory in (ETC, HOME, HOOKS, Path("/run/munge")):
-            directory.mkdir(parents=True)
-        os.chown(HOME, 2001, 2001)
-        with open("/etc/passwd", "a") as passwd, open("/etc/group", "a") as group:
-            print(f"alice:x:2001:2001::{HOME}:/bin/bash", file=passwd)
-            print("alice:x:2001:", file=group)
-        Path("/etc/nsswitch.conf").write_text("passwd: files\ngroup: files\nhosts: files\n")
+        for directory in (ETC, HOOKS, Path("/run/munge")):
+            directory.mkdir()
         os.environ["SLURM_CONF"] = str(ETC / "slurm.conf")
         script(RIG / "probe", PROBE.format(home=HOME))
-        key = Path("/run/munge/key")
-        key.write_bytes(os.urandom(128))
-        key.chmod(0o600)
+        for key in (Path("/run/munge/key"), ETC / "slurm.key"):
+            key.write_bytes(os.urandom(128))
+            key.chmod(0o600)
         files = [f"--{name}-file=/run/munge/{name}" for name in ("key", "log", "seed")]
         run(["munged", "--force", *files])
         if self.version == 2:
@@ -125,7 +191,6 @@ class Cluster:
         families.adapter(machine, "0000:87:00.0", "mlx5_1", 1, numa=1)
         run(["cp", "-a", f"{machine.root}/dev/.", "/dev"])
         self.bench.cgdev("setup", "slurm", "--install", HOOKS, timeout=PATIENCE)
-        self.daemons = {}
         self.layout = None
 
     def use(self, layout):
@@ -162,12 +227,18 @@ class Cluster:
             (own / "fake_gpus.conf").write_text(fake_gpus(detected))
 
     def start(self, name, *options):
-        command = ["slurmctld", "-D"] if name == "controller" else ["slurmd", "-D", "-N", name]
+        command = ["slurmctld", "-D"] if name == "controller" else ["slurmd", "-D"]
+        command += [] if name in ("controller", "guest") else ["-N", name]
+        env = dict(os.environ)
+        if "--conf-server=127.0.0.1" in options:
+            del env["SLURM_CONF"]
         if (own := RIG / f"slurm/{name}.etc").exists():
             command += ["-f", own / "slurm.conf"]
         program = shutil.which(command[0])
         with open(RIG / f"slurm/{name}.out", "w") as errors:
-            self.daemons[name] = subprocess.Popen([program, *command[1:], *options], stderr=errors)
+            self.daemons[name] = subprocess.Popen(
+                [program, *command[1:], *options], stderr=errors, env=env
+            )
 
     def stop(self, *names):
         daemons = [self.daemons.pop(name) for name in names or list(self.daemons)]
@@ -183,58 +254,6 @@ class Cluster:
         self.start(node)
         self.wait(lambda: log.read_text().count("slurmd started on") > starts)
 
-    def wait(self, condition):
-        deadline = time.monotonic() + PATIENCE
-        while True:
-            began = time.monotonic()
-            if result := condition():
-                return result
-            alive = all(daemon.poll() is None for daemon in self.daemons.values())
-            assert alive and began < deadline, f"the condition never came true\n{self.logs()}"
-            # Asking Slurm is dear under emulation, and must leave it time to work.
-            time.sleep(0.1 + 2 * (time.monotonic() - began))
-
-    def logs(self):
-        files = [*RIG.glob("slurm/*.log"), *HOME.glob("*.out")]
-        files += [RIG / f"slurm/{name}.out" for name, d in self.daemons.items() if d.poll()]
-        kept = (re.sub(r"(?im)^.*(pmix|is not enabled).*\n", "", f.read_text()) for f in files)
-        tails = ("\n".join(text.splitlines()[-25:]) for text in kept)
-        return "\n".join(f"== {file}\n{tail}" for file, tail in zip(files, tails))
-
-    def ask(self, *command):
-        return run(command, timeout=PATIENCE).stdout.strip()
-
-    def states(self):
-        lines = run(["sinfo", "-hN", "-o", "%N %T"], None, timeout=PATIENCE).stdout.splitlines()
-        return dict(line.split() for line in lines)
-
-    def state(self, job):
-        return self.ask("squeue", "-h", "--states=all", "-o", "%T", "-j", job)
-
-    def outcome(self, job):
-        self.wait(lambda: self.state(job) not in ("PENDING", "RUNNING", "COMPLETING"))
-        return self.state(job)
-
-    def alice(self, *command, status=0, env=None):
-        env = {
-            **os.environ,
-            "HOME": str(HOME),
-            "PATH": f"{RIG}:{os.environ['PATH']}",
-            **(env or {}),
-        }
-        return run([*ALICE, *command], status, cwd=HOME, env=env, umask=0, timeout=PATIENCE)
-
-    def sbatch(self, options, *lines, env=None):
-        """A line that is `hold NAME` waits for `let_go` with that name, or for `settle`."""
-        hold = 'hold() { until [ -e "$1.go" ] || [ -e all.go ]; do sleep 1; done; }'
-        text = "\n".join([hold, *lines])
-        command = ["sbatch", "--parsable", *shlex.split(options), f"--wrap={text}"]
-        return self.alice(*command, env=env).stdout.strip()
-
-    def let_go(self, *names):
-        for name in names:
-            (HOME / f"{name}.go").touch()
-
     def seen(self, name):
         """What `probe NAME` found, once it has run."""
         self.wait((HOME / name).exists)
@@ -247,6 +266,8 @@ class Cluster:
         command = [*ALICE, RIG / "probe", f"adopted{job}"]
         adopt = [sys.executable, "-I", "-S", "-c", ADOPT, library, RIG / "slurm/n1", "n1", job]
         run([*adopt, *command], timeout=PATIENCE)
+        # Before 25.11, slurmstepd can crash if the job ends within a second of an adopted process.
+        time.sleep(3)
         return self.seen(f"adopted{job}")
 
     def indexes(self, job, name):

@@ -22,6 +22,7 @@ def mixed(slurm):
 @pytest.fixture
 def in_process(slurm, monkeypatch):
     def call(*words, **env):
+        slurm.restart()
         for name, value in slurm.env(**env).items():
             monkeypatch.setenv(name, value)
         hook.run(slurm.context, list(map(str, words)))

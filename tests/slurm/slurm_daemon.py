@@ -3,64 +3,61 @@
 import shlex
 import shutil
 import subprocess
+import zlib
 from pathlib import Path
 
+from support import debian, slurm_release
 from support.bench import run
 from support.tools import need, need_compiler
 
-# slurmd sets up its cgroups even for -G, so it sees none of this machine's.
-REAL = """#!/bin/sh
+# The real slurmd sees the stand-in machine's /dev, and nothing of this one's cgroups or network.
+NAMESPACE = """#!/bin/sh
 echo "$*" >> {etc}/slurmd-asked
-exec unshare --mount --net bash -ec '
-    mount -t tmpfs none /sys/fs/cgroup; mount -t tmpfs none /dev; cp -a {dev}/. /dev
-    mknod -m 666 /dev/null c 1 3; mknod /dev/urandom c 1 9; exec -a "$NAME" {slurmd} "$@"' - "$@"
+exec unshare --mount --net bash -e {etc}/slurmd.inside "$@"
 """
-SLURM_CONF = """ClusterName=rig
-SlurmctldHost=localhost
-SelectType=select/cons_tres
-SlurmdParameters=config_overrides
-TaskPlugin=task/cgroup
-SlurmdDebug=error
-GresTypes=gpu,shard,npu,tmp
+INSIDE = """
+for place in /sys/fs/cgroup /dev /run; do mount -t tmpfs none $place; done
+cp -a {dev}/. /dev; mknod -m 666 /dev/null c 1 3; mknod /dev/urandom c 1 9
+{mounts}
+PATH=/usr/sbin:$PATH exec -a "$NAME" slurmd "$@"
 """
+SOURCE = Path(__file__).with_name("slurmd.c")
 
 
 class Daemon:
-    def __init__(self, slurm):
+    def __init__(self, slurm, suite=slurm_release.CHOSEN):
         need_compiler("stdio.h")
-        need("slurmd", "slurmd", "-V")
         need("leave to make namespaces", "unshare", "--mount", "--net", "true")
-        self.slurm, self.process = slurm, None
-        self.real, self.program = slurm.etc / "real-slurmd", slurm.etc / "slurmd"
-        dev = slurm.bench.machine.root / "dev"
-        self.real.write_text(REAL.format(etc=slurm.etc, dev=dev, slurmd=shutil.which("slurmd")))
+        self.slurm, self.process, etc = slurm, None, slurm.etc
+        self.real, self.program = etc / "slurmd.real", etc / "slurmd"
+        self.real.write_text(NAMESPACE.format(etc=etc))
         self.real.chmod(0o755)
-        source = Path(__file__).with_name("slurmd.c")
-        run(["cc", f'-DREAL="{self.real}"', "-o", self.program, source])
-        slurm.write("cgroup.conf", "CgroupPlugin=cgroup/v1\nConstrainDevices=yes\n")
+        dev, mounts = slurm.bench.machine.root / "dev", slurm_release.mounts(suite)
+        self.inside = etc / "slurmd.inside"
+        self.inside.write_text(INSIDE.format(dev=dev, mounts=mounts))
+        built = debian.cached(
+            f"slurmd-{zlib.crc32(SOURCE.read_bytes()):x}",
+            lambda directory, _: run(["cc", "-o", directory / "slurmd", SOURCE]),
+        )
+        self.program.unlink(missing_ok=True)
+        shutil.copy(built / "slurmd", self.program)
 
-    def configure(self, counts, gres, detected=()):
-        """`detected` has a type and a file for each GPU, in the order of the vendor's library."""
-        line = f"NodeName=n1 CPUs=1 Gres={counts}\n" if counts else ""
-        self.slurm.write("slurm.conf", f"{SLURM_CONF}{line}NodeName=other\n")
-        self.slurm.write("gres.conf", gres)
-        if detected:
-            self.slurm.write("fake_gpus.conf", fake_gpus(detected))
-
-    def start(self, *words, plugin=True):
+    def start(self, *words, node="n1", plugin=True):
+        """Returns what the plugin's call at the start said."""
         self.stop()
+        self.slurm.needs_restart = False
         self.process = subprocess.Popen(
-            [self.program, "-N", "n1", *words],
+            [self.program, *(["-N", node] if node else []), *words],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
+            env=self.slurm.env(),
         )
-        self.plugin = {"CGDEV_PLUGIN": "2"} if plugin else {}
         return self.hook("start") if plugin else ""
 
     def hook(self, *words, status=0, **env):
         """Returns what it said."""
-        variables = (f"{k}={v}" for k, v in self.slurm.env(**self.plugin, **env).items())
+        variables = (f"{k}={v}" for k, v in self.slurm.env(**env).items())
         command = ["env", *variables, *self.slurm.bench.command("hook", "slurm", *words)]
         said = self.slurm.etc / "said"
         print(f"{shlex.join(command)} < /dev/null > {said} 2>&1", file=self.process.stdin)
@@ -74,8 +71,11 @@ class Daemon:
         (name,) = self.slurm.leases()["7"]
         return name
 
-    def times_asked(self):
-        return len((self.slurm.etc / "slurmd-asked").read_text().splitlines())
+    def questions(self):
+        """The arguments of each `slurmd -G` so far."""
+        asked = self.slurm.etc / "slurmd-asked"
+        lines = asked.read_text().splitlines() if asked.exists() else []
+        return [line.split() for line in lines if line.startswith("-G")]
 
     def stop(self):
         if self.process:

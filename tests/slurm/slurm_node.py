@@ -1,8 +1,11 @@
 """Calls the hook as slurmd and the plugin do, with a stand-in for the controller."""
 
 import os
+import re
 import shlex
 from itertools import dropwhile, takewhile
+
+from slurm_daemon import Daemon, fake_gpus
 
 from cgdev.context import Context
 from cgdev.schedulers.slurm import slurmd
@@ -14,6 +17,15 @@ from support.scontrol import Scontrol
 
 GPUS = "Name=gpu File=/dev/nvidia[0-3]\n"
 NPUS = "Name=npu File=/dev/davinci[0-3]\n"
+# The sample machine's GPUs, as NVML finds them.
+NVML = [("nvidia_h100_80gb_hbm3", f"/dev/nvidia{minor}") for minor in (2, 0, 3, 1)]
+CLUSTER = """ClusterName=rig
+SlurmctldHost=localhost
+SelectType=select/cons_tres
+SlurmdParameters=config_overrides
+SlurmdDebug=error
+AuthType=auth/none
+"""
 
 
 class SlurmNode:
@@ -33,9 +45,31 @@ class SlurmNode:
     def write(self, name, text):
         (self.etc / name).write_bytes(text.encode())
 
-    def configure(self, counts, gres, settings="TaskPlugin=task/affinity,task/cgroup"):
-        self.write("slurm.conf", f"{settings}\nNodeName=n[1-2] Gres={counts}\n")
+    def configure(self, counts, gres, settings="TaskPlugin=task/affinity,task/cgroup", detected=()):
+        """With no `counts` the node has no line, as a dynamic one has none.
+
+        `detected` has a type and a file for each GPU, in the order of the vendor's library.
+        """
+        names = dict.fromkeys(["gpu", "shard", *re.findall(r"(?:^|,)(\w+)", counts or "")])
+        node = f"NodeName=n[1-2] CPUs=1 Gres={counts}" if counts else "NodeName=other"
+        self.write("slurm.conf", f"{CLUSTER}{settings}\nGresTypes={','.join(names)}\n{node}\n")
         self.write("gres.conf", gres)
+        if detected:
+            self.write("fake_gpus.conf", fake_gpus(detected))
+        self.needs_restart = True
+
+    def restart(self):
+        """Have the real slurmd tell the order of its GRES, before the first call after `configure`.
+
+        A test of what happens without that answer sets `needs_restart` to False.
+        """
+        if self.needs_restart:
+            daemon = Daemon(self)
+            try:
+                assert daemon.start() == ""
+            finally:
+                daemon.stop()
+            assert slurmd.last_told(self.context, "n1")
 
     def controller(self, commands, name="job-gres"):
         self.write(name, f'#!/bin/sh\necho "$*" >> {self.asked}\n{commands}\n')
@@ -69,6 +103,7 @@ class SlurmNode:
         }
 
     def hook(self, *words, status=0, **env):
+        self.restart()
         return self.bench.cgdev("hook", "slurm", *words, status=status, env=self.env(**env))
 
     def prolog(self, job, gpus="", *, plugin=True, **settings):

@@ -5,8 +5,10 @@ import shlex
 import pytest
 from slurm_node import NPUS
 
+from cgdev.context import Context
+from cgdev.errors import CgdevWarning
 from cgdev.schedulers.slurm import job as leasing
-from cgdev.schedulers.slurm.controller import Controller
+from cgdev.schedulers.slurm.controller import Controller, ControllerError
 from support.marks import only_v2
 
 
@@ -66,7 +68,9 @@ def test_with_no_lease_a_step_fails_and_ssh_gets_nothing_until_the_controller_an
 
 
 @only_v2
-def test_gpus_of_several_types_are_asked_for_but_need_no_answer(slurm, impatient):
+def test_gpus_of_several_types_are_asked_for_and_a_job_never_starts_with_one_type_alone(
+    slurm, impatient, in_process
+):
     slurm.configure(
         "gpu:a:1,gpu:b:1", "Name=gpu Type=a File=/dev/nvidia0\nName=gpu Type=b File=/dev/nvidia1"
     )
@@ -74,8 +78,40 @@ def test_gpus_of_several_types_are_asked_for_but_need_no_answer(slurm, impatient
     slurm.prolog(7, "1")
     assert slurm.leases() == {"7": ["gpu1", "gpu3"]}
     slurm.controller("exit 1")
-    assert "may lack some" in impatient("prolog", slurm.job_gres, SLURM_JOB_GPUS="1")
-    assert slurm.leases() == {"7": ["gpu3"]}
+    assert "has no lease yet" in impatient("prolog", slurm.job_gres, SLURM_JOB_GPUS="1")
+    assert slurm.leases() == {}
+    stepd = slurm.stepd("job_7/step_batch")
+    with pytest.raises(ControllerError):
+        in_process("step", slurm.job_gres, 7, 65534, "batch", stepd.pid, 0)
+    slurm.allocate("gpu:a:1(IDX:0),gpu:b:1(IDX:1)")
+    slurm.step(7, stepd)
+    assert slurm.opens(stepd) == {"nvidia0", "nvidia1"}
+
+
+@only_v2
+def test_a_second_prolog_that_gets_no_answer_leaves_a_running_job_its_lease(
+    mixed, in_process, monkeypatch
+):
+    monkeypatch.setattr(leasing, "PROLOG_SECONDS", 0.3)
+    mixed.allocate("gpu:1(IDX:0),npu:1(IDX:0)")
+    mixed.prolog(7, "0")
+    mixed.step(7, mixed.stepd("job_7/step_batch"))
+    mixed.controller("exit 1")
+    in_process("prolog", mixed.job_gres, SLURM_JOB_GPUS="0")
+    assert mixed.leases() == {"7": ["gpu1", "npu0"]}
+
+
+@only_v2
+def test_under_the_guard_the_prolog_script_gives_no_job_part_of_its_devices(
+    mixed, in_process, monkeypatch
+):
+    monkeypatch.setattr(leasing, "PROLOG_SECONDS", 0.3)
+    # The guard itself runs only in the guest. No grant comes of this prolog, and so no filter.
+    monkeypatch.setattr(Context, "guard_is_on", lambda _: True)
+    monkeypatch.setattr(leasing.SlurmJob, "begin", lambda *_: pytest.fail("it got a lease"))
+    mixed.scontrol.set(unreachable="")
+    with pytest.raises(ControllerError), pytest.warns(CgdevWarning):
+        in_process("prolog", SLURM_JOB_GPUS="0")
 
 
 @only_v2
@@ -133,6 +169,7 @@ def test_the_prolog_gives_up_on_the_controller_before_slurm_gives_up_on_it(
     slurm, in_process, monkeypatch, settings, seconds
 ):
     slurm.configure("npu:4", NPUS, settings)
+    slurm.needs_restart = not settings.startswith("PrologTimeout")  # It is new in 25.05.
     allowed = []
     monkeypatch.setattr(Controller, "allocation", lambda *given: allowed.append(given[-1]) or {})
     in_process("prolog", slurm.job_gres)

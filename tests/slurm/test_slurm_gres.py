@@ -205,10 +205,10 @@ def test_autodetect_puts_mig_instances_last_in_the_releases_that_are_known(slurm
         slurm.order(release=(23, 2, 6))
 
 
-def test_autodetect_amd_goes_by_file_name(slurm):
+def test_autodetect_amd_goes_by_pci_address(slurm):
     families.amd_gpus(slurm.bench.empty_machine(), ["63", "03", "43"])
     slurm.configure("gpu:3", "AutoDetect=amd")
-    assert [slot.files[0][-3:] for slot in slurm.gres().slots("gpu")] == ["128", "129", "130"]
+    assert [slot.files[0][-3:] for slot in slurm.gres().slots("gpu")] == ["129", "130", "128"]
 
 
 @pytest.mark.parametrize(

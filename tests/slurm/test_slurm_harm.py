@@ -109,12 +109,14 @@ def test_a_gpu_job_keeps_its_word_to_enroot_and_no_other_job_does(slurm):
 
 
 @only_v2
-def test_a_gpu_that_cgdev_does_not_know_is_left_alone(slurm):
+def test_a_gpu_that_cgdev_does_not_know_is_left_alone_and_its_job_is_told(slurm):
     slurm.bench.machine.node("dxg", 10, 127)
     slurm.configure("gpu:1", "Name=gpu File=/dev/dxg")
     slurm.prolog(7, "0")
     task = slurm.stepd("job_7/step_batch")
-    assert "CUDA_VISIBLE_DEVICES" not in variables(slurm.step(7, task))
+    step = slurm.step(7, task)
+    assert "CUDA_VISIBLE_DEVICES" not in variables(step)
+    assert "\0#Slurm gives /dev/dxg as a GPU, but cgdev knows of no GPU there" in step.stdout
     assert "dxg" in task.opens(slurm.bench.machine) and slurm.opens(task) == set()
 
 
@@ -169,6 +171,7 @@ def node_entry(nodes, flags):
 def test_a_user_namespace_fails_the_prolog_and_not_each_step(slurm, text, is_refused):
     slurm.configure("gpu:4", GPUS, f"{SETTINGS}NamespaceType=namespace/linux")
     slurm.write("namespace.yaml", text)
+    slurm.needs_restart = False  # Before 25.11, slurmd does not know this setting.
     slurm.prolog(7, status=78 if is_refused else 0)
     assert ("CLONE_NEWUSER" in slurm.scontrol.node) == is_refused
 
@@ -225,7 +228,7 @@ def test_audit_mode_tells_what_cgdev_would_add_to_slurm(slurm, in_process, syslo
 
 @only_v2
 def test_a_job_of_one_of_several_slurmd_is_found_by_its_number(slurm):
-    slurm.write("slurm.conf", "NodeName=n[1-2] NodeHostname=h Port=[7-8] Gres=gpu:4")
+    slurm.configure("gpu:4 NodeHostname=h Port=[7-8]", GPUS)
     slurm.prolog(4)
     assert "job 4@n1 " in slurm.bench.cgdev("explain", "4").stdout
     assert "did you mean 4@n1?" in slurm.bench.cgdev("env", "4", status=65).stderr

@@ -1,21 +1,20 @@
 """The order of a node's GRES, against the real `slurmd -G`."""
 
-import subprocess
+import re
 import time
 
 import pytest
 from slurm_daemon import Daemon
-from slurm_node import GPUS, SlurmNode
+from slurm_node import GPUS, NVML, SlurmNode
 
-from support import families
+from support import families, slurm_release
 from support.marks import only_v2
-from support.tools import need
+from support.tools import need_strace
 
 BY_BUS = ["gpu0", "gpu1", "gpu2", "gpu3"]
 BY_MINOR = ["gpu1", "gpu3", "gpu0", "gpu2"]
 H100 = "nvidia_h100_80gb_hbm3"
-FILES = [f"/dev/nvidia{minor}" for minor in (2, 0, 3, 1)]
-NVML = [(H100, file) for file in FILES]
+FILES = [file for _, file in NVML]
 KFD = ["63", "43", "03", "26", "e3", "c3", "83", "a3"]
 
 
@@ -41,12 +40,13 @@ def spare_card(bench):
 
 
 def nested(bench):
-    need("slurmd", "slurmd", "-V")
     (bench.directory / "slurm/gres.d").mkdir()
     (bench.directory / "slurm/gres.d/all.conf").write_text("Include gpus.conf\n")
-    # Slurm looks beside the including file up to 22.05, and beside slurm.conf since.
-    is_old = " 22." in subprocess.check_output(["slurmd", "-V"], text=True)
-    (bench.directory / ("slurm/gres.d" if is_old else "slurm") / "gpus.conf").write_text(GPUS)
+    (bench.directory / "slurm/gpus.conf").write_text(GPUS)
+
+
+def outside(bench):
+    (bench.directory / "gpus.conf").write_text(GPUS)
 
 
 def layout(name, counts, gres, order, prepare=lambda bench: NVML):
@@ -68,6 +68,7 @@ LAYOUTS = [
     layout("bad-count", "gpu:4,tmp:1.5T", "AutoDetect=nvml", BY_BUS),
     layout("two-modes", "gpu:4", "AutoDetect=nvml,rsmi", BY_BUS),
     layout("nested-include", "gpu:4", "Include gres.d/all.conf", BY_MINOR, nested),
+    layout("include-from-outside", "gpu:4", "Include ../gpus.conf", BY_MINOR, outside),
 ]
 
 
@@ -83,9 +84,9 @@ def test_slurmd_and_the_fallback_give_the_same_order(root_bench, counts, gres, o
     slurm = SlurmNode(root_bench)
     detected = prepare(root_bench)
     daemon = Daemon(slurm)
-    daemon.configure(counts, f"{gres}\n", detected)
+    slurm.configure(counts, f"{gres}\n", detected=detected)
     try:
-        assert daemon.start(*() if counts else ("-Z", "--conf", "CPUs=1 Gres=gpu:4")) == ""
+        assert daemon.start(*() if counts else ("-DZ", "--conf", "CPUs=1 Gres=gpu:4")) == ""
     finally:
         daemon.stop()
     assert slurm.order(told=True) == order
@@ -95,26 +96,26 @@ def test_slurmd_and_the_fallback_give_the_same_order(root_bench, counts, gres, o
 @only_v2
 @pytest.mark.parametrize("plugin", [True, False], ids=["plugin", "scripts"])
 def test_slurmd_is_asked_once_for_each_start_so_a_pushed_file_changes_nothing(daemon, plugin):
-    daemon.configure("gpu:4", GPUS)
+    daemon.slurm.configure("gpu:4", GPUS)
     daemon.start(plugin=plugin)
     assert daemon.given(0) == "gpu1"
-    daemon.configure("gpu:2", "Name=gpu File=/dev/nvidia[2-3]\n")
-    assert (daemon.given(0), daemon.given(3), daemon.times_asked()) == ("gpu1", "gpu2", 1)
+    daemon.slurm.configure("gpu:2", "Name=gpu File=/dev/nvidia[2-3]\n")
+    assert (daemon.given(0), daemon.given(3), len(daemon.questions())) == ("gpu1", "gpu2", 1)
     daemon.start(plugin=plugin)
-    assert (daemon.given(0), daemon.given(1), daemon.times_asked()) == ("gpu0", "gpu2", 2)
+    assert (daemon.given(0), daemon.given(1), len(daemon.questions())) == ("gpu0", "gpu2", 2)
 
 
 def test_a_gres_that_is_only_a_name_in_grestypes_shares_no_gpu(root_bench):
     slurm = SlurmNode(root_bench)
     daemon = Daemon(slurm)
-    daemon.configure("gpu:4", "AutoDetect=nvml\n", NVML)
+    daemon.slurm.configure("gpu:4", "AutoDetect=nvml\n", detected=NVML)
     daemon.start(), daemon.stop()
     assert slurm.gres(told=True).names == ["gpu"]
 
 
 @only_v2
 def test_slurmds_word_outranks_the_files(daemon):
-    daemon.configure("gpu:4", "AutoDetect=nvml\n", NVML[::-1])
+    daemon.slurm.configure("gpu:4", "AutoDetect=nvml\n", detected=NVML[::-1])
     daemon.start()
     assert daemon.given(0) == "gpu3"
 
@@ -129,15 +130,15 @@ def test_slurmds_word_outranks_the_files(daemon):
     ],
 )
 def test_where_slurmd_gives_no_answer_the_files_decide(daemon, answer, cause):
-    daemon.configure("gpu:4", GPUS)
-    daemon.real.write_text(f"#!/bin/sh\n{answer}\n")
+    daemon.slurm.configure("gpu:4", GPUS)
+    daemon.real.write_text(f"#!/bin/sh\n[ $1 = -G ] || exec echo slurm 24.11.5\n{answer}\n")
     assert cause in daemon.start()
     assert daemon.given(0) == "gpu1"
 
 
 @only_v2
 def test_uuids_outrank_an_index_that_a_lost_gpu_has_left_empty(slurm):
-    slurm.configure("gpu:4", "AutoDetect=nvml")
+    slurm.configure("gpu:4", "AutoDetect=nvml", detected=NVML)
     uuids = {name: device.uuid for name, device in slurm.bench.devices().items()}
     families.pull_gpu(slurm.bench.machine, "0000:3b:00.0")
     slurm.prolog(7, "2,3", CUDA_VISIBLE_DEVICES=f"{uuids['gpu2']},{uuids['gpu3']}")
@@ -166,9 +167,56 @@ def test_binding_holds_where_slurm_gives_the_uuids_of_one_type_only(slurm):
 @only_v2
 @pytest.mark.parametrize("plugin", [True, False], ids=["plugin", "scripts"])
 def test_slurmd_is_asked_again_after_scontrol_reconfigure(daemon, plugin):
-    daemon.configure("gpu:4", GPUS)
+    daemon.slurm.configure("gpu:4", GPUS)
     daemon.start(plugin=plugin)
     assert daemon.given(0) == "gpu1"
-    daemon.configure("gpu:2", "Name=gpu File=/dev/nvidia[2-3]\n")
+    daemon.slurm.configure("gpu:2", "Name=gpu File=/dev/nvidia[2-3]\n")
     daemon.slurm.scontrol.set(configured=str(int(time.time()) + 1))
-    assert (daemon.given(0), daemon.given(1), daemon.times_asked()) == ("gpu0", "gpu2", 2)
+    assert (daemon.given(0), daemon.given(1), len(daemon.questions())) == ("gpu0", "gpu2", 2)
+
+
+@only_v2
+@pytest.mark.parametrize("flag", ["-F", "-Fbig", "-DF"])
+def test_a_dynamic_future_node_is_asked_by_its_mapped_name_and_never_registers(daemon, flag):
+    daemon.slurm.configure("gpu:4", "AutoDetect=nvml\n", detected=NVML[::-1])
+    assert (daemon.start(flag, node=None), daemon.questions()) == ("", [])
+    assert (daemon.given(0), daemon.given(1)) == ("gpu3", "gpu2")
+    (words,) = daemon.questions()
+    assert words[-2:] == ["-N", "n1"] and not [word for word in words if re.match("-D?F", word)]
+
+
+def test_slurm_22_05_looks_for_a_nested_include_beside_the_file_that_has_it(root_bench):
+    slurm = SlurmNode(root_bench)
+    nested(root_bench)
+    (slurm.etc / "gpus.conf").rename(slurm.etc / "gres.d/gpus.conf")
+    slurm.configure("gpu:4", "Include gres.d/all.conf\n")
+    daemon = Daemon(slurm, slurm_release.oldest())
+    daemon.start(), daemon.stop()
+    assert slurm.order(told=True) == slurm.order() == BY_MINOR
+
+
+@pytest.mark.parametrize("release", ["chosen", "oldest"])
+def test_asking_slurmd_changes_nothing_on_the_node_and_talks_to_no_one(root_bench, release):
+    need_strace()
+    slurm = SlurmNode(root_bench)
+    live, trace = root_bench.directory / "live", root_bench.directory / "trace"
+    live.mkdir()
+    (live / "n1_7.0").touch()  # A running step's socket.
+    settings = f"SlurmdSpoolDir={live}\nSlurmdLogFile={live}/log\n"
+    suite = slurm_release.oldest() if release == "oldest" else slurm_release.CHOSEN
+    if release == "chosen":
+        settings += "AuthType=auth/slurm\nCredType=cred/slurm"
+    slurm.configure("gpu:4", GPUS, settings)
+    slurm.write("cgroup.conf", "CgroupPlugin=cgroup/v2\n")
+    daemon = Daemon(slurm, suite)
+    traced = f"exec strace -f -o {trace} -e trace=%file,%network slurmd"
+    daemon.inside.write_text(daemon.inside.read_text().replace('exec -a "$NAME" slurmd', traced))
+    said = daemon.start()
+    daemon.stop()
+    changes = r"O_WRONLY|O_RDWR|\b(mkdir|unlink|rename|symlink|chmod|chown)\w*\(|\b(bind|connect)\("
+    # Every program may log to syslog, and look a user up through nscd.
+    harmless = r'"/dev/(null|tty|log)\b|/nscd/socket'
+    calls = [line for line in trace.read_text().splitlines() if re.search(changes, line)]
+    assert [call for call in calls if not re.search(harmless, call)] == []
+    assert str(live) not in trace.read_text()
+    assert (said, slurm.order(told=True)) == ("", BY_MINOR)

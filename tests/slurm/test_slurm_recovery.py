@@ -1,7 +1,7 @@
 """What a device's fault costs under Slurm, against a stand-in scontrol."""
 
 import pytest
-from slurm_node import GPUS
+from slurm_node import GPUS, NVML
 
 from cgdev.health import offline
 from cgdev.schedulers import outages
@@ -70,7 +70,7 @@ def test_the_node_comes_back_when_slurm_no_longer_hands_the_device_out(failed):
 
 
 def test_a_gpu_that_was_known_by_its_uuid_is_waited_for_as_such(slurm):
-    slurm.configure("gpu:4", "AutoDetect=nvml")
+    slurm.configure("gpu:4", "AutoDetect=nvml", detected=NVML)
     uuid = slurm.bench.devices()["gpu3"].uuid
     families.pull_gpu(slurm.bench.machine, "0000:3b:00.0")
     slurm.bench.node.offline("gpu3", reason="fan")
@@ -117,6 +117,7 @@ def test_a_controller_that_is_down_is_tried_again(failed):
 def test_just_that_job_is_requeued_and_not_without_end(slurm, queue, env, expected):
     slurm.configure("gpu:4", GPUS, "TaskPlugin=task/cgroup\nMaxBatchRequeue=2")
     slurm.scontrol.set(queue=queue)
+    slurm.restart()
     (slurm.bench.machine.root / "dev/nvidia0").unlink()
     slurm.prolog(7, "0", status=69, **env)
     assert requeued(slurm) == expected
@@ -153,7 +154,11 @@ def break_gpu(slurm, bus, errors=1):
 def test_offline_and_the_timer_drain_one_gpu_where_slurm_can(newer):
     newer.bench.node.offline("gpu2", reason="fan")
     break_gpu(newer, "18")
-    assert newer.scontrol.gpus == {3: "cgdev: gpu2 offline", 2: "cgdev: gpu0 pre-isolated"}
+    uuids = {name: device.uuid for name, device in newer.bench.devices().items()}
+    assert newer.scontrol.gpus == {
+        3: f"cgdev: gpu2 offline {uuids['gpu2']}",
+        2: f"cgdev: gpu0 pre-isolated {uuids['gpu0']}",
+    }
     assert newer.scontrol.node == "IDLE|"
     newer.bench.node.online("gpu2")
     assert list(newer.scontrol.gpus) == [2]
@@ -161,8 +166,12 @@ def test_offline_and_the_timer_drain_one_gpu_where_slurm_can(newer):
     assert newer.scontrol.gpus == {}
 
 
-def test_an_administrators_drain_of_a_gpu_is_never_resumed(newer):
-    newer.scontrol.set(**{"gpu.3": "RMA (pending)", "gpu.0": "on loan"})
+@pytest.mark.parametrize(
+    "other_tres",
+    ["", ",cpu(IDX:0,2-3)(flaky),mem(CNT:4096)(DIMM)", ",gres/gpumem(CNT:2)(x),cpu(IDX:3)(y)"],
+)
+def test_an_administrators_drain_of_a_gpu_is_never_resumed(newer, other_tres):
+    newer.scontrol.set(**{"gpu.3": "RMA (pending)", "gpu.0": "on loan"}, other_tres=other_tres)
     newer.bench.node.offline("gpu2", reason="fan")
     newer.bench.node.online("gpu2")
     assert newer.scontrol.gpus == {3: "RMA (pending)", 0: "on loan"}
@@ -194,3 +203,41 @@ def test_a_gpu_that_someone_has_resumed_is_drained_again_before_its_node_comes_b
     assert "DRAIN" in newer.scontrol.node
     newer.bench.node.tend()
     assert (newer.scontrol.node, list(newer.scontrol.gpus)) == ("IDLE|", [0])
+
+
+def lose_gpu1(slurm):
+    """As slurmd then reports it to a controller that has drain_absent_gres."""
+    families.pull_gpu(slurm.bench.machine, "0000:3b:00.0")
+    uuids = (slurm.scontrol.directory / "uuids").read_text().splitlines()
+    reason = slurm.scontrol.gpus.get(0, "gres/gpu:not_found")
+    slurm.scontrol.set(uuids="\n".join(["", *uuids[1:]]), **{"gpu.0": reason})
+
+
+@pytest.mark.parametrize("was_drained", [False, True])
+def test_an_absent_gpu_whose_index_slurm_has_drained_keeps_the_node_up(newer, was_drained):
+    break_gpu(newer, "3b", +was_drained)
+    lose_gpu1(newer)
+    newer.bench.node.tend()
+    assert (newer.scontrol.node, list(newer.scontrol.gpus)) == ("IDLE|", [0])
+
+
+def test_one_empty_index_stands_for_one_absent_gpu_alone(newer):
+    lose_gpu1(newer)
+    families.pull_gpu(newer.bench.machine, "0000:18:00.0")
+    newer.scontrol.set(uuids="")
+    newer.bench.node.tend()
+    assert newer.scontrol.node.startswith("IDLE+DRAIN|cgdev: gpu")
+
+
+def test_a_resume_that_slurm_refuses_stops_no_other_drain_and_is_tried_again(newer):
+    break_gpu(newer, "3b")
+    lose_gpu1(newer)
+    newer.bench.cgdev("check", "--accept", status=None)
+    assert not [f for f in newer.bench.node.tend() if f.cause == "drain" and f.severity != "ok"]
+    # This card now has the name of the lost one.
+    break_gpu(newer, "86")
+    assert (newer.scontrol.node, sorted(newer.scontrol.gpus)) == ("IDLE|", [0, 3])
+    break_gpu(newer, "86", 0)
+    newer.scontrol.set(uuids="GPU-new")
+    newer.bench.node.tend()
+    assert newer.scontrol.gpus == {}

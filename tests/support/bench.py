@@ -108,5 +108,5 @@ def run(command, status=0, **settings):
         settings.setdefault("stdin", subprocess.DEVNULL)
     done = subprocess.run(command, capture_output=True, text=True, check=False, **settings)
     assert "Traceback" not in done.stderr, done.stderr
-    assert status in (None, done.returncode), (done.returncode, done.stdout, done.stderr)
+    assert status in (None, done.returncode), f"{done.returncode}\n{done.stdout}\n{done.stderr}"
     return done

@@ -4,7 +4,7 @@ The guest boots Debian's kernel on this machine's own root file system, which it
 under a RAM overlay, and has no network card. It is the place for every test that writes to a
 cgroup which the test did not make. By hand:
 
-    python tests/support/guest.py 2 bash -c 'uname -r'
+    PYTHONPATH=tests python -m support.guest 2 bash -c 'uname -r'
 """
 
 import compileall
@@ -17,13 +17,13 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
+from support import debian, systemd
+
 TESTS = Path(__file__).resolve().parents[1]
-CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "cgdev-tests")
 TOOLS = ("qemu-system-x86_64", "busybox", "cpio", "modprobe", "depmod", "apt-get", "ip")
 CONTROLLERS = ("cpuset", "cpu,cpuacct", "memory", "devices", "freezer")
 # From conda-forge. Over soft-RoCE, Debian 12's UCX never connects, with or without cgdev.
@@ -56,6 +56,7 @@ echo guest > /etc/hostname; hostname guest; echo '127.0.0.1 localhost guest' > /
 # glibc resolves nothing with AI_ADDRCONFIG while 127.0.0.1 is the only address.
 ip link set lo up; ip address add 127.0.0.2/8 dev lo
 echo {version} > {marker}
+{setup}
 cd {directory}
 {command} < /dev/null > /exchange/output 2>&1
 echo $? > /exchange/status
@@ -69,43 +70,51 @@ def version_inside():
     return int(MARKER.read_text())
 
 
-def run_tests(version, *selection, seconds=900, qemu=(), booted=False):
-    """Run pytest in a guest. Files for that are called inside_*.py, so the host passes them by.
-
-    With `booted`, the real systemd is pid 1 and the tests are a service.
-    """
+def require():
     if os.geteuid() != 0 or platform.machine() != "x86_64":
         pytest.skip("the guest needs root on x86-64")
     missing = [tool for tool in TOOLS if not shutil.which(tool)]
     if missing:
         pytest.skip(f"the guest needs {', '.join(missing)}")
+
+
+def run_tests(version, *selection, qemu=(), booted=False, setup="", variables=None):
+    """Run pytest in a guest. Files for that are called inside_*.py, so the host passes them by.
+
+    With `booted`, the real systemd is pid 1 and the tests are a service.
+    """
     # The guest would take many times as long over this.
     compileall.compile_dir(TESTS.parent / "src", quiet=2)
-    command = ["env", "CGDEV_NO_SKIPS=1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1", sys.executable]
-    command += ["-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short", *selection]
+    variables = {"CGDEV_NO_SKIPS": 1, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1, **(variables or {})}
+    command = ["env", *(f"{name}={value}" for name, value in variables.items()), sys.executable]
+    command += ["-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short", "--durations=0"]
+    command += selection
     if booted:
-        from support import systemd
-
         command = systemd.booting(version, command, TESTS.parent)
-    status, output = run(version, command, seconds, qemu)
-    assert status == 0, output
-    return output
+    status, output = run(version, command, 3600, qemu, setup)
+    print(output)
+    assert status == 0 and " passed" in output, "the guest has failed; see its output"
 
 
-def side_by_side(request, tests, qemu=(), **settings):
-    """For a module's fixture: start a guest for each selected version, with `tests(version)`."""
-    selected = [item for item in request.session.items if item.path == request.path]
-    # Each guest has one core. A second emulated CPU would only spin for the first.
-    settings.update(qemu=("-smp", "1", *qemu), seconds=3600)
-    with ThreadPoolExecutor() as pool:
-        yield {
-            version: pool.submit(run_tests, version, *tests(version), **settings)
-            for version in (item.callspec.params["version"] for item in selected)
-        }
+def build_package(directory):
+    """The Debian package, and the variable by which the guest's tests find it."""
+    subprocess.run([TESTS.parent / "scripts/deb", directory], check=True)
+    return {"CGDEV_DEB": str(next(directory.glob("*.deb")))}
 
 
-def run(version, command, seconds=900, qemu=()):
-    """Returns the command's exit status, or None if the guest gave none, and its output."""
+def dpkg(directory):
+    """With its own database, it reads no other package's file list, and runs no trigger."""
+    for name in ("updates", "info"):
+        (directory / "dpkg" / name).mkdir(parents=True)
+    (directory / "dpkg/status").touch()
+    return ["dpkg", f"--admindir={directory}/dpkg", "--force-depends"]
+
+
+def run(version, command, seconds=900, qemu=(), setup=""):
+    """Returns the command's exit status, or None if the guest gave none, and its output.
+
+    The shell commands in `setup` run first.
+    """
     kernel = _kernel()
     (release,) = (kernel / "lib/modules").iterdir()
     with tempfile.TemporaryDirectory(prefix="cgdev-guest-") as scratch:
@@ -116,6 +125,7 @@ def run(version, command, seconds=900, qemu=()):
             cgroups=_cgroup_mounts(version),
             version=version,
             marker=MARKER,
+            setup=setup,
             directory=shlex.quote(str(TESTS.parent)),
             command=shlex.join(map(str, command)),
         )
@@ -126,7 +136,8 @@ def run(version, command, seconds=900, qemu=()):
         options += " init_on_alloc=0 randomize_kstack_offset=off nowatchdog tsc=reliable"
         share = "local,security_model=none,multidevs=remap,mount_tag="
         # Software emulation, because it works wherever CI does.
-        machine = "qemu-system-x86_64 -machine q35 -accel tcg -cpu Nehalem -smp 2 -m 2G"
+        # A second emulated CPU would only spin for the first.
+        machine = "qemu-system-x86_64 -machine q35 -accel tcg -cpu Nehalem -smp 1 -m 2G"
         machine += " -nodefaults -nic none -display none -no-reboot"
         arguments = [
             *("-serial", f"file:{scratch}/console"),
@@ -153,24 +164,24 @@ def _cgroup_mounts(version):
     return "\n".join([*lines, "ln -s cpu,cpuacct cpu; ln -s cpu,cpuacct cpuacct"])
 
 
+def kernel_release():
+    (modules,) = (_kernel() / "lib/modules").iterdir()
+    return modules.name
+
+
 def _kernel():
-    """Debian's current kernel, unpacked into the cache and not installed."""
-    kernel = CACHE / "kernel"
-    if not kernel.exists():
-        CACHE.mkdir(parents=True, exist_ok=True)
-        needs = subprocess.check_output(["apt-cache", "depends", "linux-image-amd64"], text=True)
-        package = needs.partition("Depends:")[2].split()[0]
-        with tempfile.TemporaryDirectory(dir=CACHE) as work:
-            subprocess.run(["apt-get", "-qq", "download", package], cwd=work, check=True)
-            tree = Path(work, "tree")
-            subprocess.run(["dpkg", "-x", next(Path(work).glob("*.deb")), tree], check=True)
-            if not (tree / "lib").exists():
-                (tree / "lib").symlink_to("usr/lib")
-            (release,) = (tree / "lib/modules").iterdir()
-            subprocess.run(["depmod", "-b", tree, release.name], check=True)
-            if not kernel.exists():
-                tree.rename(kernel)
-    return kernel
+    """Debian's current kernel."""
+
+    def build(tree, scratch):
+        archive = debian.Archive(scratch)
+        needed = archive.dependencies("linux-image-amd64")
+        archive.unpack(tree, *(name for name in needed if name.startswith("linux-image-")))
+        if not (tree / "lib").exists():
+            (tree / "lib").symlink_to("usr/lib")
+        (release,) = (tree / "lib/modules").iterdir()
+        subprocess.run(["depmod", "-b", tree, release.name], check=True)
+
+    return debian.cached("kernel", build)
 
 
 def _initramfs(scratch, kernel, release):

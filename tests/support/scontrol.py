@@ -1,7 +1,8 @@
 """Stands in for scontrol and squeue. Drains follow Slurm's source, and those of GPUs its manual.
 
 Beside it, "node" holds the node's state and reason, and "gpu.N" the reason of a drained GPU.
-"uuids" lists the GPUs by index, and "calls" what it was told.
+"uuids" lists the GPUs by index, with an empty line for one that is absent. "other_tres" has what
+else is drained, and "calls" what it was told.
 """
 
 SCONTROL = r"""#!/bin/sh
@@ -16,13 +17,14 @@ case "$*" in
     done
     echo "NodeName=n1
    State=$state ThreadsPerCore=1
-   ${gpus:+DrainedTRES=$gpus}
+   ${gpus:+DrainedTRES=$gpus$(cat other_tres)}
    ${note:+Reason=$note [root@2026-01-02T03:04:05]}" ;;
 "update nodename=n"?" state=drain reason="*) echo "${state%+DRAIN}+DRAIN|${4#reason=}" >node ;;
 "update nodename=n"?" state=undrain") echo "${state%+DRAIN}|" >node ;;
 "update TresName=gres/gpu NodeName=n1 "*)
     index=${4#Index=}
     [ "$index" != "$4" ] || index=$(grep -nxF -- "${4#Uuid=}" uuids | awk -F: '{print $1 - 1}')
+    ! sed -n "$((index + 1))p" uuids | grep -qx '' || [ "$5" = Action=Drain ] || index=
     [ -n "$index" ] || { echo no such device >&2; exit 1; }
     if [ "$5" = Action=Drain ]; then echo "${6#Reason=}" >"gpu.$index"; else rm "gpu.$index"; fi ;;
 "requeue "*) ;;
@@ -41,6 +43,7 @@ class Scontrol:
             (directory / name).write_text(text)
             (directory / name).chmod(0o755)
         self.set(release=release, node="IDLE|", queue="", uuids="", calls="", configured="1")
+        self.set(other_tres="")
 
     def set(self, **files):
         for name, text in files.items():

@@ -1,4 +1,4 @@
-"""Makes the real systemd pid 1 of the guest, with only the units that a test writes."""
+"""Makes the real systemd pid 1 of the guest, with no unit running but those that a test starts."""
 
 import shlex
 import subprocess
@@ -6,6 +6,7 @@ from pathlib import Path
 
 UNITS = Path("/run/systemd/system")
 BOOT = """
+rm -rf /etc/systemd/system/* /lib/systemd/system/*.wants
 mkdir -p {units} && cd {units}
 for name in sysinit basic multi-user; do
     printf '[Unit]\\nDefaultDependencies=no\\n' > $name.target
@@ -18,7 +19,8 @@ cd {directory}
 echo $? > /exchange/status
 sync; exec busybox poweroff -f
 END
-export SYSTEMD_UNIT_PATH={units}:/run/systemd/transient SYSTEMD_GENERATOR_PATH=/dev/null
+export SYSTEMD_UNIT_PATH=/etc/systemd/system:{units}:/run/systemd/transient:/lib/systemd/system
+export SYSTEMD_GENERATOR_PATH=/dev/null
 export SYSTEMD_PROC_CMDLINE='{options}'
 exec /lib/systemd/systemd --unit=tests.service --log-target=kmsg
 """
