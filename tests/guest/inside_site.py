@@ -36,9 +36,8 @@ SelectTypeParameters=CR_CPU
 ProctrackType=proctrack/cgroup
 TaskPlugin=task/cgroup
 PrologFlags=contain
-SlurmdParameters=config_overrides
 GresTypes=gpu
-NodeName=guest CPUs=2 RealMemory=1000 {{counts}}
+NodeName=guest Sockets=1 CoresPerSocket=2 RealMemory=1000 {{counts}}
 PartitionName=all Nodes=ALL Default=YES State=UP
 """
 PROBE = """#!/bin/bash
@@ -146,12 +145,17 @@ def test_the_manuals_steps_run_on_without_a_bad_gpu_and_bring_it_back(site):
     assert (len(site.allowed("three")), site.outcome(job)) == (3, "COMPLETED")
 
 
-def test_slurm_detects_the_cards_itself(site):
+def test_slurm_detects_the_cards_itself_and_its_daemon_stays_on_its_own_core(site):
+    conf = ETC / "slurm.conf"
+    conf.write_text(conf.read_text().replace(" RealMemory", " CpuSpecList=0 RealMemory"))
+    (ETC / "cgroup.conf").write_text("ConstrainCores=yes\n")
     (ETC / "gres.conf").write_text("AutoDetect=nvidia\n")
-    systemd.systemctl("restart", "slurmd")
+    systemd.systemctl("restart", "slurmctld", "slurmd")
     job = site.sbatch("--gres=gpu:2", "probe detected")
     assert (site.allowed("detected"), site.outcome(job)) == (["nvidia0", "nvidia1"], "COMPLETED")
     assert "worked out from Slurm's files" not in (RIG / "slurm/guest.log").read_text()
+    daemon = systemd.systemctl("show", "--value", "--property=MainPID", "slurmd")
+    assert os.sched_getaffinity(int(daemon)) == {0}
 
 
 def test_after_one_job_has_met_a_card_that_cannot_start_the_next_waits_and_the_node_says_why(site):

@@ -27,7 +27,7 @@ ALICE, BOB = (
     ["setpriv", f"--reuid={uid}", "--regid=2001", "--clear-groups"] for uid in (2001, 2002)
 )
 AUTH_SLURM = "AuthType=auth/slurm\nCredType=cred/slurm\n"
-PATIENCE = 100
+PATIENCE = 200
 HOST = "NodeHostname=guest NodeAddr=127.0.0.1 RealMemory=1000"
 
 SLURM_CONF = """\
@@ -128,7 +128,7 @@ class Client:
         files += [RIG / f"slurm/{name}.out" for name, d in self.daemons.items() if d.poll()]
         kept = (re.sub(r"(?im)^.*(pmix|is not enabled).*\n", "", f.read_text()) for f in files)
         tails = ("\n".join(text.splitlines()[-25:]) for text in kept)
-        processes = run(["ps", "-N", "--ppid=2", "-Lo", "pid,stat,wchan:20,args"]).stdout
+        processes = run(["ps", "-N", "--ppid=2", "-o", "pid,stat,wchan:20,args"]).stdout
         return "\n".join([*(f"== {file}\n{tail}" for file, tail in zip(files, tails)), processes])
 
     def ask(self, *command):

@@ -67,7 +67,7 @@ def test_the_package_under_systemd_and_slurm_on_nvidias_driver(tmp_path):
         2,
         "--exitfirst",
         *inside("site"),
-        qemu=nvidia_driver.HARDWARE,
+        qemu=[*nvidia_driver.HARDWARE, "-smp", "2"],
         booted=True,
         setup=slurm_release.mounts(),
         variables={**nvidia_driver.variables(), **guest.build_package(tmp_path)},
