@@ -1,11 +1,17 @@
 """Cards that their driver cannot start. tests/guest/inside_nvidia.py has the real driver."""
 
+import itertools
+from types import SimpleNamespace
+
 import pytest
 from slurm_node import SlurmNode
 
+from cgdev.context import Context
+from cgdev.diagnose import metrics
 from cgdev.errors import NodeFaultError
 from cgdev.hardware.providers.nvidia.health import NvidiaHealth
-from cgdev.jobs import failed_starts
+from cgdev.jobs import failed_starts, faults
+from cgdev.schedulers import checks
 from cgdev.schedulers.slurm import recovery
 from support import openable
 from support.kmsg import Log
@@ -159,10 +165,33 @@ def test_a_start_that_works_ends_no_other_fault(kernel, driver, is_first):
     assert out(kernel)["gpu0"].startswith("restart-device: its system processor timed out")
 
 
-def test_nor_one_that_a_reading_has_found(kernel, driver, monkeypatch):
+@pytest.mark.parametrize("dead", [["gpu0"], list(BUSES)])
+@pytest.mark.parametrize("is_first", [True, False])
+def test_nor_one_that_a_reading_has_found(kernel, driver, monkeypatch, dead, is_first):
     monkeypatch.setattr(failed_starts, "RETRY_SECONDS", 0)
-    driver.kill("gpu0")
     kernel.machine.write("sys/bus/pci/devices/0000:18:00.0/aer_dev_fatal", "TOTAL_ERR_FATAL 1")
-    kernel.node.tend()
+    if is_first:
+        kernel.node.tend()
+    driver.kill(*dead)
+    faults.collect(Context(**kernel.keywords)) if is_first else kernel.node.tend()
     driver.dead.clear()
     assert granted(kernel, gpus=1) == ["gpu1"]
+
+
+def test_with_time_for_one_try_each_card_gets_its_turn(kernel, driver, monkeypatch):
+    driver.kill(*BUSES)
+    kernel.node.tend(), driver.starts()
+    clock = itertools.cycle([0, 0, 99])
+    monkeypatch.setattr(failed_starts, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    driver.dead.remove("gpu3")
+    kernel.node.online("gpu3")
+    assert (driver.starts(), list(out(kernel))) == (["gpu3"], ["gpu0", "gpu1", "gpu2"])
+
+
+def test_the_metrics_start_no_card_and_nothing_starts_one_that_is_offline(kernel, driver):
+    kernel.node.offline("gpu1", reason="new firmware")
+    driver.kill(*BUSES)
+    metrics.render(Context(**kernel.keywords), checks.inspect)
+    assert driver.starts() == []
+    kernel.node.tend()
+    assert driver.starts() == ["gpu0", "gpu2", "gpu3"]

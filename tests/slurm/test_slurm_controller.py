@@ -105,13 +105,18 @@ def test_a_second_prolog_that_gets_no_answer_leaves_a_running_job_its_lease(
 def test_under_the_guard_the_prolog_script_gives_no_job_part_of_its_devices(
     mixed, in_process, monkeypatch
 ):
-    monkeypatch.setattr(leasing, "PROLOG_SECONDS", 0.3)
+    monkeypatch.setattr(leasing, "LAST_CHANCE_SECONDS", 0.3)
     # The guard itself runs only in the guest. No grant comes of this prolog, and so no filter.
     monkeypatch.setattr(Context, "guard_is_on", lambda _: True)
     monkeypatch.setattr(leasing.SlurmJob, "begin", lambda *_: pytest.fail("it got a lease"))
     mixed.scontrol.set(unreachable="")
     with pytest.raises(ControllerError), pytest.warns(CgdevWarning):
         in_process("prolog", SLURM_JOB_GPUS="0")
+    # If the drain had got through, the node would come back.
+    (mixed.scontrol.directory / "unreachable").unlink()
+    mixed.scontrol.set(node="IDLE+DRAIN|cgdev: job 7: cannot ask slurmctld")
+    mixed.hook("resume")
+    assert mixed.scontrol.node == "IDLE|"
 
 
 @only_v2

@@ -73,3 +73,15 @@ def test_a_file_of_a_driver_that_cgdev_does_not_know_is_a_warning(slurm, finding
     slurm.bench.machine.node("dxg", 10, 127)
     (finding,) = findings(5, f"{GPUS}Name=gpu File=/dev/dxg")
     assert finding.startswith("warning: Slurm gives /dev/dxg as a GPU, but cgdev knows of no GPU")
+
+
+def test_a_node_whose_name_is_not_its_hosts_is_compared_after_its_first_prolog(slurm):
+    slurm.write("prolog", f"--state-dir={slurm.bench.state} hook slurm prolog")
+    settings = f"TaskPlugin=task/cgroup\nProlog={slurm.etc}/prolog"
+    slurm.configure("gpu:3", "Name=gpu File=/dev/nvidia[1-3]", settings)
+    daemon = Daemon(slurm)
+    try:
+        daemon.start(node=None, plugin=False), daemon.given(0)
+        assert any("leave out gpu1" in finding.message for finding in slurm.bench.node.check())
+    finally:
+        daemon.stop()

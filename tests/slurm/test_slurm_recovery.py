@@ -241,3 +241,21 @@ def test_a_resume_that_slurm_refuses_stops_no_other_drain_and_is_tried_again(new
     newer.scontrol.set(uuids="GPU-new")
     newer.bench.node.tend()
     assert newer.scontrol.gpus == {}
+
+
+def test_a_refused_resume_of_a_gpu_that_is_there_is_a_warning_and_not_done(newer):
+    break_gpu(newer, "3b")
+    newer.scontrol.set(uuids="\n")
+    newer.bench.machine.write("sys/bus/pci/devices/0000:3b:00.0/aer_dev_fatal", "")
+    done = newer.bench.cgdev("reset", "--auto")
+    assert "cannot resume GPU 0" in done.stderr and "resumed gpu1" not in done.stdout
+
+
+def test_a_faulty_gpu_that_gres_conf_leaves_out_drains_nothing(newer):
+    newer.scontrol.set(release="24.11.5")
+    newer.restart()
+    break_gpu(newer, "3b")
+    assert "DRAIN" in newer.scontrol.node
+    newer.configure("gpu:3", "Name=gpu File=/dev/nvidia[1-3]")
+    newer.restart(), newer.bench.node.tend()
+    assert newer.scontrol.node == "IDLE|"

@@ -107,7 +107,7 @@ class _Node(Collector):
             for card in cards
             if card.identity not in marks.resets and marks.applied_to(card).state != "offline"
         ]
-        read = faults.with_log(self._context, readings.shown(self._inventory, asked))
+        read = faults.with_log(self._context, readings.shown(self._inventory, asked), retry=False)
         levels: dict[str, str] = {
             identity: "not-handled" if decision.is_waived(marks, identity, health) else health.level
             for identity, health in read.items()

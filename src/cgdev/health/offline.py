@@ -64,7 +64,7 @@ def online(context: Context, selector: str, force: bool) -> list[Device]:
     every = readings.cards(inventory)
     cards = [every[i] for i in dict.fromkeys(device.card_identity for device in devices)]
     # So that what is accepted now does not take the card out at the next health check.
-    faults.collect(context, retry_at_once=not force)
+    faults.collect(context, at_once=() if force else [card.identity for card in cards])
     known = context.ledger().marks
     health = readings.read(
         inventory, [c for c in cards if c.identity in {*known.faults, *known.resets}]

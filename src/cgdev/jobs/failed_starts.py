@@ -7,7 +7,7 @@ its job may have run out of memory. So the card is out only until cgdev has star
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from cgdev.context import Context
 from cgdev.hardware.inventory import Inventory
@@ -25,29 +25,24 @@ WHOLE_NODE = "the driver can start none of this node's cards, so check its firmw
 class Trial:
     """Starts the cards that are due. It is slow, so make it without the lock."""
 
-    def __init__(self, context: Context, marks: Marks, due_by: float) -> None:
-        """A card that has never been tried again is due by the time 0."""
+    def __init__(self, context: Context, marks: Marks, due: Sequence[str]) -> None:
+        """`due` has the identities of the cards to try, the most urgent first."""
         self._before, self._now = marks, context.now()
         # By identity, whether each card that was tried has started. None is for no answer.
         self.results: dict[str, bool | None] = {}
-        self._families: list[list[Device]] = []
-        if due := {i for i, at in marks.failed_starts().items() if at <= due_by}:
-            self._try(context.scan(remember=False), due)
-
-    def _try(self, inventory: Inventory, due: set[str]) -> None:
-        deadline = time.monotonic() + START_SECONDS
-        for cards in by_family(inventory.devices):
-            self._families.append(cards)
-            suspects = [card for card in cards if card.identity in due]
-            others = [card for card in cards if not is_marked(self._before, card)]
+        inventory, deadline = context.scan(remember=False), time.monotonic() + START_SECONDS
+        self._families = by_family(inventory.devices)
+        for family in self._families:
+            cards = {c.identity: c for c in family if c.identity not in marks.resets}
+            suspects = [cards[identity] for identity in due if identity in cards]
+            # A card that is out for another reason may hang, or be under repair.
+            others = [card for card in cards.values() if marks.applied_to(card).in_service]
             for card in (*suspects, *others):
                 # While every start fails, the others are tried too, so that no job has to.
-                so_far = {self.results[c.identity] for c in cards if c.identity in self.results}
-                is_needless = card in others and so_far != {False}
-                if is_needless or time.monotonic() > deadline:
+                so_far = {self.results[i] for i in cards if i in self.results}
+                if (card in others and so_far != {False}) or time.monotonic() > deadline:
                     break
-                if card.identity not in self._before.resets:
-                    self.results[card.identity] = _starts(inventory, card)
+                self.results[card.identity] = _starts(inventory, card)
 
     def applied_to(self, marks: Marks) -> Marks:
         for card, has_started in self.results.items():
@@ -62,6 +57,12 @@ class Trial:
             for card in (card.identity for card in cards if is_marked(marks, card)):
                 marks = marks.after_failed_start(card, text, marks.failed_starts()[card])
         return marks
+
+
+def due_by(marks: Marks, when: float) -> list[str]:
+    """The longest overdue first. A card that cgdev has not tried yet is due by the time 0."""
+    retries = marks.failed_starts()
+    return sorted((card for card in retries if retries[card] <= when), key=retries.__getitem__)
 
 
 def by_family(devices: Iterable[Device]) -> list[list[Device]]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -85,8 +85,11 @@ def _read(context: Context, position: int | None) -> News:
     return News(log.end, sorted(found, key=lambda each: each.sequence), doubt)
 
 
-def collect(context: Context, retry_at_once: bool = False) -> News:
-    """Read the log, record what is new, and try again the cards that have failed to start."""
+def collect(context: Context, at_once: Container[str] = ()) -> News:
+    """Read the log, record what is new, and try again the cards that have failed to start.
+
+    With `at_once`, those cards are tried first, and then the others, however recent their last try.
+    """
     ledger = context.ledger()
     news = read(context, ledger)
     if news.doubt:
@@ -95,7 +98,7 @@ def collect(context: Context, retry_at_once: bool = False) -> News:
     if (is_awaited and news.end is not None) or news.end not in (None, ledger.log_position):
         with context.transaction() as ledger:
             record(context, ledger, news)
-    if trial := _trial(context, ledger, math.inf if retry_at_once else context.now()):
+    if trial := _trial(context, ledger, math.inf if at_once else context.now(), at_once):
         # The starts that failed are in the log now, and must not count as further faults.
         since = read(context, ledger)
         with context.transaction() as ledger:
@@ -104,11 +107,14 @@ def collect(context: Context, retry_at_once: bool = False) -> News:
     return news
 
 
-def _trial(context: Context, ledger: Ledger, due_by: float) -> failed_starts.Trial | None:
+def _trial(
+    context: Context, ledger: Ledger, due_by: float, at_once: Container[str] = ()
+) -> failed_starts.Trial | None:
     # While the marks are damaged, no device is handed out anyway.
     with suppress(NodeFaultError):
-        if ledger.marks.failed_starts():
-            trial = failed_starts.Trial(context, ledger.marks, due_by)
+        urgent = [card for card in ledger.marks.failed_starts() if card in at_once]
+        if due := dict.fromkeys([*urgent, *failed_starts.due_by(ledger.marks, due_by)]):
+            trial = failed_starts.Trial(context, ledger.marks, [*due])
             return trial if trial.results else None
     return None
 
@@ -195,19 +201,24 @@ def _holders(ledger: Ledger, logged: Logged) -> dict[str, Device]:
     return {lease.job: device for lease in leases for device in lease.devices if is_hit(device)}
 
 
-def preview(context: Context) -> tuple[Ledger, News]:
-    """For a reader: the ledger as it would be once the log's news were recorded."""
+def preview(context: Context, retry: bool = True) -> tuple[Ledger, News]:
+    """For a reader: the ledger as it would be once the log's news were recorded.
+
+    With `retry`, a card whose failed start is news is tried again, so as to raise no false alarm.
+    """
     ledger = context.ledger()
     apply(ledger, news := read(context, ledger))
-    if trial := _trial(context, ledger, 0.0):
+    if retry and (trial := _trial(context, ledger, 0.0)):
         ledger.marks = trial.applied_to(ledger.marks)
     return ledger, news
 
 
-def with_log(context: Context, readings: dict[str, Health]) -> dict[str, Health]:
+def with_log(
+    context: Context, readings: dict[str, Health], retry: bool = True
+) -> dict[str, Health]:
     """With all that the log holds against the cards, even if it is not recorded yet."""
     try:
-        return preview(context)[0].marks.with_log(readings)
+        return preview(context, retry)[0].marks.with_log(readings)
     except NodeFaultError:
         return readings
 

@@ -99,7 +99,7 @@ def _tell_of_devices(context: Context, wanted: Mapping[Device, str]) -> list[str
     cache.save(_told_path(context), None, {"wanted": reasons, "drained": sorted(now)})
     return [
         *(f"drained {name}: {reasons[name]}" for name in sorted(now - before) if name in reasons),
-        *(f"resumed {name}" for name in sorted(before - now)),
+        *(f"resumed {name}" for name in sorted(before - now) if now <= reasons.keys()),
     ]
 
 

@@ -57,6 +57,10 @@ class Fault(NamedTuple):
     # What stands in the way, for CANNOT_RESET.
     obstacle: str | None = None
 
+    def is_only_for(self, logged: Health) -> bool:
+        """Has no reading added to it? A reason ends with its codes, and a reading's come last."""
+        return self.level == logged.level and self.reason.endswith(", ".join(logged.codes))
+
     @property
     def needs_operator(self) -> str | None:
         why = self.operator and SENTENCES.get(self.operator, self.obstacle or self.operator)
@@ -121,7 +125,7 @@ class Marks(NamedTuple):
         before = self.logged[card].health if card in self.logged else None
         fault = self.faults.get(card)
         # A fault that a reading has found stays as it is, until a health check weighs the two.
-        if fault is None or (before and before != mark.health and fault.level == before.level):
+        if fault is None or (before and before != mark.health and fault.is_only_for(before)):
             level, reason = mark.health.level, mark.health.summary
             fault = (fault or Fault("", ""))._replace(level=level, reason=reason)
         return self._replace(
@@ -142,11 +146,10 @@ class Marks(NamedTuple):
 
     def after_start(self, card: str) -> Marks:
         """The card has started. A fault that a reading has found in it stays."""
-        if card not in self.failed_starts():
+        mark, fault = self.logged.get(card), self.faults.get(card)
+        if not (mark and mark.health and mark.is_failed_start):
             return self
-        # A reason ends with its codes, and a reading's come after the log's.
-        fault = self.faults.get(card)
-        is_cured = fault and fault.reason.endswith(FAILED_START) and not fault.awaits_boot
+        is_cured = fault and fault.is_only_for(mark.health) and not fault.awaits_boot
         faults = {i: each for i, each in self.faults.items() if not (i == card and is_cured)}
         return self.without_log([card])._replace(faults=faults)
 

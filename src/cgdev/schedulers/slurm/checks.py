@@ -13,7 +13,7 @@ from cgdev.model.findings import Finding
 from cgdev.schedulers.checks import installed, is_ours, setting
 from cgdev.schedulers.client import host_name
 from cgdev.schedulers.interface import Report
-from cgdev.schedulers.slurm import gres_checks
+from cgdev.schedulers.slurm import gres_checks, slurmd
 from cgdev.schedulers.slurm.conf import DEEPEST_INCLUDE, Conf
 from cgdev.schedulers.slurm.daemon import Daemon
 from cgdev.schedulers.slurm.job import NAME, is_forgotten
@@ -30,7 +30,7 @@ SSHD = "/etc/pam.d/sshd"
 
 def inspect(context: Context, pid: int) -> Report:
     daemon = Daemon(pid)
-    conf = Conf(_conf_of(daemon), daemon.node or host_name())
+    conf = Conf(_conf_of(daemon), daemon.node or slurmd.only_name(context) or host_name())
     stack = os.path.join(conf.directory, conf.settings.get("plugstackconfig", "plugstack.conf"))
     plugins = [(need, hook) for need, path in _plugins(stack) if (hook := installed(path))]
     prologs = [path for pattern in conf.prologs for path in glob.glob(pattern)]

@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 
-from cgdev.errors import NodeFaultError
+from cgdev.context import Context
+from cgdev.errors import NodeFaultError, warn
 from cgdev.model.devices import Device
 from cgdev.schedulers.client import field, run
 from cgdev.schedulers.drain import OURS, is_meant
-from cgdev.schedulers.slurm import hostlist
+from cgdev.schedulers.slurm import hostlist, slurmd
 from cgdev.schedulers.slurm.conf import release_in
 
 # The first release that can drain one device.
@@ -42,10 +43,16 @@ def drain(
     return True
 
 
-def drain_devices(name: str, wanted: Mapping[Device, str]) -> set[str] | None:
-    """As `Scheduler.drain_devices`."""
+def drain_devices(context: Context, name: str, wanted: Mapping[Device, str]) -> set[str]:
+    """As `Scheduler.drain_devices`. A card that gres.conf leaves out needs no drain."""
+    offered = {card: why for card, why in wanted.items() if slurmd.may_hand_out(context, card)}
+    left_out = {card.name for card in wanted if card not in offered}
     if release_in(run("scontrol", "--version")) < DRAINS_DEVICES:
-        return None
+        return left_out
+    return left_out | _drain_gpus(context, name, offered)
+
+
+def _drain_gpus(context: Context, name: str, wanted: Mapping[Device, str]) -> set[str]:
     gpus = {device.uuid: device for device in wanted if device.kind == "gpu" and device.uuid}
     before, done = _drained(name), set()
     empty_indexes = [index for index, reason in before.items() if reason == NOT_FOUND]
@@ -69,9 +76,11 @@ def drain_devices(name: str, wanted: Mapping[Device, str]) -> set[str] | None:
         elif reason.startswith(OURS) and reason.split()[-1] not in gpus:
             try:
                 _update(name, f"Index={index}", "Action=Resume")
-            except NodeFaultError:
-                # Slurm refuses to resume an empty index. Each health check tries again.
-                done.add(reason.split()[-1])
+            except NodeFaultError as error:
+                done.add(uuid := reason.split()[-1])
+                # Slurm refuses to resume the empty index of a card that is gone, as it should.
+                if any(card.uuid == uuid for card in context.recorded()):
+                    warn(f"cannot resume GPU {index}; the next health check tries again: {error}")
     return done
 
 

@@ -35,6 +35,8 @@ NAME = "slurm"
 # How long the controller may take. A step tries again if the prolog got no answer.
 PROLOG_SECONDS = 30.0
 STEP_SECONDS = 10.0
+# Where no step can ask again, the prolog waits out an outage, as its failure drains the node.
+LAST_CHANCE_SECONDS = 3600.0
 MOST_IDLE, FIRST_STEP_SECONDS = 16, 600
 
 
@@ -87,9 +89,7 @@ class SlurmJob(BatchJob):
         from cgdev.schedulers.slurm import owner
 
         with suppress(CgdevError, OSError):
-            ledger = self.context.ledger()
-            faults.apply(ledger, faults.read(self.context, ledger))
-            lease = ledger.leases.get(self.id)
+            lease = faults.preview(self.context, retry=False)[0].leases.get(self.id)
             if lease and lease.faults:
                 owner.while_running(self.own_id, f"cgdev: {on_this_host(as_line(lease.faults))}")
 
@@ -113,13 +113,18 @@ class SlurmJob(BatchJob):
         if gres.others() or (gpus and gres.has_gpu_types()):
             try:
                 # Slurm drains the node for a prolog that it has to cut short.
-                seconds = min(PROLOG_SECONDS, self.conf.prolog_limit / 2)
+                patience = LAST_CHANCE_SECONDS if self._is_last_chance() else PROLOG_SECONDS
+                seconds = min(patience, self.conf.prolog_limit / 2)
                 told = self._controller.allocation(self.own_id, self.node, seconds)
                 self._allocation = allocation = {**told, GPU: allocation[GPU] + told.get(GPU, [])}
             except ControllerError as error:
                 if not self._may_lease_part(error):
                     return
         self._begin(inventory, gres, allocation)
+
+    def _is_last_chance(self) -> bool:
+        """With the scripts, no later call asks again. But only the guard goes by their leases."""
+        return not self.program and self.context.guard_is_on() and not self.is_audited()
 
     def _may_lease_part(self, error: ControllerError) -> bool:
         """The controller has not told all of the job's devices. No job may start with only some."""
@@ -130,8 +135,7 @@ class SlurmJob(BatchJob):
             later = "has no lease yet, and runs only if it gets one"
             syslog.complain(f"job {self.own_id} {later}: {error}")
             return False
-        # With the scripts no later call can ask again. But only the guard goes by such a lease.
-        if self.context.guard_is_on() and isinstance(error, SilentControllerError):
+        if self._is_last_chance() and isinstance(error, SilentControllerError):
             raise error
         syslog.complain(f"the lease of job {self.id} may lack some of its devices: {error}")
         return True

@@ -16,6 +16,7 @@ from __future__ import annotations
 import os
 import re
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from cgdev.cgroups import tree
@@ -29,6 +30,7 @@ from cgdev.system.files import write_atomically
 INHERITED = ("PATH", "LD_LIBRARY_PATH")
 # In earlier releases the plugin for cgroup v1 serves instead, as it does nothing at its start.
 CAN_DISABLE_CGROUPS = (24, 5)
+MOST_CPUS = 8192
 ROOT_CPUSETS = ("/sys/fs/cgroup/cpuset", "/sys/fs/cgroup")
 
 
@@ -97,6 +99,7 @@ def _enter_root_cpuset() -> None:
     """slurmd detects its GPUs before it confines itself. Slurm drops one whose cores differ."""
     for root in ROOT_CPUSETS:
         if os.path.exists(f"{root}/cgroup.procs"):
-            tree.enter(root, os.getpid())
+            with suppress(NodeFaultError):  # A container's root takes no process.
+                tree.enter(root, os.getpid())
             break
-    os.sched_setaffinity(0, range(os.cpu_count() or 1))
+    os.sched_setaffinity(0, range(MOST_CPUS))

@@ -15,6 +15,7 @@ from cgdev.errors import BusyError, CgdevError, DeviceFaultError
 from cgdev.model.findings import Finding
 from cgdev.schedulers import client, outages
 from cgdev.schedulers import drain as drains
+from cgdev.schedulers.slurm.controller import SilentControllerError
 from cgdev.schedulers.slurm.drain import drain
 from cgdev.schedulers.slurm.job import NAME, SlurmJob
 from cgdev.system import syslog
@@ -26,20 +27,20 @@ MOST_REQUEUES = 5
 def after_failure(job: SlurmJob, error: CgdevError) -> None:
     """It raises nothing: whatever fails here, Slurm still drains the node and holds the job."""
     reason = outages.reason_for(job.own_id, error)
-    is_devices_fault = isinstance(error, (DeviceFaultError, BusyError))
+    may_pass = isinstance(error, (DeviceFaultError, BusyError, SilentControllerError))
     try:
         # Slurm has handed the device out, so it is not drained, whatever it was told.
         drains.forget_devices(job.context)
         facts = {"conf": job.conf_path, "program": job.program, "given": job.files_given()}
         # A cause that cannot be seen from outside a job would seem gone, and hold job after job.
-        if is_devices_fault or _is_seen(job.context, job.node, facts):
+        if may_pass or _is_seen(job.context, job.node, facts):
             outages.Outages(job.context, NAME).add(job.node, reason, facts)
     except (CgdevError, OSError) as trouble:
         syslog.complain(f"the node will not come back by itself: {trouble}")
     try:
         drain(job.node, reason)
         # Only now, or the job could come straight back.
-        if is_devices_fault:
+        if may_pass:
             _requeue(job)
     except CgdevError as trouble:
         syslog.complain(f"job={job.own_id} is left to Slurm: {trouble}")

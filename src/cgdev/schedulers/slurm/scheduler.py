@@ -49,7 +49,7 @@ class Slurm(Scheduler):
     ) -> set[str] | None:
         from cgdev.schedulers.slurm.drain import drain_devices
 
-        return drain_devices(node, wanted)
+        return drain_devices(context, node, wanted)
 
     def resume(self, context: Context) -> list[Finding]:
         from cgdev.schedulers.slurm import recovery

@@ -14,6 +14,7 @@ from typing import Any
 
 from cgdev.context import Context
 from cgdev.errors import CgdevError, NodeFaultError
+from cgdev.model.devices import Device
 from cgdev.schedulers.slurm import hostlist
 from cgdev.schedulers.slurm.conf import Slot
 from cgdev.schedulers.slurm.daemon import Daemon
@@ -58,6 +59,20 @@ def for_prolog(context: Context, node: str, conf: str, seconds: float) -> Order 
 def last_told(context: Context, node: str) -> Order | None:
     """None where the slurmd that runs now has not been asked, or could not be."""
     return _order(_load(context, node))
+
+
+def only_name(context: Context) -> str | None:
+    """The NodeName that a prolog has given for this host's one slurmd, if any has."""
+    names = set(_kept_names(context)) - {UNNAMED}
+    return names.pop() if len(names) == 1 else None
+
+
+def may_hand_out(context: Context, card: Device) -> bool:
+    """False if every slurmd here has told its GRES, and the card's files are not among them."""
+    slots = [slot for order in all_told(context) for each in order.values() for slot in each]
+    listed = {os.path.realpath(file) for slot in slots for file in slot.files}
+    paths = {*(node.path for node in card.nodes), *card.former_paths}
+    return not (listed and paths) or not paths.isdisjoint(listed)
 
 
 def all_told(context: Context) -> list[Order]:
