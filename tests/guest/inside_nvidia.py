@@ -145,6 +145,7 @@ def test_with_nvml_no_job_has_to_find_out():
 
 
 def test_a_card_that_falls_off_the_bus_is_named_before_and_after_its_driver_lets_go():
+    """A read of this card's file in procfs would spin in the driver for good."""
     named = f"fault: gpu2 ({ADDRESSES[2]}) is unusable: it has fallen off the bus"
     nvidia_driver.take_off_the_bus(ADDRESSES[2])
     assert named in command("check", status=1).stdout

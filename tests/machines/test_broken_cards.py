@@ -1,5 +1,6 @@
 """Which broken cards are faults of the node, and which are left out on purpose."""
 
+import os
 import shutil
 
 import pytest
@@ -91,3 +92,13 @@ def test_a_lost_adapter_is_taken_out_only_where_adapters_are_leased(root_bench, 
     families.unplug(root_bench.machine, "0000:5e:00.0")
     assert about(root_bench.node.check()) == [("fault", "card-missing")]
     assert about(root_bench.node.tend()) == [("warning", "device-fault")] * exclusive
+
+
+def test_the_procfs_file_of_a_gpu_that_is_off_the_bus_is_not_read(root_bench):
+    root_bench.node.prepare()
+    families.fall_off_the_bus(root_bench.machine, "0000:3b:00.0")
+    # Whoever opens this pipe waits for good, as a reader of the real file can.
+    file = root_bench.machine.root / "proc/driver/nvidia/gpus/0000:3b:00.0/information"
+    file.unlink(), os.mkfifo(file)
+    gpu = root_bench.devices()["gpu1"]
+    assert (gpu.state, gpu.reason[:25]) == ("unusable", "it has fallen off the bus")

@@ -75,8 +75,10 @@ class _Recorder(Sysroot):
             self.keep(path, os.fsencode(re.sub(PRIVATE_LINE, "", text) + "\n"))
         return text
 
-    def read_apart(self, driver: str, files: dict[str, list[str]]) -> dict[str, list[Content]]:
-        found = super().read_apart(driver, files)
+    def read_apart(
+        self, driver: str, files: dict[str, list[str]], skip_dead: bool = False
+    ) -> dict[str, list[Content]]:
+        found = super().read_apart(driver, files, skip_dead)
         # What the child kept has gone with it.
         for path in (path for card in found for path in files[card]):
             with suppress(OSError):

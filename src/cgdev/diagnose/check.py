@@ -41,8 +41,10 @@ class Inspection(NamedTuple):
 Inspect = Callable[[Context], Inspection]
 
 
-def examine(context: Context, inspect: Inspect) -> tuple[list[Finding], Inventory, Ledger]:
-    """It changes nothing, and waits only briefly for a driver."""
+def examine(
+    context: Context, inspect: Inspect, retry: bool = True
+) -> tuple[list[Finding], Inventory, Ledger]:
+    """It changes nothing, and waits only briefly for a driver. For `retry`, see `preview`."""
     context.require_control("check the node")
     resets = marks_of(context.ledger()).resets
     inventory = context.scan(remember=False, pace="brief")
@@ -69,7 +71,7 @@ def examine(context: Context, inspect: Inspect) -> tuple[list[Finding], Inventor
     now = context.now()
     readings = health.read(inventory, marks)
     # After the readings, as a vendor's library makes the driver log a card that cannot start.
-    with_log = marks_of(faults.preview(context)[0])
+    with_log = marks_of(faults.preview(context, retry)[0])
     findings += [
         *drift.check_rules(inventory, ledger.active),
         *hardware.check_cards(inventory, ledger, marks, with_log.logged),

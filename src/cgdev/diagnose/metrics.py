@@ -39,7 +39,7 @@ def render(context: Context, inspect: check.Inspect) -> str:
 class _Node(Collector):
     def __init__(self, context: Context, inspect: check.Inspect) -> None:
         self._context = context
-        self._findings, self._inventory, self._ledger = check.examine(context, inspect)
+        self._findings, self._inventory, self._ledger = check.examine(context, inspect, retry=False)
 
     def collect(self) -> Iterator[Metric]:
         yield from self._device_metrics()

@@ -8,13 +8,12 @@ from cgdev.config import Config
 from cgdev.errors import cause_with_path, failing_as, warn
 from cgdev.hardware import links, naming, pci_ids, roles
 from cgdev.hardware.providers import non_accelerators
-from cgdev.hardware.providers.base import Provider, ScanInput, silent
+from cgdev.hardware.providers.base import Provider, ScanInput, off_the_bus, silent
 from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import Device, DeviceNode, PciFunction, follower
 
 # Whether to ask the vendors' libraries, or those of which families.
 Thorough = Union[bool, set[str]]
-DEAD = "it has fallen off the bus: its config space reads all ones"
 
 
 class Inventory:
@@ -141,7 +140,7 @@ class Inventory:
         """For a quick scan, which has not. It waits while the kernel resets one of them."""
         if self.root and not self._has_looked_for_dead:
             dead = {d.pci for d in devices if any(map(self.root.is_dead, d.function_directories))}
-            self._set([d.broken(DEAD) if d.pci in dead else d for d in self._named])
+            self._set([off_the_bus(d) if d.pci in dead else d for d in self._named])
 
     def put_in_doubt(self, reason: str) -> None:
         self._set([device.in_doubt(reason) for device in self._named])
@@ -242,7 +241,7 @@ def _with_dead(root: Sysroot, devices: list[Device]) -> list[Device]:
     def judged(device: Device) -> Device:
         if not answers.keys() >= {*device.function_directories} and device.working:
             return silent(device, "its config space")
-        return device.broken(DEAD) if any(map(answers.get, device.function_directories)) else device
+        return off_the_bus(device) if any(map(answers.get, device.function_directories)) else device
 
     return [*map(judged, devices)]
 

@@ -5,6 +5,7 @@ A file that is absent reads as None or as empty. Any other failure raises OSErro
 
 from __future__ import annotations
 
+import errno
 import glob
 import os
 import stat
@@ -13,7 +14,7 @@ from contextlib import suppress
 from typing import Any, Literal, Union
 
 from cgdev.errors import BadInputError
-from cgdev.model.devices import DeviceNode
+from cgdev.model.devices import PCI_BUS, DeviceNode
 from cgdev.model.whitelist import Rule
 from cgdev.system import cache, forked
 from cgdev.system.files import boot_id, read_text
@@ -69,8 +70,13 @@ class Sysroot:
             seconds, start_seconds = min(seconds, SECONDS["brief"]), 0
         return self._each(library, start, items, seconds, start_seconds)
 
-    def read_apart(self, driver: str, files: dict[str, list[str]]) -> dict[str, list[Content]]:
-        """Each card's files, whose reads can hang with it. Such a card is left out."""
+    def read_apart(
+        self, driver: str, files: dict[str, list[str]], skip_dead: bool = False
+    ) -> dict[str, list[Content]]:
+        """Each card's files, whose reads can hang with it. Such a card is left out.
+
+        With `skip_dead` the keys are PCI addresses, and a card that is off the bus gives ENODEV.
+        """
 
         def content(path: str) -> str | int | None:
             try:
@@ -78,15 +84,18 @@ class Sysroot:
             except OSError as error:
                 return error.errno
 
-        def start() -> Callable[[str], Any]:
-            return lambda card: [*map(content, files[card])]
+        def contents(card: str) -> list[str | int | None]:
+            is_dead = skip_dead and self.is_dead(f"{PCI_BUS}/{card}")
+            return [errno.ENODEV if is_dead else content(path) for path in files[card]]
 
         return {
             card: [
                 OSError(got, os.strerror(got), self.path(path)) if isinstance(got, int) else got
-                for path, got in zip(files[card], contents)
+                for path, got in zip(files[card], read)
             ]
-            for card, contents in self._each(driver, start, [*files], SECONDS[self.pace]).items()
+            for card, read in self._each(
+                driver, lambda: contents, [*files], SECONDS[self.pace]
+            ).items()
         }
 
     def _each(

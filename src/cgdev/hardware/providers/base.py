@@ -311,6 +311,11 @@ def silent(card: Device, what: str) -> Device:
     return card._replace(state="busy", reason=f"{what} gives no answer", is_silent=True)
 
 
+def off_the_bus(card: Device) -> Device:
+    reason = "it has fallen off the bus: its config space reads all ones"
+    return card.broken(reason)._replace(is_silent=False)
+
+
 def drm_files(root: Sysroot, directory: str) -> list[DeviceNode]:
     """The render node, then the card node."""
     return root.class_files(f"{directory}/drm", "/dev/dri", "card", "renderD")[::-1]

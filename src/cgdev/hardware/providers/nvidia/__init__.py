@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from errno import ENODEV
 from typing import TYPE_CHECKING
 
 from cgdev.errors import cause_with_path
@@ -62,14 +63,16 @@ class Nvidia(NvidiaHealth):
     def discover(self, scan: ScanInput) -> list[Device]:
         root = scan.root
         texts = procfs.information(root, [function.address for function in scan.functions])
+        dead = {address for address, text in texts.items() if getattr(text, "errno", 0) == ENODEV}
         cards = [
             self._card(root, function, texts[function.address])
-            if function.address in texts
+            if function.address in texts.keys() - dead
             else base.silent(self.describe(function), "its driver")
             for function in scan.functions
         ]
         # NVML, and so nvidia-smi, counts in PCI order. Minors follow the order of probing.
         cards = [_with_record(scan, card, cards) for card in base.numbered(cards)]
+        cards = [base.off_the_bus(card) if card.id in dead else card for card in cards]
         devices = [device for card in cards for device in _instances(root, card) or [card]]
         if any(card.working for card in cards) and (mismatch := userland.mismatch(root)):
             return [device.broken(mismatch) if device.working else device for device in devices]

@@ -29,7 +29,9 @@ def information(root: Sysroot, addresses: list[str]) -> dict[str, Content]:
     found: dict[str, Content] = {address: None for address in addresses if not stamps[address]}
     found.update({a: text for a, (stamp, text) in usable.items() if stamps.get(a) == stamp})
     if wanted := {address: [path_of(address)] for address in addresses if address not in found}:
-        found.update({a: content for a, (content,) in root.read_apart("nvidia", wanted).items()})
+        # For a card that is off the bus, driver 535 can spin for good while it holds that lock.
+        read = root.read_apart("nvidia", wanted, skip_dead=True)
+        found.update({address: content for address, (content,) in read.items()})
         lasting = {
             address: [stamps[address], text]
             for address, text in found.items()
