@@ -80,7 +80,8 @@ class _Recorder(Sysroot):
     ) -> dict[str, list[Content]]:
         found = super().read_apart(driver, files, skip_dead)
         # What the child kept has gone with it.
-        for path in (path for card in found for path in files[card]):
+        read = (each for card in found for each in zip(files[card], found[card]))
+        for path in (path for path, content in read if not isinstance(content, OSError)):
             with suppress(OSError):
                 self.text(path)
         return found
