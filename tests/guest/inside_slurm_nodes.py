@@ -39,9 +39,8 @@ def test_a_configless_node_under_auth_slurm_takes_the_plugin_from_its_controller
     assert "add the plugin to the controller's plugstack.conf" in said
 
     slurm.configure(layout)
-    log = RIG / "slurm/n1.log"
     slurm.ask("scontrol", "reconfigure")
-    slurm.wait(lambda: log.read_text().count("slurmd started on") == 2)
+    slurm.wait(lambda: slurm.has_logged("n1", "slurmd started on") == 2)
     # The node's commands fall back on the controller's socket, which is on this host too.
     with socket.socket(socket.AF_UNIX) as client:
         client.connect("/run/slurm/sack.socket")

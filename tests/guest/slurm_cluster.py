@@ -123,6 +123,10 @@ class Client:
             # Asking Slurm is dear under emulation, and must leave it time to work.
             time.sleep(0.1 + 2 * (time.monotonic() - began))
 
+    def has_logged(self, name, words):
+        """How many times."""
+        return sum(log.read_text().count(words) for log in RIG.glob(f"slurm/{name}.log"))
+
     def logs(self):
         files = [*RIG.glob("slurm/*.log"), *HOME.glob("*.out")]
         files += [RIG / f"slurm/{name}.out" for name, d in self.daemons.items() if d.poll()]
@@ -202,8 +206,11 @@ class Cluster(Client):
             (RIG / "slurm/controller").mkdir(parents=True)
             self.configure(layout)
             self.start("controller")
+            # Under auth/slurm, whoever calls on a daemon too early waits for a long time-out.
+            self.wait(lambda: self.has_logged("controller", "Running as primary controller"))
             for node in layout["nodes"]:
                 self.start(node, *layout.get("slurmd", ()))
+            self.wait(lambda: self.has_logged("*", "slurmd started on") == len(layout["nodes"]))
             self.wait(lambda: set(self.states().values()) == {"idle"})
             self.layout = layout
         for path in HOME.iterdir():
@@ -248,11 +255,10 @@ class Cluster(Client):
             daemon.wait(PATIENCE)
 
     def restart(self, node):
-        log = RIG / f"slurm/{node}.log"
-        starts = log.read_text().count("slurmd started on")
+        starts = self.has_logged(node, "slurmd started on")
         self.stop(node)
         self.start(node)
-        self.wait(lambda: log.read_text().count("slurmd started on") > starts)
+        self.wait(lambda: self.has_logged(node, "slurmd started on") > starts)
 
     def seen(self, name):
         """What `probe NAME` found, once it has run."""
