@@ -11,7 +11,7 @@ import socket
 from pathlib import Path
 
 import pytest
-from slurm_cluster import ALICE, AUTH_SLURM, BOB, HOME, RIG, Client, script
+from slurm_cluster import ALICE, AUTH_SLURM, BOB, HOME, PATIENCE, RIG, Client, script
 
 from support import guest, nvidia_driver, systemd
 from support.bench import run
@@ -46,9 +46,10 @@ mv $1.part $1
 """
 
 
-def steps_of_the_manual(first_words):
+def steps_of_the_manual(site, first_words):
     (block,) = re.findall(rf"(?s)```sh\n({re.escape(first_words)}.*?)```", MANUAL)
-    run(["bash", "-exc", block], timeout=900)
+    done = run(["timeout", str(PATIENCE), "bash", "-exc", block], None, timeout=None)
+    assert done.returncode == 0, f"{done.stderr}\n{site.logs()}"
 
 
 def cgdev(*words, status=0):
@@ -74,7 +75,7 @@ class Site(Client):
         (ETC / "slurm.conf").write_text(SLURM_CONF.format(counts=re.search(r"Gres=.*", gres)[0]))
         # Only cgdev confines the jobs.
         (ETC / "cgroup.conf").write_text("ConstrainDevices=no\n")
-        steps_of_the_manual("mkdir -p /usr/local/lib/cgdev")
+        steps_of_the_manual(self, "mkdir -p /usr/local/lib/cgdev")
         systemd.systemctl("start", "slurmctld", "slurmd")
         self.wait_until_idle()
 
@@ -131,7 +132,7 @@ def test_systemd_need_not_execute_the_resume_script_itself(site):
 
 def test_the_manuals_steps_run_on_without_a_bad_gpu_and_bring_it_back(site):
     cgdev("offline", "gpu1", "--reason", "fan")
-    steps_of_the_manual("node=")
+    steps_of_the_manual(site, "node=")
     site.wait_until_idle()
     job = site.sbatch("--gres=gpu:2", "probe two")
     assert (site.allowed("two"), site.outcome(job)) == (["nvidia0", "nvidia2"], "COMPLETED")
@@ -139,7 +140,7 @@ def test_the_manuals_steps_run_on_without_a_bad_gpu_and_bring_it_back(site):
 
     cgdev("online", "gpu1")
     assert "warning: Slurm's GRES leave out gpu1" in cgdev("check")
-    steps_of_the_manual("node=")
+    steps_of_the_manual(site, "node=")
     site.wait_until_idle()
     job = site.sbatch("--gres=gpu:3", "probe three")
     assert (len(site.allowed("three")), site.outcome(job)) == (3, "COMPLETED")
