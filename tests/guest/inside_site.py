@@ -76,7 +76,7 @@ class Site(Client):
         # Only cgdev confines the jobs.
         (ETC / "cgroup.conf").write_text("ConstrainDevices=no\n")
         steps_of_the_manual(self, "mkdir -p /usr/local/lib/cgdev")
-        systemd.systemctl("start", "slurmctld", "slurmd")
+        systemd.systemctl("start", "slurmctld"), systemd.systemctl("start", "slurmd")
         self.wait_until_idle()
 
     def wait_until_idle(self):
@@ -151,7 +151,8 @@ def test_slurm_detects_the_cards_itself_and_its_daemon_stays_on_its_own_core(sit
     conf.write_text(conf.read_text().replace(" RealMemory", " CpuSpecList=0 RealMemory"))
     (ETC / "cgroup.conf").write_text("ConstrainCores=yes\n")
     (ETC / "gres.conf").write_text("AutoDetect=nvidia\n")
-    systemd.systemctl("restart", "slurmctld", "slurmd")
+    for words in ("stop slurmd", "restart slurmctld", "start slurmd"):
+        systemd.systemctl(*words.split())
     job = site.sbatch("--gres=gpu:2", "probe detected")
     assert (site.allowed("detected"), site.outcome(job)) == (["nvidia0", "nvidia1"], "COMPLETED")
     assert "worked out from Slurm's files" not in (RIG / "slurm/guest.log").read_text()

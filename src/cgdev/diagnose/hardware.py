@@ -58,7 +58,8 @@ def check_cards(
             yield warning("device-offline", f"{card.name} is resetting", remedy, device=card.name)
         elif not (card.working or card.is_silent) and (card.is_for_jobs or card.jobs):
             # A driver lets go of a card that is gone, and only its log says why.
-            health = logged[card.identity].health if card.identity in logged else None
+            mark = logged.get(card.identity)
+            health = mark.health if mark and not mark.is_failed_start else None
             reason = joined([health and health.message, card.reason])
             yield describe_broken(card._replace(reason=reason))
     for device in map(marks.applied_to, inventory.devices):
