@@ -176,7 +176,7 @@ class Node:
     @_uninterrupted
     def devices(self, *, all: bool = False) -> list[Device]:
         """Accelerators and RDMA adapters; with `all`, every other PCI function too."""
-        inventory = self._context.scan(thorough=True)
+        inventory = self._context.scan(libraries=True)
         ledger = release.current_ledger(self._context)
         devices = sorted(inventory.devices + ledger.vanished(inventory.devices), key=naming.order)
         devices = ledger.annotate(devices)
@@ -202,7 +202,7 @@ class Node:
 
         The lease ends by itself once its cgroups are empty and `keeper`, or else `pid`, has exited.
         """
-        request = Request(gpus, npus, nics, model, bool(rdma), _selectors(devices))
+        request = Request(gpus, npus, nics, model, bool(rdma), *_named(devices))
         lease = grant.by_hand(self._context, job, request, user, pid, keeper, dry_run)
         return Job(self._context, lease)
 
@@ -223,7 +223,7 @@ class Node:
         """Grant, run the command confined, release. Returns the status as a shell gives it."""
         if isinstance(command, str):
             raise BadInputError("give the command as a list of words")
-        request = Request(gpus, npus, nics, model, bool(rdma), _selectors(devices))
+        request = Request(gpus, npus, nics, model, bool(rdma), *_named(devices))
         words = [os.fspath(word) for word in command]
         return run.as_a_shell_gives(run.run(self._context, job, request, user, words))
 
@@ -284,7 +284,7 @@ class Node:
     def health(self) -> list[tuple[Device, Health]]:
         """Each device with its health. A partition has its card's."""
         self._context.require_this_machine("read the devices' health")
-        inventory = self._context.scan(remember=False, pace="patient")
+        inventory = self._context.patient_scan(remember=False)
         read = readings.shown(inventory, list(readings.cards(inventory).values()))
         found = faults.with_log(self._context, read)
         devices = self._context.ledger().annotate(inventory.devices)
@@ -338,10 +338,8 @@ class Node:
         return self._context.guard_is_on()
 
 
-def _selectors(devices: Any) -> tuple[str, ...]:
-    selectors: list[str] = []
-    for each in [devices] if isinstance(devices, str) or is_device(devices) else devices:
-        selectors += (
-            [placement.exactly(each.id)] if is_device(each) else placement.selectors([each])
-        )
-    return tuple(selectors)
+def _named(devices: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The selectors that are given as text, and the ids of the Device objects."""
+    given = [devices] if isinstance(devices, str) or is_device(devices) else list(devices)
+    texts = placement.selectors(each for each in given if not is_device(each))
+    return texts, tuple(each.id for each in given if is_device(each))

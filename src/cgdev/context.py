@@ -201,17 +201,27 @@ class Context:
             history.add_events(card_events.of_record(before, cards))
 
     def scan(
-        self,
-        *,
-        thorough: Thorough = False,
-        remember: bool = True,
-        lease: Lease | None = None,
-        pace: Pace = "quick",
+        self, *, libraries: Thorough = False, remember: bool = True, lease: Lease | None = None
     ) -> Inventory:
-        """Look at the hardware. With `remember`, root records it; do not hold the lock then.
+        """Look at the hardware as a job's start does: a slow card is not waited for.
 
-        For a `lease`, it goes by that job's settings and records nothing.
+        `libraries` also asks the vendors' libraries, of all families or of some. With `remember`,
+        root records the cards; do not hold the lock then. A scan for a `lease` goes by that
+        job's settings, and records nothing.
         """
+        return self._scan("quick", libraries, remember, lease)
+
+    def brief_scan(self, *, remember: bool = False, lease: Lease | None = None) -> Inventory:
+        """For a command whose caller is waiting, such as `check`. A slow card gets a second."""
+        return self._scan("brief", False, remember, lease)
+
+    def patient_scan(self, *, libraries: Thorough = False, remember: bool = True) -> Inventory:
+        """Give each card its full time. Only this scan takes a silent card for a hung one."""
+        return self._scan("patient", libraries, remember, None)
+
+    def _scan(
+        self, pace: Pace, thorough: Thorough, remember: bool, lease: Lease | None
+    ) -> Inventory:
         settings = self.config_of(lease) if lease else self.config
         if self.topology:
             return Inventory(None, topology.read(self.topology), settings, [])

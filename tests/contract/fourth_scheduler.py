@@ -26,7 +26,7 @@ class Fourth(interface.Scheduler):
             if event == "begin":
                 _, gpus, *running = rest
                 job.start()
-                job.clear_away(lambda lease: lease.job not in running)
+                job.reap_lost_jobs(lambda lease: lease.job not in running)
                 job.begin(Request(gpus=int(gpus)), context.scan())
             elif event == "step":
                 pid, rdma, adapters = rest

@@ -23,7 +23,7 @@ PLAIN, WITH_HOST_PATHS = "0.3.0", "0.5.0"
 def specs(context: Context) -> dict[str, dict[str, Any] | None]:
     """By file name. A family that fails costs only its own, which is None."""
     context.require_this_machine("export CDI specs")
-    inventory = context.scan(thorough=True, pace="patient")
+    inventory = context.patient_scan(libraries=True)
     found: dict[str, dict[str, Any] | None] = {}
     offered = [device for device in inventory.devices if device.working and device.is_for_jobs]
     for family, devices in needs.by_family(offered).items():

@@ -27,9 +27,9 @@ def edit(
     if runtime not in RUNTIMES:
         raise BadInputError(f"unknown runtime {runtime!r}; cgdev knows {', '.join(RUNTIMES)}")
     lease = context.ledger().live(job, token)
-    inventory = context.scan(remember=False, pace="brief")
+    inventory = context.brief_scan()
     if families := inventory.skipped & {device.family for device in lease.devices}:
-        inventory = context.scan(thorough=families, remember=False, pace="patient")
+        inventory = context.patient_scan(libraries=families, remember=False)
     edits = _edits(context, inventory, lease, runtime, directory)
     bundle.edit(directory, lambda document: spec.apply(document, edits))
 

@@ -47,7 +47,7 @@ def examine(
     """It changes nothing, and waits only briefly for a driver. For `retry`, see `preview`."""
     context.require_control("check the node")
     resets = marks_of(context.ledger()).resets
-    inventory = context.scan(remember=False, pace="brief")
+    inventory = context.brief_scan()
     ledger = context.ledger()
     # A reset that ends during the scan may have hidden its card from it.
     marks = marks_of(ledger)

@@ -83,7 +83,7 @@ class _Walk:
     ) -> None:
         self._context, self._ledger, self._target = context, ledger, who
         self._lease = self._target.lease
-        self._inventory = inventory = context.scan(remember=False, pace="brief")
+        self._inventory = inventory = context.brief_scan()
         self._root = inventory.machine
         self._devices = {device.id: device for device in ledger.annotate(inventory.devices)}
         gone = "it was there when the job started"

@@ -36,7 +36,7 @@ def _repair(context: Context, inspect: check.Inspect) -> list[Finding]:
         ok("repaired", f"ended the lease of job {lease.job}", job=lease.job)
         for lease in release.sweep(context, lambda lease: lease.token in lost)
     ]
-    inventory = context.scan(pace="brief")
+    inventory = context.brief_scan(remember=True)
     seen = holders.look(context, context.ledger(), everywhere=True, scanned=inventory.devices)
     guard_settings = guard.look_up(context, inventory)
     with context.transaction() as ledger:
@@ -89,7 +89,7 @@ def _accept(context: Context) -> list[Finding]:
     record = context.record()
     if record is None:
         raise BadInputError("a sysroot's cards are recorded only with --state-dir")
-    inventory = context.scan(thorough=True, pace="patient")
+    inventory = context.patient_scan(libraries=True)
     before = {device.id: device for device in inventory.devices}
     inventory.name_again()
     after = {device.id: device for device in inventory.devices}

@@ -44,7 +44,7 @@ def selftest(context: Context, selectors: Sequence[str], user: str | None) -> li
     account = run.account(user or USUAL_USER)
     if account.uid == 0:
         raise BadInputError("no file mode and no guard stops root, so name an ordinary user")
-    inventory = context.scan(thorough=True, pace="patient")
+    inventory = context.patient_scan(libraries=True)
     seen = holders.look(context, release.current_ledger(context), True, inventory.devices)
     with context.transaction() as ledger:
         holders.flag(ledger, seen)
@@ -163,12 +163,14 @@ class _Tester:
     ) -> list[Finding]:
         context, account = self._context, self._account
         name = f"the job on {device.name}" if device else "the job with no device"
-        request = Request(devices=(placement.exactly(device.id),) if device else ())
+        request = Request(ids=(device.id,) if device else ())
 
         def work() -> list[Finding]:
             job = f"selftest-{os.getpid()}"
             options = GrantOptions(account.name, account.uid, keeper=os.getpid(), fresh=True)
-            options = options._replace(mode="enforce", heeded=_others_resets if is_named else None)
+            options = options._replace(
+                mode="enforce", marks_filter=_others_resets if is_named else None
+            )
             try:
                 lease = grant.grant(context, job, request, options, self._inventory)
             except (BusyError, DeviceFaultError) as error:

@@ -39,11 +39,11 @@ class Inventory:
         # By family, the majors on which a job may open only what it was given.
         self.majors: dict[str, set[int]] = {}
         # Of those, the ones with files that could not be traced to their devices.
-        self.untraced: set[int] = set()
+        self.unmapped_majors: set[int] = set()
         # The families of which a thorough scan would find more.
         self.skipped: set[str] = set()
         # The ids of the devices of which it would tell more.
-        self.unsure: set[str] = set()
+        self.needs_vendor_scan: set[str] = set()
         self._found: list[Device] = []
         self.config = config
         with failing_as("cannot tell the devices apart", with_path=True):
@@ -96,7 +96,7 @@ class Inventory:
             devices = provider.discover(scan)
             if scan.skipped:
                 self.skipped.add(provider.family)
-            self.unsure |= scan.unsure
+            self.needs_vendor_scan |= scan.needs_vendor_scan
             self.control_files[provider.family] = (
                 provider.control_files(self.root) if devices else []
             )
@@ -108,7 +108,7 @@ class Inventory:
         majors.update(node.major for device in devices if device.exclusive for node in device.nodes)
         self.majors[provider.family] = majors
         if any(device.exclusive and not (device.working or device.nodes) for device in devices):
-            self.untraced |= majors
+            self.unmapped_majors |= majors
         self._found += devices
 
     def name(self, recorded: list[Device]) -> None:

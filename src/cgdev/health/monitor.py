@@ -25,7 +25,7 @@ def by_hand(
 ) -> list[Finding]:
     """It needs no budget and no idle time, and works at any level. It ends no job."""
     context.require_control("reset a device")
-    inventory = context.scan(thorough=True, remember=not dry_run, pace="patient")
+    inventory = context.patient_scan(libraries=True, remember=not dry_run)
     cards = readings.cards(inventory)
     device = offline.select(inventory.devices, selector)[0]
     group = groups.of(inventory, context.config, cards, cards[device.card_identity])
@@ -48,7 +48,7 @@ def automatic(
     context: Context, dry_run: bool, drain: Drain, progress: reset.Progress
 ) -> list[Finding]:
     context.require_control("check and reset the devices")
-    inventory = context.scan(remember=not dry_run, pace="patient")
+    inventory = context.patient_scan(remember=not dry_run)
     # A card that has never worked here, or that all jobs get or none, is not cgdev's to take out.
     every = readings.cards(inventory)
     cards = {
@@ -57,10 +57,10 @@ def automatic(
         if card.exclusive and card.is_for_jobs and (card.state != "unusable" or card.has_worked)
     }
     if dry_run:
-        ledger, news = faults.preview(context)
+        ledger, batch = faults.preview(context)
     else:
         # Before the sweep, which would read the log too, and tell no one here of a loss.
-        news = faults.collect(context)
+        batch = faults.collect(context)
         ledger = release.current_ledger(context)
     seen, obstacles = _look(context, inventory, ledger, cards)
     planned, _ = decision.decide(ledger.marks, seen, context.now(), context.config.reset_auto)
@@ -79,8 +79,8 @@ def automatic(
             if not seen.health[identity].in_service:
                 faults.charge(ledger, cards[identity], seen.health[identity])
     findings += readings.unread(seen.health, cards, "nothing changes")
-    if news.doubt:
-        findings.append(warning("incomplete", news.doubt, "see the kernel's messages in syslog"))
+    if batch.warning:
+        findings.append(warning("incomplete", batch.warning, "see the kernel's messages in syslog"))
     findings += _changes(before, marks, cards, logged=not dry_run)
 
     work = [([every[i] for i in group], reset.AUTOMATIC) for group in due]

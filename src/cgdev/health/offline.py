@@ -122,7 +122,7 @@ def inventory_for(context: Context, selector: str) -> Inventory:
     try:
         select(inventory.devices, selector)
     except placement.UnknownNameError:
-        return context.scan(thorough=True)
+        return context.scan(libraries=True)
     return inventory
 
 

@@ -189,7 +189,7 @@ class GroupReset:
     def _finish(self, failure: str | None) -> Finding:
         context, ids = self._context, [member.identity for member in self._group]
         # A reset removes the device files and makes them again, perhaps with other numbers.
-        inventory = context.scan(thorough=True, pace="patient")
+        inventory = context.patient_scan(libraries=True)
         now = readings.cards(inventory)
         health = readings.read(inventory, [now[i] for i in ids if i in now])
         faults.collect(context)

@@ -10,7 +10,7 @@ from cgdev.jobs import faults, guard
 def prepare(context: Context) -> None:
     """Have the lazily made device files created, record the inventory, and put the guard back."""
     context.require_control("prepare the node")
-    inventory = context.scan(remember=False, pace="patient")
+    inventory = context.patient_scan(remember=False)
     failures = []
     for family, functions in inventory.claimed.items():
         try:
@@ -18,7 +18,7 @@ def prepare(context: Context) -> None:
                 inventory.providers[family].prepare(inventory.machine, functions)
         except (CgdevError, OSError, ValueError) as error:
             failures.append(f"cannot prepare the {family} devices: {cause_with_path(error)}")
-    inventory = context.scan(thorough=True, pace="patient")
+    inventory = context.patient_scan(libraries=True)
     guard_settings = guard.look_up(context, inventory)
     with context.transaction() as ledger:
         guard.update(context, ledger, guard_settings)

@@ -35,7 +35,7 @@ class GrantOptions(NamedTuple):
     # The job began in this mode, whatever the config says by now.
     mode: str | None = None
     # The marks that keep a device from this job, where it is to try one that is out of service.
-    heeded: Callable[[Marks], Marks] | None = None
+    marks_filter: Callable[[Marks], Marks] | None = None
     # Does the scheduler mean this job to share the device with another of its leases?
     may_share: Callable[[Device, Lease], bool] = lambda device, other: False
     # The numbers of the device files that some user has open, which a count passes over.
@@ -59,20 +59,23 @@ def inventory_for(
     placement.validate(request)
     inventory = inventory or context.scan(remember=remember)
     if _awaits_silent_card(context, inventory, job, request):
-        inventory = context.scan(remember=remember, pace="patient")
-    pace = inventory.root.pace if inventory.root else "quick"
+        inventory = context.patient_scan(remember=remember)
+    is_patient = inventory.root is not None and inventory.root.pace == "patient"
+    rescan = context.patient_scan if is_patient else context.scan
     if not placement.knows_names(inventory.devices, request):
-        return context.scan(thorough=True, remember=remember, pace=pace)
-    named = placement.named(inventory.devices, request.devices)
+        return rescan(libraries=True, remember=remember)
+    named = placement.requested(inventory.devices, request)
     wanted = named + [device for device in inventory.devices if request.count_of(device.kind)]
     families = {f for f in inventory.skipped if request.count_of(inventory.providers[f].kind)}
     families |= {
-        d.family for d in wanted if d.family in inventory.skipped or d.id in inventory.unsure
+        d.family
+        for d in wanted
+        if d.family in inventory.skipped or d.id in inventory.needs_vendor_scan
     }
     # Several partitions must be of one size, which only their full model shows.
     families |= {d.family for d in wanted if d.card and d.kind == "gpu" and request.gpus > 1}
     if families:
-        return context.scan(thorough=families, remember=remember, pace=pace)
+        return rescan(libraries=families, remember=remember)
     if wanted:
         # A card that is being reset, or that has hung, is marked.
         inventory.look_for_dead([d for d in context.with_marks(wanted) if d.in_service])
@@ -118,9 +121,10 @@ def draft(
         if all(options.is_accounted_for(holder.pid) for holder in flag.holders):
             del ledger.busy[identity]
     # In audit mode any job may open any device, so holders keep none out of use.
-    devices = ledger.annotate(inventory.devices, not config.audit, options.heeded)
-    named = placement.named(devices, request.devices)
+    devices = ledger.annotate(inventory.devices, not config.audit, options.marks_filter)
+    named = placement.requested(devices, request)
     asked = {**request._asdict(), "devices": sorted(device.id for device in named)}
+    del asked["ids"]
     keeper = None if options.keeper is None else process_of(options.keeper, lowest=1)
     if earlier := ledger.leases.get(job):
         _require_repeat(earlier, asked, options)
@@ -169,7 +173,7 @@ def draft(
 
 def _warn_of_adapters(inventory: Inventory, request: Request, held: list[Device]) -> None:
     config, adapters = inventory.config, environment.adapters_of(inventory, held)
-    named = placement.named(inventory.devices, request.devices)
+    named = placement.requested(inventory.devices, request)
     if not config.rdma_exclusive and (request.nics or any(not d.exclusive for d in named)):
         warn("every job shares the RDMA adapters; to lease them, set exclusive = true in [rdma]")
     if request.rdma and config.rdma_exclusive and not adapters:

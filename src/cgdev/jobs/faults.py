@@ -34,29 +34,31 @@ class Logged(NamedTuple):
     blame: Blame
 
 
-class News(NamedTuple):
+class LogBatch(NamedTuple):
     """What the log has gained. With no `end`, it was not read."""
 
     end: int | None = None
     faults: Sequence[Logged] = ()
     # Why some faults may be unknown.
-    doubt: str | None = None
+    warning: str | None = None
 
 
-NO_NEWS = News()
+NOT_READ = LogBatch()
 
 
-def read(context: Context, ledger: Ledger) -> News:
+def read(context: Context, ledger: Ledger) -> LogBatch:
     """Call it without the lock. It makes no scan, as a failed card can hang one."""
     try:
         return _read(context, ledger.log_position)
     except FileNotFoundError:
-        return News(ledger.log_position or 0)
+        return LogBatch(ledger.log_position or 0)
     except (OSError, CgdevError) as error:
-        return News(doubt=f"cannot read the kernel's log for faults: {cause_with_path(error)}")
+        return LogBatch(
+            warning=f"cannot read the kernel's log for faults: {cause_with_path(error)}"
+        )
 
 
-def _read(context: Context, position: int | None) -> News:
+def _read(context: Context, position: int | None) -> LogBatch:
     recorded = context.recorded()
     known = identities(recorded)
     # A message that names no function is the first one's.
@@ -67,11 +69,11 @@ def _read(context: Context, position: int | None) -> News:
         for address in (card.pci, card.pci[:-2])
     }
     if not cards:
-        return NO_NEWS
+        return NOT_READ
     log = kmsg.read(Sysroot(context.sysroot).path("/dev/kmsg"), position or 0)
     if position is None:
         # Jobs have run here under a release that read no log. What it holds has been dealt with.
-        return News(log.end)
+        return LogBatch(log.end)
     found = []
     for family in {family for family, _ in cards}:
         prefix, reader = READERS[family]
@@ -81,30 +83,30 @@ def _read(context: Context, position: int | None) -> News:
     blames = context.last_valid_config().faults if found else {}
     found = [each._replace(blame=blames.get(each.message.code, each.blame)) for each in found]
     lost = f"{log.lost} records of the kernel's log were overwritten before they were read"
-    doubt = f"{lost}, so a fault may be unknown" if log.lost and position else None
-    return News(log.end, sorted(found, key=lambda each: each.sequence), doubt)
+    warning = f"{lost}, so a fault may be unknown" if log.lost and position else None
+    return LogBatch(log.end, sorted(found, key=lambda each: each.sequence), warning)
 
 
-def collect(context: Context, at_once: Container[str] = ()) -> News:
+def collect(context: Context, at_once: Container[str] = ()) -> LogBatch:
     """Read the log, record what is new, and try again the cards that have failed to start.
 
     With `at_once`, those cards are tried first, and then the others, however recent their last try.
     """
     ledger = context.ledger()
-    news = read(context, ledger)
-    if news.doubt:
-        syslog.log(syslog.WARNING, news.doubt)
+    batch = read(context, ledger)
+    if batch.warning:
+        syslog.log(syslog.WARNING, batch.warning)
     is_awaited = any(lease.log_start is None for lease in ledger.leases.values())
-    if (is_awaited and news.end is not None) or news.end not in (None, ledger.log_position):
+    if (is_awaited and batch.end is not None) or batch.end not in (None, ledger.log_position):
         with context.transaction() as ledger:
-            record(context, ledger, news)
+            record(context, ledger, batch)
     if trial := _trial(context, ledger, math.inf if at_once else context.now(), at_once):
         # The starts that failed are in the log now, and must not count as further faults.
         since = read(context, ledger)
         with context.transaction() as ledger:
             ledger.marks = trial.applied_to(ledger.marks)
             record(context, ledger, since)
-    return news
+    return batch
 
 
 def _trial(
@@ -119,10 +121,10 @@ def _trial(
     return None
 
 
-def record(context: Context, ledger: Ledger, news: News) -> None:
+def record(context: Context, ledger: Ledger, batch: LogBatch) -> None:
     """As `apply`, in a transaction, and with the lines for syslog and the card's own history."""
     before = dict(ledger.leases)
-    fresh, unowned = apply(ledger, news)
+    fresh, unowned = apply(ledger, batch)
     for (name, identity, code, blame), count in _counted(fresh).items():
         line = f"fault device={name} id={identity} code={code} blame={blame} count={count}"
         syslog.log(syslog.WARNING, line)
@@ -141,14 +143,14 @@ def _counted(some: Iterable[Logged]) -> Counter[tuple[str, str, str, Blame]]:
     return Counter((x.card.name, x.card.card_identity, x.message.code, x.blame) for x in some)
 
 
-def apply(ledger: Ledger, news: News) -> tuple[list[Logged], list[Logged]]:
+def apply(ledger: Ledger, batch: LogBatch) -> tuple[list[Logged], list[Logged]]:
     """Add the faults to the leases and the marks. Returns the new ones, and those with no job."""
-    if news.end is None:
+    if batch.end is None:
         return [], []
     # Another command may have read the same records meanwhile.
     position = ledger.log_position or 0
-    ledger.log_position = max(position, news.end)
-    fresh = [each for each in news.faults if each.sequence >= position]
+    ledger.log_position = max(position, batch.end)
+    fresh = [each for each in batch.faults if each.sequence >= position]
     charged: dict[str, list[JobFault]] = {}
     unowned, now = [], history.stamp()
     repeats = set()
@@ -201,16 +203,16 @@ def _holders(ledger: Ledger, logged: Logged) -> dict[str, Device]:
     return {lease.job: device for lease in leases for device in lease.devices if is_hit(device)}
 
 
-def preview(context: Context, retry: bool = True) -> tuple[Ledger, News]:
+def preview(context: Context, retry: bool = True) -> tuple[Ledger, LogBatch]:
     """For a reader: the ledger as it would be once the log's news were recorded.
 
     With `retry`, a card whose failed start is news is tried again, so as to raise no false alarm.
     """
     ledger = context.ledger()
-    apply(ledger, news := read(context, ledger))
+    apply(ledger, batch := read(context, ledger))
     if retry and (trial := _trial(context, ledger, 0.0)):
         ledger.marks = trial.applied_to(ledger.marks)
-    return ledger, news
+    return ledger, batch
 
 
 def with_log(

@@ -69,8 +69,8 @@ def grant(
         from cgdev.jobs import faults
 
         # Last of all, as whatever is logged from here on is this job's.
-        news = faults.collect(context)
-        options = options._replace(is_log_unread=news.end is None and news.doubt is not None)
+        batch = faults.collect(context)
+        options = options._replace(is_log_unread=batch.end is None and batch.warning is not None)
     with context.transaction() as ledger:
         earlier = ledger.leases.get(job)
         lease = ledger.put(draft(context, inventory, ledger, job, request, options))

@@ -153,10 +153,10 @@ def _read_faults(context: Context, known: Ledger, due: list[Lease]) -> Callable[
         return lambda ledger: None
     from cgdev.jobs import faults
 
-    news = faults.read(context, known)
-    if news.doubt:
-        syslog.complain(news.doubt)
-    return lambda ledger: faults.record(context, ledger, news)
+    batch = faults.read(context, known)
+    if batch.warning:
+        syslog.complain(batch.warning)
+    return lambda ledger: faults.record(context, ledger, batch)
 
 
 def _is_over(lease: Lease) -> bool:

@@ -23,7 +23,7 @@ def variables(context: Context, job: str | None) -> dict[str, str | None]:
         return lease.env.changes(os.environ)
 
     # Outside, runtimes count every device that the user can open: all, or all under the guard.
-    inventory = context.scan(lease=lease, pace="brief")
+    inventory = context.brief_scan(lease=lease)
     root, held = inventory.machine, {device.id for device in lease.devices}
     visible = {
         device.id

@@ -317,11 +317,14 @@ class Request(NamedTuple):
     nics: int = 0
     model: str | None = None
     rdma: bool = False
+    # As a person names them. A card's name or address stands for all of its parts.
     devices: tuple[str, ...] = ()
+    # Each of these is exactly one device.
+    ids: tuple[str, ...] = ()
 
     @property
     def may_want_accelerators(self) -> bool:
-        return bool(self.gpus or self.npus or self.devices)
+        return bool(self.gpus or self.npus or self.devices or self.ids)
 
     def count_of(self, kind: str) -> int:
         return {"gpu": self.gpus, "npu": self.npus, "rdma": self.nics}.get(kind, 0)

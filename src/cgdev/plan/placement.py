@@ -49,7 +49,7 @@ def validate(request: Request) -> None:
 def knows_names(devices: Sequence[Device], request: Request) -> bool:
     """Is what the drivers' files say enough, or must the vendors' libraries name the devices?"""
     try:
-        named(devices, request.devices)
+        requested(devices, request)
         _with_model(list(devices), request.model)
     except UnknownNameError:
         return False
@@ -61,9 +61,16 @@ def selectors(devices: str | Iterable[str]) -> tuple[str, ...]:
     return tuple(part.strip() for item in given for part in str(item).split(","))
 
 
-def exactly(identity: str) -> str:
-    """A selector for one device. A chip's bare id can be its card's address, which is for all."""
-    return f"id={identity}"
+def requested(devices: Sequence[Device], request: Request) -> list[Device]:
+    """The devices that a request names, by a selector or by their ids."""
+    chosen, by_id = named(devices, request.devices), {device.id: device for device in devices}
+    for identity in request.ids:
+        if identity not in by_id:
+            raise UnknownNameError(f"this node has no device at {identity}")
+        if by_id[identity] in chosen:
+            raise BadInputError(f"{by_id[identity].name} is named twice")
+        chosen.append(by_id[identity])
+    return chosen
 
 
 def named(devices: Sequence[Device], selectors: Sequence[str]) -> list[Device]:
@@ -72,7 +79,7 @@ def named(devices: Sequence[Device], selectors: Sequence[str]) -> list[Device]:
         return []
     index: dict[str, list[Device]] = {}
     for device in devices:
-        for key in {*device.spellings, exactly(device.id).lower()}:
+        for key in device.spellings:
             index.setdefault(key, []).append(device)
     for device in devices:
         for path in device.former_paths:
@@ -111,7 +118,7 @@ def choose(
 
     Adapters that all jobs share are checked like any device, and left out of the answer.
     """
-    chosen = named(devices, request.devices)
+    chosen = requested(devices, request)
     out = [device for device in chosen if not device.in_service]
     errors: list[CgdevError] = [DeviceFaultError(f"{d.name} is {d.state}: {d.reason}") for d in out]
     taken = [d for d in chosen if d.in_service and d.state != "free" and d.id not in shareable]
@@ -161,7 +168,7 @@ def choose_around(
     shareable: frozenset[str] = frozenset(),
 ) -> list[Device]:
     """As `choose`, but a count takes a device whose id is `avoided` only if it must."""
-    asked = {device.id for device in named(devices, request.devices)}
+    asked = {device.id for device in requested(devices, request)}
     chosen = choose(devices, request, providers, shareable)
     for identity in (d.id for d in devices if d.id in avoided - asked and d.state == "free"):
         fewer = [d._replace(state="busy") if d.id == identity else d for d in devices]

@@ -61,7 +61,7 @@ def _site_rules(inventory: Inventory, config: Config, withheld: set[int]) -> lis
                 reserved = reserved or inventory.reserved_files()
             if rule.type == "c" and (rule.first, rule.minor) in (reserved or ()):
                 warn(f"allow = {entry!r} covers an accelerator, which only a lease opens")
-            elif rule.type == "c" and rule.first in inventory.untraced:
+            elif rule.type == "c" and rule.first in inventory.unmapped_majors:
                 warn(f"allow = {entry!r} is left out: it may cover an unusable accelerator")
             else:
                 rules.append(rule)

@@ -108,7 +108,7 @@ class BatchJob:
             with self.context.transaction():
                 pass
 
-    def sure_of(
+    def rescan_if_slow(
         self, inventory: Inventory, assigned: Callable[[Inventory], Iterable[str]]
     ) -> Inventory:
         """A scan to go by for the ids of the devices that the scheduler has `assigned`.
@@ -121,7 +121,7 @@ class BatchJob:
         with suppress(CgdevError):
             if slow.isdisjoint(assigned(inventory)):
                 return inventory
-        return self.context.scan(pace="patient")
+        return self.context.patient_scan()
 
     def is_exempt(self, request: Request, inventory: Inventory, options: GrantOptions) -> bool:
         """Has the job nothing to gain or lose on this node? Then it gets no lease and no cgroup."""
@@ -176,7 +176,7 @@ class BatchJob:
         if earlier and not earlier.ending and not self.is_this_run(earlier):
             self._release(earlier)
 
-    def clear_away(self, is_over: LeaseTest, kill: bool = False) -> None:
+    def reap_lost_jobs(self, is_over: LeaseTest, kill: bool = False) -> None:
         """End the leases of other jobs that the scheduler has lost.
 
         Unless it is sure enough to `kill`, a lease that still has processes stays.
@@ -198,7 +198,7 @@ class BatchJob:
             if self._stages.read(lease.job) == LEASED:
                 self._stages.write(lease.job, IDLE)
         if idle:
-            self.clear_away(lambda lease: lease in idle)
+            self.reap_lost_jobs(lambda lease: lease in idle)
 
     def lease_for_step(self) -> Lease | None:
         """The lease that a new process of the job must come under, or None if it needs none."""

@@ -227,14 +227,14 @@ class Ledger:
         self,
         devices: list[Device],
         with_holders: bool = True,
-        heeded: Callable[[Marks], Marks] | None = None,
+        marks_filter: Callable[[Marks], Marks] | None = None,
     ) -> list[Device]:
         """Give each device its jobs and its state."""
         owners, busy = self.owners(devices), self.busy if with_holders else {}
         clashes = self.clashes(devices)
         annotated = [with_state(d, owners[d.id], busy.get(d.id)) for d in devices]
         try:
-            marks = heeded(self.marks) if heeded else self.marks
+            marks = marks_filter(self.marks) if marks_filter else self.marks
             annotated = [*map(marks.applied_to, annotated)]
         except NodeFaultError as error:
             annotated = [device.in_doubt(str(error)) for device in annotated]

@@ -44,7 +44,7 @@ class ScanInput:
         # The provider sets this where it could not do without the library.
         self.skipped = False
         # And here it puts the ids of the devices that a job should not get without it.
-        self.unsure: set[str] = set()
+        self.needs_vendor_scan: set[str] = set()
 
     def record_of(self, device: Device) -> Device | None:
         """By its card's own id, or if either has none, by its place."""

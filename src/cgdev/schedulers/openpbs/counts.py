@@ -28,7 +28,7 @@ Shares = dict[str, list[Device]]
 def changes(context: Context, host: str, names: Sequence[str], must_ask: bool) -> Counts:
     """The counts to publish. `names` are the vnodes that the hook knows of."""
     ledger, kept = context.ledger(), _load(context)
-    found = ledger.annotate(context.scan(pace="patient").devices)
+    found = ledger.annotate(context.patient_scan().devices)
     devices = countable(found)
 
     def is_usable(device: Device) -> bool:

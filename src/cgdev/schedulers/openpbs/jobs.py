@@ -47,7 +47,7 @@ class PbsJob(BatchJob):
         except BusyError:
             # A begin that a later hook has rejected gets no end. Some other job may not have been
             # saved yet, but that one gets its lease again at its launch.
-            self.clear_away(lambda lease: not _is_saved(lease.job))
+            self.reap_lost_jobs(lambda lease: not _is_saved(lease.job))
             return self.begin(request(), inventory)
 
     def tell_owner(self, line: str) -> None:

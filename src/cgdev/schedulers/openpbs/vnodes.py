@@ -30,9 +30,7 @@ def request(context: Context, call: protocol.HookCall, inventory: Inventory) -> 
         offered = [
             d if d in among or d.state != "free" else d._replace(state="busy") for d in devices
         ]
-        return [
-            placement.exactly(d.id) for d in placement.choose(offered, part, inventory.providers)
-        ]
+        return [d.id for d in placement.choose(offered, part, inventory.providers)]
 
     whole, named = protocol.request(call), []
     if (own := counts.shares(context, devices, "ngpus")).keys() >= gpus.keys():
@@ -42,4 +40,4 @@ def request(context: Context, call: protocol.HookCall, inventory: Inventory) -> 
         # A vendor's rule holds for all of a job's NPUs together.
         named += pick([npu for vnode in npus for npu in own[vnode]], Request(npus=whole.npus))
         whole = whole._replace(npus=0)
-    return whole._replace(devices=tuple(named))
+    return whole._replace(ids=tuple(named))

@@ -21,7 +21,7 @@ SHARED = (
 
 
 def gres_conf(context: Context) -> str:
-    inventory = context.scan(thorough=True, pace="patient")
+    inventory = context.patient_scan(libraries=True)
     if inventory.root is None:
         raise BadInputError("gres.conf names device files, which a topology file does not have")
     # Slurm numbers type by type, so in this order a line's position is its index.

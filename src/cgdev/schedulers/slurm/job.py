@@ -177,9 +177,9 @@ class SlurmJob(BatchJob):
                 found = [(d, 0) for d in named if not gres.is_told or gres.lists_any([d])]
             devices += [device for device, _ in found if device.name not in spared]
             shared |= {device.id for device, index in found if gres.is_shared(name or GPU, index)}
-        wanted = tuple(map(placement.exactly, {device.id for device in devices}))
+        wanted = tuple({device.id for device in devices})
         known = ledger.annotate(inventory.devices)
-        placement.choose(known, Request(devices=wanted), inventory.providers, frozenset(shared))
+        placement.choose(known, Request(ids=wanted), inventory.providers, frozenset(shared))
 
     def without_lease(self, stage: str | None) -> Lease | None:
         """The job is older than the plugin, or its prolog got no answer, or it had no prolog."""
@@ -208,7 +208,7 @@ class SlurmJob(BatchJob):
         def assigned(scan: Inventory) -> list[str]:
             return [device.id for device in self._gres(scan).devices(GPU, allocation.get(GPU, []))]
 
-        if (again := self.sure_of(inventory, assigned)) is not inventory:
+        if (again := self.rescan_if_slow(inventory, assigned)) is not inventory:
             inventory, gres = again, self._gres(again)
         named = self._named(inventory)
         devices, shared = _devices(gres, allocation, named)
@@ -222,9 +222,9 @@ class SlurmJob(BatchJob):
             is_replaced = any(d.id in ids and d.id not in shared for d in lease.devices)
             return is_replaced or is_forgotten(self.conf, lease)
 
-        self.clear_away(is_over)
-        if _has_partitions(devices) or not inventory.unsure.isdisjoint(ids):
-            inventory = self.context.scan(thorough=True)
+        self.reap_lost_jobs(is_over)
+        if _has_partitions(devices) or not inventory.needs_vendor_scan.isdisjoint(ids):
+            inventory = self.context.scan(libraries=True)
         others = [index for index in allocation.get(GPU, []) if index not in named]
         unknown = [
             f for i in others if not gres.devices(GPU, [i]) for f in gres.slots(GPU)[i].files
@@ -240,7 +240,7 @@ class SlurmJob(BatchJob):
             extras=_extras(self.conf, inventory),
             notes=found,
         )
-        return self.begin(Request(devices=tuple(map(placement.exactly, ids))), inventory, options)
+        return self.begin(Request(ids=tuple(ids)), inventory, options)
 
     def _long_idle(self) -> list[Lease]:
         """All but the latest of the jobs that have neither a device nor a step.
@@ -260,7 +260,7 @@ class SlurmJob(BatchJob):
         if lease.settings is not None:
             return lease.notes
         try:
-            inventory = self.context.scan(thorough=_has_partitions(lease.devices), lease=lease)
+            inventory = self.context.scan(libraries=_has_partitions(lease.devices), lease=lease)
             found = notes.for_steps(inventory, self._gres(inventory), {d.id for d in lease.devices})
         except CgdevError as error:
             syslog.complain(f"every task of job {self.id} gets the whole job's variables: {error}")

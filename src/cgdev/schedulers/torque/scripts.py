@@ -23,7 +23,6 @@ from cgdev.hardware.inventory import Inventory
 from cgdev.jobs import events, release
 from cgdev.jobs.draft import GrantOptions
 from cgdev.model.devices import Device, Request
-from cgdev.plan import placement
 from cgdev.schedulers.lifecycle import BatchJob
 from cgdev.schedulers.torque import NAME, assignment, mom, probe, qstat, rejections, slots
 from cgdev.state.lease import Lease
@@ -157,12 +156,12 @@ class Script(BatchJob):
             probe.require_service(context.run_directory, settings)
 
         now = context.now()
-        self.clear_away(lambda lease: mom.is_forgotten(self._mom_priv, lease, now), kill=True)
+        self.reap_lost_jobs(lambda lease: mom.is_forgotten(self._mom_priv, lease, now), kill=True)
         if not numbers:
             return self.begin(request, inventory, options, theirs)
         self.end_earlier_run()
         release.sweep(context)
-        inventory = self.sure_of(inventory, self._own_ids)
+        inventory = self.rescan_if_slow(inventory, self._own_ids)
         binding = self._bind(inventory)
         while True:
             try:
@@ -219,9 +218,9 @@ class Script(BatchJob):
             )
             return is_same_slot and not mom.has_dropped(self._mom_priv, other, self.context.now())
 
-        named = tuple(placement.exactly(identity) for ids in binding.values() for identity in ids)
+        named = tuple(identity for ids in binding.values() for identity in ids)
         options = options._replace(may_share=may_share, notes=slots.note(binding))
-        return self.begin(request._replace(devices=named), inventory, options, cgroup)
+        return self.begin(request._replace(ids=named), inventory, options, cgroup)
 
     def epilogue(self, node_number: int, session: str) -> None:
         def is_ending(lease: Lease) -> bool:

@@ -49,7 +49,9 @@ def answer(context: Context, mom_priv: str, caller: Caller, message: bytes) -> b
                 raise BadInputError("the request is not one that the job starter sends")
             check_job_id(name)
             lease = task.lease()
-            variables = task.enter(lease, rdma == "1") if lease else task.go_on(rdma == "1")
+            variables = (
+                task.enter(lease, rdma == "1") if lease else task.admit_without_lease(rdma == "1")
+            )
     except CgdevError as error:
         return _words("stop", str(error.status), printable(str(error)))
     verdict = "login" if _is_login_shell(mom_priv, lease, caller, kind) else "run"
@@ -84,7 +86,7 @@ class Task(BatchJob):
         # Torque's own is confined again, as a prologue that was killed may have left it open.
         return self.admit(lease, self._pid, mom.cgroup_around(here, self.id), rdma)
 
-    def go_on(self, rdma: bool) -> Environment:
+    def admit_without_lease(self, rdma: bool) -> Environment:
         """For a job that has no lease of Torque's."""
         try:
             kept = mom.job_file(self._mom_priv, self.id)

@@ -89,7 +89,7 @@ class Nvidia(NvidiaHealth):
             # What the record has of a card holds until the card moves, or its instances are gone.
             is_new = device.card is None and device.notes.get("asked_at") != device.pci
             if is_new or _is_mig_empty(device) or self._needs_uuid(device):
-                scan.unsure.add(device.id)
+                scan.needs_vendor_scan.add(device.id)
         return devices
 
     def _needs_uuid(self, device: Device) -> bool:
