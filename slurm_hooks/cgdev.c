@@ -75,8 +75,8 @@ static bool starts(const char *text, const char *start)
 
 static _Noreturn void execute(int socket, const char **words)
 {
-	static char *kept[256] = {SEARCH_PATH, "CGDEV_PLUGIN=2", step_gpus, step_adapters};
-	size_t count = 4;
+	static char *kept[256] = {SEARCH_PATH, step_gpus, step_adapters};
+	size_t count = 3;
 	sigset_t none;
 
 	/* A job's owner can add any number of SPANK_ variables. */

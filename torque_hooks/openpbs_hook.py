@@ -195,11 +195,7 @@ def change_vnodes(answer):
         for name, comment in answer.get(key, {}).items():
             vnode(name).state = state
             vnode(name).comment = comment or None
-    changes = answer.get("vnodes")
-    # An older cgdev has only the host's counts.
-    if changes is None and "counts" in answer and len(pbs.event().vnode_list) == 1:
-        changes = dict.fromkeys(pbs.event().vnode_list, answer["counts"])
-    for name, counts in (changes or {}).items():
+    for name, counts in answer.get("vnodes", {}).items():
         for kind, count in counts.items():
             try:
                 vnode(name).resources_available[kind] = count

@@ -301,9 +301,9 @@ class Node:
         return self._marked(offline.online(self._context, device, force))
 
     def _marked(self, devices: list[Device]) -> list[Device]:
-        from cgdev.schedulers import drain
+        from cgdev.schedulers import availability
 
-        drain.after_marking(self._context)
+        availability.after_marking(self._context)
         return published(devices)
 
     @_uninterrupted
@@ -314,9 +314,9 @@ class Node:
     @_uninterrupted
     def tend(self, *, dry_run: bool = False) -> list[Finding]:
         """One automatic health check, as by `cgdev reset --auto`."""
-        from cgdev.schedulers import drain
+        from cgdev.schedulers import health_check
 
-        return drain.tend(self._context, dry_run, lambda step: None)
+        return health_check.run(self._context, dry_run, lambda step: None)
 
     @_uninterrupted
     def cdi(self, output: PathArgument = None) -> list[dict[str, Any]]:

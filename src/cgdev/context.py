@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cached_property
-from typing import Union
+from typing import TYPE_CHECKING, Union
 
 from cgdev import config
 from cgdev.cgroups import labels
@@ -30,6 +30,9 @@ from cgdev.state.lasting import LastingFile
 from cgdev.state.lease import Lease
 from cgdev.state.ledger import Ledger, transaction
 from cgdev.state.marks import MarksFile
+
+if TYPE_CHECKING:
+    from cgdev.state.availability import AvailabilityFile
 
 PathArgument = Union[str, os.PathLike[str], None]
 
@@ -181,6 +184,11 @@ class Context:
             return None
         file = LastingFile("marks", self.lib_directory, self.run_directory)
         return MarksFile(file, record, history)
+
+    def availability(self) -> AvailabilityFile:
+        from cgdev.state.availability import AvailabilityFile
+
+        return AvailabilityFile(self.lib_directory, self.run_directory)
 
     def with_marks(self, devices: list[Device]) -> list[Device]:
         """A damaged file counts as none here. The ledger reports it."""

@@ -7,7 +7,7 @@ from cgdev.cli import output, parser
 from cgdev.errors import NodeFaultError, printable
 from cgdev.health import monitor
 from cgdev.model.devices import Device, Health, joined
-from cgdev.schedulers import drain
+from cgdev.schedulers import health_check
 
 CLEAR_LINE = "\r\x1b[K"
 
@@ -69,7 +69,7 @@ def _online(arguments: argparse.Namespace) -> int:
 def _reset(arguments: argparse.Namespace) -> int:
     context = parser.context(arguments)
     if arguments.auto:
-        findings = drain.tend(context, arguments.dry_run, _show)
+        findings = health_check.run(context, arguments.dry_run, _show)
     else:
         findings = monitor.by_hand(context, arguments.device, arguments.dry_run, _show)
     _show("")

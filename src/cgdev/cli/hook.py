@@ -48,4 +48,5 @@ def _hook(arguments: argparse.Namespace) -> int:
 
 
 def _run(options: dict[str, Any], scheduler: str, words: list[str]) -> int:
-    return interface.load(scheduler).hook(Context(**options, on_fallback=syslog.complain), words)
+    context = Context(**options, on_fallback=syslog.complain)
+    return int(interface.load(scheduler, "hook").run(context, words))

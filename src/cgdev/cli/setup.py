@@ -37,21 +37,18 @@ def _setup(arguments: argparse.Namespace) -> int:
         )
     given = arguments.remove if arguments.install is None else arguments.install
     directory = given and os.path.abspath(given)
-    scheduler = interface.load(arguments.scheduler)
-    plan = scheduler.installation(installation.cgdev_command(parser.options(arguments)), directory)
-    # A trial with a state directory of its own must not replace the node's units.
-    has_units = "state_dir" not in parser.options(arguments)
+    command = installation.cgdev_command(parser.options(arguments))
+    plan = interface.load(arguments.scheduler, "setup").plan(command, directory)
     if arguments.remove is not None:
-        if has_units:
-            installation.switch_units(plan, directory, on=False)
         for path in installation.remove(plan, directory):
             print(f"removed {path}")
         return 0
     if arguments.install is not None:
         for path in installation.install(plan, directory):
             print(f"wrote {path}")
-        if has_units:
-            installation.switch_units(plan, directory, on=True)
+        # A trial with a state directory of its own must not change the node's units.
+        if plan.needs_timer and "state_dir" not in parser.options(arguments):
+            installation.start_timer()
     else:
         for file in plan.files:
             print(f"===== {file.name} (mode {file.mode:04o})\n{file.text}")

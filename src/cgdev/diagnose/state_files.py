@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
 
 from cgdev.cgroups import labels
 from cgdev.context import Context
 from cgdev.diagnose.drift import REPAIR
-from cgdev.errors import NodeFaultError, some
+from cgdev.errors import NodeFaultError, cause, some
 from cgdev.jobs import release
 from cgdev.model.findings import Finding, fault, ok, warning
+from cgdev.state.availability import Availability, parse
+from cgdev.state.files import FILES
 from cgdev.state.lasting import LastingFile
 from cgdev.state.ledger import recover
 from cgdev.state.marks import Marks
@@ -18,15 +23,30 @@ from cgdev.state.store import DamagedError
 from cgdev.system import syslog
 
 
+class Kept(NamedTuple):
+    """A file of the table that is set aside when it is damaged."""
+
+    file: LastingFile
+    load: Callable[[], object]
+    start_again: Callable[[], object]
+    loss: str
+
+
 def check(context: Context) -> Iterator[Finding]:
-    for file, load, _, _ in _lasting_files(context):
+    for kept in _files(context):
         try:
-            load()
+            kept.load()
         except NodeFaultError as error:
             yield fault("state-damaged", str(error), None)
-        if file.is_unsaved:
-            message = f"{file.path} could not be written, so its changes end with this boot"
+        if kept.file.is_unsaved:
+            message = f"{kept.file.path} could not be written, so its changes end with this boot"
             yield warning("state-unsaved", message, f"make room for it, and {REPAIR}")
+    if why := _why_unwritable(context.run_directory):
+        message = f"cannot write in {context.run_directory}, so no job can start or end: {why}"
+        yield fault("state-unwritable", message, "make room there")
+    elif why := _why_unwritable(context.lib_directory):
+        message = f"cannot write in {context.lib_directory}, so the history is being lost: {why}"
+        yield warning("state-unsaved", message, "make room there")
 
     labelled = labels.search(context.run_directory)
     # Read after the search, the ledger lacks only the jobs that have ended meanwhile.
@@ -44,11 +64,11 @@ def repair(context: Context) -> Iterator[Finding]:
     if kept := recover(context.run_directory):
         yield ok("repaired", f"restored the ledger from its backup; the damaged one is {kept}")
 
-    for file, load, start_again, loss in _lasting_files(context):
+    catch_up(context)
+    for file, load, start_again, loss in _files(context):
         with context.lock():
             try:
                 load()
-                file.catch_up()
                 continue
             except DamagedError:
                 was_unsaved = file.is_unsaved
@@ -71,11 +91,41 @@ def repair(context: Context) -> Iterator[Finding]:
         yield ok("repaired", f"restored the lease of job {lease.job}", job=lease.job)
 
 
-def _lasting_files(
-    context: Context,
-) -> Iterator[tuple[LastingFile, Callable[[], object], Callable[[], None], str]]:
-    """Each with the way to read it, the way to empty it, and what is lost by that."""
-    if (record := context.record()) and (marks := context.marks_file()):
-        yield record.file, record.load, lambda: record.save([]), "the cards are named again"
-        loss = "every device is in service again, so set offline those that should be"
-        yield marks.file, marks.load, lambda: marks.save(Marks()), loss
+def catch_up(context: Context) -> None:
+    """Save to /var what was kept in /run while /var could not be written."""
+    for kept in _files(context):
+        if kept.file.is_unsaved:
+            with context.lock(), suppress(NodeFaultError):  # The check reports it.
+                kept.load()
+                kept.file.catch_up()
+
+
+def _files(context: Context) -> Iterator[Kept]:
+    record, marks, availability = context.record(), context.marks_file(), context.availability()
+    # By name, the ways to read a file and to start an empty one, where its content has rules.
+    ways: dict[str, tuple[Callable[[], object], Callable[[], object]]] = {
+        "availability.json": (
+            lambda: availability.file.load(parse),
+            lambda: availability.file.save(Availability()._asdict()),
+        )
+    }
+    if record and marks:
+        ways["inventory.json"] = record.load, lambda: record.save([])
+        ways["marks.json"] = marks.load, lambda: marks.save(Marks())
+    for row in FILES:
+        # A sysroot with no state directory of its own has no part in this machine's records.
+        if row.on_damage == "set aside" and (record or not row.outlasts_boot):
+            directory = context.lib_directory if row.outlasts_boot else context.run_directory
+            file = LastingFile(row.name.removesuffix(".json"), directory, context.run_directory)
+            yield Kept(file, *ways.get(row.name, (partial(file.load, dict), dict)), row.loss)
+
+
+def _why_unwritable(directory: str) -> str | None:
+    try:
+        with tempfile.TemporaryFile(dir=directory, buffering=0) as file:
+            file.write(b"x")
+    except FileNotFoundError:
+        return None  # The first grant makes it.
+    except OSError as error:
+        return cause(error)
+    return None

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 
 from cgdev.context import Context
-from cgdev.errors import BadInputError, BusyError, CgdevError, NodeFaultError
+from cgdev.errors import BadInputError, BusyError, NodeFaultError
 from cgdev.hardware.inventory import Inventory
 from cgdev.health import decision, groups, offline, readings, reset
 from cgdev.jobs import faults, release
 from cgdev.model.devices import RESTART_LEVELS, Device, Health
-from cgdev.model.findings import Finding, fault, ok, warning
+from cgdev.model.findings import Finding, ok, warning
 from cgdev.state.ledger import Ledger
 from cgdev.state.marks import Marks, Reset
 from cgdev.system import syslog
-
-# Is told the faulty cards, each with a word for why, and those set offline. Returns what it did.
-Drain = Callable[[Context, Mapping[Device, str], list[Device]], list[str]]
 
 
 def by_hand(
@@ -44,64 +40,77 @@ def by_hand(
     return findings
 
 
-def automatic(
-    context: Context, dry_run: bool, drain: Drain, progress: reset.Progress
-) -> list[Finding]:
-    context.require_control("check and reset the devices")
-    inventory = context.patient_scan(remember=not dry_run)
-    # A card that has never worked here, or that all jobs get or none, is not cgdev's to take out.
-    every = readings.cards(inventory)
-    cards = {
-        identity: card
-        for identity, card in every.items()
-        if card.exclusive and card.is_for_jobs and (card.state != "unusable" or card.has_worked)
-    }
-    if dry_run:
-        ledger, batch = faults.preview(context)
-    else:
-        # Before the sweep, which would read the log too, and tell no one here of a loss.
-        batch = faults.collect(context)
-        ledger = release.current_ledger(context)
-    seen, obstacles = _look(context, inventory, ledger, cards)
-    planned, _ = decision.decide(ledger.marks, seen, context.now(), context.config.reset_auto)
-    # A job that is rejected for a marked device can take the node down, so the drain comes first.
-    findings = _tell(context, drain, planned, inventory) if _out(planned) and not dry_run else []
+class HealthCheck:
+    """Making it reads the cards' health. `finish` then acts on that."""
 
-    with nullcontext(ledger) if dry_run else context.transaction() as ledger:
-        taken = {i for i, card in cards.items() if groups.why_taken(ledger, [card])}
-        seen = seen._replace(
-            busy=seen.busy | taken, released=groups.released(ledger, cards.values())
-        )
-        before = ledger.marks
-        marks, due = decision.decide(before, seen, context.now(), context.config.reset_auto)
-        ledger.marks = marks
-        for identity in marks.faults.keys() - before.faults.keys():
-            if not seen.health[identity].in_service:
-                faults.charge(ledger, cards[identity], seen.health[identity])
-    findings += readings.unread(seen.health, cards, "nothing changes")
-    if batch.warning:
-        findings.append(warning("incomplete", batch.warning, "see the kernel's messages in syslog"))
-    findings += _changes(before, marks, cards, logged=not dry_run)
-
-    work = [([every[i] for i in group], reset.AUTOMATIC) for group in due]
-    for each, group in _unfinished(marks, every).items():
-        if groups.is_under_way(each):
-            message = f"{groups.names(group)}: the session of pid {each.worker.pid} is resetting it"
-            findings.append(ok("reset", message))
+    def __init__(self, context: Context, dry_run: bool) -> None:
+        context.require_control("check and reset the devices")
+        self._context, self._dry_run = context, dry_run
+        self._inventory = context.patient_scan(remember=not dry_run)
+        # A card that has never worked here, or that all jobs get or none, is not cgdev's to take out.
+        self._cards = {
+            identity: card
+            for identity, card in readings.cards(self._inventory).items()
+            if card.exclusive and card.is_for_jobs and (card.state != "unusable" or card.has_worked)
+        }
+        if dry_run:
+            self._ledger, self._log = faults.preview(context)
         else:
-            work.append((group, reset.SETTLE))
-    resets = [reset.GroupReset(context, inventory, group, why, progress) for group, why in work]
-    if dry_run:
-        findings += [ok("reset", f"would reset {each.names}") for each in resets]
-    else:
-        findings += reset.side_by_side(resets)
-        marks = context.ledger().marks
-        if not _out(marks):
-            findings += _tell(context, drain, marks, inventory)
-    faulty = [cards[i] for i in marks.faults if i in cards]
-    return findings + [
-        offline.describe(marks, card, obstacles.get(card.identity)) for card in faulty
-    ]
+            # The sweep reads the log too, and would tell no one here of records that were lost.
+            self._log = faults.collect(context)
+            self._ledger = release.current_ledger(context)
+        self._seen, self._obstacles = _look(context, self._inventory, self._ledger, self._cards)
+        # The marks that `finish` is going to save.
+        self.planned = self._decide(self._ledger.marks, self._seen)[0]
+        self.has_reset = False
+
+    def _decide(
+        self, marks: Marks, seen: decision.Observations
+    ) -> tuple[Marks, list[decision.Group]]:
+        return decision.decide(marks, seen, self._context.now(), self._context.config.reset_auto)
+
+    def finish(self, progress: reset.Progress) -> list[Finding]:
+        context, cards = self._context, self._cards
+        with nullcontext(self._ledger) if self._dry_run else context.transaction() as ledger:
+            taken = {i for i, card in cards.items() if groups.why_taken(ledger, [card])}
+            released = groups.released(ledger, cards.values())
+            seen = self._seen._replace(busy=self._seen.busy | taken, released=released)
+            before = ledger.marks
+            marks, due = self._decide(before, seen)
+            ledger.marks = marks
+            for identity in marks.faults.keys() - before.faults.keys():
+                if not seen.health[identity].in_service:
+                    faults.charge(ledger, cards[identity], seen.health[identity])
+        findings = readings.unread(seen.health, cards, "nothing changes")
+        if self._log.warning:
+            remedy = "see the kernel's messages in syslog"
+            findings.append(warning("incomplete", self._log.warning, remedy))
+        findings += _changes(before, marks, cards, logged=not self._dry_run)
+        findings += self._reset(marks, due, progress)
+        marks = context.ledger().marks if self.has_reset else marks
+        faulty = [identity for identity in marks.faults if identity in cards]
+        return findings + [
+            offline.describe(marks, cards[i], self._obstacles.get(i)) for i in faulty
+        ]
+
+    def _reset(
+        self, marks: Marks, due: list[decision.Group], progress: reset.Progress
+    ) -> list[Finding]:
+        every, findings = readings.cards(self._inventory), []
+        work = [([every[i] for i in group], reset.AUTOMATIC) for group in due]
+        for each, group in _unfinished(marks, every).items():
+            if groups.is_under_way(each):
+                message = f"the session of pid {each.worker.pid} is resetting it"
+                findings.append(ok("reset", f"{groups.names(group)}: {message}"))
+            else:
+                work.append((group, reset.SETTLE))
+        resets = [
+            reset.GroupReset(self._context, self._inventory, *each, progress) for each in work
+        ]
+        if self._dry_run:
+            return findings + [ok("reset", f"would reset {each.names}") for each in resets]
+        self.has_reset = bool(resets)
+        return findings + reset.side_by_side(resets)
 
 
 def _look(
@@ -170,33 +179,3 @@ def _changes(before: Marks, after: Marks, cards: dict[str, Device], logged: bool
         if logged:
             syslog.log(syslog.WARNING, line)
     return findings
-
-
-def _out(marks: Marks) -> dict[str, str]:
-    """The cards that call for a drain, each with a word for why."""
-    levels = {identity: each.level for identity, each in marks.faults.items()}
-    return {**dict.fromkeys(marks.resets, "resetting"), **levels}
-
-
-def out_of_service(marks: Marks, inventory: Inventory) -> tuple[dict[Device, str], list[Device]]:
-    """What a `Drain` is told."""
-    cards, out = readings.cards(inventory), _out(marks)
-    faulty = {card: out[identity] for identity, card in cards.items() if identity in out}
-    return faulty, [card for identity, card in cards.items() if identity in marks.offline]
-
-
-def _tell(context: Context, drain: Drain, marks: Marks, inventory: Inventory) -> list[Finding]:
-    """Have the scheduler drain what is out of service, and resume what is not."""
-    # With no record, the cards are another machine's and say nothing of this node.
-    if context.config.reset_drain is None or context.record() is None:
-        return []
-    faulty, set_offline = out_of_service(marks, inventory)
-    try:
-        done = drain(context, faulty, set_offline)
-    except CgdevError as error:
-        message = f"cannot {'drain' if faulty else 'resume'} the node: {error}"
-        remedy = "the next health check tries again"
-        return [(fault if faulty else warning)("drain", message, remedy)]
-    for line in done:
-        syslog.log(syslog.WARNING, line)
-    return [ok("drain", line) for line in done]

@@ -19,17 +19,19 @@ from cgdev.diagnose.drift import REPAIR
 from cgdev.errors import CgdevError, cause_with_path
 from cgdev.model.findings import Finding, warning
 from cgdev.schedulers import interface
-from cgdev.schedulers.installation import SIGNATURE
+from cgdev.schedulers.installation import SIGNATURE, signature
 from cgdev.state import stages
 from cgdev.system import processes
 from cgdev.system.files import read_bytes, read_text
 
 
 def inspect(context: Context) -> Inspection:
-    schedulers = [interface.load(name) for name in interface.SCHEDULERS]
+    schedulers = [
+        (interface.load(n).DAEMON, interface.load(n, "checks")) for n in interface.SCHEDULERS
+    ]
     findings, lost = [], set()
-    for name, pid in _daemons({scheduler.daemon for scheduler in schedulers}):
-        for scheduler in (scheduler for scheduler in schedulers if scheduler.daemon == name):
+    for name, pid in _daemons({daemon for daemon, _ in schedulers}):
+        for scheduler in (checks for daemon, checks in schedulers if daemon == name):
             try:
                 for each in scheduler.inspect(context, pid):
                     if isinstance(each, Finding):
@@ -45,9 +47,8 @@ def inspect(context: Context) -> Inspection:
     if context.config.expect_hooks:
         findings = [replace(f, severity="fault") if f.cause == "scheduler" else f for f in findings]
     findings += [] if context.config.audit else map(audited, _audited_with_no_lease(context))
-    return Inspection(
-        list(dict.fromkeys(findings)), lost, lambda pid: any(s.has_process(pid) for s in schedulers)
-    )
+    tests = [checks.is_in_a_job for _, checks in schedulers if hasattr(checks, "is_in_a_job")]
+    return Inspection([*dict.fromkeys(findings)], lost, lambda pid: any(t(pid) for t in tests))
 
 
 def _audited_with_no_lease(context: Context) -> list[str]:
@@ -102,6 +103,12 @@ def installed(path: str) -> bytes | None:
     except OSError:
         return None
     return content if SIGNATURE.encode() in content else None
+
+
+def check_release(path: str, content: bytes, folder: str, renew: str) -> Iterator[Finding]:
+    """`content` is that of a hook, which was made from a template in `folder`."""
+    if signature(folder).encode() not in content:
+        yield warning("hook-outdated", f"another release of cgdev wrote {path}", renew)
 
 
 def is_ours(context: Context, hook: bytes | None) -> bool:

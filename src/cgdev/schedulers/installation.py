@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from cgdev.system.files import write_atomically
 SIGNATURE = "Installed by cgdev setup"
 # It is there while systemd runs the machine.
 SYSTEMD, SYSTEMCTL_SECONDS = "/run/systemd/system", 120
+TIMER = "cgdev-health.timer"
 DATA = Path(__file__).parents[1] / "data"
 # `-m`, garbage collection and the interpreter's teardown would make a hook a sixth slower.
 START = "import gc, os; gc.disable(); from cgdev.cli import main; os._exit(main())"
@@ -29,17 +31,17 @@ def cgdev_command(options: Mapping[str, str]) -> list[str]:
     return [sys.executable, "-I", "-c", START, *flags]
 
 
+def signature(folder: str) -> str:
+    """It changes whenever a release changes one of the templates in this folder."""
+    files = sorted(path for path in (DATA / folder).iterdir() if path.is_file())
+    return f"{SIGNATURE} {zlib.crc32(b''.join(path.read_bytes() for path in files)):08x}"
+
+
 def template(path: str, **values: str) -> str:
     """A shipped file with each @NAME@ filled in. The caller quotes the values for its language."""
-    filled = {"SIGNATURE": SIGNATURE, **values}
+    filled = {"SIGNATURE": signature(os.path.dirname(path)), **values}
     text = (DATA / path).read_text(encoding="utf-8")
     return re.sub(r"@([A-Z_]+)@", lambda found: filled[found[1]], text)
-
-
-def for_systemd(path: str) -> str:
-    """As one argument of a unit's command."""
-    escaped = re.sub(r'[\\"]', r"\\\g<0>", path)
-    return '"' + re.sub(r"[%$]", r"\g<0>\g<0>", escaped) + '"'
 
 
 def install(installation: Installation, directory: str) -> list[str]:
@@ -68,19 +70,14 @@ def remove(installation: Installation, directory: str) -> list[str]:
     return paths
 
 
-def switch_units(installation: Installation, directory: str, on: bool) -> None:
-    if not (installation.units and os.path.isdir(SYSTEMD)):
-        return
-    paths = [f"{directory}/{unit}" for unit in installation.units]
-    *services, timer = paths
-    commands = [["disable", "--now", *installation.units]]
-    if on:
-        commands = [["link", "--force", *services], ["enable", "--force", "--now", timer]]
-    try:
-        for words in commands if os.path.exists(timer) else ():
-            programs.output(["systemctl", *words], SYSTEMCTL_SECONDS, env=os.environ)
-    except NodeFaultError as error:
-        warn(f"cannot turn {installation.units[-1]} {'on' if on else 'off'}: {error}")
+def start_timer() -> None:
+    if os.path.isdir(SYSTEMD):
+        try:
+            programs.output(
+                ["systemctl", "enable", "--now", TIMER], SYSTEMCTL_SECONDS, env=os.environ
+            )
+        except NodeFaultError as error:
+            warn(f"cannot turn {TIMER} on, so a node that is drained stays so: {error}")
 
 
 def _check(directory: str) -> None:

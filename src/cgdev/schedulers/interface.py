@@ -1,27 +1,35 @@
-"""What a scheduler must provide, and the one list of them."""
+"""What a scheduler must provide, and the one list of them.
+
+A scheduler is a package. Each of its modules is loaded by name, and only when it is used:
+
+    __init__    DAEMON, the name of its process on a node; REQUESTS, how a job asks for each kind
+    hook        run(context, words), which is `cgdev hook NAME WORD...`, and returns the status
+    setup       plan(command, directory), the Installation with which it runs that command
+    checks      inspect(context, pid), the Report on its daemon; is_in_a_job(pid), if it can tell
+    node        Node, a subclass of the one here
+"""
 
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, NamedTuple, Union
+from collections.abc import Callable, Container, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, Union
 
 from cgdev.context import Context
-from cgdev.errors import BadInputError, NodeFaultError
+from cgdev.errors import CgdevError
 from cgdev.model.devices import Device
 from cgdev.state.lease import Lease
 
 if TYPE_CHECKING:
     from cgdev.model.findings import Finding
 
-# By name, so that one scheduler's hook imports no other's code.
-SCHEDULERS = {
-    "torque": "cgdev.schedulers.torque.scheduler:Torque",
-    "openpbs": "cgdev.schedulers.openpbs.scheduler:OpenPbs",
-    "slurm": "cgdev.schedulers.slurm.scheduler:Slurm",
-}
+SCHEDULERS = {name: f"cgdev.schedulers.{name}" for name in ("torque", "openpbs", "slurm")}
+# How the reason of each of cgdev's drains starts.
+OURS = "cgdev: "
 # A daemon's harmful settings, and the leases of the jobs that it no longer has.
 Report = Iterator[Union["Finding", Lease]]
+# By vnode, and then by resource.
+Counts = dict[str, dict[str, int]]
 
 
 class File(NamedTuple):
@@ -40,61 +48,93 @@ class Installation(NamedTuple):
     files: list[File]
     # The configuration lines, and whatever else is left to the administrator.
     instructions: str
-    # Those of the files that are systemd's units, which are turned on. The timer comes last.
-    units: tuple[str, ...] = ()
+    # Does the scheduler need cgdev-health.timer, to bring back a node that a job's start drained?
+    needs_timer: bool = False
 
 
-class Scheduler:
-    """Only `hook` is needed. It is all that a job's start uses, so the others import late."""
+class Status(NamedTuple):
+    is_out: bool
+    comment: str
 
-    # The name of its process on a compute node.
-    daemon = ""
-    # How a job asks for one accelerator, by its kind.
-    requests: Mapping[str, str] = {}
 
-    def hook(self, context: Context, words: list[str]) -> int:
-        """Carry out `cgdev hook NAME WORD...` through `lifecycle.BatchJob`. Returns the status."""
+class CountPlan(NamedTuple):
+    # Those that must change.
+    counts: Counts
+    # The names of the cards that the counts keep from jobs.
+    withheld: set[str]
+    # What to remember while the change is under way, as its answer can be lost, and after it.
+    meanwhile: Mapping[str, Any]
+    afterwards: Mapping[str, Any]
+
+
+class Node:
+    """This node as a scheduler has it. Only `availability` calls the methods that change it."""
+
+    scheduler: str
+    # In a comment, it stands between cgdev's reason and what others have written.
+    separator = " | "
+    # Then the health timer leaves the node alone, unless `reset.drain` names the scheduler.
+    is_tended_by_its_hook = False
+    # Then its counts follow the devices whatever the config says.
+    publishes_counts = False
+
+    def __init__(self, context: Context, name: str) -> None:
+        self.context, self.name = context, name
+        self.env: Mapping[str, str] = {}
+
+    def run(self, *command: str) -> str:
+        from cgdev.schedulers import client
+
+        return client.run(*command, env=self.env)
+
+    def key(self, name: str) -> str:
+        """The same for all names of one node. By default a host is one node."""
+        return ""
+
+    def show(self) -> dict[str, Status]:
+        """By name: the node itself, or each of its vnodes."""
         raise NotImplementedError
 
-    def installation(self, command: list[str], directory: str | None) -> Installation:
-        """The files with which `cgdev setup` has the scheduler run `command`."""
-        raise BadInputError("cgdev has no files to install for this scheduler")
+    def drain(self, comments: Mapping[str, str]) -> None:
+        raise NotImplementedError
 
-    def inspect(self, context: Context, pid: int) -> Report:
-        """For `cgdev check`: look at the daemon that has this pid."""
-        return iter(())
+    def undrain(self, comments: Mapping[str, str]) -> None:
+        raise NotImplementedError
 
-    def drain(self, node: str, reason: str | None) -> bool:
-        """Drain the node, or for None undo cgdev's own drain. True if anything changed."""
-        raise NodeFaultError("cgdev cannot drain a node of this scheduler")
-
-    def drain_devices(
-        self, context: Context, node: str, wanted: Mapping[Device, str]
-    ) -> set[str] | None:
+    def drain_devices(self, cards: Mapping[Device, str]) -> set[str]:
         """Drain these, each for its reason, and undo cgdev's own drain of any other device.
 
-        Returns the names of those that are drained, or None if it can drain only whole nodes.
-        A device that the scheduler refuses to resume is among them, by its UUID.
+        Returns the names of those that no job gets. A device that the scheduler refuses to resume
+        is among them, by its UUID.
         """
+        return set()
+
+    def plan_counts(self, cards: Mapping[Device, str], kept: Mapping[str, Any]) -> CountPlan | None:
+        """The counts without these cards. `kept` is what the last plan asked to have remembered."""
         return None
 
-    def resume(self, context: Context) -> list[Finding]:
-        """Undo what a failed start has led to, if its cause is gone."""
-        return []
+    def set_counts(self, counts: Counts) -> None:
+        raise NotImplementedError
 
-    def has_process(self, pid: int) -> bool:
-        """Does the kernel show this process to be in one of its jobs?"""
-        return False
+    def check_startable(self, facts: Mapping[str, Any], withheld: Container[str] = ()) -> None:
+        """Raise what the start of a job like that of `facts` would. No job gets `withheld`."""
+        raise NotImplementedError
+
+    def is_startable(self, facts: Mapping[str, Any], withheld: Container[str] = ()) -> bool:
+        try:
+            self.check_startable(facts, withheld)
+        except CgdevError:
+            return False
+        return True
 
 
-def load(name: str) -> Scheduler:
-    module, _, kind = SCHEDULERS[name].partition(":")
-    scheduler: Scheduler = getattr(importlib.import_module(module), kind)()
-    return scheduler
+def load(name: str, module: str = "") -> Any:
+    """A scheduler's package, or one of its modules."""
+    return importlib.import_module(".".join(filter(None, (SCHEDULERS[name], module))))
 
 
 def request_syntax(name: str | None) -> Mapping[str, str]:
     """For a lease's scheduler. With none, it is that of `cgdev run`."""
     if name is None:
         return {"gpu": "--gpus 1", "npu": "--npus 1"}
-    return load(name).requests if name in SCHEDULERS else {}
+    return load(name).REQUESTS if name in SCHEDULERS else {}

@@ -6,6 +6,7 @@ here. Once a job has begun, nothing here reads the config for it: it goes by its
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeVar
@@ -192,11 +193,11 @@ class BatchJob:
             except CgdevError as error:
                 warn(str(error))  # It matters to this job only if it needs those devices.
 
-    def set_aside(self, idle: list[Lease]) -> None:
-        """End these leases, which have no device. A later step gets one again, and asks no one."""
+    def park_idle_leases(self, idle: list[Lease]) -> None:
+        """Move these leases, which have no device, out of the ledger until their jobs' next steps."""
         for lease in idle:
             if self._stages.read(lease.job) == LEASED:
-                self._stages.write(lease.job, IDLE)
+                self._stages.write(lease.job, IDLE, parked=lease)
         if idle:
             self.reap_lost_jobs(lambda lease: lease in idle)
 
@@ -206,8 +207,25 @@ class BatchJob:
             return lease
         stage = self.stage()
         if stage == IDLE:
-            return self.begin(Request(), self.context.scan())
+            return self._unpark()
         return None if stage in (EXEMPT, AUDIT) else self.without_lease(stage)
+
+    def _unpark(self) -> Lease | None:
+        """The job gets its own lease back, whatever the config says by now."""
+        if (parked := self._stages.parked(self.id)) is None:
+            return self.begin(Request(), self.context.scan())  # Its stage file has only the word.
+        token = os.urandom(4).hex()
+        again = parked._replace(
+            token=token,
+            pin=f"{self.context.pin_directory}/cgdev-{token}",
+            granted=self.context.now(),
+            cgroups=(),
+            joined=(),
+        )
+        with self.context.transaction() as current:
+            lease = current.leases.get(self.id) or current.put(again)
+        self._stages.write(self.id, LEASED)
+        return lease
 
     def admit(
         self, lease: Lease | None, pid: int, cgroup: str | None = None, rdma: bool = False
@@ -225,10 +243,12 @@ class BatchJob:
         if lease and rdma and is_leased and all(d.kind != "rdma" for d in lease.devices):
             problem = "CGDEV_RDMA=1 gives no adapter, as those are leased here"
             self.notices.append(f"{problem}; {self.adapter_advice}")
-        # A join has done it for a lease that has RDMA on.
-        if cgroup if lease and lease.rdma else rdma:
+        has_rdma_lease = bool(lease and lease.rdma)
+        # A join has lifted the limit already, if the lease has RDMA on.
+        is_lifted = has_rdma_lease and not cgroup
+        if (rdma or has_rdma_lease) and not is_lifted:
             processes.unlimit_locked_memory(pid)
-        if rdma and not (lease and lease.rdma):
+        if rdma and not has_rdma_lease:
             return (lease and lease.rdma_env) or self._rdma_variables(lease)
         return lease.env if lease else NO_CHANGES
 

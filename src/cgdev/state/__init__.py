@@ -1,1 +1,1 @@
-"""What cgdev keeps on disk: one module for each file."""
+"""What cgdev keeps on disk. `files` lists every file."""

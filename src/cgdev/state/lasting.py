@@ -11,7 +11,7 @@ from cgdev.errors import NodeFaultError, failing_as
 from cgdev.state import store
 
 T = TypeVar("T")
-REMEDY = "no device is handed out until cgdev check --repair sets it aside"
+REMEDY = "run cgdev check --repair, which sets it aside"
 
 
 class LastingFile:

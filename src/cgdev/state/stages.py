@@ -7,18 +7,19 @@ one that has lost its lease. And the mode in which a job began must hold without
 from __future__ import annotations
 
 import glob
+import json
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from cgdev.errors import failing_as
 from cgdev.state import clock, lock, store
-from cgdev.state.lease import check_job_id
-from cgdev.system import files
+from cgdev.state.lease import Lease, check_job_id, load_lease
+from cgdev.system import files, serial
 
 # It has had a lease; it needs none; it began in audit mode; it was rejected or has ended.
 LEASED, EXEMPT, AUDIT, CLOSED = "leased", "exempt", "audit", "closed"
-# It has no device, and gave its lease up between two steps.
+# It has no device, and its lease is parked here between two steps.
 IDLE = "idle"
 # No scheduler ends every job, so old files go, closed ones first. A lease does without its own.
 MOST_KEPT = 1000
@@ -30,13 +31,23 @@ class Stages:
         self._directory = f"{run_directory}/{scheduler}"
 
     def read(self, job: str) -> str | None:
+        return self._text(job).partition("\n")[0] or None
+
+    def parked(self, job: str) -> Lease | None:
+        """The lease of a job that is IDLE. It stands on the file's second line."""
+        with suppress(ValueError, LookupError, TypeError):
+            document = json.loads(self._text(job).partition("\n")[2])
+            return load_lease(document["lease"], document["format"])
+        return None
+
+    def _text(self, job: str) -> str:
         try:
             store.require_trust(self._directory)
             return files.read_text(self._path(job))
         except FileNotFoundError:
-            return None
+            return ""
 
-    def write(self, job: str, stage: str | None) -> None:
+    def write(self, job: str, stage: str | None, parked: Lease | None = None) -> None:
         """None forgets the job."""
         if self.read(job) == stage:
             return
@@ -48,6 +59,10 @@ class Stages:
                 for path in older[: MOST_KEPT // 2]:
                     os.unlink(path)
             if stage:
+                if parked:
+                    stage += "\n" + json.dumps(
+                        {"format": store.FORMAT, "lease": serial.dump(parked)}
+                    )
                 files.write_atomically(self._path(job), stage.encode(), locked=True)
                 os.utime(self._path(job), (clock.now(self._run_directory),) * 2)
             elif os.path.exists(self._path(job)):

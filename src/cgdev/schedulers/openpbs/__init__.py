@@ -9,8 +9,10 @@ back, one to a line. Their keys:
     forced, defaults    the job's variables (launch)
     notices    lines for the job's output (launch)
     vnodes     the resources to publish, by vnode (startup, periodic, a begin that is refused)
-    counts     the same for a host of one vnode, for an older hook
     offline, online     the vnodes to take out or put back, each with its comment (the same events)
 
-The server keeps the hook and each node its own cgdev, so an old hook must go on working.
+The server keeps the hook and each node its own cgdev, so a hook's calls only ever grow.
 """
+
+DAEMON = "pbs_mom"
+REQUESTS = {"gpu": "-l select=1:ngpus=1", "npu": "-l select=1:nnpus=1"}

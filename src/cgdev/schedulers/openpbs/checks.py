@@ -10,7 +10,7 @@ from cgdev.cgroups import mounts
 from cgdev.context import Context
 from cgdev.errors import ConfigError
 from cgdev.model.findings import Finding
-from cgdev.schedulers.checks import check_unit, installed, is_ours, setting
+from cgdev.schedulers.checks import check_release, check_unit, installed, is_ours, setting
 from cgdev.schedulers.interface import Report
 from cgdev.schedulers.openpbs.setup import EVENTS
 
@@ -28,6 +28,8 @@ def inspect(context: Context, pid: int) -> Report:
             "OpenPBS has no hook of cgdev's, so no job is confined", "see cgdev setup openpbs"
         )
         return
+    renew = "run cgdev setup openpbs on the server, and import the hook again"
+    yield from check_release(str(script), script.read_bytes(), "torque_hooks", renew)
     yield from check_unit(pid)
     name, attributes = script.stem, _attributes(script.with_suffix(".HK"))
     absent = [e for e in EVENTS.split(",") if e not in attributes.get("event", "").split(",")]

@@ -14,20 +14,20 @@ from cgdev.context import Context
 from cgdev.errors import NodeFaultError, warn
 from cgdev.model.devices import Device, countable
 from cgdev.schedulers.client import NoCommandError
+from cgdev.schedulers.interface import CountPlan, Counts
 from cgdev.schedulers.openpbs import server
 from cgdev.schedulers.openpbs.protocol import SCHEDULER
 from cgdev.schedulers.openpbs.server import RESOURCES, Vnode
-from cgdev.state.lasting import LastingFile
 
-# By vnode, and then by resource.
-Counts = dict[str, dict[str, int]]
 # By vnode.
 Shares = dict[str, list[Device]]
 
 
-def changes(context: Context, host: str, names: Sequence[str], must_ask: bool) -> Counts:
+def plan(
+    context: Context, host: str, names: Sequence[str], kept: Mapping[str, Any], must_ask: bool
+) -> CountPlan | None:
     """The counts to publish. `names` are the vnodes that the hook knows of."""
-    ledger, kept = context.ledger(), _load(context)
+    ledger = context.ledger()
     found = ledger.annotate(context.patient_scan().devices)
     devices = countable(found)
 
@@ -41,14 +41,14 @@ def changes(context: Context, host: str, names: Sequence[str], must_ask: bool) -
 
     usable = [device.id for device in devices if is_usable(device)]
     if not must_ask and kept.get("settled") == usable and {*names} <= kept["sites"].keys():
-        return {}
+        return None
     try:
         shown = server.vnodes(host)
     except NoCommandError:
         shown = {name: Vnode() for name in names or [host]}
     except NodeFaultError as error:
         warn(f"the counts stay as they are: {error}")
-        return {}
+        return None
 
     sites: Counts = {name: {} for name in shown}
     ours: dict[str, dict[str, list[int]]] = {name: {} for name in shown}
@@ -74,10 +74,9 @@ def changes(context: Context, host: str, names: Sequence[str], must_ask: bool) -
     # At a startup, pbs_cgroups may publish counts of its own after this.
     is_settled = not (must_ask or any(wanted.values()))
     document = {"sites": sites, "ours": ours, "settled": usable if is_settled else None}
-    if any(kept.get(key) != value for key, value in document.items()):
-        with context.lock():
-            _file(context).save(document)
-    return {name: counts for name, counts in wanted.items() if counts}
+    changes = {name: counts for name, counts in wanted.items() if counts}
+    # With `reset.drain` a faulty card drains the host too, so that its reset group becomes idle.
+    return CountPlan(changes, set(), document, document)
 
 
 def knows(context: Context, vnode: str, resource: str) -> bool:
@@ -121,14 +120,5 @@ def _of(counts: Counts, resource: str) -> dict[str, int]:
     return {name: own[resource] for name, own in counts.items() if resource in own}
 
 
-def _file(context: Context) -> LastingFile:
-    """The server keeps a count through the host's reboot."""
-    return LastingFile("openpbs-counts", context.lib_directory, context.run_directory)
-
-
-def _load(context: Context) -> dict[str, Any]:
-    try:
-        return _file(context).load(dict) or {}
-    except NodeFaultError as error:
-        warn(f"every count at the server is taken for the site's: {error}")
-        return {}
+def _load(context: Context) -> Any:
+    return context.availability().load().counts.get(SCHEDULER, {})

@@ -1,15 +1,15 @@
-"""What the server has for this host's vnodes, and the drain by its commands."""
+"""What the server has for this host's vnodes."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
 from cgdev.errors import NodeFaultError
-from cgdev.schedulers import client, pbsnodes
+from cgdev.schedulers import client
 from cgdev.system.files import read_text
 
 RESOURCES = {"ngpus": "gpu", "nnpus": "npu"}
@@ -45,32 +45,6 @@ def _vnode(text: str) -> Vnode:
         "" if comment.startswith(("node down: ", "node down for provisioning: ")) else comment,
         {resource: int(count) for resource, count in counts.items() if count},
     )
-
-
-def new_comments(host: str, wanted: str | None, only: Sequence[str] = ()) -> dict[str, str]:
-    """For the vnodes that are to go offline for `wanted`, or else to come back."""
-    notes = {
-        n: pbsnodes.new_note(v.is_offline, v.comment, wanted, only) for n, v in vnodes(host).items()
-    }
-    return {name: note for name, note in notes.items() if note is not None}
-
-
-def drain(host: str, wanted: str | None) -> bool:
-    """Vnode by vnode: pbsnodes would set all of the host's, and so an administrator's too."""
-    comments = new_comments(host, wanted)
-    for name, comment in comments.items():
-        # qmgr has no escapes.
-        quoted = f'"{comment}"' if '"' not in comment else "'" + comment.replace("'", "`") + "'"
-        if wanted:
-            orders = [f"set node {name} comment = {quoted}, state += offline"]
-        else:
-            last = (
-                f"set node {name} comment = {quoted}" if comment else f"unset node {name} comment"
-            )
-            orders = [f"set node {name} state -= offline", last]
-        for order in orders:
-            run("qmgr", "-c", order)
-    return bool(comments)
 
 
 def run(*command: str) -> str:

@@ -10,13 +10,14 @@ from cgdev.cgroups import mounts
 from cgdev.context import Context
 from cgdev.errors import ConfigError
 from cgdev.model.findings import Finding
-from cgdev.schedulers.checks import installed, is_ours, setting
+from cgdev.schedulers.checks import check_release, installed, is_ours, setting
 from cgdev.schedulers.client import host_name
 from cgdev.schedulers.interface import Report
-from cgdev.schedulers.slurm import gres_checks, slurmd
+from cgdev.schedulers.slurm import NAME, gres_checks, slurmd
 from cgdev.schedulers.slurm.conf import DEEPEST_INCLUDE, Conf
 from cgdev.schedulers.slurm.daemon import Daemon
-from cgdev.schedulers.slurm.job import NAME, is_forgotten
+from cgdev.schedulers.slurm.job import is_forgotten
+from cgdev.schedulers.slurm.job import is_in_a_job as is_in_a_job
 from cgdev.system.files import read_bytes, read_text
 
 # The first is slurmd's own link to what a configless node was sent.
@@ -32,12 +33,16 @@ def inspect(context: Context, pid: int) -> Report:
     daemon = Daemon(pid)
     conf = Conf(_conf_of(daemon), daemon.node or slurmd.only_name(context) or host_name())
     stack = os.path.join(conf.directory, conf.settings.get("plugstackconfig", "plugstack.conf"))
-    plugins = [(need, hook) for need, path in _plugins(stack) if (hook := installed(path))]
+    plugins = [(need, path) for need, path in _plugins(stack) if installed(path)]
     prologs = [path for pattern in conf.prologs for path in glob.glob(pattern)]
-    script = next((text for text in map(read_bytes, prologs) if b"hook slurm prolog" in text), None)
-    if not is_ours(context, plugins[0][1] if plugins else script):
+    script = next((path for path in prologs if b"hook slurm prolog" in read_bytes(path)), None)
+    hook = plugins[0][1] if plugins else script
+    if not is_ours(context, read_bytes(hook) if hook else None):
         return
 
+    if hook and (content := installed(hook)):
+        renew = f"run cgdev setup slurm --install {os.path.dirname(hook)}, and restart slurmd"
+        yield from check_release(hook, content, "slurm_hooks", renew)
     if plugins:
         yield from _check_plugin(context, conf, is_required=plugins[0][0] == "required")
     elif script is None:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import re
 
+from cgdev.schedulers.slurm import DAEMON
 from cgdev.system import processes
 from cgdev.system.files import read_text
 
-NAME = "slurmd"
 # The prolog's hook is its child, or its grandchild through slurmstepd or a site's script.
 MOST_GENERATIONS = 6
 # Its flags that take no value. Another can follow them in the same word, as in -DZ.
@@ -28,7 +28,7 @@ class Daemon:
     def above_this_process(cls) -> Daemon | None:
         pid = os.getppid()
         for _ in range(MOST_GENERATIONS):
-            if processes.name_of(pid) == NAME and processes.owner(pid) == 0:
+            if processes.name_of(pid) == DAEMON and processes.owner(pid) == 0:
                 return cls(pid)
             if (status := processes.status(pid)) is None:
                 break

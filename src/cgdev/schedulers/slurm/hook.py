@@ -13,13 +13,23 @@ from cgdev.system import syslog
 STEP_KINDS = ("batch", "srun", "extern")
 
 
-def run(context: Context, words: list[str]) -> None:
+def run(context: Context, words: list[str]) -> int:
+    _run(context, words)
+    return 0
+
+
+def _run(context: Context, words: list[str]) -> None:
     event, *rest = words or [""]
     if event == "step" and len(rest) == 6 and rest[3] in STEP_KINDS:
         program, number, uid, kind, pid, rdma = rest
         job = _job(context, number, uid, program, event)
         with job.failing_closed():
             steps.begin(job, kind, int(_number(pid, "pid")), rdma == "1")
+        return
+    if event == "task" and len(rest) == 1:
+        from cgdev.schedulers.slurm import tasks
+
+        tasks.answer(rest[0])
         return
     if event == "close" and len(rest) == 1:
         steps.close(context, int(_number(rest[0], "pid")))
@@ -32,9 +42,9 @@ def run(context: Context, words: list[str]) -> None:
         slurmd.at_start(context, _variable("SLURM_CONF"))
         return
     if event == "resume" and not rest:
-        from cgdev.schedulers.slurm import recovery
+        from cgdev.schedulers import availability
 
-        for finding in recovery.resume(context):
+        for finding in availability.reconcile(context):
             print(finding)
         return
     if not ((event == "prolog" and len(rest) <= 1) or (event == "epilog" and not rest)):
@@ -58,9 +68,9 @@ def _prolog(job: SlurmJob) -> None:
         with job.failing_closed():
             job.prolog(os.environ.get("SLURM_JOB_GPUS", ""))
     except CgdevError as error:
-        from cgdev.schedulers.slurm import recovery
+        from cgdev.schedulers.slurm import node
 
-        recovery.after_failure(job, error)
+        node.after_failed_prolog(job, error)
         raise
 
 

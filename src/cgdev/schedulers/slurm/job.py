@@ -18,7 +18,7 @@ from cgdev.model.devices import Device, Request
 from cgdev.model.faults import as_line
 from cgdev.plan import placement
 from cgdev.schedulers.lifecycle import BatchJob, on_this_host
-from cgdev.schedulers.slurm import hostlist, notes, slurmd
+from cgdev.schedulers.slurm import NAME, hostlist, notes, slurmd
 from cgdev.schedulers.slurm.conf import Conf
 from cgdev.schedulers.slurm.controller import (
     Allocation,
@@ -31,7 +31,6 @@ from cgdev.state.lease import Extras, Lease
 from cgdev.system import processes, syslog
 from cgdev.system.files import read_text
 
-NAME = "slurm"
 # How long the controller may take. A step tries again if the prolog got no answer.
 PROLOG_SECONDS = 30.0
 STEP_SECONDS = 10.0
@@ -160,7 +159,9 @@ class SlurmJob(BatchJob):
                     )
         return given
 
-    def rehearse(self, given: Mapping[str, Sequence[str]], spared: Container[str] = ()) -> None:
+    def check_startable(
+        self, given: Mapping[str, Sequence[str]], spared: Container[str] = ()
+    ) -> None:
         """Raise what a prolog would for those of these files that Slurm still hands out."""
         inventory, ledger = self.context.scan(), release.current_ledger(self.context)
         gres = self._gres(inventory)
@@ -214,7 +215,7 @@ class SlurmJob(BatchJob):
         devices, shared = _devices(gres, allocation, named)
         ids = dict.fromkeys(device.id for device in devices)
 
-        self.set_aside(self._long_idle())
+        self.park_idle_leases(self._long_idle())
 
         # Slurm runs no epilog for a job that it ended while it thought the node down. To be wrong
         # here does no harm: a lease that has processes stays, and a step with none gets one.
@@ -236,7 +237,7 @@ class SlurmJob(BatchJob):
             found["denied"] = files
         options = GrantOptions(
             may_share=lambda device, _: device.id in shared,
-            is_accounted_for=is_in_a_step,
+            is_accounted_for=is_in_a_job,
             extras=_extras(self.conf, inventory),
             notes=found,
         )
@@ -312,7 +313,7 @@ def _extras(conf: Conf, inventory: Inventory) -> Extras:
     )
 
 
-def is_in_a_step(pid: int) -> bool:
+def is_in_a_job(pid: int) -> bool:
     """A user can make cgroups of any name, but only below their own session."""
     with suppress(*processes.GONE):
         for line in read_text(f"/proc/{pid}/cgroup").splitlines():

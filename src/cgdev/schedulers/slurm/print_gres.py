@@ -21,8 +21,9 @@ from pathlib import Path
 
 from cgdev.cgroups import tree
 from cgdev.errors import NodeFaultError
+from cgdev.schedulers.slurm import DAEMON
 from cgdev.schedulers.slurm.conf import SPECIALIZATION, Conf, release_in
-from cgdev.schedulers.slurm.daemon import NAME, Daemon
+from cgdev.schedulers.slurm.daemon import Daemon
 from cgdev.system import forked, programs
 from cgdev.system.files import write_atomically
 
@@ -43,7 +44,7 @@ def run(daemon: Daemon, node: str | None, conf: str, scratch: str, seconds: floa
     def slurmd(*words: str) -> str:
         # Under another name it detects no GPU.
         done = programs.run(
-            [NAME, *words],
+            [DAEMON, *words],
             seconds,
             env=env,
             most_errors=programs.MOST_OUTPUT,

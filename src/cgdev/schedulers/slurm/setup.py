@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from cgdev.errors import BadInputError, NodeFaultError
-from cgdev.schedulers.installation import for_systemd, template
+from cgdev.schedulers.installation import template
 from cgdev.schedulers.interface import File, Installation
 from cgdev.system import programs
 
@@ -24,7 +24,6 @@ SCRIPTS = {
     "epilog": "The Epilog for a site that does not use the plugin",
     "prolog": "The Prolog for a site that does not use the plugin",
 }
-UNITS = ("cgdev-resume.service", "cgdev-resume.timer")
 INSTRUCTIONS = """
 To confine jobs, add this line to plugstack.conf, beside slurm.conf, and restart slurmd.
 If the nodes are configless, add it on the controller, and run scontrol reconfigure:
@@ -40,7 +39,7 @@ Or, to leave confinement to Slurm and only keep track of devices, put these in s
     Prolog={directory}/cgdev-prolog
     Epilog={directory}/cgdev-epilog
 
-A node whose prolog has failed comes back through cgdev-resume.timer, which the install turns on.
+A node whose prolog has failed comes back through cgdev-health.timer, which the install turns on.
 With no systemd, have cron or Slurm's HealthCheckProgram run {directory}/cgdev-resume.
 """
 
@@ -65,7 +64,6 @@ def plan(command: list[str], directory: str | None) -> Installation:
         JOB_GRES=_c_string(f"{directory}/{JOB_GRES}"),
     )
     script = {"PATH": shlex.quote(path), "COMMAND": shlex.join(command)}
-    resume = for_systemd(f"{directory}/cgdev-resume")
     files = [
         File(JOB_GRES, asker, 0o755, lambda: _compile(asker, prefix, plugin=False)),
         File(PLUGIN, plugin, 0o644, lambda: _compile(plugin, prefix, plugin=True)),
@@ -76,9 +74,8 @@ def plan(command: list[str], directory: str | None) -> Installation:
             )
             for k, v in SCRIPTS.items()
         ),
-        *(File(unit, template(f"slurm_hooks/{unit}", SCRIPT=resume)) for unit in UNITS),
     ]
-    return Installation(files, INSTRUCTIONS.format(directory=directory), UNITS)
+    return Installation(files, INSTRUCTIONS.format(directory=directory), needs_timer=True)
 
 
 def _slurm_prefix() -> str | None:

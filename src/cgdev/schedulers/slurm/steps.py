@@ -34,7 +34,7 @@ def begin(job: SlurmJob, kind: str, stepd: int, rdma: bool) -> None:
             confine.confine(job.context, job.id, extern, lease.token)
     # The call at the step's end is under its filter, and a strict one denies the kernel's log.
     is_watched = lease and lease.has_accelerators and lease.policy != "strict"
-    watch = ["%"] if is_watched and os.environ.get("CGDEV_PLUGIN") else []
+    watch = ["%"] if is_watched else []
     if variables is NO_CHANGES:
         if watch:
             question.reply(watch)
@@ -45,14 +45,11 @@ def begin(job: SlurmJob, kind: str, stepd: int, rdma: bool) -> None:
     notes = job.notes_of(lease) if lease and (is_narrowed or rdma or lease.notes) else {}
     lines = variables.without(notes.get("spared", ())).as_lines()
     if lease and notes and (is_narrowed or (rdma and notes["adapters_vary"])):
-        facts = question.facts(lease, notes, is_narrowed, rdma)
-        lines = question.lines(lease, facts)
-        # An older plugin has each task ask.
-        if os.environ.get("CGDEV_PLUGIN"):
-            from cgdev.schedulers.slurm.tasks import Answers
+        from cgdev.schedulers.slurm.tasks import Answers
 
-            own = (os.environ.get(f"CGDEV_STEP_{name}", "") for name in ("GPUS", "ADAPTERS"))
-            lines += Answers(facts).table(*own)
+        facts = question.facts(lease, notes, is_narrowed, rdma)
+        own = (os.environ.get(f"CGDEV_STEP_{name}", "") for name in ("GPUS", "ADAPTERS"))
+        lines = [*question.lines(lease, facts), *Answers(facts).table(*own)]
     if unknown := notes.get("unknown_gpus"):
         job.notices.append(f"{about_unknown_gpus(unknown)}; tell an administrator if it is none")
     if rdma:

@@ -32,15 +32,14 @@ Case = tuple[tuple[Device, ...], tuple[Device, ...]]
 
 class Answers:
     def __init__(self, facts: dict[str, Any]) -> None:
-        # Only a confined job's tasks are asked, whatever mode the question names.
-        self._config = restore(facts["config"])._replace(mode="enforce")
+        self._config = restore(facts["config"])
         self._devices = [
-            load_device(kept)._replace(**{name: kept[name] for name in ALSO_KEPT if name in kept})
+            load_device(kept)._replace(**{name: kept[name] for name in ALSO_KEPT})
             for kept in facts["devices"]
         ]
         self._indexes = {identity: str(index) for identity, index in facts["indexes"].items()}
-        self._rdma, self._spared = facts["rdma"], facts.get("spared", ())
-        self._has_slices = facts.get("slices", False)
+        self._rdma, self._spared = facts["rdma"], facts["spared"]
+        self._has_slices = facts["slices"]
         self._providers = {p.family: p for p in registry.for_config(self._config)}
 
     def to_report(self, report: str) -> list[str]:

@@ -7,7 +7,8 @@ The words of `cgdev hook torque`, each passed by one of the files in torque_hook
     exempt                                status 0 if the job may run without the service
 """
 
-NAME = "torque"
+NAME, DAEMON = "torque", "pbs_mom"
+REQUESTS = {"gpu": "-l nodes=1:gpus=1", "npu": "-l nodes=1,gres=npu:1"}
 MOM_PRIV = "/var/spool/torque/mom_priv"
 SOCKET = "torque.sock"
 STARTER = "cgdev-starter"

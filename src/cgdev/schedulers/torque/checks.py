@@ -9,7 +9,7 @@ import psutil
 from cgdev.context import Context
 from cgdev.errors import NodeFaultError, some
 from cgdev.model.findings import fault, warning
-from cgdev.schedulers.checks import check_unit, installed, is_ours, setting
+from cgdev.schedulers.checks import check_release, check_unit, installed, is_ours, setting
 from cgdev.schedulers.interface import Report
 from cgdev.schedulers.torque import NAME, STARTER, mom, probe, setup
 
@@ -31,6 +31,9 @@ def inspect(context: Context, pid: int) -> Report:
     if len(absent) == len(hooks):
         return
 
+    renew = f"run cgdev setup torque --install {mom_priv}, and restart the join service"
+    if hooks["prologue"]:
+        yield from check_release(f"{mom_priv}/prologue", hooks["prologue"], "torque_hooks", renew)
     yield from check_unit(pid)
     settings = mom.settings(mom_priv)
     if not settings.starter:

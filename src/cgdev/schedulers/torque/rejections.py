@@ -44,7 +44,7 @@ def load(context: Context) -> dict[str, Rejection]:
     def parse(document: dict[str, Any]) -> dict[str, Rejection]:
         return {job: serial.load(Rejection, kept) for job, kept in document["jobs"].items()}
 
-    return store.load(_path(context), parse, "remove it") or {}
+    return store.load(_path(context), parse, "run cgdev check --repair") or {}
 
 
 def _path(context: Context) -> str:

@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import os
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from cgdev.cgroups import mounts
 from cgdev.context import Context
 from cgdev.errors import (
     BadInputError,
     BusyError,
+    CgdevError,
     ConfigError,
     DeviceFaultError,
     NodeFaultError,
@@ -28,6 +30,9 @@ from cgdev.schedulers.torque import NAME, assignment, mom, probe, qstat, rejecti
 from cgdev.state.lease import Lease
 from cgdev.system import processes, syslog
 
+if TYPE_CHECKING:
+    from cgdev.schedulers.torque.node import Node
+
 PROLOGUE_ARGUMENTS, EPILOGUE_ARGUMENTS = 7, 10
 
 
@@ -39,9 +44,7 @@ def run(context: Context, mom_priv: str, parent: int, arguments: list[str]) -> N
             with job.failing_closed():
                 job.prologue(_node_number(arguments))
         except (NodeFaultError, ConfigError, BusyError) as error:
-            from cgdev.schedulers.torque import recovery
-
-            recovery.after_failure(context, name, error, mom_priv, job.given, job.may_substitute)
+            job.take_node_out(error)
             raise
         return
     try:
@@ -68,8 +71,8 @@ class Script(BatchJob):
         self._mom_priv, self._parent = mom_priv, parent
         # What the prologue has learned so far.
         is_first = os.environ.get("PBS_NODENUM") == "0"
-        self.given = assignment.Assignment(os.environ.get("PBS_MSHOST") if is_first else None)
-        self.may_substitute = True
+        self._given = assignment.Assignment(os.environ.get("PBS_MSHOST") if is_first else None)
+        self._may_substitute = True
 
     def is_this_run(self, lease: Lease) -> bool:
         return lease.keeper is not None and lease.keeper == processes.find(self._parent)
@@ -86,7 +89,7 @@ class Script(BatchJob):
             given = assignment.on_sister(self.id, node_number, inventory, config)
         else:
             given = assignment.on_first_node(self._mom_priv, self.id)
-        self.given, gres = given, os.environ.get("PBS_RESOURCE_GRES", "")
+        self._given, gres = given, os.environ.get("PBS_RESOURCE_GRES", "")
         asked = [*(f"gpu/{n}" for n in given.gpus), given.mics and f"mics:{given.mics}", gres[:80]]
         self.asked = ",".join(map(str, filter(None, asked)))
         if not node_number:
@@ -116,17 +119,38 @@ class Script(BatchJob):
             lacking = f"{self._mom_priv}/config has no $job_starter"
             syslog.log(syslog.WARNING, f"TM tasks of job={self.id} are not confined: {lacking}")
 
+    def take_node_out(self, error: CgdevError) -> None:
+        """Torque requeues the job, and would send it straight back here. This raises nothing."""
+        from cgdev.schedulers import availability
+
+        facts = {
+            "mom_priv": self._mom_priv,
+            "gpus": list(self._given.gpus),
+            "mics": self._given.mics,
+            "may_substitute": self._may_substitute,
+        }
+        # Otherwise the cause is the job's own, or has passed.
+        if not (node := self._node()).is_startable(facts):
+            availability.add_failed_start(node, self.id, error, facts)
+
+    def _node(self) -> Node:
+        from cgdev.schedulers.client import host_name
+        from cgdev.schedulers.torque.node import Node
+
+        name = self._given.node or self.context.last_valid_config().reset_node_name
+        return Node(self.context, name or host_name())
+
     def _tell_of_ignored(self, gres: str, inventory: Inventory) -> None:
         """The first node's prologue writes to the job's output."""
         listed = ""
         lacked = {device.kind for device in inventory.devices if device.exclusive}
-        lacked -= {"gpu"} if self.given.has_gpus_anywhere else set()
+        lacked -= {"gpu"} if self._given.has_gpus_anywhere else set()
         # A script is told nothing of a -L request.
-        if lacked and not (os.environ.get("PBS_RESOURCE_NODES") or self.given.mics):
+        if lacked and not (os.environ.get("PBS_RESOURCE_NODES") or self._given.mics):
             with suppress(NodeFaultError):
                 listed = qstat.ask(inventory.config.torque_qstat, self.id).listed_gres
         for text, is_listed in ((gres, False), (listed, True)):
-            if advice := assignment.ignored(text, is_listed, self.given.has_gpus_anywhere):
+            if advice := assignment.ignored(text, is_listed, self._given.has_gpus_anywhere):
                 warn(advice)
 
     def _begin(
@@ -137,7 +161,7 @@ class Script(BatchJob):
         settings: mom.Settings,
         rejection: str = "",
     ) -> Lease | None:
-        context, numbers = self.context, () if rejection else self.given.gpus
+        context, numbers = self.context, () if rejection else self._given.gpus
         options = GrantOptions(notes={rejections.NOTE: rejection} if rejection else {})
         if not numbers and self.is_exempt(request, inventory, options):
             return self.begin(request, inventory)
@@ -150,7 +174,7 @@ class Script(BatchJob):
             # A move out of Torque's cgroup would shed Torque's rules, and leave its tasks behind.
             options = options._replace(keeper=self._parent, pid=None if theirs else self._parent)
         # Torque's own rules open the slot's own card, and no other.
-        self.may_substitute = theirs is None
+        self._may_substitute = theirs is None
         if not self.is_audited():
             # The starter could only end the job.
             probe.require_service(context.run_directory, settings)
@@ -174,21 +198,21 @@ class Script(BatchJob):
 
     def _own_ids(self, inventory: Inventory) -> list[str]:
         known = slots.cards(inventory, inventory.devices)
-        if not known.keys() >= set(self.given.gpus):
+        if not known.keys() >= set(self._given.gpus):
             raise NodeFaultError("a card that is slow may be the one")
-        return [gpu.id for number in self.given.gpus for gpu in known[number]]
+        return [gpu.id for number in self._given.gpus for gpu in known[number]]
 
     def _bind(self, inventory: Inventory) -> dict[int, list[str]]:
         ledger, config = self.context.ledger(), inventory.config
         devices = ledger.annotate(inventory.devices, with_holders=not config.audit)
         taken = slots.held(ledger, config, self._mom_priv, self.context.now())
         is_repeat = self.id in ledger.leases
-        if taken.keys() & {*self.given.gpus} and not (is_repeat or self._may_torque_share()):
+        if taken.keys() & {*self._given.gpus} and not (is_repeat or self._may_torque_share()):
             taken = {}
         # In audit mode the job goes by Torque's own variable.
-        may_substitute = self.may_substitute and not config.audit
+        may_substitute = self._may_substitute and not config.audit
         binding = slots.bind(
-            self.given.gpus, slots.cards(inventory, devices), taken, may_substitute
+            self._given.gpus, slots.cards(inventory, devices), taken, may_substitute
         )
         return {number: [gpu.id for gpu in card] for number, card in binding.items()}
 
@@ -196,10 +220,10 @@ class Script(BatchJob):
         """Only GPUs that pbs_mom reports. Any other slot comes twice because the server forgot
         its job, when the count was below it for a while.
         """
-        from cgdev.schedulers import client, pbsnodes
+        from cgdev.schedulers import client
 
         try:
-            return pbsnodes.torque_count(self.given.node or client.host_name(), "gpus") is None
+            return self._node().count("gpus") is None
         except client.NoCommandError:
             return True
 

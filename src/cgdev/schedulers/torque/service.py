@@ -24,8 +24,8 @@ from dataclasses import dataclass
 
 from cgdev.context import Context
 from cgdev.errors import BusyError, failing_as
-from cgdev.schedulers.outages import Outages
-from cgdev.schedulers.torque import NAME, SOCKET, probe, recovery, tasks
+from cgdev.schedulers import availability
+from cgdev.schedulers.torque import SOCKET, probe, tasks
 from cgdev.state.lease import LONGEST_JOB_ID
 from cgdev.system import syslog
 from cgdev.system.files import make_directory
@@ -124,8 +124,8 @@ class Service:
             now = time.monotonic()
             if now > resume_at and NO_USER not in self._served:
                 resume_at = now + RESUME_SECONDS
-                if Outages(self._context, NAME).load():
-                    self._fork(NO_USER, None, lambda: recovery.resume(self._context))
+                if availability.is_pending(self._context):
+                    self._fork(NO_USER, None, lambda: availability.reconcile(self._context))
             for connection in list(self._connections.values()):
                 if not connection.whole:
                     if now > connection.deadline:

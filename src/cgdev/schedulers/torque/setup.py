@@ -9,7 +9,7 @@ from pathlib import Path
 
 from cgdev.errors import BadInputError, NodeFaultError, is_one_line
 from cgdev.schedulers.client import host_name
-from cgdev.schedulers.installation import for_systemd, template
+from cgdev.schedulers.installation import template
 from cgdev.schedulers.interface import File, Installation
 from cgdev.schedulers.torque import MOM_PRIV, SOCKET, STARTER
 from cgdev.state import store
@@ -71,7 +71,7 @@ def plan(command: list[str], directory: str | None) -> Installation:
     shell = {"HOOK": shlex.join(hook), "MOM_PRIV": shlex.quote(directory)}
     systemd = {
         "SOCKET": socket.replace("%", "%%"),
-        "SERVICE": for_systemd(f"{directory}/{SERVICE}"),
+        "SERVICE": _for_systemd(f"{directory}/{SERVICE}"),
     }
     python = {"PYTHON": _python_for_users(command[0]), "SOCKET": ascii(socket), "HOOK": ascii(hook)}
     wrapper = template("torque_hooks/wrapper", **shell)
@@ -100,6 +100,11 @@ def plan(command: list[str], directory: str | None) -> Installation:
         starter=f"{directory}/{STARTER}",
     )
     return Installation(files, instructions + _about_other_scripts(directory))
+
+
+def _for_systemd(path: str) -> str:
+    escaped = re.sub(r'[\\"]', r"\\\g<0>", path)
+    return '"' + re.sub(r"[%$]", r"\g<0>\g<0>", escaped) + '"'
 
 
 def _python_for_users(own: str) -> str:

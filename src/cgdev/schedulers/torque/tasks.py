@@ -35,17 +35,16 @@ class UnknownJobError(NodeFaultError, UnsafeError):
 def answer(context: Context, mom_priv: str, caller: Caller, message: bytes) -> bytes:
     """Words with a NUL after each. torque_hooks/starter is the other end.
 
-    message: JOB, KIND (batch, interactive or task), RDMA (1 or 0), UCX_NET_DEVICES, notices
-             An older starter leaves out the last one or two.
+    message: JOB, KIND (batch, interactive or task), RDMA (1 or 0), UCX_NET_DEVICES, and any later words
     answer:  stop, STATUS, REASON, end
              run or login, then the lines of `Environment.as_lines`, a #NOTICE for each, end
     """
     *fields, rest = os.fsdecode(message).split("\0")
-    name, kind, rdma, adapters, can_tell, *_ = *fields, "", "", "", "", ""
+    name, kind, rdma, adapters, *_ = *fields, "", "", "", ""
     task, lease, variables = Task(context, name, mom_priv, caller), None, NO_CHANGES
     try:
         with task.failing_closed():
-            if len(fields) < 3 or rest:
+            if len(fields) < 4 or rest:
                 raise BadInputError("the request is not one that the job starter sends")
             check_job_id(name)
             lease = task.lease()
@@ -55,7 +54,7 @@ def answer(context: Context, mom_priv: str, caller: Caller, message: bytes) -> b
     except CgdevError as error:
         return _words("stop", str(error.status), printable(str(error)))
     verdict = "login" if _is_login_shell(mom_priv, lease, caller, kind) else "run"
-    notices = (f"#{notice}" for notice in task.notices if can_tell)
+    notices = (f"#{notice}" for notice in task.notices)
     return _words(verdict, *variables.for_adapters(adapters).as_lines(), *notices)
 
 

@@ -1,0 +1,52 @@
+"""Reads the calls of the OpenPBS hook."""
+
+from __future__ import annotations
+
+import sys
+from types import ModuleType
+
+from cgdev.context import Context
+from cgdev.errors import BadInputError, printable
+from cgdev.schedulers.openpbs import jobs, protocol
+from cgdev.system import syslog
+
+# What each event's call must have.
+EVENTS = {
+    "begin": "job user node chunks",
+    "launch": "job user node chunks pid",
+    "attach": "job user node chunks pid",
+    "end": "job hook",
+    "crash": "job reason",
+    "startup": "",
+    "periodic": "jobs hook",
+}
+HOSTS = ("startup", "periodic")
+
+
+def _host() -> ModuleType:
+    from cgdev.schedulers.openpbs import host
+
+    return host
+
+
+def run(context: Context, words: list[str]) -> int:
+    if len(words) != 1 or words[0] not in EVENTS:
+        raise BadInputError(
+            f"hook openpbs takes one of {', '.join(EVENTS)}, not {' '.join(words)!r}; "
+            "it is for the hook that `cgdev setup openpbs` writes"
+        )
+    context.require_control("run an OpenPBS hook")
+    needed = EVENTS[words[0]]
+    call = protocol.parse(sys.stdin.buffer.read(), needed.split())
+    try:
+        getattr(_host() if words[0] in HOSTS else jobs, words[0])(context, call)
+    except Exception as error:
+        failure = syslog.explained(error)
+        if not call.chunks:  # The rejection of a job has been logged.
+            syslog.log(syslog.ERROR, f"{words[0]} failed: {failure}")
+        protocol.answer(refusal=printable(str(failure)))
+        if words[0] == "begin":
+            _host().after_failure(context, call, failure)
+        return failure.status
+    protocol.answer(done=True)
+    return 0

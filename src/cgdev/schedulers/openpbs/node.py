@@ -1,0 +1,72 @@
+"""The host as OpenPBS's server has it: the state, comment and counts of each vnode."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Mapping
+from typing import Any
+
+from cgdev.cgroups import mounts
+from cgdev.context import Context
+from cgdev.model.devices import Device
+from cgdev.schedulers import client, interface
+from cgdev.schedulers.interface import CountPlan, Counts, Status
+from cgdev.schedulers.openpbs import counts, protocol, server
+
+
+class Node(interface.Node):
+    """It is changed by qmgr, vnode by vnode: pbsnodes would set an administrator's vnodes too."""
+
+    scheduler = protocol.SCHEDULER
+    is_tended_by_its_hook = True
+
+    def show(self) -> dict[str, Status]:
+        vnodes = server.vnodes(self.name)
+        return {name: Status(vnode.is_offline, vnode.comment) for name, vnode in vnodes.items()}
+
+    def drain(self, comments: Mapping[str, str]) -> None:
+        for name, comment in comments.items():
+            _qmgr(f"set node {name} comment = {_quoted(comment)}, state += offline")
+
+    def undrain(self, comments: Mapping[str, str]) -> None:
+        for name, comment in comments.items():
+            _qmgr(f"set node {name} state -= offline")
+            if comment:
+                _qmgr(f"set node {name} comment = {_quoted(comment)}")
+            else:
+                _qmgr(f"unset node {name} comment")
+
+    def check_startable(self, facts: Mapping[str, Any], withheld: Container[str] = ()) -> None:
+        """Only what would fail every job counts. The counts take care of the rest."""
+        self.context.scan(), self.context.ledger(), mounts.for_jobs(self.context.cgroup_parent)
+
+
+class NodeInHook(Node):
+    """The hook makes each change, as it needs no privilege at the server for that."""
+
+    publishes_counts = True
+
+    def __init__(self, context: Context, call: protocol.HookCall, must_ask: bool) -> None:
+        """`must_ask` has the server asked for its counts even if no device has changed."""
+        super().__init__(context, call.node or client.host_name())
+        self._vnodes, self._must_ask = call.vnodes, must_ask
+
+    def drain(self, comments: Mapping[str, str]) -> None:
+        protocol.answer(offline=comments)
+
+    def undrain(self, comments: Mapping[str, str]) -> None:
+        protocol.answer(online=comments)
+
+    def plan_counts(self, cards: Mapping[Device, str], kept: Mapping[str, Any]) -> CountPlan | None:
+        return counts.plan(self.context, self.name, self._vnodes, kept, self._must_ask)
+
+    def set_counts(self, counts: Counts) -> None:
+        protocol.answer(vnodes=counts)
+
+
+def _qmgr(order: str) -> None:
+    server.run("qmgr", "-c", order)
+
+
+def _quoted(comment: str) -> str:
+    """qmgr has no escapes."""
+    return f'"{comment}"' if '"' not in comment else "'" + comment.replace("'", "`") + "'"

@@ -1,0 +1,106 @@
+"""The node as Slurm has it, and what follows a prolog that fails."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Container, Mapping
+from typing import Any
+
+from cgdev.errors import BusyError, CgdevError, DeviceFaultError, NodeFaultError
+from cgdev.model.devices import Device
+from cgdev.schedulers import availability, interface
+from cgdev.schedulers.client import field
+from cgdev.schedulers.interface import Status
+from cgdev.schedulers.slurm import NAME, gpu_drains, slurmd
+from cgdev.schedulers.slurm.conf import release_in
+from cgdev.schedulers.slurm.controller import SilentControllerError
+from cgdev.schedulers.slurm.job import SlurmJob
+from cgdev.system import syslog
+
+# Slurm's own default for MaxBatchRequeue.
+MOST_REQUEUES = 5
+
+
+class Node(interface.Node):
+    scheduler = NAME
+    # Slurm appends causes of its own, such as " : Not responding".
+    separator = " : "
+    _is_to_reboot = False
+
+    def key(self, name: str) -> str:
+        return name  # A host can run several slurmd.
+
+    def show(self) -> dict[str, Status]:
+        shown = self.run("scontrol", "show", "node", self.name)
+        flags = set(re.split(r"\W+", field(shown, r"State=(\S+)")))
+        self._is_to_reboot = "REBOOT_REQUESTED" in flags
+        # A node that is not drained can still show its last reason.
+        reason = field(shown, r"Reason=(.*?)(?: \[\S+@.*\])?$") if "DRAIN" in flags else ""
+        return {self.name: Status(bool(flags & {"DRAIN", "DOWN", "FAIL"}), reason)}
+
+    def drain(self, comments: Mapping[str, str]) -> None:
+        self._update("state=drain", f"reason={comments[self.name]}")
+
+    def undrain(self, comments: Mapping[str, str]) -> None:
+        # `scontrol reboot ASAP` leaves cgdev's reason, and counts on the drain.
+        if self._is_to_reboot:
+            raise NodeFaultError("it is to be rebooted")
+        # Unlike resume, this leaves a node down that has gone down meanwhile, and a GPU drained.
+        self._update("state=undrain")
+
+    def _update(self, *words: str) -> None:
+        self.run("scontrol", "update", f"nodename={self.name}", *words)
+
+    def drain_devices(self, cards: Mapping[Device, str]) -> set[str]:
+        """A card that gres.conf leaves out needs no drain."""
+        offered = {c: why for c, why in cards.items() if slurmd.may_hand_out(self.context, c)}
+        left_out = {card.name for card in cards if card not in offered}
+        if release_in(self.run("scontrol", "--version")) < gpu_drains.FIRST_RELEASE:
+            return left_out
+        return left_out | gpu_drains.set_drained(self, offered)
+
+    def check_startable(self, facts: Mapping[str, Any], withheld: Container[str] = ()) -> None:
+        job = SlurmJob(self.context, "0", 0, self.name, facts["conf"], facts["program"])
+        job.check_startable(facts["given"], withheld)
+
+
+def after_failed_prolog(job: SlurmJob, error: CgdevError) -> None:
+    """Left to itself, Slurm drains the node as "Prolog error", and holds the job.
+
+    But it keeps the reason of a drain that is there, and leaves alone a job that is pending again.
+    So both are done first. This raises nothing.
+    """
+    node = Node(job.context, job.node)
+    facts = {"conf": job.conf_path, "program": job.program, "given": job.files_given()}
+    may_pass = isinstance(error, (DeviceFaultError, BusyError, SilentControllerError))
+    # A cause that cannot be seen from outside a job would seem gone, and hold job after job.
+    can_be_seen = may_pass or not node.is_startable(facts)
+    findings = availability.add_failed_start(
+        node, job.own_id, error, facts if can_be_seen else None
+    )
+    failures = [finding.message for finding in findings if finding.severity == "fault"]
+    try:
+        # Only after the drain, or the job could come straight back.
+        if may_pass and not failures:
+            _requeue(node, job)
+    except CgdevError as trouble:
+        failures.append(str(trouble))
+    if failures:
+        syslog.complain(f"job={job.own_id} is left to Slurm: {failures[0]}")
+
+
+def _requeue(node: Node, job: SlurmJob) -> None:
+    """A requeue by command gets round Slurm's own limit, so one job could drain every node."""
+    limit = job.conf.settings.get("maxbatchrequeue", "")
+    most = int(limit) if limit.isdecimal() else MOST_REQUEUES
+    restarts = os.environ.get("SLURM_JOB_RESTART_COUNT", "0")
+    if not restarts.isdecimal() or int(restarts) >= most:
+        return
+    # A heterogeneous job goes by its leader. The id of one task of an array stands for them all.
+    name = os.environ.get("SLURM_HET_JOB_ID")
+    if not name:
+        listing = ("--noheader", "--array", "--format=%A %F %K", f"--jobs={job.own_id}")
+        task = re.search(rf"(?m)^{job.own_id} (\d+) (\d+)$", node.run("squeue", *listing))
+        name = f"{task[1]}_{task[2]}" if task else job.own_id
+    node.run("scontrol", "requeue", name)

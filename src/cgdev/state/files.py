@@ -1,0 +1,43 @@
+"""Every file that cgdev keeps, with its lifetime and what is done when it is damaged."""
+
+from typing import Literal, NamedTuple
+
+
+class StateFile(NamedTuple):
+    # A pattern, below /var/lib/cgdev if the file outlasts the boot, and else below /run/cgdev.
+    name: str
+    outlasts_boot: bool
+    # `check --repair` restores it from its backup, or sets it aside and starts an empty one.
+    # Damage to any other file is ignored: the file is made again, or only a line of it is lost.
+    on_damage: Literal["restore", "set aside", "ignore"] = "ignore"
+    # What follows from setting it aside.
+    loss: str = ""
+
+
+FILES = (
+    StateFile("inventory.json", True, "set aside", "the cards are named again"),
+    StateFile(
+        "marks.json",
+        True,
+        "set aside",
+        "every device is in service again, so set offline those that should be",
+    ),
+    StateFile(
+        "availability.json",
+        True,
+        "set aside",
+        "resume a node that a failed start has drained, and restore a count that was lowered",
+    ),
+    StateFile("guard.json", True),
+    StateFile("history*.jsonl*", True),
+    StateFile("leases.json", False, "restore"),
+    StateFile("leases-twin.json", False),
+    StateFile("torque-refusals.json", False, "set aside", "a rejected job is requeued once more"),
+    # It stands in for a file in /var/lib, and is treated as that file.
+    StateFile("*-unsaved.json", False),
+    StateFile("*/*.job", False),
+    *(StateFile(name, False) for name in ("lock", "availability.lock", "torque.sock")),
+    # These are caches.
+    *(StateFile(f"{name}.json", False) for name in ("clock", "last-config*", "pci", "nvidia")),
+    *(StateFile(name, False) for name in ("stuck-*.json", "openpbs-rejected.json", "slurmd/*")),
+)
