@@ -60,7 +60,6 @@ def slurm(home: Path, parent: str, job: str, pid: int) -> Iterator[Call]:
         "SLURMD_NODENAME": "gpu250",
         "SLURM_JOB_ID": job,
         "SLURM_JOB_UID": "0",
-        "CGDEV_PLUGIN": "2",
         "CGDEV_STEP_GPUS": "6,7",
     }
     yield "prolog", ["prolog", "/bin/false"], {**variables, "SLURM_JOB_GPUS": "6,7"}, ""

@@ -8,6 +8,8 @@ end(job)                  the scheduler ends the job in the usual way
 before_install(job, gpus) the job was running when the hooks came
 node_state()              the scheduler's state of the node, a bar, and the reason
 time_passes()             whatever runs by itself does
+drain_for_faults()        sets reset.drain, and returns the variables that the timer then needs
+break_starts()            a job with the GPU of minor 3 cannot start, until mend_starts()
 log                       what the hooks have logged
 """
 
@@ -23,6 +25,7 @@ import pbs_host
 import torque_rig
 from slurm_node import SlurmNode, variables
 
+from cgdev.health import offline
 from support.bench import run
 from support.scratch import wait_until
 
@@ -120,6 +123,16 @@ class Slurm(Rig):
     def node_state(self):
         return self.node.scontrol.node
 
+    def drain_for_faults(self):
+        self.configure('[reset]\ndrain = "slurm"\nnode_name = "n1"')
+        return {"PATH": f"{self.node.scontrol.directory}:$PATH"}
+
+    def break_starts(self):
+        offline.offline(self.node.context, "gpu2", "fan")
+
+    def mend_starts(self):
+        offline.online(self.node.context, "gpu2", force=False)
+
     def end(self, job):
         self.kill(job)
         self.node.epilog(job)
@@ -181,6 +194,18 @@ class Torque(Rig):
     def node_state(self):
         return self.mom.server.shown("nodea")
 
+    def drain_for_faults(self):
+        self.mom.configure('[reset]\ndrain = "torque"\nnode_name = "nodea"')
+        # Where pbs_mom reports its GPUs, no lower count can stand in for the drain.
+        self.mom.server.set("nodea", gpu_status="gpu[0]=...")
+        return {"PATH": f"{self.mom.server.directory}:$PATH"}
+
+    def break_starts(self):
+        self.mom.stop_service()
+
+    def mend_starts(self):
+        self.mom.serve()
+
     def close(self):
         self.mom.close()
 
@@ -228,6 +253,17 @@ class OpenPbs(Rig):
 
     def node_state(self):
         return self.host.server.shown("n1")
+
+    def drain_for_faults(self):
+        self.configure('[reset]\ndrain = "openpbs"\nnode_name = "n1"')
+        return {"PBS_CONF_FILE": str(self.bench.directory / "pbs.conf")}
+
+    def break_starts(self):
+        self.bench.node.prepare()
+        (self.bench.state / "leases.json").write_text("damaged")
+
+    def mend_starts(self):
+        self.bench.cgdev("check", "--repair", status=None)
 
     def time_passes(self):
         self.host.send("periodic", jobs=[])

@@ -123,11 +123,12 @@ def test_two_users_jobs_run_at_once_each_on_its_own_card_and_leave_the_node_idle
     assert "worked out from Slurm's files" not in (RIG / "slurm/guest.log").read_text()
 
 
-def test_systemd_need_not_execute_the_resume_script_itself(site):
-    """SELinux forbids that in this directory. A file's mode stands in for the policy."""
-    assert systemd.systemctl("is-active", "cgdev-resume.timer") == "active"
-    (HOOKS / "cgdev-resume").chmod(0o644)
-    systemd.systemctl("start", "cgdev-resume.service")
+def test_the_setup_turns_the_one_timer_on_and_systemd_executes_no_script_of_the_hooks(site):
+    """SELinux would forbid that in their directory."""
+    timers = systemd.systemctl("list-timers", "--no-legend", "cgdev*")
+    assert re.findall(r"\S+\.timer", timers) == ["cgdev-health.timer"]
+    assert not list(HOOKS.glob("*.service"))
+    systemd.systemctl("start", "cgdev-health.service")
 
 
 def test_the_manuals_steps_run_on_without_a_bad_gpu_and_bring_it_back(site):

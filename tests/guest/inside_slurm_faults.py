@@ -3,6 +3,7 @@
 The stand-ins are the card, the log's record, the driver's reset and CUDA. The timer is a loop.
 """
 
+import itertools
 import re
 import sys
 from pathlib import Path
@@ -95,3 +96,33 @@ def test_srun_gets_the_comment_and_a_cancelled_job_a_line_in_its_error_file(rig)
     slurm.ask("scancel", job)
     slurm.settle()
     assert (HOME / f"slurm-{job}.out").read_text().count(told.format(13)) == 1, slurm.logs()
+
+
+def test_with_two_causes_in_any_order_the_node_is_out_until_the_last_is_gone(rig):
+    gres = {
+        "slurm": LAYOUT["slurm"].replace("gpu:1", "gpu:2"),
+        "gres": "Name=gpu File=/dev/nvidia[0-1]",
+    }
+    slurm = rig.use({**LAYOUT, **gres, "cgdev": '[reset]\ndrain = "slurm"\nnode_name = "n1"'})
+    node = slurm.bench.node
+
+    def card(is_faulty):
+        counter = "sys/bus/pci/devices/0000:af:00.0/aer_dev_fatal"
+        slurm.bench.machine.write(counter, f"TOTAL_ERR_FATAL {+is_faulty}")
+
+    def start(is_failing):
+        if not is_failing:
+            return node.online("gpu1")
+        node.offline("gpu1", reason="fan")
+        # A drained node gets no job, so this is the one that was on its way as the drain came.
+        slurm.ask("scontrol", "update", "nodename=n1", "state=idle")
+        job = slurm.sbatch("--gres=gpu:1 --no-requeue", "true")
+        slurm.wait(lambda: f"job {job}: gpu1 is offline" in slurm.ask("sinfo", "-hRo%E"))
+        return slurm.wait(lambda: not slurm.ask("squeue", "-h"))
+
+    for added, removed in itertools.product([(card, start), (start, card)], repeat=2):
+        states = []
+        for cause, is_on in (*((each, True) for each in added), *((r, False) for r in removed)):
+            cause(is_on), node.tend()
+            states.append(slurm.states()["n1"])
+        assert states == ["drained", "drained", "drained", "idle"], slurm.logs()

@@ -51,7 +51,7 @@ def test_a_pbs_node_is_drained_and_resumed_and_anothers_drain_is_left(host, afte
     after.server.switch(up=False)
     host.script("health.2", ISOLATED)
     shown = host.bench.cgdev("reset", "--auto", status=69).stdout
-    assert "cannot drain the node: pbsnodes exited with status 1: cannot connect" in shown
+    assert "cannot drain the node n1: pbsnodes exited with status 1: cannot connect" in shown
     assert host.states() == "ffofffff"
 
 

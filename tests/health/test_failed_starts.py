@@ -11,8 +11,7 @@ from cgdev.diagnose import metrics
 from cgdev.errors import NodeFaultError
 from cgdev.hardware.providers.nvidia.health import NvidiaHealth
 from cgdev.jobs import failed_starts, faults
-from cgdev.schedulers import checks
-from cgdev.schedulers.slurm import recovery
+from cgdev.schedulers import availability, checks
 from support import openable
 from support.kmsg import Log
 from support.marks import only_usual
@@ -124,7 +123,7 @@ def test_a_card_that_starts_later_comes_back(kernel, driver, monkeypatch, way):
     else:
         later = slurm.context.now() + 301
         monkeypatch.setattr(type(slurm.context), "now", lambda _: later)
-        recovery.resume(slurm.context)
+        availability.reconcile(slurm.context)
         assert slurm.scontrol.node == "IDLE|"
     assert out(kernel) == {}
 

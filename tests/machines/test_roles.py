@@ -16,7 +16,7 @@ pytestmark = openable.ALONE
 
 def ngpus(bench, capfd):
     host.startup(Context(**bench.keywords), protocol.HookCall())
-    return json.loads(capfd.readouterr().out)["counts"]["ngpus"]
+    return json.loads(capfd.readouterr().out)["vnodes"].popitem()[1]["ngpus"]
 
 
 def graphics_card(machine, address, minor, model, is_console):

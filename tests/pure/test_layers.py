@@ -66,6 +66,21 @@ def test_only_its_own_folder_branches_on_a_vendor_or_a_scheduler(home, names):
     assert branches == []
 
 
+def test_only_one_module_tells_a_scheduler_to_drain_resume_or_change_a_count():
+    verbs = {"drain", "undrain", "drain_devices", "set_counts"}
+    callers = {
+        name
+        for name, tree in TREES.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute) and node.attr in verbs
+    }
+    assert callers == {"cgdev.schedulers.availability"}
+    # And only the verbs have the words that do it.
+    orders = r"state=(un)?drain|Action=|f'(un)?set node|'-o' if|answer\((offline|online|vnodes)="
+    speakers = {n.rpartition(".")[2] for n, t in TREES.items() if re.search(orders, ast.unparse(t))}
+    assert speakers == {"node", "gpu_drains"}
+
+
 def test_the_config_takes_each_scheduler_for_a_drain():
     assert [schema.KEYS["reset.drain"](name) for name in interface.SCHEDULERS] == [
         *interface.SCHEDULERS

@@ -1,4 +1,7 @@
-"""The package is replaced under running jobs. The state and the installed hooks are e781d16's."""
+"""The package is replaced under running jobs.
+
+5fdecf4's state comes with that release's hooks still installed, and e781d16's with today's.
+"""
 
 import json
 from types import SimpleNamespace
@@ -14,17 +17,27 @@ from support.bench import run
 PBS_JOB = pbs_host.job("4.server", "(n1:nnpus=1)")
 
 
+def install_old_hooks(kernel, mom, host):
+    for name in SCRIPTS:
+        released.install(kernel, "prologue", mom.priv / name)
+    for name in ("cgdev-starter", "cgdev-service"):
+        released.install(kernel, name, mom.priv / name)
+    released.install(kernel, "cgdev_hook.py", host.hook)
+    mom.rig_hooks()
+
+
+@pytest.fixture(params=[released.FORMAT_1, released.FORMAT_2])
+def release(request):
+    return request.param
+
+
 @pytest.fixture
-def old(kernel):
+def old(kernel, release):
     families.adapter(kernel.machine, "0000:10:00.0", "mlx5_0", 0)
     mom, host = Mom(kernel, "nodea", kernel.parent), pbs_host.Host(kernel, "n1")
     try:
-        for name in SCRIPTS:
-            released.install(kernel, "prologue", mom.priv / name)
-        for name in ("cgdev-starter", "cgdev-service"):
-            released.install(kernel, name, mom.priv / name)
-        released.install(kernel, "cgdev_hook.py", host.hook)
-        mom.rig_hooks()
+        if release == released.FORMAT_2:
+            install_old_hooks(kernel, mom, host)
 
         first = Job(mom, "1.server", [2]).prepare()
         starter, mom.starter = mom.starter, "/usr/bin/env"
@@ -36,7 +49,7 @@ def old(kernel):
         sister.save(), rejected.save()
         stepd, pbs_shell = kernel.prober(), kernel.prober()
         pids = {"7": stepd.pid, "1.server": first.shell.pid, "4.server": pbs_shell.pid}
-        released.restore_jobs(kernel, pids)
+        released.restore_jobs(kernel, pids, release)
         mom.serve()
         yield SimpleNamespace(
             **{"slurm": SlurmNode(kernel), "stepd": stepd, "host": host, "pbs_shell": pbs_shell},
@@ -51,7 +64,7 @@ def faults(kernel):
     return [str(finding) for finding in kernel.node.check() if finding.severity == "fault"]
 
 
-def test_every_owner_and_state_is_as_it_was_and_check_finds_no_fault(kernel, old):
+def test_every_owner_and_state_is_as_it_was_and_check_finds_no_fault(kernel, old, release):
     assert {name: (d.state, d.jobs) for name, d in kernel.devices().items()} == {
         "gpu0": ("leased", ("1.server",)),
         "gpu1": ("leased", ("7",)),
@@ -61,7 +74,8 @@ def test_every_owner_and_state_is_as_it_was_and_check_finds_no_fault(kernel, old
         **{f"npu{number}": ("offline", ()) for number in (1, 2, 3)},
         "nic0": ("free", ()),
     }
-    assert "a custom hook failed a reset that had worked" in kernel.devices()["npu1"].reason
+    reason = {released.FORMAT_1: "a custom hook failed a reset", released.FORMAT_2: "fan"}[release]
+    assert reason in kernel.devices()["npu1"].reason
     assert faults(kernel) == []
     assert [f for f in kernel.node.check(repair=True) if f.cause == "repaired"] == []
 
@@ -91,11 +105,40 @@ def test_a_slurm_job_starts_steps_and_tasks_and_ends(kernel, old):
     assert slurm.leases()["8"] == ["gpu1"]
 
 
-def test_a_task_starts_whose_step_began_before_the_upgrade(kernel, old):
-    records = json.loads(released.text(kernel, "slurm-step.json"))
-    step = SimpleNamespace(stdout="\0".join(["", *records, ""]))
-    task = old.slurm.task(step, old.stepd, "1")
-    assert (task["CUDA_VISIBLE_DEVICES"], task["UCX_NET_DEVICES"]) == ("1", "mlx5_0:1")
+@pytest.mark.parametrize("release", [released.FORMAT_2])
+def test_the_history_goes_on(kernel, old):
+    old.host.event("end", PBS_JOB)
+    jobs = {entry["job"]: entry for entry in kernel.json("history")["jobs"]}
+    assert [fault["code"] for fault in jobs["ended"]["faults"]] == ["xid-31"]
+    assert list(jobs)[-1] == "4.server"
+
+
+def test_each_node_that_5fdecf4_drained_comes_back_with_the_sites_own_counts(kernel):
+    mom, host = Mom(kernel, "nodea", kernel.parent), pbs_host.Host(kernel, "n1")
+    try:
+        slurm = SlurmNode(kernel)
+        install_old_hooks(kernel, mom, host)
+        resume = released.install(kernel, "cgdev-resume", slurm.etc / "cgdev-resume")
+        mom.configure('[reset]\ndrain = "torque"\nnode_name = "nodea"')
+        released.copy_state(kernel, "drains", released.FORMAT_2)
+        shown = json.loads(released.text(kernel, "schedulers.json", released.FORMAT_2))
+        slurm.scontrol.set(node=shown["slurm"])
+        mom.server.set("nodea", **shown["torque"]), host.server.set("n1", **shown["openpbs"])
+        mom.socket.touch()
+
+        run([resume])
+        assert slurm.scontrol.node == shown["slurm"]
+        assert mom.server["nodes"]["nodea"] == shown["torque"]
+        assert not list(kernel.state.glob("*-drains.json"))
+
+        mom.serve()
+        kernel.node.online("gpu1"), kernel.node.online("gpu3"), host.event("periodic", jobs=[])
+        assert (slurm.scontrol.node, mom.server.shown("nodea")) == ("IDLE|", "free|")
+        assert (host.server.shown("n1"), host.counts()) == ("free|", {"n1": 3})
+        assert mom.server["nodes"]["nodea"]["gpus"] == "4"
+    finally:
+        host.close()
+        mom.close()
 
 
 def test_torque_jobs_start_tasks_and_end(kernel, old):
@@ -125,6 +168,7 @@ def test_a_sisters_first_task_starts_despite_a_typo_with_nothing_to_fall_back_on
     assert old.sister.opens() == {"nvidia3"}
 
 
+@pytest.mark.parametrize("release", [released.FORMAT_1])
 def test_a_slurm_step_learns_the_unleased_devices_that_v1_must_deny_one_by_one(kernel, old):
     kernel.machine.nvidia_gpu("0000:e0:00.0", 9)
     old.slurm.step(7, old.slurm.stepd("job_7/step_1"))

@@ -115,7 +115,7 @@ class SlurmNode:
 
     def step(self, job, stepd, kind="batch", rdma=False, **settings):
         words = "step", self.job_gres, job, 65534, kind, stepd.pid, +rdma
-        return self.hook(*words, **{"CGDEV_PLUGIN": "2", **settings})
+        return self.hook(*words, **settings)
 
     def stepd(self, path):
         """A process in a cgroup such as Slurm makes, below the test's scratch cgroup."""

@@ -11,7 +11,7 @@ from support.bench import CGDEV, run
 from support.tools import need_compiler
 
 FILES = {"cgdev.so", "cgdev-job-gres", "cgdev.conf", "cgdev-prolog", "cgdev-epilog"}
-FILES |= {"cgdev-resume", "cgdev-resume.service", "cgdev-resume.timer"}
+FILES |= {"cgdev-resume"}
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import pytest
 from slurm_daemon import Daemon
 from slurm_node import GPUS, NPUS
 
+from cgdev.schedulers.installation import signature
 from support import families
 from support.marks import only_v2
 
@@ -13,7 +14,7 @@ pytestmark = only_v2
 @pytest.fixture
 def findings(slurm):
     """A function that starts slurmd with these GPUs, and returns what `check` says of its GRES."""
-    slurm.write("cgdev.so", f"Installed by cgdev setup --state-dir={slurm.bench.state}")
+    slurm.write("cgdev.so", f"{signature('slurm_hooks')} --state-dir={slurm.bench.state}")
     slurm.write("plugstack.conf", f"required {slurm.etc}/cgdev.so")
     daemon = Daemon(slurm)
 

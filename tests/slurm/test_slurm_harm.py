@@ -201,15 +201,6 @@ def test_the_steps_table_has_the_answer_for_each_usual_binding(slurm, denied):
 
 
 @only_v2
-def test_an_older_plugin_gets_no_table(slurm):
-    slurm.prolog(7, "0,1")
-    task = slurm.stepd("job_7/step_0")
-    step = slurm.step(7, task, "srun", CGDEV_PLUGIN="")
-    assert {record[0] for record in step.stdout.split("\0")[1:-1]} == {"!", "?"}
-    assert slurm.task(step, task, "1")["CUDA_VISIBLE_DEVICES"] == "1"
-
-
-@only_v2
 def test_audit_mode_tells_what_cgdev_would_add_to_slurm(slurm, in_process, syslog):
     slurm.bench.configure('mode = "audit"')
     in_process("prolog", SLURM_JOB_GPUS="0")

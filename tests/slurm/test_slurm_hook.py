@@ -12,6 +12,7 @@ from cgdev.cgroups import bpf
 from cgdev.errors import BusyError
 from cgdev.jobs import release
 from cgdev.schedulers.slurm import job as leasing
+from cgdev.state.ledger import Ledger
 from support import families, filters, scratch
 from support.bench import run
 from support.marks import only_v1, only_v2
@@ -357,10 +358,14 @@ def test_cpu_jobs_that_lose_their_epilog_do_not_grow_the_ledger(slurm, in_proces
     for job in range(3, 33):
         slurm.vanish(job, start(job))
     assert list(slurm.leases()) == ["1", "2", *map(str, range(16, 33))]
-    # One that was only between two steps gets a lease again, with the controller down.
+    # One that was only between two steps gets its own lease again, with the controller down,
+    # and with a config that has changed and that cgdev would refuse.
     slurm.controller("exit 1")
+    slurm.bench.configure('policy = "strict"')
+    slurm.bench.config.chmod(0o666)
     stepd = slurm.stepd("job_3/step_1")
     slurm.step(3, stepd, "srun")
+    assert Ledger(str(slurm.bench.state)).leases["3"].policy == "accelerators"
     assert (slurm.opens(stepd), slurm.opens(running)) == (set(), set())
 
 

@@ -4,7 +4,7 @@ import pytest
 from slurm_node import GPUS, NVML
 
 from cgdev.health import offline
-from cgdev.schedulers import outages
+from cgdev.schedulers import availability
 from support import families
 from support.marks import only_v2
 
@@ -44,7 +44,7 @@ def test_the_node_comes_back_when_the_cause_is_gone_and_no_sooner(slurm, way):
 
 
 def test_a_node_that_is_back_asks_the_controller_no_more(failed, monkeypatch):
-    monkeypatch.setattr(outages, "DRAIN_SECONDS", 0)
+    monkeypatch.setattr(availability, "LATE_SECONDS", 0)
     failed.bench.node.online("gpu1"), failed.bench.node.tend()
     failed.scontrol.set(calls="")
     failed.hook("resume")
@@ -81,11 +81,30 @@ def test_a_gpu_that_was_known_by_its_uuid_is_waited_for_as_such(slurm):
     assert slurm.scontrol.node == "IDLE|"
 
 
-@pytest.mark.parametrize("reason", ["BIOS update", "cgdev: npu2 isolated"])
-def test_another_drain_is_not_undone(failed, reason):
-    failed.scontrol.set(node=f"IDLE+DRAIN|{reason}")
+def test_an_administrators_drain_is_not_undone(failed):
+    failed.scontrol.set(node="IDLE+DRAIN|BIOS update")
     failed.bench.node.online("gpu1")
-    assert failed.scontrol.node == f"IDLE+DRAIN|{reason}"
+    assert failed.scontrol.node == "IDLE+DRAIN|BIOS update"
+
+
+@pytest.mark.parametrize("order", [("gpu1", "gpu3"), ("gpu3", "gpu1")])
+def test_each_failed_start_is_remembered(failed, order):
+    failed.bench.node.offline("gpu3", reason="fan")
+    failed.prolog(8, "1", status=69)
+    failed.bench.node.online(order[0])
+    assert f"{order[1]} is offline" in failed.scontrol.node and order[0] not in failed.scontrol.node
+    failed.bench.node.online(order[1])
+    assert failed.scontrol.node == "IDLE|"
+
+
+def test_a_cause_that_only_a_prolog_shows_lasts_until_an_administrator_resumes_the_node(slurm):
+    slurm.bench.configure('[reset]\ndrain = "slurm"\nnode_name = "n1"')
+    slurm.prolog(7, "all", status=65)
+    slurm.hook("resume")
+    assert slurm.scontrol.node.startswith("IDLE+DRAIN|cgdev: job 7: SLURM_JOB_GPUS")
+    slurm.scontrol.set(node="IDLE|")
+    slurm.hook("resume")
+    assert slurm.scontrol.node == "IDLE|"
 
 
 def test_the_health_timer_leaves_a_prologs_drain_until_its_cause_is_gone(slurm, monkeypatch):
@@ -199,9 +218,8 @@ def test_a_gpu_that_someone_has_resumed_is_drained_again_before_its_node_comes_b
     newer.bench.node.offline("gpu1", reason="fan")
     (newer.scontrol.directory / "gpu.0").unlink()
     newer.prolog(7, "0", status=69)
-    newer.hook("resume")
     assert "DRAIN" in newer.scontrol.node
-    newer.bench.node.tend()
+    newer.hook("resume")
     assert (newer.scontrol.node, list(newer.scontrol.gpus)) == ("IDLE|", [0])
 
 

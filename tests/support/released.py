@@ -12,11 +12,12 @@ from cgdev.model.whitelist import Rule, Whitelist
 from cgdev.system import processes
 from cgdev.system.files import boot_id
 
-DATA = Path(__file__).parents[1] / "released/e781d16"
+DATA = Path(__file__).parents[1] / "released"
+FORMAT_1, FORMAT_2 = "e781d16", "5fdecf4"
 
 
-def text(bench, name):
-    content = (DATA / name).read_text()
+def text(bench, name, release=FORMAT_1):
+    content = (DATA / release / name).read_text()
     values = {"HOME": bench.directory, "PARENT": bench.parent, "PYTHON": sys.executable}
     for mark, value in {**values, "BOOT": boot_id()}.items():
         content = content.replace(f"@{mark}@", str(value))
@@ -24,29 +25,30 @@ def text(bench, name):
 
 
 def install(bench, name, path):
-    path.write_text(text(bench, f"hooks/{name}"))
+    path.write_text(text(bench, f"hooks/{name}", FORMAT_2))
     path.chmod(0o755)
     return path
 
 
-def copy_state(bench, folder):
-    for path in (path for path in (DATA / folder).rglob("*") if path.is_file()):
-        copy = bench.state / path.relative_to(DATA / folder)
+def copy_state(bench, folder, release=FORMAT_1):
+    top = DATA / release
+    for path in (path for path in (top / folder).rglob("*") if path.is_file()):
+        copy = bench.state / path.relative_to(top / folder)
         copy.parent.mkdir(parents=True, exist_ok=True)
-        copy.write_text(text(bench, path.relative_to(DATA)))
+        copy.write_text(text(bench, path.relative_to(top), release))
 
 
-def restore_jobs(bench, pids):
+def restore_jobs(bench, pids, release):
     """`pids` has a process for each job that had one. It is moved into the job's last cgroup."""
-    copy_state(bench, "jobs")
+    copy_state(bench, "jobs", release)
     ledger = json.loads((bench.state / "leases.json").read_text())
     mount = mounts.containing(str(bench.parent)).identity()
     for lease in ledger["leases"]:
         for cgroup in lease["cgroups"]:
-            os.makedirs(cgroup["path"])
+            os.makedirs(cgroup["path"], exist_ok=True)
             inode = cgroup["inode"] and os.stat(cgroup["path"]).st_ino
             cgroup.update(version=bench.version, mount=mount, inode=inode)
-        _confine(lease)
+        _confine(lease, release)
         lease["granted"] = time.time()
         if pid := pids.get(lease["job"]):
             Path(lease["cgroups"][-1]["path"], "cgroup.procs").write_text(str(pid))
@@ -57,12 +59,12 @@ def restore_jobs(bench, pids):
         (bench.state / name).write_text(json.dumps(ledger))
 
 
-def _confine(lease):
+def _confine(lease, release):
     if lease["cgroups"][0]["version"] == 1:
         for cgroup in lease["cgroups"]:
             v1.apply(cgroup["path"], Whitelist(map(Rule.parse, lease["rules"])))
         return
-    code = bytes.fromhex(json.loads((DATA / "programs.json").read_text())[lease["job"]])
+    code = bytes.fromhex(json.loads((DATA / release / "programs.json").read_text())[lease["job"]])
     descriptor = filters.new_counts()
     code = code.replace(struct.pack("<I", 0x7777), struct.pack("<I", descriptor))
     for cgroup in lease["cgroups"]:

@@ -176,7 +176,7 @@ def test_where_the_count_cannot_help_the_node_is_drained(one_mom, timer):
 
 def test_a_count_that_was_refused_or_reset_is_lowered_again(one_mom, timer):
     one_mom.server.switch(operator=False)
-    with pytest.warns(Warning, match="cannot lower the count"):
+    with pytest.warns(Warning, match="cannot change the count"):
         one_mom.bench.node.offline("gpu1", reason="fan")
     one_mom.server.switch(operator=True)
     assert timer() == (3, "free|")

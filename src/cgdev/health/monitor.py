@@ -47,7 +47,7 @@ class HealthCheck:
         context.require_control("check and reset the devices")
         self._context, self._dry_run = context, dry_run
         self._inventory = context.patient_scan(remember=not dry_run)
-        # A card that has never worked here, or that all jobs get or none, is not cgdev's to take out.
+        # cgdev takes out no card that has never worked here, or that all jobs or no jobs get.
         self._cards = {
             identity: card
             for identity, card in readings.cards(self._inventory).items()

@@ -237,7 +237,7 @@ class _Pass:
         if not any(each.is_out and each.comment.startswith(OURS) for each in shown.values()):
             # An administrator has resumed the node, or has taken the drain over.
             self._starts = [s for s in self._starts if s.facts is not None or s is self._new]
-        causes = [*of_cards, *(start.reason for start in self._starts)]
+        causes = [*(start.reason for start in self._starts), *of_cards]
         reason = (OURS + "; ".join(causes))[:LONGEST_REASON].strip() if causes else None
         comments = {
             name: _comment(status, reason, node.separator) for name, status in shown.items()

@@ -194,7 +194,7 @@ class BatchJob:
                 warn(str(error))  # It matters to this job only if it needs those devices.
 
     def park_idle_leases(self, idle: list[Lease]) -> None:
-        """Move these leases, which have no device, out of the ledger until their jobs' next steps."""
+        """Keep these leases, which have no device, out of the ledger until their next steps."""
         for lease in idle:
             if self._stages.read(lease.job) == LEASED:
                 self._stages.write(lease.job, IDLE, parked=lease)

@@ -35,7 +35,7 @@ class UnknownJobError(NodeFaultError, UnsafeError):
 def answer(context: Context, mom_priv: str, caller: Caller, message: bytes) -> bytes:
     """Words with a NUL after each. torque_hooks/starter is the other end.
 
-    message: JOB, KIND (batch, interactive or task), RDMA (1 or 0), UCX_NET_DEVICES, and any later words
+    message: JOB, KIND (batch, interactive or task), RDMA (1 or 0), UCX_NET_DEVICES
     answer:  stop, STATUS, REASON, end
              run or login, then the lines of `Environment.as_lines`, a #NOTICE for each, end
     """

@@ -13,9 +13,11 @@ from cgdev.diagnose import check
 from cgdev.jobs import draft
 from cgdev.jobs import grant as steps
 from cgdev.model.devices import Request
+from cgdev.schedulers.installation import signature
 from cgdev.schedulers.openpbs.setup import EVENTS
 from cgdev.schedulers.slurm import checks
 from cgdev.schedulers.torque import probe
+from support import released
 from support.marks import only_v2
 
 
@@ -35,7 +37,8 @@ def daemon(name, directory, user=0, mode=0o755, **variables):
 def warnings(kernel, **options):
     findings = kernel.node.check(**options)
     assert "fault" not in [finding.severity for finding in findings]
-    # Whether this test's own unit delegates is the machine's matter.
+    # Whether this test's own unit delegates is the machine's matter. The GRES have their own tests.
+    findings = [finding for finding in findings if finding.cause != "gres"]
     return " ".join(
         f.message for f in findings if f.severity == "warning" and "delegate" not in f.message
     )
@@ -119,7 +122,7 @@ def test_slurm(kernel, monkeypatch):
     etc = kernel.directory / "slurm"
     etc.mkdir()
     monkeypatch.setattr(checks, "SSHD", str(etc / "sshd"))
-    mark = f"Installed by cgdev setup --state-dir={kernel.state}"
+    mark = f"{signature('slurm_hooks')} --state-dir={kernel.state}"
     files = {
         "cgdev.so": mark,
         "prolog": f"{mark} hook slurm prolog",
@@ -160,7 +163,7 @@ def test_slurm(kernel, monkeypatch):
 def test_a_lease_whose_epilog_is_on_its_way_is_no_finding(kernel, monkeypatch):
     slurm = SlurmNode(kernel)
     slurm.configure("gpu:4", GPUS, "PrologFlags=Contain")
-    slurm.write("cgdev.so", f"Installed by cgdev setup --state-dir={kernel.state}")
+    slurm.write("cgdev.so", f"{signature('slurm_hooks')} --state-dir={kernel.state}")
     slurm.write("plugstack.conf", f"required {slurm.etc}/cgdev.so")
     slurm.prolog(5, "0")
     extern = slurm.stepd("job_5/step_extern")
@@ -176,7 +179,7 @@ def test_a_lease_whose_epilog_is_on_its_way_is_no_finding(kernel, monkeypatch):
 def test_check_finds_a_job_that_slurm_has_forgotten_wherever_the_prolog_would(kernel, flags):
     slurm = SlurmNode(kernel)
     slurm.configure("gpu:4", GPUS, f"PrologFlags={flags}")
-    slurm.write("cgdev.so", f"Installed by cgdev setup --state-dir={kernel.state}")
+    slurm.write("cgdev.so", f"{signature('slurm_hooks')} --state-dir={kernel.state}")
     slurm.write("plugstack.conf", f"required {slurm.etc}/cgdev.so")
     slurm.prolog(5, "0")
     extern = slurm.stepd("job_5/step_extern")
@@ -186,3 +189,19 @@ def test_check_finds_a_job_that_slurm_has_forgotten_wherever_the_prolog_would(ke
         slurm.vanish(5, extern)
         assert warnings(kernel) == "slurmd has no job 5 any more, but its lease is still there"
         assert (warnings(kernel, repair=True), slurm.leases()) == ("", {})
+
+
+@only_v2
+def test_a_hook_that_another_release_wrote_is_named_with_its_remedy(kernel):
+    home = kernel.directory / "mom_priv"
+    (home / "jobs").mkdir(parents=True)
+    kernel.cgdev("setup", "torque", "--install", home)
+
+    def outdated():
+        return [str(f) for f in kernel.node.check() if f.cause == "hook-outdated"]
+
+    with daemon("pbs_mom", home):
+        assert outdated() == []
+        released.install(kernel, "prologue", home / "prologue")
+        (finding,) = outdated()
+        assert f"{home}/prologue; run cgdev setup torque --install {home}" in finding

@@ -4,6 +4,7 @@ Installed by cgdev setup. PBS runs this in its own Python, which may be as old a
 standard library. Nothing here may crash, so all that touches hardware runs in a child process.
 """
 
+import contextlib
 import fcntl
 import json
 import os
@@ -17,6 +18,9 @@ import pbs
 COMMAND = ["@PYTHON@", "-I", "-c", "import gc, os; gc.disable(); from cgdev.cli import main; os._exit(main())", "--sysroot=@HOME@/sysroot", "--config=@HOME@/cgdev.toml", "--state-dir=@HOME@/state", "--cgroup-parent=@PARENT@"]
 # Below PBS's default alarm of 30 s, so that the log says what took too long.
 SECONDS = 25
+FILE_LIMIT = "CGDEV_FILE_LIMIT"
+NO_LIMIT = "1024pb"
+LONGEST_LOG = 4 << 30
 EVENTS = {
     pbs.EXECJOB_BEGIN: "begin",
     pbs.EXECJOB_LAUNCH: "launch",
@@ -42,11 +46,12 @@ def main():
         elif name == "attach":
             ask(name, dict(about_job(event.job), pid=int(event.pid)))
         elif name == "begin":
-            ask(name, about_job(event.job))
+            ask(name, dict(about_job(event.job), vnodes=vnodes_of(event)))
+            put_off_file_limit(event.job)
         elif name == "end":
-            ask(name, {"job": str(event.job.id), "hook": os.getpid()})
+            ask(name, dict(about_output(event.job), job=str(event.job.id), hook=os.getpid()))
         elif name:
-            publish(event, name)
+            ask(name, about_host(event, name))
     except RefusalError as refusal:
         event.reject(f"cgdev: {refusal}")
     except Exception as error:
@@ -67,6 +72,19 @@ def about_job(job):
     return {"job": str(job.id), "user": str(job.euser), "node": node, "chunks": chunks}
 
 
+def about_output(job):
+    """Where the job's standard error is by now. Nothing here may keep a job from its end."""
+    try:
+        if str(job.Join_Path) == "oe":
+            kept, delivered, suffix = job.stdout_file(), job.Output_Path, "OU"
+        else:
+            kept, delivered, suffix = job.stderr_file(), job.Error_Path, "ER"
+        path = str(delivered).split(":", 1)[-1]
+        return {"user": str(job.euser), "outputs": [str(kept), path, f"{path}/{job.id}.{suffix}"]}
+    except Exception:
+        return {}
+
+
 def launch(event):
     """The parent is the process that is about to become the job's shell, or one of its tasks."""
     parent = os.getppid()
@@ -74,7 +92,8 @@ def launch(event):
     try:
         lift_own_limits()
         rdma = event.env.get("CGDEV_RDMA") == "1"
-        answer = ask("launch", dict(about_job(event.job), pid=parent, rdma=rdma))
+        adapters = str(event.env.get("UCX_NET_DEVICES") or "").replace("\\", "")
+        answer = ask("launch", dict(about_job(event.job), pid=parent, rdma=rdma, adapters=adapters))
         for name, value in answer.get("defaults", {}).items():
             if event.env.get(name) is None:
                 event.env[name] = escape(value)
@@ -83,6 +102,9 @@ def launch(event):
                 event.env.pop(name, None)
             else:
                 event.env[name] = escape(value)
+        for notice in answer.get("notices", ()):
+            os.write(2, f"cgdev: {notice}\n".encode("utf-8", "replace"))
+        restore_file_limit(event)
     except RefusalError as refusal:
         # A rejection reaches only the daemon's log. This is the job's own standard error.
         os.write(2, f"cgdev: {refusal}\n".encode("utf-8", "replace"))
@@ -115,6 +137,34 @@ def lift_own_limits():
             continue  # If cgdev then runs into the limit, the launch is refused.
 
 
+def put_off_file_limit(job):
+    """pbs_mom sets the limit, and then logs that it runs a launch hook. If its log is longer than
+    the limit, it spins for ever. So the limit waits in a variable, which the sisters get too.
+    """
+    limit = job.Resource_List["file"]
+    if limit is not None and in_bytes(str(limit)) < LONGEST_LOG:
+        job.Variable_List[FILE_LIMIT] = str(in_bytes(str(limit)))
+        job.Resource_List["file"] = pbs.size(NO_LIMIT)
+    elif job.in_ms_mom() and FILE_LIMIT in job.Variable_List:
+        job.Variable_List[FILE_LIMIT] = ""
+
+
+def in_bytes(size):
+    number, scale, unit = re.fullmatch(r"(\d+)([kmgtp]?)([bw]?)", size.lower()).groups()
+    return int(number) * 1024 ** " kmgtp".index(scale or " ") * (8 if unit == "w" else 1)
+
+
+def restore_file_limit(event):
+    """It is set after pbs_mom's last line of log, by the first program that runs as the owner."""
+    limit = event.job.Variable_List.get(FILE_LIMIT)
+    if limit:
+        # A job's shell has no arguments yet. Only bash can give it the name of a login shell.
+        name, *rest = event.argv or ["-" + os.path.basename(event.progname)]
+        start = ["prlimit", f"--fsize={limit}", "/bin/bash", "--norc", "-pc", 'exec -a "$0" "$@"']
+        event.argv[:] = [*start, name, event.progname, *rest]
+        event.progname = "/usr/bin/prlimit"
+
+
 def escape(value):
     """PBS joins the variables with commas, and splits them again."""
     if "\\," in value:
@@ -122,27 +172,41 @@ def escape(value):
     return re.sub(r"""[\\,'"]""", r"\\\g<0>", value)
 
 
-def publish(event, name):
-    call = {"hook": os.getpid()}
+def vnodes_of(event):
+    return [str(name) for name in event.vnode_list]
+
+
+def about_host(event, name):
+    call = {"hook": os.getpid(), "node": str(pbs.get_local_nodename()), "vnodes": vnodes_of(event)}
     if name == "periodic":
         call["jobs"] = [str(job) for job in event.job_list]
-    counts = ask(name, call).get("counts", {})
-    node = str(pbs.get_local_nodename())
-    # Where the site has split the host into vnodes, it has shared out the devices too.
-    if list(event.vnode_list.keys()) != [node]:
-        return
-    available = event.vnode_list[node].resources_available
-    published = set(available.keys())
-    for kind, count in counts.items():
-        # Every value that is set goes to the server, from every host.
-        if kind in published and available[kind] == count:
-            continue
-        try:
-            available[kind] = count
-        except Exception as error:
-            # A site with no NPUs need not define the resource.
-            if count:
-                log(f"cannot publish {kind}={count}; is the resource defined? {error!r}")
+    return call
+
+
+def change_vnodes(answer):
+    def vnode(name):
+        listed = pbs.event().vnode_list
+        # A begin lists only its job's.
+        if name not in listed:
+            listed[name] = pbs.vnode(name)
+        return listed[name]
+
+    for key, state in (("offline", pbs.ND_OFFLINE), ("online", pbs.ND_FREE)):
+        for name, comment in answer.get(key, {}).items():
+            vnode(name).state = state
+            vnode(name).comment = comment or None
+    changes = answer.get("vnodes")
+    # An older cgdev has only the host's counts.
+    if changes is None and "counts" in answer and len(pbs.event().vnode_list) == 1:
+        changes = dict.fromkeys(pbs.event().vnode_list, answer["counts"])
+    for name, counts in (changes or {}).items():
+        for kind, count in counts.items():
+            try:
+                vnode(name).resources_available[kind] = count
+            except Exception as error:
+                # A site with no NPUs need not define the resource.
+                if count:
+                    log(f"cannot publish {kind}={count}; is the resource defined? {error!r}")
 
 
 def ask(name, call):
@@ -156,6 +220,7 @@ def ask(name, call):
             continue  # Vendors' libraries print to standard output too.
     for remark in remarks:
         log(remark)
+    change_vnodes(answer)
     if status == 0 and answer.get("done"):
         return answer
     reason = answer.get("refusal")
@@ -198,7 +263,9 @@ def describe(status):
 
 
 def log(message):
-    pbs.logmsg(pbs.EVENT_DEBUG, f"cgdev: {message}")
+    # In 23.06 with Python 3.10 or later, every call of this fails.
+    with contextlib.suppress(SystemError):
+        pbs.logmsg(pbs.EVENT_DEBUG, f"cgdev: {message}")
 
 
 main()
