@@ -22,7 +22,7 @@ def test_a_faulty_chip_is_taken_out_reset_when_its_ring_is_idle_and_put_back(hos
     node = host.build().bench.node
     neighbour, other_ring = node.grant("a", devices="npu0"), node.grant("b", devices="npu7")
     host.script("health.2", RESTART)
-    assert "npu2 is out of service, as restart-device: DCMI reports an alarm, 8C03A000" in said(
+    assert "npu2 is out of service (restart-device): DCMI reports an alarm, 8C03A000" in said(
         host.tend_until_due()
     )
     assert (host.states(), host.resets()) == ("lfoffffl", [])
@@ -162,7 +162,7 @@ def test_tokens_run_out_and_an_operator_gives_new_ones(host):
     (host.build().scripts / "cures").unlink()
     host.script("health.4", RESTART)
     for _ in range(3):
-        assert "npu4 is restart-device" in said(host.tend_until_due())
+        assert "npu4 has the health level restart-device" in said(host.tend_until_due())
     assert "needs an operator: it has had 3 resets within 6 hours" in said(host.tend_until_due())
     assert (host.states(), host.resets()) == ("ffffofff", [4] * 3)
     assert "--force overrides" in host.bench.cgdev("online", "npu4").stderr
@@ -258,7 +258,7 @@ def test_forcing_a_chip_whose_health_is_unknown_accepts_no_later_fault(host):
     host.script("health.0", "-8009")
     host.bench.node.online("npu0", force=True)
     host.script("health.0", "3")
-    assert "npu0 is out of service, as isolated" in said(host.tend())
+    assert "npu0 is out of service (isolated)" in said(host.tend())
 
 
 def test_a_killed_pass_leaves_its_group_out_and_the_next_settles_it(host):

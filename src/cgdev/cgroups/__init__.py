@@ -1,1 +1,1 @@
-"""The kernel's side: where the cgroups are, their life, and one `enforce` over v1 and v2."""
+"""The kernel's side: finding, making and removing cgroups, and filtering on v1 and v2."""

@@ -30,9 +30,8 @@ LOAD_TRIES = 10
 class Program(NamedTuple):
     id: int
     name: str
-    # A hash of its instructions.
+    # A hash of the program's instructions.
     tag: bytes
-    # The first of the maps that it uses.
     map_id: int | None
 
 
@@ -51,23 +50,22 @@ def _address(buffer: Any) -> int:
 
 
 def load(code: bytes, name: str) -> int:
-    """Load a device program and return its descriptor."""
     try:
-        return _past_memlock(lambda: _load(code, name, None))
+        return _with_memlock_raised(lambda: _load(code, name, None))
     except OSError as error:
-        # Asking for the verifier's log fails a good program when the buffer is too small, so it
-        # is asked for only now, and only its last words are kept.
+        # Asking for the verifier's log fails even a good program if the buffer is too small. So ask
+        # only after a failure, and keep only the log's last lines.
         log = ffi.new("char[]", 1 << 20)
         try:
             os.close(_load(code, name, log))
         except OSError:
-            said = ffi.string(log).decode(errors="replace").splitlines()[-2:]
-            if said and error.errno in (errno.EINVAL, errno.EACCES, errno.E2BIG):
-                error.strerror = f"{error.strerror}; the verifier says: {'; '.join(said)}"
+            last_lines = ffi.string(log).decode(errors="replace").splitlines()[-2:]
+            if last_lines and error.errno in (errno.EINVAL, errno.EACCES, errno.E2BIG):
+                error.strerror = f"{error.strerror}; the verifier says: {'; '.join(last_lines)}"
         raise
 
 
-def _past_memlock(create: Callable[[], int]) -> int:
+def _with_memlock_raised(create: Callable[[], int]) -> int:
     """Before Linux 5.11 programs and maps count against RLIMIT_MEMLOCK, and the error is EPERM."""
     try:
         return create()
@@ -132,7 +130,7 @@ def describe(program: int) -> Program:
 
 def create_map(key_bytes: int, value_bytes: int, entries: int, name: str) -> int:
     fields = HASH_MAP, key_bytes, value_bytes, entries, name.encode()
-    return _past_memlock(lambda: _call(MAP_CREATE, "IIII12x16s", *fields)[0])
+    return _with_memlock_raised(lambda: _call(MAP_CREATE, "IIII12x16s", *fields)[0])
 
 
 def open_map(map_id: int) -> int:
@@ -140,7 +138,7 @@ def open_map(map_id: int) -> int:
 
 
 def map_items(descriptor: int, key_bytes: int, value_bytes: int) -> list[tuple[bytes, bytes]]:
-    """The entries of a map from which none is ever deleted."""
+    """The entries of a map. This is correct only for a map whose entries are never deleted."""
     key, value = ffi.new("char[]", key_bytes), ffi.new("char[]", value_bytes)
     items: list[tuple[bytes, bytes]] = []
     while True:

@@ -13,7 +13,7 @@ from cgdev.model.whitelist import Whitelist
 from cgdev.state.lease import JobCgroup, Lease
 from cgdev.system.files import closing
 
-# Further devices go uncounted. An LRU map of this size would drop entries long before it is full.
+# Devices beyond this many go uncounted. An LRU map would drop entries long before it is full.
 MOST_DEVICES = 256
 SIZES = struct.calcsize(program.KEY), struct.calcsize(program.COUNT)
 
@@ -44,7 +44,7 @@ def enforce(
 
 
 def _is_open_and_in_use(path: str) -> bool:
-    """Someone has reset the list. To close it again would deny /dev/null for a moment."""
+    """Has someone reset a busy cgroup to allow all? Closing it would briefly deny /dev/null."""
     return v1.read(path) is None and bool(tree.members(path) or tree.children(path))
 
 
@@ -57,7 +57,7 @@ def _attach(cgroup: JobCgroup, whitelist: Whitelist, lease: Lease | None) -> Non
         enforced = lease is None or lease.enforced
         v2.apply(cgroup.path, program.assemble(whitelist, descriptor, enforced))
         if lease and lease.pin and not cgroup.made:
-            # It is pinned already, or else the counts end with the job's last cgroup.
+            # Pinning fails if the map is pinned already. Otherwise the counts go with the cgroups.
             with suppress(OSError):
                 bpf.pin(descriptor, lease.pin)
 
@@ -67,9 +67,9 @@ def new_counts() -> int:
 
 
 def _counts(lease: Lease) -> int | None:
-    """A descriptor for the job's map, if it has one yet. It lives as long as a program uses it.
+    """A descriptor for the job's map of denials, if any. A map lives while a program uses it.
 
-    A scheduler removes its cgroups before the job's release, so for those it is also pinned.
+    A scheduler removes its cgroups before the job's release, so such a job's map is also pinned.
     """
     if lease.pin and os.path.exists(lease.pin):
         return bpf.open_pinned(lease.pin)
@@ -82,7 +82,6 @@ def _counts(lease: Lease) -> int | None:
 
 
 def _read(counts: int) -> dict[str, int]:
-    """The count for each device, which is spelt as in a rule: 'c 195:1'."""
     kinds = {number: letter for letter, number in program.TYPES.items()}
     rows = sorted(
         (*struct.unpack(program.KEY, key), *struct.unpack(program.COUNT, value))
@@ -94,7 +93,7 @@ def _read(counts: int) -> dict[str, int]:
 def denials(lease: Lease) -> dict[str, int] | None:
     """The denied opens of each device, such as 'c 195:1'. None where they cannot be known."""
     is_counted = any(cgroup.version == 2 for cgroup in lease.cgroups)
-    # Only root may read them, and no release depends on them.
+    # Only root may read the counts, and a failure to read them must not stop a release.
     with suppress(OSError, NodeFaultError):
         if is_counted and (descriptor := _counts(lease)) is not None:
             with closing(descriptor):

@@ -1,6 +1,6 @@
-"""A copy of the lease on each of a job's cgroups, which outlasts the loss of the state files.
+"""A copy of the lease on each of a job's cgroups, which survives the loss of the state files.
 
-It is an extended attribute that only root can set or read, and it ends with the cgroup.
+The copy is an extended attribute that only root can set or read. It is removed with the cgroup.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from cgdev.state.lease import JobCgroup, Lease, load_lease
 from cgdev.state.ledger import Ledger
 
 LEASE = "trusted.cgdev.lease"
-# On a caller's cgroup whose job has ended.
+# Set on a cgroup that a caller supplied, once its job has ended.
 SPENT = "trusted.cgdev.spent"
 
 
@@ -33,10 +33,10 @@ def write(ledger: Ledger, lease: Lease, cgroup: JobCgroup) -> None:
         "lease": {**ledger.stored(lease), "cgroups": [], "joined": []},
     }
     try:
-        # An attribute holds 64 KiB.
+        # Compress the label, because an attribute holds only 64 KiB.
         os.setxattr(cgroup.path, LEASE, zlib.compress(json.dumps(label).encode(), 1))
     except OSError as error:
-        warn(f"job {lease.job} would not outlast the loss of the ledger: {cause(error)}")
+        warn(f"job {lease.job} cannot be recovered if the ledger is lost: {cause(error)}")
 
 
 def remove(path: str, is_spent: bool) -> None:
@@ -58,7 +58,7 @@ def _names(path: str) -> list[str]:
 
 
 def search(directory: str) -> list[Lease]:
-    """The leases of this state directory on every cgroup in sight, each marked as `lost`."""
+    """Rebuild this state directory's leases from the cgroups' labels, each marked as `lost`."""
     state, leases, seen = os.path.realpath(directory), dict[str, Lease](), set()
     with failing_as("cannot search the cgroups for running jobs", with_path=True):
         for hierarchy in mounts.mounted():

@@ -29,7 +29,6 @@ class Hierarchy(NamedTuple):
         return JobCgroup(path, self.version, self.identity(), os.stat(path).st_ino)
 
     def cgroup_of(self, pid: int) -> str:
-        """The directory of the cgroup that a process is in."""
         while True:
             thread = processes.live_thread(pid)
             if thread is None:
@@ -50,7 +49,7 @@ class Hierarchy(NamedTuple):
         raise NodeFaultError(f"pid {pid} is in no cgroup of the hierarchy at {self.mount_point}")
 
 
-# By device, each with its top directory. The kernel is slow to write out the table of mounts.
+# A cache of each hierarchy and its top directory by device, as the mount table is slow to read.
 _known: dict[int, tuple[Hierarchy, os.stat_result]] = {}
 
 
@@ -59,7 +58,7 @@ def is_within(path: str, ancestor: str) -> bool:
 
 
 def for_jobs(parent: str | None) -> Hierarchy:
-    """That of `parent`, if there is one. Else a hybrid host uses v1, which has the controller."""
+    """The hierarchy of `parent`, if given. Otherwise v1 wins, as a hybrid host filters there."""
     if parent:
         return containing(os.path.realpath(parent))
     found = mounted()
@@ -71,7 +70,7 @@ def for_jobs(parent: str | None) -> Hierarchy:
 
 
 def containing(directory: str) -> Hierarchy:
-    """The hierarchy of a directory, by its file system: files of the right names prove nothing."""
+    """The hierarchy of a directory, found by its file system, since file names can be faked."""
     with failing_as(f"cannot use the cgroup {directory}"):
         device = os.stat(f"{directory}/").st_dev
     with suppress(KeyError, OSError):

@@ -1,4 +1,4 @@
-"""Asks the kernel what a process may open. access(2) meets every filter, and reaches no driver."""
+"""Asks the kernel what a process may open. access(2) runs every filter, but calls no driver."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from cgdev.system.accounts import Account
 
 T = TypeVar("T")
 
-# The job's cgroup may be frozen, and the probe with it.
+# A time limit, because the probe freezes if it joins a frozen cgroup.
 SECONDS = 3
 OPENS, DENIED = "ok", "EPERM"
 
@@ -34,7 +34,7 @@ def access(path: str, mode: int) -> str:
 
 
 def inside(cgroups: Iterable[str], account: Account | None, question: Callable[[], T]) -> T:
-    """Put the question from a child that has joined these cgroups and taken on these ids."""
+    """Call `question` in a child that has joined these cgroups and has the account's real ids."""
 
     def ask() -> T:
         for cgroup in cgroups:
@@ -51,7 +51,7 @@ def inside(cgroups: Iterable[str], account: Account | None, question: Callable[[
 
 
 def open_in(questions: dict[str, list[str]]) -> dict[str, list[str]]:
-    """For each cgroup, those of its device files that root may read or write there."""
+    """For each cgroup, which of the given device files root may read or write inside it."""
 
     def visit() -> dict[str, list[str]]:
         found = {}
@@ -61,7 +61,7 @@ def open_in(questions: dict[str, list[str]]) -> dict[str, list[str]]:
             except NodeFaultError:
                 if os.path.exists(cgroup):
                     raise
-                continue  # Its job has just ended.
+                continue  # The cgroup's job has just ended.
             modes = (os.R_OK, os.W_OK)
             found[cgroup] = [p for p in paths if any(access(p, m) == OPENS for m in modes)]
         return found

@@ -25,11 +25,11 @@ CALL, EXIT = 0x85, 0x95
 LOOK_UP, UPDATE, CURRENT_UID = 1, 2, 15
 MAP_DESCRIPTOR, ONLY_IF_ABSENT = 1, 1
 
-# A call leaves registers 6 and up alone. Register 1 comes with the context, and is then spare.
+# A call preserves registers 6 and up. Register 1 holds the context at first, and is then spare.
 RESULT, FIRST, SECOND, THIRD, FOURTH = range(5)
 TYPE, ACCESS, MAJOR, MINOR, STACK = range(6, 11)
 TYPES = {"b": 1, "c": 2}
-# The map of denials, from type, major and minor to a count, and their places on the stack.
+# The map of denials leads from type, major and minor to a count. These are built on the stack.
 KEY, COUNT = "=III", "=Q"
 KEY_AT, COUNT_AT = -12, -24
 
@@ -43,11 +43,11 @@ def assemble(whitelist: Whitelist, counts: int | None = None, enforce: bool = Tr
 
 
 def assemble_guard(everyone: Whitelist, users: Iterable[tuple[int, int, Rule | None]]) -> bytes:
-    """Allows `everyone`, and to each range of real uids its rule, or for None every device."""
+    """The guard's program. It allows `everyone`, and each uid range its rule, or all for None."""
     code = [
         *_request(),
         _instruction(CALL, 0, value=CURRENT_UID),
-        # The upper half is the gid.
+        # Keep the uid alone. The upper half of the result is the gid.
         _instruction(MOVE_WORD_REGISTER, RESULT, source=RESULT),
     ]
     code += [_allow_if(_mismatches(rule)) for rule in everyone.rules]
@@ -75,7 +75,7 @@ def _request() -> list[bytes]:
 
 
 def _mismatches(rule: Rule) -> list[tuple[int, int, int]]:
-    """The tests, any of which says that the rule does not cover the request."""
+    """The jump conditions, any one of which means that the rule does not cover the request."""
     tests = []
     if rule.first == rule.last:
         tests.append((JUMP_IF_DIFFERENT, MAJOR, rule.first))

@@ -19,7 +19,7 @@ PIDFDS_AT_ONCE = 200
 
 
 def name_for(job: str, token: str) -> str:
-    """A name that shows the job. The token makes sure that it is no one else's cgroup."""
+    """A cgroup's name, which shows the job. The token makes the name unique."""
     plain = "".join(c if c.isascii() and (c.isalnum() or c in "._-") else "_" for c in job[:100])
     return f"cgdev-{plain}-{token}"
 
@@ -29,7 +29,7 @@ def make(path: str) -> None:
         try:
             os.mkdir(path, 0o755)
         except FileExistsError:
-            # The ledger shows the name first, so the owner of a delegated parent could race us.
+            # The name is public in the ledger, so a delegated parent's owner could make it first.
             if os.stat(path).st_uid != 0:
                 raise
         # A hook runs under the job's umask, and the job must be able to read its own cgroup.
@@ -42,16 +42,16 @@ def write(path: str, text: str) -> None:
 
 
 def enter(path: str, pid: int) -> None:
-    """Move a process with all of its threads. Its children stay where they are."""
+    """Move a process with all of its threads. The process's children stay where they are."""
     with failing_as(f"cannot move pid {pid} into {path}"):
         write(f"{path}/cgroup.procs", str(pid))
 
 
 def walk(path: str, upwards: bool = False) -> Iterator[str]:
-    """The cgroup and those below it, parents first or else last. Nothing if it is gone.
+    """The cgroup and its descendants, parents first, or last if `upwards`. Nothing if it is gone.
 
-    A scheduler gives cgroups to users, who can nest them deeper than a path can be long. So this
-    goes by one descriptor, and what it gives for such a cgroup is valid only until the next.
+    Users can nest a scheduler's cgroups deeper than the longest path. So the walk uses a single
+    descriptor, and the path that it yields for a descendant is valid only until the next one.
     """
     here = _opened(path, None)
     if here is None:
@@ -94,7 +94,7 @@ def _opened(path: str, directory: int | None) -> int | None:
 
 def children(cgroup: str | int) -> list[str]:
     try:
-        # Most have none, and to list a cgroup's files takes ten times as long.
+        # Most cgroups have no children, and listing a cgroup takes ten times as long as a stat.
         if os.stat(cgroup).st_nlink == 2:
             return []
         with os.scandir(cgroup) as entries:
@@ -106,20 +106,20 @@ def children(cgroup: str | int) -> list[str]:
 
 
 def members(path: str) -> list[int]:
-    """The processes in a subtree. One in a pid namespace that is out of sight shows as 0."""
+    """The pids in a subtree. A process outside the caller's pid namespace shows as 0."""
     pids: set[int] = set()
     for directory in walk(path):
         try:
             pids.update(map(int, read_bytes(f"{directory}/cgroup.procs").split()))
         except OSError as error:
-            # A threaded cgroup has no list of its own; its parent's covers it.
+            # A threaded cgroup has no cgroup.procs of its own. Its parent lists the processes.
             if error.errno not in (*VANISHED, errno.EOPNOTSUPP):
                 raise
     return sorted(pids)
 
 
 def remove(path: str) -> bool:
-    """Remove a subtree if it is empty. That the kernel agrees is the proof that it is."""
+    """Remove a subtree if it is empty. Only a successful rmdir proves that it was."""
     for directory in walk(path, upwards=True):
         try:
             os.rmdir(directory)
@@ -132,7 +132,7 @@ def remove(path: str) -> bool:
 
 
 def destroy(path: str, deadline: float) -> bool:
-    """Kill what is in a subtree and remove it. False if something outlives the deadline."""
+    """Kill a subtree's processes and remove it. False if a process outlives the deadline."""
     for _ in attempts(deadline - time.monotonic(), 0.0002, 0.05):
         if remove(path):
             return True
@@ -144,7 +144,7 @@ def _kill(path: str) -> None:
     try:
         write(f"{path}/cgroup.kill", "1")
     except FileNotFoundError:
-        # v1, and v2 before Linux 5.14. A process that forks meanwhile is met on the next round.
+        # v1, and v2 before Linux 5.14. A child that is forked meanwhile dies in the next round.
         pids = [pid for pid in members(path) if pid > 0]
         free = os.sysconf("SC_OPEN_MAX") - len(os.listdir("/proc/self/fd"))
         at_once = max(1, min(PIDFDS_AT_ONCE, free // 2 - 2))
@@ -153,7 +153,7 @@ def _kill(path: str) -> None:
 
 
 def _kill_members(path: str, pids: list[int]) -> None:
-    """Pin each pid, then check that it is still inside, so that no reused pid is hit."""
+    """Open a pidfd for each pid, then recheck its cgroup, so that no reused pid is killed."""
     pinned: dict[int, int | None] = {}
     with ExitStack() as stack:
         for pid in pids:
@@ -162,7 +162,7 @@ def _kill_members(path: str, pids: list[int]) -> None:
             except ProcessLookupError:
                 continue
             except (OSError, AttributeError):
-                pinned[pid] = None  # Before Linux 5.3 the second look is all there is.
+                pinned[pid] = None  # Before Linux 5.3 the recheck is the only protection.
         for pid in pinned.keys() & set(members(path)):
             with suppress(ProcessLookupError):
                 if (pidfd := pinned[pid]) is None:

@@ -1,7 +1,7 @@
 """Enforces a whitelist through cgroup v1's devices.allow and devices.deny.
 
-The kernel accepts many writes that do nothing, so the list is read back afterwards. A list is
-changed by its difference alone: resetting it would deny a running job /dev/null for a moment.
+The kernel accepts many writes that do nothing, so the list is read back afterwards. Only the
+difference is written: resetting the list would deny a running job /dev/null for a moment.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ Entries = dict[Key, int]
 
 # The kernel walks the list on every open: memory devices, ttys, ptys and misc go first.
 COMMON_MAJORS = (1, 5, 136, 10)
-# v1 cannot cut a hole in "every minor". Where it must, these minors are spelt out.
+# v1 cannot allow "every minor but one". Where that is needed, these minors are listed one by one.
 USUAL_MINORS = range(256)
 UNUSED_MINOR = (1 << 20) - 1
 READ_WRITE = ALL & ~MKNOD
@@ -31,7 +31,7 @@ WORDS = [model.access_letters(access) for access in range(ALL + 1)]
 
 
 def apply(path: str, whitelist: Whitelist) -> None:
-    wanted = _spell(whitelist)
+    wanted = _entries_of(whitelist)
     current = read(path)
     if current == wanted:
         return
@@ -58,10 +58,10 @@ def apply(path: str, whitelist: Whitelist) -> None:
 
 
 def narrow(path: str, whitelist: Whitelist, known: Iterable[tuple[int, int]]) -> None:
-    """Take away from another owner's list, without resetting it."""
-    wanted, own = _spell(whitelist), read(path)
-    # Before a wildcard goes, spell out the part of it that stays. Denials reach the cgroups
-    # below by themselves, but allowances do not.
+    """Narrow the list of another owner's cgroup to the whitelist, without resetting the list."""
+    wanted, own = _entries_of(whitelist), read(path)
+    # Before a wildcard is removed, list the part of it that stays. Do so in each cgroup below too,
+    # because the kernel propagates denials downwards, but not allow rules.
     for cgroup in tree.walk(path):
         if (entries := own if cgroup == path else read(cgroup)) is not None:
             _allow(cgroup, _lacking(_intersect(wanted, entries), entries))
@@ -90,7 +90,7 @@ def read(path: str) -> Entries | None:
 
 def differences(path: str, entries: Entries, whitelist: Whitelist) -> tuple[list[str], list[str]]:
     """What a cgroup's list allows beyond the whitelist, and which single files it has lost."""
-    wanted = _spell(whitelist)
+    wanted = _entries_of(whitelist)
     excess = {key: bits & ~_granted(wanted, key) for key, bits in entries.items()}
     nodes = {key: bits for key, bits in wanted.items() if key[2] is not None}
     lost = {key: bits for key, bits in nodes.items() if bits & READ_WRITE & ~_granted(entries, key)}
@@ -105,7 +105,7 @@ def allows(entries: Entries, key: Key) -> bool:
     return _granted(entries, key) & READ_WRITE == READ_WRITE
 
 
-def _spell(whitelist: Whitelist) -> Entries:
+def _entries_of(whitelist: Whitelist) -> Entries:
     nodes: Entries = {}
     majors: Entries = {}
     for rule in whitelist.rules:
@@ -121,7 +121,6 @@ def _spell(whitelist: Whitelist) -> Entries:
 
 
 def _granted(entries: Entries, key: Key) -> int:
-    """The access that the entries which cover all of `key` give between them."""
     kind, major, minor = key
     access = 0
     for wider in (key, (kind, major, None), (kind, None, minor), (kind, None, None)):
@@ -162,7 +161,7 @@ def _complement(whitelist: Whitelist, known: Iterable[tuple[int, int]]) -> Entri
 
 
 def _around_denials(path: str, key: Key, access: int) -> Entries:
-    """Allow as much of a denied entry as the parent's hidden denials leave."""
+    """Allow as much of a rejected entry as the parent's hidden denials permit."""
 
     def attempt(keys: list[Key], bits: int) -> Entries:
         denied = _allow(path, dict.fromkeys(keys, bits), tolerant=True)
@@ -181,7 +180,7 @@ def _around_denials(path: str, key: Key, access: int) -> Entries:
         for each in range(1, LAST_DRIVER_MAJOR + 1):
             got.update(_around_denials(path, (kind, each, None), access))
         return got
-    # One minor that nobody uses tells a denial of the whole major from one of single minors.
+    # Try an unused minor, to tell whether the parent denies the whole major or only some minors.
     probe = kind, major, UNUSED_MINOR
     possible = attempt([probe], access).get(probe, 0)
     if possible & ~got.get(key, 0):
@@ -196,7 +195,7 @@ def _line(key: Key, access: int) -> str:
 
 
 def _allow(path: str, entries: Entries, tolerant: bool = False) -> Entries:
-    """Add entries. If `tolerant`, return those that the parent forbids instead of failing."""
+    """Add entries. If `tolerant`, return the entries that the parent forbids, and do not fail."""
     keys = {_line(key, access): key for key, access in entries.items()}
     return {keys[line]: entries[keys[line]] for line in _write(path, "allow", keys, tolerant)}
 
@@ -211,7 +210,7 @@ def _write(path: str, verb: str, lines: Iterable[str], tolerant: bool = False) -
     line = None
     try:
         with closing(os.open(file, os.O_WRONLY)) as descriptor:
-            # The kernel reads one rule from each write, and drops the rest in silence.
+            # The kernel reads one rule from each write, and silently drops the rest.
             for line in lines:
                 try:
                     os.write(descriptor, line.encode())

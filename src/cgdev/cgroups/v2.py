@@ -29,12 +29,12 @@ def apply(path: str, code: bytes, name: str = NAME) -> None:
             attached, flags = bpf.query(cgroup)
             if attached and not flags & bpf.ALLOW_MULTI:
                 raise NodeFaultError(
-                    f"cannot confine {path}: it has a device filter that allows no other beside it"
+                    f"cannot confine {path}: its device filter was attached without ALLOW_MULTI"
                 )
             ours = [keep(bpf.open_program(p.id)) for p in _described(attached) if p.name == name]
             hidden = [] if attached else _about_to_be_hidden(path, cgroup)
 
-            # In this order the cgroup is at no moment wider than it was, or than it will be.
+            # This order ensures that the cgroup never allows more than its old or new rules do.
             step = "attach an ancestor's device program again to"
             for program_id in hidden:
                 bpf.attach(cgroup, keep(bpf.open_program(program_id)))
@@ -63,7 +63,7 @@ def remove(path: str, name: str) -> None:
 
 
 def programs(path: str, effective: bool = False) -> list[bpf.Program]:
-    """Those that are attached to a cgroup, or all that run in it. Raises OSError."""
+    """The programs attached to a cgroup, or all that run in it if `effective`. Raises OSError."""
     with _opened(path) as cgroup:
         return _described(bpf.query(cgroup, effective)[0])
 
@@ -85,14 +85,14 @@ def _described(program_ids: list[int]) -> list[bpf.Program]:
             with closing(bpf.open_program(program_id)) as descriptor:
                 found.append(bpf.describe(descriptor))
         except FileNotFoundError:
-            continue  # It was detached just now.
+            continue  # The program was detached just now.
         except PermissionError:
             found.append(bpf.Program(program_id, "", b"", None))  # SELinux hides it.
     return found
 
 
 def _replace(cgroup: int, new: int, old: int) -> bool:
-    """Swap in one step. Linux before 5.6 cannot, and says EINVAL."""
+    """Swap two programs in one step. Return False before Linux 5.6, which says EINVAL."""
     try:
         bpf.attach(cgroup, new, bpf.ALLOW_MULTI | bpf.REPLACE, old)
     except OSError as error:
@@ -105,8 +105,8 @@ def _replace(cgroup: int, new: int, old: int) -> bool:
 def _about_to_be_hidden(path: str, cgroup: int) -> list[int]:
     """The inherited programs that would stop running once this cgroup has one of its own.
 
-    Only those attached with ALLOW_MULTI go on. An ancestor above a container's cgroup namespace
-    cannot be asked how it attached, so its programs count as hidden: running one twice is safe.
+    Only programs attached with ALLOW_MULTI keep running. The flags of an ancestor outside the
+    cgroup namespace cannot be read, so its programs count as hidden. Running one twice is safe.
     """
     hidden = bpf.query(cgroup, effective=True)[0]
     device = os.fstat(cgroup).st_dev
@@ -118,6 +118,6 @@ def _about_to_be_hidden(path: str, cgroup: int) -> list[int]:
         elif attached and not flags & bpf.ALLOW_OVERRIDE:
             raise NodeFaultError(
                 f"cannot confine a job below {path}: its device filter was attached with no flag, "
-                "so the kernel allows none below it"
+                "neither ALLOW_MULTI nor ALLOW_OVERRIDE, so the kernel allows no filter below it"
             )
     return list(dict.fromkeys(hidden))

@@ -28,7 +28,7 @@ class InvalidConfigError(ConfigError):
     """The file can be read and trusted, but is not TOML, or has a wrong key or value."""
 
 
-# In a family's `nodes`, it stands for the VFIO files of the card's group.
+# In a family's `nodes`, this word stands for the VFIO files of the card's IOMMU group.
 IOMMU_GROUP = "iommu_group"
 
 
@@ -98,15 +98,15 @@ class Config(NamedTuple):
         return self.mode == "audit"
 
     def settings(self) -> dict[str, Any]:
-        """Those that differ from the defaults, as JSON values, for `restore`."""
+        """The settings that differ from the defaults, as JSON values, for `restore`."""
         defaults = self._field_defaults
         return {k: serial.dump(v) for k, v in self._asdict().items() if v != defaults[k]}
 
     def for_lease(self) -> dict[str, Any]:
-        """The settings from which a job's rules and variables follow.
+        """The settings that a job's rules and variables depend on.
 
-        Every user can read a lease, and a site may have closed its file to them. So nothing
-        else is kept, not even an adapter's paths.
+        Every user can read a lease, but the site may have made its config unreadable to users. So
+        no other setting is stored, not even an adapter's paths.
         """
         adapters = tuple(adapter._replace(path="", profile="") for adapter in self.adapter)
         families = tuple(family._replace(mounts=(), libraries=()) for family in self.family)
@@ -139,14 +139,14 @@ def read(path: str | None) -> bytes:
 
 
 def read_trusted(path: str, what: str) -> bytes:
-    """A file that people edit and that root obeys."""
+    """Read a file that root obeys, and refuse it if an untrusted user could have written it."""
     with failing_as(f"cannot read the {what} {path}", ConfigError), open(path, "rb") as file:
         status = os.fstat(file.fileno())
         content = file.read(MAX_BYTES + 1)
     # Anyone may write to /dev/null, which stands for no file.
-    doubt = (content or not stat.S_ISCHR(status.st_mode)) and why_untrusted(status)
-    if doubt:
-        raise ConfigError(f"refusing the {what} {path}: {doubt}")
+    why_refused = (content or not stat.S_ISCHR(status.st_mode)) and why_untrusted(status)
+    if why_refused:
+        raise ConfigError(f"refusing the {what} {path}: {why_refused}")
     return content
 
 

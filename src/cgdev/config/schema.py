@@ -15,7 +15,7 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-# Returns the value to keep, or raises ValueError with the rest of a sentence about the key.
+# A check returns the value to keep, or raises ValueError with the rest of a sentence on the key.
 Check = Callable[[Any], Any]
 
 ALLOW_RULE = r"([cb])\s+(\d{1,4}|\*):(\d{1,7}|\*)(?:\s+([rwm]{1,3}))?"
@@ -135,9 +135,9 @@ def _families(value: Any) -> Any:
     tables = _named_tables(value, "family", FAMILY_KEYS, ("nodes",))
     families = tuple(CustomFamily(**table) for table in tables)
     for family in families:
-        for pattern in () if family.pci else family.nodes:
-            if not pattern.startswith("/") or "{pci}" in pattern:
-                raise ConfigError(f"family.{family.name}.pci is missing, and {pattern!r} needs it")
+        unbound = (path for path in family.nodes if not path.startswith("/") or "{pci}" in path)
+        if not family.pci and (pattern := next(unbound, None)):
+            raise ConfigError(f"family.{family.name}.pci is missing, and {pattern!r} needs it")
     return families
 
 
@@ -220,10 +220,10 @@ def parse(content: bytes) -> Config:
 
 
 def _with_numbers_as_written(text: str) -> dict[str, Any]:
-    """A variable is text, so 1.10 must not become 1.1, nor 0x10 become 16.
+    """Parse the file again with its numbers as text, so that 1.10 stays 1.10 and 0x10 stays 0x10.
 
-    The parser shows only a float's spelling, so each number is swapped for a float that stands
-    for it. That spoils some strings, which the caller does not read.
+    The parser reveals only a float's spelling, so each number is replaced by a placeholder float.
+    The replacement also damages some strings, which the caller does not read.
     """
     spellings: dict[str, str] = {}
 
@@ -276,7 +276,7 @@ def _checked(table: dict[str, Any], keys: dict[str, Check], prefix: str = "") ->
 def _suggestion(key: str, known: Iterable[str]) -> str:
     known = list(known)
     leaf = key.rpartition(".")[2]
-    # TOML gives a key to the table above it, so a top-level key added at the end goes astray.
+    # A top-level key that is added at the end of the file lands in the table above it.
     if leaf in known:
         return f" (did you mean the top-level {leaf!r}? It goes above the first [table])"
     near = [name for name in known if name.endswith(f".{leaf}")]

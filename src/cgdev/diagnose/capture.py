@@ -24,12 +24,12 @@ from cgdev.plan import policy
 from cgdev.system import serial
 from cgdev.system.files import write_output
 
-# hwloc reads for itself, so its files are named here.
+# hwloc does not read through Sysroot, so the files that it needs are listed here.
 SYSTEM = "/sys/devices/system"
 CPU_MASKS = ("core_siblings", "thread_siblings", "package_cpus", "core_cpus")
 CPU_FILES = (*CPU_MASKS, "physical_package_id", "core_id")
 PCI_FILES = (*topology.ID_FILES, "numa_node", "local_cpus")
-# The header has a bridge's bus numbers. A card's serial number is further on.
+# Keep only the header, which has a bridge's bus numbers. A card's serial number comes later.
 PCI_HEADER_BYTES = 64
 PRIVATE = r"(serial|guid|host[ _-]?name)"
 PRIVATE_LINE = rf"(?im)^[^:=\n]*{PRIVATE}[^\n]*\n?"
@@ -45,7 +45,7 @@ class _Recorder(Sysroot):
         self.answers: dict[str, list[Any]] = {}
 
     def keep(self, path: str, content: bytes | None = None) -> None:
-        """Keep a path with each link on the way to it. A file that was not read is kept empty."""
+        """Keep a path, and each link on the way to it. A file with no `content` is kept empty."""
         pending, here, followed = path.split("/")[::-1], "", 0
         while pending:
             step = os.path.normpath(f"/{here}/{pending.pop()}").lstrip("/")
@@ -79,7 +79,7 @@ class _Recorder(Sysroot):
         self, driver: str, files: dict[str, list[str]], skip_dead: bool = False
     ) -> dict[str, list[Content]]:
         found = super().read_apart(driver, files, skip_dead)
-        # What the child kept has gone with it.
+        # A child process read the files, so read them again here to record them.
         read = (each for card in found for each in zip(files[card], found[card]))
         for path in (path for path, content in read if not isinstance(content, OSError)):
             with suppress(OSError):
@@ -93,8 +93,9 @@ class _Recorder(Sysroot):
     def names(self, directory: str) -> list[str]:
         names = super().names(directory)
         # /dev is listed whole, but only the entries that are then asked about are kept.
-        for name in ["", *names] if directory != "/dev" else []:
-            self.keep(f"{directory}/{name}")
+        if directory != "/dev":
+            for name in ["", *names]:
+                self.keep(f"{directory}/{name}")
         return names
 
     def glob(self, pattern: str) -> list[str]:
@@ -115,9 +116,9 @@ class _Recorder(Sysroot):
         return node
 
     def ask(self, library: str, question: Callable[[], Any], seconds: float | None) -> Any:
-        return self._noted(library, partial(super().ask, library, question, seconds))
+        return self._record(library, partial(super().ask, library, question, seconds))
 
-    def _noted(self, library: str, ask: Callable[[], Any]) -> Any:
+    def _record(self, library: str, ask: Callable[[], Any]) -> Any:
         try:
             self.answers[library] = [True, _public(ask())]
         except NodeFaultError as error:
@@ -127,12 +128,12 @@ class _Recorder(Sysroot):
 
     def ask_each(self, library: str, *arguments: Any, **keywords: Any) -> dict[str, Any]:
         return dict(
-            self._noted(library, partial(super().ask_each, library, *arguments, **keywords))
+            self._record(library, partial(super().ask_each, library, *arguments, **keywords))
         )
 
 
 def _public(answer: Any) -> Any:
-    """A vendor's adapter may say more than it was asked."""
+    """An answer without its private keys, which a vendor's adapter may add unasked."""
     if isinstance(answer, dict):
         return {k: _public(v) for k, v in answer.items() if not re.search(PRIVATE, k, re.I)}
     return [*map(_public, answer)] if isinstance(answer, list) else answer
@@ -140,13 +141,13 @@ def _public(answer: Any) -> Any:
 
 def take(context: Context, path: str) -> None:
     context.require_this_machine("take a snapshot")
-    _require_nothing_to_lose(path)
+    _require_safe_to_overwrite(path)
     root, recorded = _Recorder(context.sysroot), context.recorded()
-    # An adapter's own id is its GUID, which is its address on the fabric too.
+    # Leave out an RDMA adapter's GUID, which is also its address on the fabric.
     recorded = [card._replace(uuid=None) if card.kind == "rdma" else card for card in recorded]
     functions = topology.read(Sysroot(context.sysroot))
     inventory = Inventory(root, functions, context.config, recorded, thorough=True)
-    policy.whitelist(inventory, [], Config())  # So that a grant can be planned on it too.
+    policy.whitelist(inventory, [], Config())  # Record the files that a grant reads, too.
     _keep_for_hwloc(root)
     manifest = {
         "format": replay.FORMAT,
@@ -164,7 +165,7 @@ def take(context: Context, path: str) -> None:
         warn(f"{path} does not replay to this node's list; was a driver's file unreadable?")
 
 
-def _require_nothing_to_lose(path: str) -> None:
+def _require_safe_to_overwrite(path: str) -> None:
     if os.path.isfile(path) and os.path.getsize(path):
         try:
             replay.Snapshot(path)
@@ -193,7 +194,7 @@ def _keep_for_hwloc(root: _Recorder) -> None:
 
 
 def _for_discovery(config: Config) -> dict[str, Any]:
-    """The settings that change the list. The others may name people."""
+    """The settings that affect the list of devices. Other settings may contain people's names."""
     families = {}
     for family in config.family:
         table = {k: v for k, v in family._asdict().items() if v is not None and k != "name"}
@@ -207,7 +208,7 @@ def _for_discovery(config: Config) -> dict[str, Any]:
 
 
 def _archive(root: _Recorder) -> bytes:
-    """With no owner, time or file name in it, a like machine gives the same bytes."""
+    """The archive has no owners, times or own name, so identical machines give identical bytes."""
     packed = io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w") as archive:
         for name in sorted({*root.directories, *root.files, *root.links} - {""}):

@@ -14,7 +14,7 @@ from cgdev.state.lease import JobCgroup, Lease
 from cgdev.system.files import closing
 
 REPAIR = "run cgdev check --repair"
-# Every machine has it, and the strict policy denies it.
+# A device file that every machine has, and that the strict policy denies.
 WITNESS = "/dev/kmsg", 1, 11
 
 
@@ -22,8 +22,8 @@ def check_filters(inventory: Inventory, leases: Iterable[Lease]) -> list[Finding
     """Only root can look at the kernel's filters."""
     findings: list[Finding] = []
     unreadable: dict[str, Lease] = {}
-    for lease in leases:
-        for cgroup in lease.cgroups if lease.enforced else ():
+    for lease in (each for each in leases if each.enforced):
+        for cgroup in lease.cgroups:
             try:
                 if not cgroup.exists():
                     continue
@@ -55,16 +55,16 @@ def _on_v1(lease: Lease, cgroup: JobCgroup, entries: v1.Entries) -> Iterator[Fin
     excess, lacking = v1.differences(cgroup.path, entries, lease.whitelist)
     if excess:
         yield _changed(lease, f"{cgroup.path} also allows {some(excess)}")
-    # A scheduler narrows its own cgroups as it sees fit.
+    # Missing entries are no finding in a scheduler's cgroup, which the scheduler may narrow.
     elif lacking and cgroup.made:
-        # The job is still confined, and no repair undoes a denial that was handed down.
+        # Only a warning: the job is still confined, and no repair undoes a parent's denial.
         found = _changed(lease, f"{cgroup.path} denies {some(lacking)}, which the job should have")
-        remedy = f"{REPAIR}; if it stays, a cgroup above denies it"
+        remedy = f"{REPAIR}; if this warning stays, a parent cgroup denies the device"
         yield replace(found, severity="warning", remedy=remedy)
 
 
 def _by_probing(inventory: Inventory, leases: dict[str, Lease]) -> list[Finding]:
-    """v1 does not show the denials of a list that allows by default, so a process has to try."""
+    """Probe from inside, as v1 does not show the denials of a list that allows by default."""
     nodes = {inventory.machine.path(n.path): n for d in inventory.devices for n in d.nodes}
     numbers = {path: (node.major, node.minor) for path, node in nodes.items()}
     numbers[WITNESS[0]] = WITNESS[1:]
@@ -100,10 +100,7 @@ def _unknown(jobs: str, error: Exception) -> Finding:
 
 
 def check_rules(inventory: Inventory, leases: Iterable[Lease]) -> Iterator[Finding]:
-    """A driver that loads, or reloads, after a grant has numbers that the rules do not know.
-
-    So has a family that the config adds, or makes exclusive.
-    """
+    """Find jobs whose rules are outdated by a driver's load or reload, or by a new config."""
     leasable = (device for device in inventory.devices if device.exclusive)
     reserved = {(n.major, n.minor): n.path for device in leasable for n in device.nodes}
     on_major = {major: path for (major, _), path in sorted(reserved.items(), reverse=True)}

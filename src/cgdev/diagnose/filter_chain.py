@@ -14,7 +14,7 @@ ROLES = {v2.NAME: "a job's lease", guard.NAME: "the guard"}
 
 
 class Filters:
-    """Read from the process's cgroup up to the root. Only root can list those of v2."""
+    """The filters from a process's cgroup up to the root. Only root can list v2's programs."""
 
     def __init__(self, target: Target, ledger: Ledger) -> None:
         self._target, self._ledger = target, ledger
@@ -52,7 +52,7 @@ class Filters:
                 return "lease", f"the filter of job {target.lease.job}"
         if not guard.allows(self._ledger, target.account.uid, *numbers):
             return "guard", "the guard"
-        # A denial is handed down, so the list that is highest up had it first.
+        # Denials propagate downwards, so the highest list with the denial is its source.
         for path, entries in reversed(self._lists):
             if not v1.allows(entries, numbers):
                 return "foreign-filter", f"the device list of {path}, or a denial above it"

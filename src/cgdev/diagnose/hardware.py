@@ -28,7 +28,7 @@ PREPARE = "run cgdev prepare, and enable cgdev-prepare.service"
 
 
 def cards(inventory: Inventory) -> dict[str, int]:
-    """How many work, of each kind that the node has. A card that is split counts once."""
+    """The number of working cards of each kind. A card that is split counts once."""
     counted_ids = {device.id for device in countable(inventory.devices)}
     working = {
         (device.kind, device.card_id)
@@ -52,12 +52,12 @@ def check_cards(
     owners = ledger.owners(every)
     for card in (with_state(card, owners[card.id], None) for card in every):
         if card.identity in marks.resets:
-            # A reset takes a card's device files away for a while.
+            # A reset removes a card's device files for a while, so count the card anyway.
             have[card.kind] = have.get(card.kind, 0) + (not card.working)
             remedy = "wait, or if it was cut short, run cgdev reset --auto"
             yield warning("device-offline", f"{card.name} is resetting", remedy, device=card.name)
         elif not (card.working or card.is_silent) and (card.is_for_jobs or card.jobs):
-            # A driver lets go of a card that is gone, and only its log says why.
+            # A driver unbinds a card that is gone, and only the kernel log says why.
             mark = logged.get(card.identity)
             health = mark.health if mark and not mark.is_failed_start else None
             reason = joined([health and health.message, card.reason])
@@ -77,7 +77,7 @@ def check_cards(
     for entry in config.exclude:
         if not any(roles.is_named(device, entry) for device in inventory.devices):
             message = f"exclude has {entry!r}, which is no device of this node"
-            yield warning("config", message, "correct it, unless it is another node's")
+            yield warning("config", message, "correct it, unless it names another node's device")
 
 
 def describe_broken(device: Device) -> Finding:
@@ -124,7 +124,7 @@ def _check_modes(root: Sysroot, devices: list[Device], leases: list[Lease]) -> I
         return
     for lease in leases:
         held = [modes[d.id] for d in lease.devices if d.id in modes and not is_open]
-        pid = held and _users_process(lease)
+        pid = held and _user_pid(lease)
         account = membership.account(pid) if pid else None
         hidden = [(device, mode) for device, mode in held if account and not mode.lets(account)]
         if hidden:
@@ -163,7 +163,7 @@ class Mode:
         return f"{self.bits:04o} {accounts.user_name(self.uid)}:{group}"
 
 
-def _users_process(lease: Lease) -> int | None:
+def _user_pid(lease: Lease) -> int | None:
     try:
         pids = release.members(lease.cgroups)
     except release.UNKNOWN:
@@ -181,7 +181,7 @@ def check_rdma(inventory: Inventory, config: Config, leases: list[Lease]) -> Ite
         message = f"root cannot lift the locked-memory limit of {limit >> 10} KiB, as RDMA needs"
         yield warning("memlock", message, remedy)
     for lease in jobs:
-        pid = _users_process(lease)
+        pid = _user_pid(lease)
         if pid and (limit := _memlock(pid)):
             message = f"job {lease.job} uses RDMA, but may lock only {limit >> 10} KiB of memory"
             yield warning("memlock", message, remedy, job=lease.job)
@@ -202,7 +202,7 @@ def check_rdma(inventory: Inventory, config: Config, leases: list[Lease]) -> Ite
 
 
 def _memlock(pid: int) -> int | None:
-    """The soft limit in bytes, at least 1, or None if there is none."""
+    """The soft limit of locked memory in bytes, at least 1, or None if it is unlimited."""
     try:
         limit = read_text(f"/proc/{pid}/limits").partition("Max locked memory")[2].split()[:1]
     except processes.GONE:

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 
 from cgdev.errors import some
 from cgdev.hardware.inventory import Inventory
-from cgdev.health import decision, readings
+from cgdev.health import readings
+from cgdev.health.decision import is_waived
 from cgdev.jobs import failed_starts
-from cgdev.model.devices import Health
+from cgdev.model.devices import RESTART_LEVELS, Health
 from cgdev.model.findings import Finding, fault, warning
 from cgdev.state.marks import Marks
 
@@ -17,14 +18,14 @@ CHECK_THE_NODE = "see dmesg; check the driver's firmware, or reboot"
 
 
 def read(inventory: Inventory, marks: Marks) -> dict[str, Health]:
-    """A card that is broken, or out of service, has its finding already."""
+    """Read the cards in service. A broken or offline card already has a finding."""
     cards = readings.cards(inventory).values()
     wanted = [c for c in cards if marks.applied_to(c).in_service or (c.is_silent and not c.working)]
     return readings.read(inventory, wanted)
 
 
 def check(inventory: Inventory, marks: Marks, read: dict[str, Health]) -> Iterator[Finding]:
-    """The marks include what the kernel's log holds that is not recorded yet."""
+    """`marks` must include the faults in the kernel log that are not recorded yet."""
     for family in failed_starts.by_family(inventory.devices):
         if failed_starts.all_fail(marks, family):
             message = f"the driver can start none of {some([card.name for card in family])}"
@@ -34,14 +35,14 @@ def check(inventory: Inventory, marks: Marks, read: dict[str, Health]) -> Iterat
     read = marks.with_log(read)
     for identity, health in read.items():
         card = cards[identity]
-        message = f"{card.name} is {health.level}: {health.summary}"
+        is_restart = health.level in RESTART_LEVELS
+        state = f"needs a reset ({health.level})" if is_restart else f"is {health.level}"
+        message = f"{card.name} {state}: {health.summary}"
         if health.level == "unknown" and health.message:
             continue
         if health.level == "healthy" and health.message:
             advice.setdefault(health.message, []).append(card.name)
-        elif health.level in ("healthy", "not-handled") or decision.is_waived(
-            marks, identity, health
-        ):
+        elif health.level in ("healthy", "not-handled") or is_waived(marks, identity, health):
             continue
         elif health.in_service or not card.exclusive:
             yield warning("card-unhealthy", message, "see cgdev health", device=card.name)

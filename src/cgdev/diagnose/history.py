@@ -22,14 +22,14 @@ class Query(NamedTuple):
     job: str | None = None
     device: str | None = None
     user: str | None = None
-    # As `history.stamp` gives them. A job counts if it ran at any time between the two.
+    # Timestamps from `history.stamp`. A job matches if it ran at any time between the two.
     since: str | None = None
     until: str | None = None
 
 
 class Answer(NamedTuple):
     jobs: list[Entry]
-    # For a device: its own events, and how often its jobs had each fault, by user.
+    # For a device: its events, and how often its jobs had each fault, by user.
     events: list[Entry]
     faults: list[dict[str, Any]]
 
@@ -60,14 +60,14 @@ def ask(context: Context, query: Query) -> Answer:
         return Answer(jobs, [], [])
     jobs = [x for x in jobs if any(_is_among(device["id"], ids) for device in x["devices"])]
     events = [x for x in history.events() if _is_among(x["id"], ids)]
-    # A fault in a job names that job.
+    # Hide other users' fault events, which name their jobs.
     events = [x for x in events if os.geteuid() == 0 or x.get("uid", uid) == uid]
     events = [{key: value for key, value in x.items() if key != "uid"} for x in events]
     return Answer(jobs, [x for x in events if since <= x["time"] <= until], _by_user(jobs, ids))
 
 
 def _ids(context: Context, history: History, selector: str) -> list[str]:
-    """A name means the card that has it now. One that is gone is still known by its own id."""
+    """A name means the card that has the name now. A removed card is found by its own id."""
     try:
         inventory = offline.inventory_for(context, selector)
         return offline.marked_as(inventory, selector)[1]
@@ -79,14 +79,14 @@ def _ids(context: Context, history: History, selector: str) -> list[str]:
 
 
 def _is_among(identity: str, ids: list[str]) -> bool:
-    """A card's history holds its partitions', and a partition's its card's."""
+    """A card's history includes its partitions', and a partition's includes its card's."""
     return identity in ids or any(
         identity.startswith(f"{each}/") or each.startswith(f"{identity}/") for each in ids
     )
 
 
 def _by_user(jobs: list[Entry], ids: list[str]) -> list[dict[str, Any]]:
-    """One card that fails under many users is at fault. One user who fails on many cards is."""
+    """Count faults by user: a bad card fails under many users, and a bad job on many cards."""
     rows: dict[tuple[str, ...], dict[str, Any]] = {}
     for job in jobs:
         for fault in (fault for fault in job["faults"] if _is_among(fault["id"], ids)):
@@ -98,7 +98,7 @@ def _by_user(jobs: list[Entry], ids: list[str]) -> list[dict[str, Any]]:
 
 
 def denials(context: Context, jobs: Iterable[Entry]) -> list[dict[str, Any]]:
-    """By device file, the most denied first. `allow` is null for an accelerator's."""
+    """The denials by device file, most frequent first. `allow` is null for an accelerator."""
     seen: dict[str, list[tuple[Entry, Entry]]] = {}
     for job in jobs:
         for denial in job["denials"] or ():
@@ -119,7 +119,7 @@ def denials(context: Context, jobs: Iterable[Entry]) -> list[dict[str, Any]]:
 
 
 def _is_ordinary(inventory: Inventory, denial: Entry) -> bool:
-    """A major can change with the boot, so the file's own counts while there is one."""
+    """Is this no accelerator's file? Use its current numbers, as a reboot can change a major."""
     node = inventory.machine.node(denial["path"]) if denial["path"] else None
     numbers = (node.major, node.minor) if node else (denial["major"], denial["minor"])
     controls = (n for nodes in inventory.control_files.values() for n in nodes)

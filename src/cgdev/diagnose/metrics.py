@@ -67,7 +67,7 @@ class _Node(Collector):
         yield from (causes, mode, audited, *self._denial_metrics(), *self._health_metrics())
 
     def _denial_metrics(self) -> Iterator[Metric]:
-        # A total that missed a job at the moment of its end would look like a reset of the counter.
+        # Lock, because a total that missed a job as it ended would look like a counter reset.
         with self._context.lock() if self._ledger.leases else nullcontext():
             ledger = self._context.ledger()
             counts = [(lease, filters.denials(lease) or {}) for lease in ledger.leases.values()]
@@ -78,7 +78,7 @@ class _Node(Collector):
                 denied.add_metric(_text(lease.job, lease.user, each.label), each.count)
         total = ledger.past_denials + sum(sum(by_file.values()) for _, by_file in counts)
         yield denied
-        # v1 counts nothing, and a 0 would say that it is safe to enforce.
+        # v1 counts no denials. A value of 0 would suggest that it is safe to enforce.
         with suppress(CgdevError):
             if mounts.for_jobs(self._context.cgroup_parent).version == 2:
                 yield CounterMetricFamily("cgdev_denials", f"{text}, since the boot", total)
@@ -100,7 +100,7 @@ class _Node(Collector):
         yield from (levels, totals)
 
     def _levels(self, cards: list[Device]) -> dict[str, str]:
-        """A card that is out of service is not asked: it may hang, or be in its reset."""
+        """A card that is out of service is not read: it may hang, or be in mid-reset."""
         marks = check.marks_of(self._ledger)
         asked = [
             card
@@ -113,7 +113,7 @@ class _Node(Collector):
             for identity, health in read.items()
         }
         for identity, marked in marks.faults.items():
-            # A reset that has failed leaves a level of its own.
+            # The level "reset-failed" is not one of LEVELS.
             levels[identity] = marked.level if marked.level in LEVELS else "pre-isolated"
         return levels
 

@@ -20,11 +20,11 @@ from cgdev.system import accounts, programs
 
 
 def alone(config: Config) -> list[Finding]:
-    """With no hardware, for a file that is yet to be pushed. Each finding is then a fault."""
+    """Check a config without hardware, before it is deployed. Each finding is then a fault."""
     providers = registry.for_config(config)
     findings = [*_unusable(config, providers)]
-    findings += [_idle(e) for e in config.allow if any(_covers(e, each) for each in providers)]
-    # On a node this would be no finding: one file serves nodes that lack some of the accounts.
+    findings += [_no_effect(e) for e in config.allow if any(_covers(e, each) for each in providers)]
+    # `on_node` skips this check, as one file may serve nodes that lack some of the accounts.
     for user in (user for user in config.service_users if accounts.as_uid(user) is None):
         message = f"service_users has {user!r}, who has no account here"
         findings.append(warning("config", message, "correct the name, or give the uid"))
@@ -40,7 +40,7 @@ def on_node(inventory: Inventory) -> Iterator[Finding]:
     for entry in inventory.config.allow:
         rules = inventory.machine.rules(entry) if entry.startswith("/") else [Rule.parse(entry)]
         if any((rule.type, rule.first, rule.minor) in leased for rule in rules):
-            yield _idle(entry)
+            yield _no_effect(entry)
 
 
 def _unusable(config: Config, providers: Iterable[Provider]) -> Iterator[Finding]:
@@ -59,7 +59,7 @@ def _unusable(config: Config, providers: Iterable[Provider]) -> Iterator[Finding
         yield warning("config", "reset.node_name has no effect", "set reset.drain, or remove it")
 
 
-def _idle(entry: str) -> Finding:
+def _no_effect(entry: str) -> Finding:
     message = f"allow has {entry!r}, but only a lease opens an accelerator"
     return warning("config", message, "remove it, or name only the other files")
 

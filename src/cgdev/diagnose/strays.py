@@ -21,7 +21,7 @@ SEARCH_SECONDS = 2.5
 
 
 class Search:
-    """The slow part, done without the lock. Its findings are judged against a later ledger."""
+    """The slow search, made without the lock. `judge` compares its results with a later ledger."""
 
     def __init__(
         self,
@@ -30,9 +30,9 @@ class Search:
         ledger: Ledger,
         is_in_a_job: Callable[[int], bool],
     ) -> None:
-        """`is_in_a_job` is the schedulers' word, for a job that is older than the hooks."""
+        """`is_in_a_job` asks the schedulers about a pid, for jobs that are older than the hooks."""
         self._audit, self._is_in_a_job = config.audit, is_in_a_job
-        # A card's file is named for the card, and not for one of the partitions that share it.
+        # A device file that several partitions share goes by the name of their card.
         self._devices: dict[int, str] = {}
         for device in (d for d in inventory.devices if d.exclusive and d.is_for_jobs):
             for number in holders.numbers_of([device]):
@@ -59,7 +59,7 @@ class Search:
         uids = {self._uids[pid] for pids in self._holders.values() for pid in pids}
         self._names = {uid: accounts.user_name(uid) for uid in uids}
 
-        # Those outside every job: by the job that their parent is in, and by their variables.
+        # For the processes outside every job: their parent's job, and their job variables.
         self._children: dict[int, str] = {}
         self._claims: dict[int, dict[str, str]] = {}
         try:
@@ -69,8 +69,10 @@ class Search:
 
     def _look_outside(self, ledger: Ledger) -> None:
         confined = [lease for lease in ledger.leases.values() if lease.cgroups]
+        if not confined:
+            return
         inside = {pid: lease.job for lease in confined for pid in release.members(lease.cgroups)}
-        outside = [pid for pid in self._uids if pid not in inside] if confined else []
+        outside = [pid for pid in self._uids if pid not in inside]
         for pid in outside:
             status = processes.status(pid)
             if status and status.parent in inside:
@@ -82,14 +84,14 @@ class Search:
 
     def judge(self, ledger: Ledger) -> list[Finding]:
         places = Membership(ledger)
-        findings = [*self._outsiders(ledger, places), *self._strangers(ledger, places)]
+        findings = [*self._escaped_processes(ledger, places), *self._stray_holders(ledger, places)]
         if self._trouble:
             remedy = "look for a process that is stuck, or has very many files open"
             findings.append(warning("incomplete", self._trouble, remedy))
         return findings
 
-    def _outsiders(self, ledger: Ledger, places: Membership) -> Iterator[Finding]:
-        # What the kernel vouches for is a fault. What a user could have set up is a warning.
+    def _escaped_processes(self, ledger: Ledger, places: Membership) -> Iterator[Finding]:
+        # Evidence from the kernel gives a fault. Evidence that a user could forge gives a warning.
         suspects = {
             pid: (lease.job, False)
             for pid, variables in self._claims.items()
@@ -110,12 +112,12 @@ class Search:
             yield (fault if is_certain and enforced else warning)(
                 "process-outside",
                 f"job {job} has {_labels(pids)} outside its cgroup, where no lease confines it"
-                + ("" if is_certain else ", to go by its variables"),
+                + ("" if is_certain else ", judging by the process's variables"),
                 f"end it, or run cgdev join {shlex.quote(job)} --pid {pids[0]}",
                 job=job,
             )
 
-    def _strangers(self, ledger: Ledger, places: Membership) -> Iterator[Finding]:
+    def _stray_holders(self, ledger: Ledger, places: Membership) -> Iterator[Finding]:
         leases: dict[int, list[Lease]] = {}
         for lease in ledger.leases.values():
             for number in holders.numbers_of(lease.devices):
@@ -136,7 +138,7 @@ class Search:
                 owner = next((o for o in owners if o.uid == uid), owners[0] if owners else None)
                 is_owner = owner is not None and owner.uid == uid and not around
                 if is_owner and owner and not owner.cgroups:
-                    continue  # Its scheduler confines it, and cgdev only keeps track.
+                    continue  # The scheduler confines this job. cgdev only tracks its lease.
                 is_allowed = is_owner or self._audit or any(not job.enforced for job in around)
                 key = self._devices[number], uid, owner.job if owner else None, is_allowed
                 groups.setdefault(key, set()).add(pid)

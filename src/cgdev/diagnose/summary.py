@@ -1,4 +1,4 @@
-"""What a node is, in one line. It is the same on like nodes, so that `clush -b` folds it."""
+"""A node in one line. The line is the same on identical nodes, so that `clush -b` folds them."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ UNORDERED = ("allow", "exclude", "service_users")
 
 
 class Summary(NamedTuple):
-    # Of working cards, by kind.
+    # The number of working cards of each kind.
     counts: dict[str, int]
     mode: str
     policy: str
@@ -52,7 +52,7 @@ def _driver(inventory: Inventory, device: Device) -> tuple[str | None, str | Non
     try:
         return inventory.providers[device.family].driver_of(inventory.machine, device)
     except OSError:
-        return None, None  # This line must not fail the check.
+        return None, None  # The summary must not make the check fail.
 
 
 def settings(mode: str, policy: str, config: str) -> str:
@@ -60,7 +60,7 @@ def settings(mode: str, policy: str, config: str) -> str:
 
 
 def digest(config: Config) -> str:
-    """Of the settings, so that neither a comment nor the order of the keys changes it."""
+    """A checksum of the settings, which neither a comment nor the order of the keys changes."""
     unordered: dict[str, Any] = {key: tuple(sorted(getattr(config, key))) for key in UNORDERED}
     values = config._replace(reset_node_name=None, **unordered).settings()
     return f"{zlib.crc32(json.dumps(values, sort_keys=True).encode()):08x}"

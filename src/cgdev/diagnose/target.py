@@ -1,4 +1,4 @@
-"""Whom `cgdev explain` speaks about: a process, the job that it is in, or both."""
+"""The subject of `cgdev explain`: a process, the job that it is in, or both."""
 
 from __future__ import annotations
 
@@ -22,10 +22,10 @@ class Target(NamedTuple):
     lease: Lease | None
     # False for a process that belongs to the lease, but is in none of its cgroups.
     is_inside: bool
-    # Its cgroup in each hierarchy that can deny a device.
+    # The process's cgroup in each hierarchy that can deny a device.
     cgroups: list[tuple[mounts.Hierarchy, str]]
     variables: dict[str, str] | None
-    # The job's owner asks from outside it, and so can try no file under the job's filter.
+    # True if the job's owner asks from outside the job, and so cannot probe under its filter.
     is_remote: bool = False
 
     @property
@@ -39,7 +39,7 @@ class Target(NamedTuple):
             return {path: probe.answer(path, mode) for path, mode in modes.items()}
 
         if self.is_remote:
-            # What denies the caller here is no filter of the job's.
+            # A denial here comes from the caller's own cgroup, and says nothing about the job.
             return {p: probe.OPENS if a == probe.DENIED else a for p, a in question().items()}
         if self.pid == os.getpid():
             return question()
@@ -58,7 +58,7 @@ def for_process(ledger: Ledger, pid: int) -> Target:
     account, around = membership.account(thread), membership.Membership(ledger).jobs(thread)
     variables = dict(os.environ) if pid == os.getpid() else _environment(thread)
     cgroups = _cgroups(thread)
-    # Had it exited meanwhile, the probe would answer for some other cgroup.
+    # If the process has exited meanwhile, the cgroups that were read may be wrong.
     if account is None or not processes.is_live(thread):
         raise gone
     if around is None:
@@ -70,7 +70,7 @@ def for_process(ledger: Ledger, pid: int) -> Target:
 
 
 def for_job(ledger: Ledger, job: str) -> Target:
-    """The job's youngest process stands for it, or else its cgroup and its user do."""
+    """The job's youngest process, or if there is none, the job's cgroup and user."""
     lease = ledger.live(job)
     pids = release.members(lease.cgroups)
     if os.getpid() in pids:
@@ -91,7 +91,7 @@ def for_job(ledger: Ledger, job: str) -> Target:
 
 
 def for_cgroup(lease: Lease, account: Account) -> Target:
-    """A process that this account might have in the cgroup that cgdev has made for the job."""
+    """An imaginary process of this account, in the cgroup that cgdev has made for the job."""
     made = [cgroup.path for cgroup in lease.cgroups if cgroup.made and cgroup.exists()][:1]
     cgroups = [(mounts.containing(path), path) for path in made]
     return Target(None, account, lease, bool(made), cgroups, None)

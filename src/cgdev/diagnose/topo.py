@@ -19,7 +19,6 @@ LEGEND = {
 
 
 def cards(devices: list[Device]) -> list[Device]:
-    """The devices that are there, with a card in place of its partitions."""
     return whole_cards([device for device in devices if device.state != "missing"])
 
 

@@ -20,7 +20,9 @@ def judge(
     for family in dict.fromkeys(device.family for device in held):
         seen = openable.working(family)
         mine = [device for device in seen if device.id in {each.id for each in held}]
-        for name in inventory.providers[family].variables(mine, seen) if mine else ():
+        if not mine:
+            continue
+        for name in inventory.providers[family].variables(mine, seen):
             if name in actual and name not in judged:
                 judged.add(name)
                 yield _check_variable(name, actual[name], expected[name], mine, len(seen))

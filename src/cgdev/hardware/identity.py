@@ -1,4 +1,4 @@
-"""Tells one machine from another. The host's name is no guide: an image may keep or change it."""
+"""Tells one machine from another. The host name cannot: a disk image may keep or change it."""
 
 import zlib
 from contextlib import suppress
@@ -10,12 +10,12 @@ FIRMWARE = {
     "product": "/sys/class/dmi/id/product_name",
     "system": "/proc/device-tree/system-id",
 }
-# An image may hold this one too, so it counts only where the firmware says nothing.
+# A disk image may contain the machine id too, so it is used only if the firmware gives no id.
 SYSTEMD = {"machine-id": "/etc/machine-id"}
 
 
 def of(root: Sysroot) -> dict[str, int]:
-    """Checksums of what the caller can read. Every user sees them, but only root the UUID."""
+    """Checksums of the ids that the caller can read. They are public, but the UUID is root's."""
     return _read(root, FIRMWARE) or _read(root, SYSTEMD)
 
 

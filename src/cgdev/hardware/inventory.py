@@ -12,7 +12,7 @@ from cgdev.hardware.providers.base import Provider, ScanInput, off_the_bus, sile
 from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import Device, DeviceNode, PciFunction, follower
 
-# Whether to ask the vendors' libraries, or those of which families.
+# Whether to ask the vendors' libraries, or the set of families whose libraries to ask.
 Thorough = Union[bool, set[str]]
 
 
@@ -28,7 +28,7 @@ class Inventory:
         *,
         thorough: Thorough = False,
     ) -> None:
-        # A job's steps and its end import this class, and make no scan.
+        # Import late: a job's steps and its release need this class, but make no scan.
         from cgdev.hardware.providers import registry
 
         self.root = root
@@ -38,16 +38,16 @@ class Inventory:
         self.control_files: dict[str, list[DeviceNode]] = {}
         # By family, the majors on which a job may open only what it was given.
         self.majors: dict[str, set[int]] = {}
-        # Of those, the ones with files that could not be traced to their devices.
+        # The majors among those that have files which could not be traced to a device.
         self.unmapped_majors: set[int] = set()
-        # The families of which a thorough scan would find more.
+        # The families in which a thorough scan would find more devices.
         self.skipped: set[str] = set()
-        # The ids of the devices of which it would tell more.
+        # The ids of the devices about which a thorough scan would learn more.
         self.needs_vendor_scan: set[str] = set()
         self._found: list[Device] = []
         self.config = config
         with failing_as("cannot tell the devices apart", with_path=True):
-            self._sort_out(functions)
+            self._assign_to_families(functions)
             for family, provider in self.providers.items():
                 cards = [card for card in recorded if card.family == family]
                 asked = thorough if isinstance(thorough, bool) else family in thorough
@@ -68,15 +68,15 @@ class Inventory:
         return set().union(*self.majors.values())
 
     def may_be_slow(self) -> bool:
-        """Is a card silent that has not had its full time?"""
+        """Has a card failed to answer, in a scan that did not wait the full time?"""
         is_hasty = self.root is not None and self.root.pace != "patient"
         return is_hasty and any(device.is_silent for device in self.devices)
 
     def has_failed(self, family: str) -> bool:
-        """Then its devices are only those of the record."""
+        """Did the family's provider fail? Its devices then come only from the stored inventory."""
         return family in self.majors and family not in self.control_files
 
-    def _sort_out(self, functions: list[PciFunction]) -> None:
+    def _assign_to_families(self, functions: list[PciFunction]) -> None:
         for function in functions:
             for family, provider in self.providers.items():
                 if provider.claims(function, self.root):
@@ -100,7 +100,7 @@ class Inventory:
             self.control_files[provider.family] = (
                 provider.control_files(self.root) if devices else []
             )
-        # Whatever a driver's files do to one provider, the other families go on working.
+        # A failure in one provider must not stop the other families from working.
         except Exception as error:
             reason = f"cannot read the {provider.family} devices: {cause_with_path(error)}"
             warn(reason)
@@ -112,7 +112,7 @@ class Inventory:
         self._found += devices
 
     def name(self, recorded: list[Device]) -> None:
-        """Set `devices`, in the order of their names, and `record`, which is what to keep."""
+        """Set `devices`, sorted by name, and `record`, which is the inventory to store."""
         prefixes = {family: provider.prefix for family, provider in self.providers.items()}
         named, self.record = naming.assign(self._found, recorded, prefixes)
         named = [
@@ -128,7 +128,7 @@ class Inventory:
             self.control_files[device.family] = [n for n in controls if n not in device.nodes]
 
     def name_again(self) -> None:
-        """As at first sight, so that what was lost is forgotten."""
+        """Name the devices as on a new node, so that lost cards are forgotten."""
         self._found = naming.with_recorded_ids(self._found, self.record)
         self.name([])
 
@@ -137,7 +137,7 @@ class Inventory:
         return self._by_id.get(self.follow(leased).id)
 
     def look_for_dead(self, devices: list[Device]) -> None:
-        """For a quick scan, which has not. It waits while the kernel resets one of them."""
+        """Mark cards that have left the bus, as a quick scan does not. A reset blocks this."""
         if self.root and not self._has_looked_for_dead:
             dead = {d.pci for d in devices if any(map(self.root.is_dead, d.function_directories))}
             self._set([off_the_bus(d) if d.pci in dead else d for d in self._named])
@@ -152,14 +152,14 @@ class Inventory:
         self.follow = follower(named)
 
     def _lost(self, card: Device) -> Device:
-        """A card that no provider found. Some are known only by what their driver offers."""
+        """Describe a recorded card that no provider found. It may be on the bus with no driver."""
         if card.kind == "rdma":
             card = card._replace(exclusive=self.config.rdma_exclusive)
         describe = self.providers[card.family].describe
         for function in self.unclaimed:
             if self.root and function.address == card.id and describe(function).model == card.model:
                 if card.kind == "rdma" and self.root.driver(function.directory):
-                    # A bond does that on purpose, to all of its ports but one.
+                    # Bonding removes the RDMA devices of all ports but one, on purpose.
                     return card.unusable("it has no RDMA device now")._replace(has_worked=False)
                 return card.unusable("it is on the bus, but no driver offers it")
         return card
@@ -169,7 +169,7 @@ class Inventory:
         return [device for device in self._named if device.family == family and device.working]
 
     def is_bare(self) -> bool:
-        """Does a job that asks for nothing get nothing here, and lose nothing?"""
+        """Is there nothing to enforce or set here for a job that asks for no device?"""
         exclusive = any(device.exclusive for device in self.devices)
         return not (exclusive or self.config.policy == "strict" or self.config.rdma_enable)
 
@@ -179,16 +179,15 @@ class Inventory:
         return self.providers[family].complaints(self.root, mine, every) if self.root else []
 
     def needed_controls(self, family: str) -> dict[str, DeviceNode | None]:
-        """The shared files that a family cannot do without. None is for one with no driver."""
+        """The control files that a family needs, by path. None is for a file with no driver."""
         nodes = {node.path: node for node in self.control_files.get(family, [])}
         return {path: nodes.get(path) for path in self.providers[family].needed_paths}
 
     def exclusive_files(self) -> set[tuple[int, int]]:
-        """The numbers of every device file that only a lease may open."""
         return {(n.major, n.minor) for d in self.devices if d.exclusive for n in d.nodes}
 
     def reserved_files(self) -> set[tuple[int, int]]:
-        """As `exclusive_files`, with those that reach an accelerator but have no owner."""
+        """As `exclusive_files`, plus files that reach an accelerator but belong to no device."""
         nodes: list[DeviceNode] = []
         for family, functions in self.claimed.items():
             if self.root and not self.has_failed(family):
@@ -249,7 +248,7 @@ def _with_dead(root: Sysroot, devices: list[Device]) -> list[Device]:
 def _as_unusable(
     provider: Provider, functions: list[PciFunction], recorded: list[Device], reason: str
 ) -> list[Device]:
-    """Rows for a family whose provider failed. The record knows its second chips and its files."""
+    """The devices of a family whose provider failed. The record adds second chips and files."""
     on_bus = {None, *(function.address for function in functions)}
     described = [provider.describe(function) for function in functions]
     exclusive = all(device.exclusive for device in described)

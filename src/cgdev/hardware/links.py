@@ -6,13 +6,13 @@ from cgdev.model.devices import Device
 
 
 def are_linked(one: Device, other: Device, cards: set[str | None]) -> bool:
-    """Directly, or through a switch, which is whatever a link leads to that is none of `cards`."""
+    """Are two cards linked directly or by a switch? A link's end outside `cards` is a switch."""
     mine, theirs = set(one.notes.get("links", ())), set(other.notes.get("links", ()))
     return other.pci in mine or one.pci in theirs or bool(mine & theirs - cards)
 
 
 def with_hives(devices: list[Device]) -> list[Device]:
-    """In a hive each card has a link to each other one. A mesh that lacks some makes several."""
+    """Group cards into hives, in which every pair is linked. A partial mesh gives several."""
     cards = {device.pci for device in devices}
     hives: list[list[Device]] = []
     for device in (d for d in devices if d.notes.get("links") and not d.card):
@@ -26,7 +26,7 @@ def with_hives(devices: list[Device]) -> list[Device]:
 
 
 def connected(card: Device, others: list[Device]) -> list[Device]:
-    """The card, and then all that its links reach in any number of steps."""
+    """The card, followed by every card that its links reach in any number of steps."""
     found, cards = [card], {other.pci for other in others}
     for each in found:
         found += [o for o in others if o not in found and are_linked(each, o, cards)]

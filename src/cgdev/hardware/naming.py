@@ -1,4 +1,4 @@
-"""The record of the node's cards, which keeps a name with its card for good."""
+"""Names the cards. The record, which is the stored inventory, keeps each name with its card."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ GONE = "it was recorded on this node and is gone"
 def assign(
     found: list[Device], recorded: list[Device], prefixes: dict[str, str]
 ) -> tuple[list[Device], list[Device]]:
-    """Name what was found, and add what was lost. Returns that list and the record to keep.
+    """Name the devices found, and add the lost cards. Return that list and the record to store.
 
     `prefixes` gives each family's name prefix. Recorded cards of other families are ignored.
     """
-    # Until its driver has spoken, the vendor's order is unknown and a family's names may change.
+    # Until a family's driver has answered, the vendor's order is unknown and its names may change.
     settled = {d.family for d in found if d.working or (d.nodes and d.vendor_index is not None)}
     found = sorted(found, key=lambda device: device.family not in settled)
     cards = _cards(found)
@@ -35,7 +35,7 @@ def assign(
     devices = [_as_named(device, named[device.card_id], keys, same) for device in found]
     left = _left_over(recorded, cards, forerunners)
     lost = [
-        _as_it_was(card._replace(state="missing", reason=GONE, nodes=()), card)
+        _as_recorded(card._replace(state="missing", reason=GONE, nodes=()), card)
         for card in left
         if card.family in prefixes
     ]
@@ -47,7 +47,7 @@ def assign(
 
 
 def with_recorded_ids(found: list[Device], recorded: list[Device]) -> list[Device]:
-    """For a new record. A card whose driver does not tell its id just now must keep its marks."""
+    """Fill in recorded UUIDs, so that a card whose driver gives none just now keeps its marks."""
     known = {place: card.uuid for place, card in _match(_cards(found), recorded)[1].items()}
     return [
         device._replace(card_uuid=device.card_uuid or known.get(device.card))
@@ -58,7 +58,7 @@ def with_recorded_ids(found: list[Device], recorded: list[Device]) -> list[Devic
 
 
 def _cards(found: list[Device]) -> dict[str, Device]:
-    """Partitions come and go, so only their card is recorded. Its `card` says that it is split."""
+    """The cards by place. Partitions come and go, so a split card stands in, with `card` set."""
     cards: dict[str, Device] = {}
     for d in found:
         card = d._replace(id=d.card, uuid=d.card_uuid, nodes=()) if d.card else d
@@ -69,11 +69,11 @@ def _cards(found: list[Device]) -> dict[str, Device]:
 def _match(
     cards: dict[str, Device], recorded: list[Device]
 ) -> tuple[dict[str, Device], dict[str, Device]]:
-    """By a card's place: the recorded card whose name it takes, and those that are that very card.
+    """Match cards to the record. Both results map a card's place to a recorded card.
 
-    Its own id decides. Where only one side knows the ids, shifted buses keep the cards' order. Then
-    comes its place, and last a lost card that it may have replaced, as when a cloud host starts
-    again on other hardware.
+    The first gives the card whose name it takes, and the second only those that are the same card.
+    Cards match by own id; then by order, if only one side knows ids; then by place; and last to a
+    lost card that they may have replaced, as when a cloud host restarts on other hardware.
     """
     now, before = identities(cards.values()), identities(recorded)
     left = {card.id: card for card in recorded}
@@ -86,7 +86,7 @@ def _match(
     by_identity = {identity: old for old, identity in before.items() if identity != old}
     for place in cards:
         pair(place, by_identity.get(now[place]))
-    for family in {card.family for card in cards.values()} if left else ():
+    for family in {card.family for card in left.values()}:
         new = _by_address(c for c in cards.values() if c.family == family and c.id not in matches)
         olds = _by_address(card for card in left.values() if card.family == family)
         is_half_known = ((now[a] == a) != (before[b] == b) for a, b in zip(new, olds))
@@ -119,9 +119,9 @@ def _left_over(
     left = []
     for card in (card for card in recorded if card.id not in used):
         if card.id in forerunners and card.uuid:
-            # A known card has moved to its address.
+            # Another known card has moved to this card's address.
             left.append(card._replace(id=f"lost/{card.name}", pci=None))
-        # One that was recorded before its driver had told its place is not lost once it has.
+        # A card that was recorded before its driver reported its place does not count as lost.
         elif card.id not in cards and (card.nodes or card.pci not in slots):
             left.append(card)
     return left
@@ -132,7 +132,7 @@ def _next_name(prefix: str, taken: set[str]) -> str:
 
 
 def _with_record(card: Device, known: Device) -> Device:
-    """What only the vendor's library knows is not forgotten at a job's start."""
+    """Keep what only the vendor's library knows, as the quick scan of a job's start lacks it."""
     return card._replace(uuid=card.uuid or known.uuid, notes={**known.notes, **card.notes})
 
 
@@ -154,17 +154,17 @@ def _as_named(
 ) -> Device:
     name = ".".join([card.name, *map(str, device.partition)])
     device = device._replace(name=name, card_identity=keys[card.id], notes=card.notes)
-    is_told = device.card or (device.working and not device.is_silent)
-    return device if is_told or card.id not in same else _as_it_was(device, same[card.id])
+    is_answered = device.card or (device.working and not device.is_silent)
+    return device if is_answered or card.id not in same else _as_recorded(device, same[card.id])
 
 
 def _has_worked(known: Device) -> bool:
-    """Only a working card's numbers are recorded. One that was always split has no device files."""
+    """Only a working card's numbers are recorded. A card that was always split has no files."""
     return bool(known.nodes) or known.vendor_index is not None
 
 
-def _as_it_was(device: Device, known: Device) -> Device:
-    """A request for a broken card is the node's fault, so the card must still answer to it."""
+def _as_recorded(device: Device, known: Device) -> Device:
+    """Restore a broken card's selectors, so that a request for it counts as the node's fault."""
     paths = tuple(node.path for node in known.nodes)
     uuid, worked = device.uuid or known.uuid, device.has_worked or _has_worked(known)
     return device._replace(model=known.model, uuid=uuid, former_paths=paths, has_worked=worked)

@@ -8,7 +8,6 @@ LOCATIONS = ("/usr/share/hwdata/pci.ids", "/usr/share/misc/pci.ids", "/usr/share
 
 
 def look_up(ids: set[tuple[int, int]]) -> dict[tuple[int, int], tuple[str | None, str | None]]:
-    """Map each vendor and device id to their names."""
     wanted = {f"{vendor:04x}" for vendor, _ in ids}
     names: dict[str, str] = {}
     path = next((path for path in LOCATIONS if os.access(path, os.R_OK)), os.devnull)

@@ -40,7 +40,7 @@ class Snapshot:
             self._recorded = [load_device(card) for card in manifest["cards"]]
             self._nodes = {p: DeviceNode(p, *map(int, n)) for p, n in manifest["nodes"].items()}
             self._answers = dict(manifest["answers"])
-            # What `cgdev list` gave where it was taken.
+            # What `cgdev list` showed on the machine where the snapshot was taken.
             self.devices: list[dict[str, Any]] = manifest["devices"]
         except (OSError, EOFError, zlib.error, tarfile.TarError, *DAMAGE) as error:
             reason = str(error) if isinstance(error, ValueError) else cause(error)
@@ -67,7 +67,7 @@ class Snapshot:
                     links[path] = member.linkname
                 elif member.isfile() and (content := members.extractfile(member)):
                     path.write_bytes(content.read())
-        # Links go in last, where every directory is real, so nothing is written through one.
+        # Make the links last, so that no file is written through a link.
         for path, target in links.items():
             path.symlink_to(target)
         for path in links:

@@ -16,15 +16,17 @@ REASONS = {
 
 
 def with_display(root: Sysroot, devices: list[Device]) -> list[Device]:
-    """The one card of its model that shows the console is for that, if others have no outputs.
+    """Give the display role to the GPU that shows the console, if no other has its model.
 
-    Where all are graphics cards, as in a workstation, all are there to compute.
+    This applies only if some GPUs have no outputs. If all have, as in a workstation, all compute.
     """
     gpus = [d for d in devices if d.kind == "gpu" and d.role == "compute"]
     gpus = [gpu for gpu in gpus if gpu.working or gpu.has_worked]
     graphics = [gpu for gpu in gpus if gpu.notes.get("has_outputs")]
+    if len(graphics) == len(gpus):
+        return devices
     models = [gpu.model for gpu in gpus]
-    for gpu in graphics if len(graphics) < len(gpus) else ():
+    for gpu in graphics:
         if models.count(gpu.model) == 1 and root.text(f"{gpu.directory}/boot_vga") == "1":
             return [d._replace(role="display") if d is gpu else d for d in devices]
     return devices
@@ -35,7 +37,7 @@ def is_named(device: Device, entry: str) -> bool:
 
 
 def with_exclusion(device: Device, exclude: Iterable[str]) -> Device:
-    """An excluded adapter is no longer shared, so that jobs are denied it."""
+    """Apply `exclude`. An excluded adapter is no longer shared, so that jobs are denied it."""
     if any(is_named(device, entry) for entry in exclude):
         device = device._replace(role="excluded", exclusive=True)
     if device.is_for_jobs or not device.working:

@@ -23,17 +23,17 @@ from cgdev.system.stuck import Stuck
 ABSENT = (FileNotFoundError, NotADirectoryError)
 # The file that makes a directory a snapshot.
 MANIFEST = "cgdev-snapshot.json"
-# How long a scan waits for a driver's file: at a job's start, in `check`, and where the answer
-# is worth it. Only then is a card that gives none taken for hung.
+# How long a scan waits for a driver's file: "quick" at a job's start, "brief" in `check`, and
+# "patient" elsewhere. Only a patient scan takes a card that gives no answer for hung.
 Pace = Literal["quick", "brief", "patient"]
 SECONDS: dict[Pace, float] = {"quick": 0.2, "brief": 1.5, "patient": 10.0}
 MOST_LINKS = 40
-# None is for a file that is absent.
+# A file's text, the error from reading it, or None if the file is absent.
 Content = Union[str, OSError, None]
 
 
 class Sysroot:
-    """One look at the hardware. Make a new one for each scan, as it remembers two listings."""
+    """One look at the hardware. Make a new one for each scan, because two listings are cached."""
 
     def __init__(
         self,
@@ -42,7 +42,7 @@ class Sysroot:
         caches: str | None = None,
         refill: bool = False,
     ) -> None:
-        """`caches` is a directory for what lasts a boot, and `refill` allows writing there."""
+        """`caches` is the directory for caches that last a boot. `refill` allows writing them."""
         self.pace, self._caches, self._refill = pace, caches, refill
         self.prefix = os.path.abspath(directory or "/").rstrip("/")
         if directory is not None and not (directory and os.path.isdir(self.path("/sys"))):
@@ -54,7 +54,7 @@ class Sysroot:
         return self.prefix + path
 
     def ask(self, library: str, question: Callable[[], Any], seconds: float | None) -> Any:
-        """What only a vendor's code can tell. It goes through here so that a snapshot has it."""
+        """Call a vendor's library in a child. Every such call comes here, for snapshots' sake."""
         return forked.call(library, question, seconds)
 
     def ask_each(
@@ -65,7 +65,7 @@ class Sysroot:
         seconds: float,
         start_seconds: float = 0,
     ) -> dict[str, Any]:
-        """As `ask`, for each card. One on which the library hangs or crashes is left out."""
+        """As `ask`, for each card. A card on which the library hangs or crashes is left out."""
         if self.pace == "brief":
             seconds, start_seconds = min(seconds, SECONDS["brief"]), 0
         return self._each(library, start, items, seconds, start_seconds)
@@ -73,7 +73,7 @@ class Sysroot:
     def read_apart(
         self, driver: str, files: dict[str, list[str]], skip_dead: bool = False
     ) -> dict[str, list[Content]]:
-        """Each card's files, whose reads can hang with it. Such a card is left out.
+        """Read each card's files in a child. A card whose reads hang is left out.
 
         With `skip_dead` the keys are PCI addresses, and a card that is off the bus gives ENODEV.
         """
@@ -120,7 +120,7 @@ class Sysroot:
             cache.save(f"{self._caches}/{name}.json", [self.prefix, boot_id(), key], value)
 
     def can_ask(self, library: str, is_here: bool) -> bool:
-        """A snapshot has the answers of its own machine's libraries, and asks none here."""
+        """Can the library be asked? A snapshot overrides this, and uses its recorded answers."""
         return is_here
 
     def exists(self, path: str) -> bool:
@@ -133,18 +133,17 @@ class Sysroot:
             return None
 
     def fields(self, path: str, separator: str | None = ":") -> dict[str, str]:
-        """Read a file with one key and its value on each line."""
         return as_fields(self.text(path) or "", separator)
 
     def is_dead(self, directory: str) -> bool:
         """Does this PCI function's config space read all ones, as an empty slot's does?"""
-        # Its class and revision. A virtual function's ids are all ones when it is well.
+        # Read the class and revision, as a healthy virtual function's ids are all ones too.
         with suppress(OSError), open(self.path(f"{directory}/config"), "rb", 0) as file:
             return os.pread(file.fileno(), 4, 8) == b"\xff" * 4
         return False
 
     def which_are_dead(self, directories: list[str]) -> dict[str, bool]:
-        """The read waits for a function's reset. One that gives no answer is left out."""
+        """`is_dead` for each function. One that gives no answer, as during a reset, is left out."""
         return self._each("pci", lambda: self.is_dead, directories, SECONDS[self.pace])
 
     def names(self, directory: str) -> list[str]:
@@ -175,15 +174,14 @@ class Sysroot:
             return None
 
     def resolve(self, path: str) -> str:
-        """Follow a file's links. An absolute one stays below the sysroot."""
-        with suppress(OSError):  # It is no link.
+        """Follow a file's links. An absolute link is resolved below the sysroot."""
+        with suppress(OSError):  # The path is not a link.
             for _ in range(MOST_LINKS):
                 target = os.readlink(self.prefix + path)
                 path = os.path.normpath(os.path.join(os.path.dirname(path), target))
         return path
 
     def driver(self, directory: str) -> str | None:
-        """The name of the driver that is bound to the device at this sysfs directory."""
         target = self.link(f"{directory}/driver")
         return target and os.path.basename(target)
 
@@ -196,7 +194,6 @@ class Sysroot:
         return [major for major, name in self._drivers if name in drivers]
 
     def node(self, path: str) -> DeviceNode | None:
-        """The character device that is at this path now."""
         try:
             status = os.stat(self.prefix + path)
         except ABSENT:
@@ -210,7 +207,6 @@ class Sysroot:
         return [node for node in found if node]
 
     def rules(self, pattern: str) -> list[Rule]:
-        """A rule for each character or block device that matches."""
         rules = []
         for path in self.glob(pattern):
             with suppress(OSError):
@@ -237,7 +233,6 @@ class Sysroot:
     def class_files(
         self, directory: str, dev_directory: str | None, *stems: str
     ) -> list[DeviceNode]:
-        """The files of the class devices in a directory whose names are a stem plus a number."""
         names = [name for name in self.names(directory) if name.rstrip("0123456789") in stems]
         found = (self.class_file(f"{directory}/{name}", dev_directory) for name in names)
         return [node for node in found if node]

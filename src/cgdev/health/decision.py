@@ -10,21 +10,21 @@ from cgdev.state.marks import MOST_RESETS, REFILL_SECONDS, Budget, Fault, Marks,
 
 IDLE_SECONDS = 60
 
-# The identities of the cards that a reset takes down together. It is issued on the first.
+# The identities of the cards that a reset takes down together. The first card gets the command.
 Group = tuple[str, ...]
 
 
 class Observations(NamedTuple):
-    """By a card's identity. A card that is not in `health` is no longer part of the node."""
+    """Keyed by card identity. A card that is not in `health` is no longer part of the node."""
 
     health: dict[str, Health]
-    # For each card at a restart level, its group, or why it can never be reset. Absent if unknown.
+    # For each card that needs a reset, its group or why it can never be reset. Absent if unknown.
     groups: Mapping[str, Group | str] = {}
-    # Those with a lease or a process, or whose processes could not be listed.
+    # The cards that have a lease or a process, or whose processes could not be listed.
     busy: frozenset[str] = frozenset()
-    # When each one's last lease ended. A short job can come and go between two checks.
+    # When each card's last lease ended. A short job can come and go between two checks.
     released: Mapping[str, float] = {}
-    # Of those that await their boot, the ones that have finished it.
+    # The cards that have finished booting since a failed reset.
     booted: frozenset[str] = frozenset()
 
 
@@ -32,7 +32,7 @@ def decide(
     marks: Marks, seen: Observations, now: float, automatic: bool
 ) -> tuple[Marks, list[Group]]:
     """The new marks, and the groups that are due for a reset."""
-    # In an earlier boot the clock may have been ahead, which must not stretch the wait.
+    # An earlier boot's clock may have been ahead, which must not delay a budget's refill.
     budgets = {card: Budget(b.tokens, min(now, b.refilled)) for card, b in marks.budgets.items()}
     marks = marks._replace(budgets=budgets)
     seen = seen._replace(health=marks.with_log(seen.health))
@@ -76,7 +76,7 @@ def _fault(old: Fault | None, health: Health, waived: bool, has_booted: bool) ->
         return old
     awaits_boot = old is not None and old.awaits_boot and not has_booted
     if health.in_service or waived:
-        # The hook knows something that the driver's health does not show.
+        # A custom hook's failure stands: the hook may know more than the driver's health shows.
         return old if awaits_boot or (old and old.operator == Why.HOOK_FAILED) else None
     fault = old or Fault("", "")
     return fault._replace(level=health.level, reason=health.summary, awaits_boot=awaits_boot)
@@ -85,9 +85,9 @@ def _fault(old: Fault | None, health: Health, waived: bool, has_booted: bool) ->
 def _plan(
     card: str, fault: Fault, marks: Marks, seen: Observations, now: float, automatic: bool
 ) -> Fault:
-    """Flag the card for an operator, or else keep its idle clock."""
+    """Mark the card as needing an operator, or else track how long its group has been idle."""
     group, level = seen.groups.get(card), seen.health[card].level
-    # These two wait for a person, even once the budget is refilled. The others follow the facts.
+    # These two codes stay until an operator acts. The other codes are worked out anew each time.
     if level == "unknown" or fault.operator in (Why.BUDGET_SPENT, Why.HOOK_FAILED):
         return fault._replace(idle_since=None)
     waiting = fault._replace(idle_since=None, operator=None, obstacle=None)
@@ -116,7 +116,7 @@ def _plan(
 
 
 def _is_held_back(card: str, marks: Marks) -> bool:
-    """An administrator's mark, or a level at which there is no reset, protects the whole group."""
+    """A card that is offline, isolated or pre-isolated prevents the reset of its whole group."""
     fault = marks.faults.get(card)
     is_offline = any(f"{marked}/".startswith(f"{card}/") for marked in marks.offline)
     return is_offline or (fault is not None and fault.level in ("isolated", "pre-isolated"))

@@ -19,7 +19,10 @@ from cgdev.system.files import boot_id
 def of(
     inventory: Inventory, config: Config, cards: dict[str, Device], card: Device
 ) -> list[Device]:
-    """The reset is issued on the first. BadInputError means never, and NodeFaultError not now."""
+    """The card's reset group. The first member gets the reset command.
+
+    BadInputError means that the card can never be reset, and NodeFaultError that it cannot be now.
+    """
     root, provider = inventory.machine, inventory.providers[card.family]
 
     def require_physical(each: Device) -> None:
@@ -39,7 +42,6 @@ def of(
 
 
 def released(ledger: Ledger, cards: Iterable[Device]) -> dict[str, float]:
-    """When each one's last lease ended, by its identity."""
     return {card.identity: ledger.released[card.id] for card in cards if card.id in ledger.released}
 
 
@@ -52,7 +54,7 @@ def is_under_way(reset: Reset | None) -> bool:
 
 
 def why_taken(ledger: Ledger, group: list[Device]) -> str | None:
-    """By a job or by another reset. Only under the lock does the answer stay true."""
+    """Does a job or another reset have the group? The answer stays true only under the lock."""
     for member in group:
         if owners := ledger.owners([member])[member.id]:
             return f"job {owners[0].job} has {member.name}"
@@ -62,7 +64,7 @@ def why_taken(ledger: Ledger, group: list[Device]) -> str | None:
 
 
 def why_in_use(inventory: Inventory, config: Config, group: list[Device]) -> str | None:
-    """A query that fails counts as a process."""
+    """Why the group counts as in use by a process, or None. A query that fails counts as use."""
     root, provider = inventory.machine, inventory.providers[group[0].family]
     try:
         computing = provider.processes(root, [member for member in group if member.working])
@@ -70,7 +72,7 @@ def why_in_use(inventory: Inventory, config: Config, group: list[Device]) -> str
         return f"its processes cannot be listed: {cause_with_path(error)}"
     services = accounts.service_uids(config.service_users)
     deadline = time.monotonic() + holders.SEARCH_SECONDS
-    # Where the vendor cannot say who computes, root's own programs may be doing so.
+    # If the vendor cannot list the computing processes, count root's processes too.
     exempt = None if computing is None else services
     found = processes.open_devices(holders.numbers_of(group), exempt, deadline)
     holding = {pid for pids in found.values() for pid in pids}

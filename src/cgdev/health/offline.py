@@ -43,7 +43,7 @@ def offline(context: Context, selector: str, reason: str) -> list[Device]:
     is_line = isinstance(reason, str) and reason.strip() and is_one_line(reason)
     if not (is_line and len(reason) <= LONGEST_REASON):
         raise BadInputError(f"give a reason of one line, with up to {LONGEST_REASON} characters")
-    # No vendor's library is asked unless it must be: it may hang on this very device.
+    # Avoid the vendors' libraries if possible: they may hang on this very device.
     inventory = inventory_for(context, selector)
     devices, ids = marked_as(inventory, selector)
     for device in devices:
@@ -57,13 +57,13 @@ def offline(context: Context, selector: str, reason: str) -> list[Device]:
 
 
 def online(context: Context, selector: str, force: bool) -> list[Device]:
-    """It also gives a card that waits for an operator a full budget of resets."""
+    """Put devices back into service, and refill their cards' budgets of resets."""
     context.require_control("put a device back into service")
     inventory = inventory_for(context, selector)
     devices, ids = marked_as(inventory, selector)
     every = readings.cards(inventory)
     cards = [every[i] for i in dict.fromkeys(device.card_identity for device in devices)]
-    # So that what is accepted now does not take the card out at the next health check.
+    # Record the log's faults first, or the next health check would take the card out again.
     faults.collect(context, at_once=() if force else [card.identity for card in cards])
     known = context.ledger().marks
     health = readings.read(
@@ -72,15 +72,17 @@ def online(context: Context, selector: str, force: bool) -> list[Device]:
     booted = {i for i, h in health.items() if h.in_service and has_booted(inventory, every[i])}
     with context.transaction() as ledger:
         marks = ledger.marks.without_log([card.identity for card in cards if force])
-        well = {i for i, h in marks.with_log(health).items() if h.in_service and i in booted}
+        healthy = {i for i, h in marks.with_log(health).items() if h.in_service and i in booted}
         kept = {
             marked: reason
             for marked, reason in marks.offline.items()
-            if marked not in ids and not any(_is_part(marked, i, every) for i in ids)
+            if marked not in ids and not any(_is_partition(marked, i, every) for i in ids)
         }
         marks = marks._replace(offline=kept)
         for card in cards:
-            marks = _cleared(marks, card, health.get(card.identity), card.identity in well, force)
+            marks = _cleared(
+                marks, card, health.get(card.identity), card.identity in healthy, force
+            )
         ledger.marks = marks
     syslog.log(syslog.INFO, f"online devices={_names(devices)}")
     devices = context.ledger().annotate(devices)
@@ -91,15 +93,15 @@ def online(context: Context, selector: str, force: bool) -> list[Device]:
     return devices
 
 
-def _is_part(marked: str, card: str, cards: dict[str, Device]) -> bool:
-    """A partition's id extends its card's, but so does that of a card's second chip."""
+def _is_partition(marked: str, card: str, cards: dict[str, Device]) -> bool:
+    """Is `marked` a partition of the card? The id of a card's second chip has the same form."""
     return marked.startswith(f"{card}/") and not any(
         f"{marked}/".startswith(f"{other}/") for other in cards if len(other) > len(card)
     )
 
 
 def _cleared(
-    marks: Marks, card: Device, health: Health | None, is_well: bool, force: bool
+    marks: Marks, card: Device, health: Health | None, is_healthy: bool, force: bool
 ) -> Marks:
     if groups.is_under_way(marks.resets.get(card.identity)):
         raise BusyError(f"{card.name} is being reset")
@@ -110,7 +112,7 @@ def _cleared(
     marks = marks._replace(budgets=others(marks.budgets))
     if force and health and not health.in_service and health.level != "unknown":
         marks = marks._replace(waived={**marks.waived, card.identity: list(health.codes)})
-    if force or is_well:
+    if force or is_healthy:
         return marks._replace(faults=others(marks.faults), resets=others(marks.resets))
     if fault := marks.faults.get(card.identity):
         return marks._replace(faults={**marks.faults, card.identity: fault._replace(operator=None)})
@@ -134,9 +136,8 @@ def has_booted(inventory: Inventory, card: Device) -> bool:
 
 
 def describe(marks: Marks, card: Device, obstacle: str | None = None) -> Finding:
-    """What stands against a card that a health check has taken out of service."""
     fault = marks.faults[card.identity]
-    message = f"{card.name} is out of service, as {fault.level}: {fault.reason}"
+    message = f"{card.name} is out of service ({fault.level}): {fault.reason}"
     if fault.needs_operator:
         remedy = fault.needs_operator
     elif fault.level in RESTART_LEVELS:

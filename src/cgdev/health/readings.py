@@ -1,6 +1,6 @@
-"""Each card's health: what its provider says, and what PCI says of every family.
+"""Reads each card's health from its provider and from the PCI error counters.
 
-The cards and their health are by identity, as the marks are.
+Cards and readings are keyed by identity, as the marks are.
 """
 
 from __future__ import annotations
@@ -23,12 +23,12 @@ def cards(inventory: Inventory) -> dict[str, Device]:
 
 
 def read(inventory: Inventory, wanted: list[Device]) -> dict[str, Health]:
-    """To act on. Where a driver's health cannot ever be read, the rest decides."""
+    """The health to act on. If a driver's health can never be read, the other readings decide."""
     return {i: _worst(parts) for i, parts in _readings(inventory, wanted).items()}
 
 
 def shown(inventory: Inventory, wanted: list[Device]) -> dict[str, Health]:
-    """To tell a person, who must not take a card that was not read for a healthy one."""
+    """The health to show a person: a card that was not read is "unknown", not "healthy"."""
     found = {}
     for identity, parts in _readings(inventory, wanted).items():
         health, reasons = _worst(parts), [part for part in parts if isinstance(part, str)]
@@ -38,7 +38,7 @@ def shown(inventory: Inventory, wanted: list[Device]) -> dict[str, Health]:
 
 
 def unread(found: Mapping[str, Health], cards: dict[str, Device], remedy: str) -> list[Finding]:
-    """One warning for each reason, however many cards it has kept from being read."""
+    """One warning for each reason why health could not be read, naming all of its cards."""
     names: dict[str, list[str]] = {}
     for identity, health in found.items():
         if health.level == "unknown" and health.message:
@@ -63,14 +63,14 @@ def _readings(inventory: Inventory, wanted: list[Device]) -> dict[str, list[Read
         try:
             is_skipped = root.pace == "brief" and not provider.has_quick_health
             slow = dict.fromkeys((card.id for card in asked), "only cgdev health waits for it")
-            told = slow if is_skipped else provider.health(root, asked)
+            reported = slow if is_skipped else provider.health(root, asked)
         except ConfigError:
             raise
-        # Whatever a vendor's library does to one family, the others are still read.
+        # A failure in one vendor's library must not keep the other families from being read.
         except Exception as error:
-            told = {card.id: Health("unknown", (), cause_with_path(error)) for card in asked}
+            reported = {card.id: Health("unknown", (), cause_with_path(error)) for card in asked}
         for card in asked:
-            found[card.id].append(told[card.id])
+            found[card.id].append(reported[card.id])
     return {card.identity: found[card.id] for card in wanted}
 
 
@@ -87,7 +87,8 @@ def _seen_in_scan(inventory: Inventory, card: Device) -> list[Reading]:
     if not card.working:
         return [Health("isolated", (card.state,), card.reason)]
     found: list[Reading] = []
-    for node in () if provider.makes_files_late else card.nodes[:1]:
+    if card.nodes and not provider.makes_files_late:
+        node = card.nodes[0]
         if root.node(node.path) != node:
             message = f"{node.path} is absent or stale"
             found.append(Health("pre-isolated", ("no-device-file",), message))
@@ -95,7 +96,7 @@ def _seen_in_scan(inventory: Inventory, card: Device) -> list[Reading]:
         try:
             counts = root.fields(f"{directory}/aer_dev_{kind}", None)
         except OSError:
-            continue  # Not every kernel and port keeps these.
+            continue  # Not every kernel and port has these counters.
         count = counts.get(f"TOTAL_ERR_{kind.upper()}", "0")
         if count != "0":
             found.append(Health(level, (f"pci-{kind}={count}",), f"{kind} PCI errors"))

@@ -1,7 +1,7 @@
-"""The reset of one group, from marking it to putting it back into service.
+"""The reset of one group, from marking its cards to putting them back into service.
 
-It runs in a worker that leads a session of its own. So Ctrl-C stops no reset half way, and the
-next health check can tell whether anything of a killed one is still at work.
+A reset runs in a worker that leads its own session. So Ctrl-C cannot stop a reset half way, and the
+next health check can tell whether any process of a killed reset is still running.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from cgdev.system.files import boot_id
 
 HOOK_SECONDS = {"pre": 10.0, "custom": 300.0, "after": 10.0}
 BOOT_SECONDS, POLL_SECONDS = 480.0, 1.0
-# Why a reset is made, or for SETTLE why the rest of one is.
+# Why a reset is made. SETTLE only finishes a reset that was interrupted.
 BY_HAND, AUTOMATIC, SETTLE = "by hand", "automatic", "settle"
 
 Progress = Callable[[str], None]
@@ -46,7 +46,7 @@ def side_by_side(resets: list[GroupReset]) -> list[Finding]:
         try:
             findings += [Finding(**finding) for finding in call.result(None)]
         except CgdevError as error:
-            remedy = "cgdev reset --auto settles a group that is left resetting"
+            remedy = "cgdev reset --auto finishes a reset that was interrupted"
             findings.append(fault("reset-failed", str(error), remedy))
     return findings
 
@@ -68,10 +68,10 @@ class GroupReset:
         hooks = config.reset_pre_hooks, config.reset_custom_hooks, config.reset_after_hooks
         self._hooks = {s: [*map(programs.trusted, paths)] for s, paths in zip(HOOK_SECONDS, hooks)}
         self._findings: list[Finding] = []
-        # As the drivers tell it, and with what the kernel's log holds.
+        # `_readings` is what the drivers report. `_health` adds the faults in the kernel log.
         self._readings: dict[str, Health] = {}
         self._health: dict[str, Health] = {}
-        self._is_overturned = False
+        self._hook_failed_good_reset = False
         self.names = groups.names(group)
 
     def carry_out(self) -> list[Finding]:
@@ -99,7 +99,7 @@ class GroupReset:
         context, ids = self._context, [member.identity for member in self._group]
         if self._why != SETTLE:
             self._readings = readings.read(self._inventory, self._group)
-            # No lock keeps out a process that has no lease, so this look comes last.
+            # No lock keeps out a process that has no lease, so check for processes last.
             if reason := groups.why_in_use(self._inventory, context.config, self._group):
                 raise BusyError(reason)
         worker = processes.find(os.getpid())
@@ -117,7 +117,7 @@ class GroupReset:
             ledger.marks = marks._replace(resets={**marks.resets, **mine})
 
     def _spend_budget(self, marks: Marks, released: dict[str, float], now: float) -> Marks:
-        """The health check has not held the lock since it decided, so it decides again."""
+        """Decide again under the lock, which the health check did not hold, and spend a reset."""
         faulty = [i for i, health in self._health.items() if health.level in RESTART_LEVELS]
         if not faulty:
             raise BusyError("its health has changed")
@@ -136,7 +136,7 @@ class GroupReset:
         return None
 
     def _clear_log(self) -> None:
-        """What the kernel has logged so far is cured. What it logs from now on fails the reset."""
+        """Clear the faults logged so far, which the reset cured. A later fault fails the reset."""
         faults.collect(self._context)
         with self._context.transaction() as ledger:
             ledger.marks = ledger.marks.without_log([card.identity for card in self._group])
@@ -144,7 +144,7 @@ class GroupReset:
     def _wait_for_boot(self) -> str | None:
         start = time.monotonic()
         while True:
-            # At once, a card can still show the boot before the reset.
+            # Sleep first: just after the reset, a card can still report its previous boot.
             time.sleep(POLL_SECONDS)
             trouble, waited = self._why_not_booted(), time.monotonic() - start
             if trouble is None:
@@ -163,7 +163,7 @@ class GroupReset:
             return cause_with_path(error)
 
     def _run_hooks(self, stage: str, failure: str | None) -> str | None:
-        """Returns the result so far, which only a custom hook changes."""
+        """Run a stage's hooks, and return the reset's failure. Only a custom hook changes that."""
         for hook in self._hooks[stage]:
             self._progress(f"{self.names}: running {hook}")
             devices = [
@@ -182,7 +182,9 @@ class GroupReset:
                 message = f"the {stage} hook failed for {self.names}: {error}"
                 self._findings.append(warning("reset-hook", message, f"fix {hook}"))
             if stage == "custom":
-                self._is_overturned = bool(result) and (self._is_overturned or not failure)
+                self._hook_failed_good_reset = bool(result) and (
+                    self._hook_failed_good_reset or not failure
+                )
                 failure = result
         return failure
 
@@ -195,22 +197,22 @@ class GroupReset:
         faults.collect(context)
         known = context.ledger().marks
         health = known.with_log(health)
-        unwell = [
-            f"{now[i].name} is {h.level} ({h.summary})"
+        unhealthy = [
+            f"{now[i].name} has the health level {h.level} ({h.summary})"
             for i, h in health.items()
             if not (h.in_service or decision.is_waived(known, i, h))
         ]
-        operator = Why.HOOK_FAILED if self._is_overturned else None
-        trouble = failure or self._why_not_booted() or "; ".join(unwell)
+        operator = Why.HOOK_FAILED if self._hook_failed_good_reset else None
+        trouble = failure or self._why_not_booted() or "; ".join(unhealthy)
         guard_settings = guard.look_up(context, inventory)
         with context.transaction() as ledger:
             marks = ledger.marks
             left = {i: each for i, each in marks.faults.items() if i not in ids}
-            for i in health if trouble else ():
-                level = health[i].level if not health[i].in_service else "reset-failed"
-                left[i] = Fault(
-                    level, f"after a reset, {trouble}", None, operator, awaits_boot=True
-                )
+            if trouble:
+                reason = f"after a reset, {trouble}"
+                for i, each in health.items():
+                    level = "reset-failed" if each.in_service else each.level
+                    left[i] = Fault(level, reason, None, operator, awaits_boot=True)
             resets = {i: each for i, each in marks.resets.items() if i not in ids}
             marks = marks._replace(faults=left, resets=resets)
             ledger.marks = marks
@@ -218,7 +220,7 @@ class GroupReset:
             guard.update(context, ledger, guard_settings)
         if trouble:
             message = f"the reset of {self.names} failed: {trouble}"
-            return fault("reset-failed", message, "cgdev online puts back what is healthy")
+            return fault("reset-failed", message, "cgdev online restores the healthy cards")
         parts = (d for d in inventory.devices if d.card_identity in ids)
         if offline := [d for d in parts if marks.applied_to(d).state == "offline"]:
             rest = f"{groups.names(offline)} stays offline until cgdev online"

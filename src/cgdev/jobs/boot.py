@@ -22,11 +22,11 @@ def prepare(context: Context) -> None:
     guard_settings = guard.look_up(context, inventory)
     with context.transaction() as ledger:
         guard.update(context, ledger, guard_settings)
-        # The boot has cured some faults, which the history should say.
+        # The reboot has cleared some marks. Saving the marks records that in the history.
         with suppress(NodeFaultError):
             if marks_file := context.marks_file():
                 marks_file.change(ledger.marks)
-    # The scan has had the vendors' libraries start the cards, and the log says which did not.
+    # The scan made the vendors' libraries start the cards. The kernel log shows which ones failed.
     faults.collect(context)
     for device in context.with_marks(inventory.devices):
         if device.is_for_jobs and not device.in_service:

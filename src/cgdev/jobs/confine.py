@@ -21,6 +21,7 @@ from cgdev.state.ledger import Ledger
 from cgdev.system import processes, syslog
 from cgdev.system.processes import Process
 
+# A lease remembers the first process that joined the job, and this many of the latest.
 LATEST_JOINED = 31
 # Of the empty cgroups that cgdev has made for a job, the first and these latest ones stay.
 LATEST_CGROUPS = 7
@@ -31,7 +32,7 @@ def join(context: Context, job: str, pid: int, token: str | None = None) -> Leas
     check_job_id(job)
     context.require_control("move a process into a job")
     process = process_of(pid)
-    with _up_to_date(context, job, token) as (ledger, lease):
+    with _fresh_lease(context, job, token) as (ledger, lease):
         parent = context.cgroup_parent or lease.cgroup_parent
         return enter(ledger, lease, mounts.for_jobs(parent), parent, process)
 
@@ -39,14 +40,14 @@ def join(context: Context, job: str, pid: int, token: str | None = None) -> Leas
 def prepare_for_child(context: Context, job: str, token: str) -> tuple[Lease, str | None]:
     """The cgroup that the caller's next child must enter, or None if it is born in the job."""
     context.require_control("start a process in a job")
-    with _up_to_date(context, job, token) as (ledger, lease):
+    with _fresh_lease(context, job, token) as (ledger, lease):
         parent = context.cgroup_parent or lease.cgroup_parent
         cgroup, is_inside = _place(ledger, lease, mounts.for_jobs(parent), parent, os.getpid())
         return _set_up(ledger, lease, cgroup, None), None if is_inside else cgroup.path
 
 
 def note_joined(context: Context, job: str, token: str, pid: int) -> Lease:
-    """For a process that has entered by itself."""
+    """Record a process that has entered the job's cgroup by itself."""
     process = processes.find(pid)
     with context.transaction() as ledger:
         return ledger.put(_with_joined(ledger.live(job, token), process))
@@ -56,8 +57,8 @@ def confine(context: Context, job: str, path: str, token: str | None = None) -> 
     """Enforce a job's lease on its scheduler's cgroup, and move nothing."""
     context.require_control("confine a job")
     hierarchy = mounts.containing(os.path.dirname(path))
-    # A ledger of format 1, or one that was lost, knows the numbers of leased devices only.
-    with _scanned(context, job, token, lambda x: x.settings is None or x.lost) as (ledger, found):
+    # A lease of format 1, or one rebuilt from its cgroup, comes with no list of all accelerators.
+    with _scanned(context, job, token, lambda x: x.is_format_1 or x.lost) as (ledger, found):
         ledger.accelerators |= found.exclusive_files() if found else set()
         return _adopt(ledger, ledger.live(job, token), hierarchy, path)
 
@@ -75,7 +76,7 @@ def confine_by_hand(context: Context, job: str, path: str, token: str | None = N
         raise BadInputError(str(error)) from None
     if path == hierarchy.mount_point:
         raise BadInputError(f"{path} is the root cgroup, which holds more than one job")
-    with _up_to_date(context, job, token) as (ledger, lease):
+    with _fresh_lease(context, job, token) as (ledger, lease):
         for other in ledger.leases.values():
             inside = (c for c in other.cgroups if mounts.is_within(c.path, path) and c.exists())
             if other.job != job and any(inside):
@@ -86,8 +87,8 @@ def confine_by_hand(context: Context, job: str, path: str, token: str | None = N
                 return _set_up(ledger, lease, cgroup, None)
         if hierarchy.version == 1 and labels.is_spent(path):
             raise BadInputError(
-                f"{path} has served another job, whose denials cgroup v1 cannot tell from its "
-                "owner's; make a new cgroup"
+                f"{path} has served another job, and still denies that job's devices; "
+                "make a new cgroup"
             )
         return _adopt(ledger, lease, hierarchy, path)
 
@@ -103,8 +104,8 @@ def _adopt(ledger: Ledger, lease: Lease, hierarchy: mounts.Hierarchy, path: str)
 
 
 @contextmanager
-def _up_to_date(context: Context, job: str, token: str | None) -> Iterator[tuple[Ledger, Lease]]:
-    """Until a job has a cgroup, nothing keeps its driver from reloading under other numbers."""
+def _fresh_lease(context: Context, job: str, token: str | None) -> Iterator[tuple[Ledger, Lease]]:
+    """A transaction. A job with no cgroup yet gets fresh device numbers, in case of a reload."""
     with _scanned(context, job, token, lambda lease: not lease.cgroups) as (ledger, inventory):
         lease = ledger.live(job, token)
         if inventory and not lease.cgroups:
@@ -130,11 +131,11 @@ def _scanned(
 
 
 def _scan(context: Context, lease: Lease) -> Inventory | None:
-    """A job that has begun does without, if it must."""
+    """Scan for a job that has begun. If the scan fails, the job keeps its lease's numbers."""
     try:
         return context.scan(lease=lease) if lease.sysroot == context.sysroot else None
     except CgdevError as error:
-        syslog.complain(f"job={lease.job} goes by the device numbers in its lease: {error}")
+        syslog.complain(f"job={lease.job} keeps its lease's device numbers: {error}")
         return None
 
 
@@ -183,7 +184,7 @@ def _place(
 
 
 def _require_narrowing(ledger: Ledger, lease: Lease, source: str, target: str, what: str) -> None:
-    """A process in another job can only go deeper, and there no job gains a device."""
+    """Reject a move that would take a process out of another job, or give that job a device."""
     for other in ledger.leases.values():
         for path in (cgroup.path for cgroup in other.cgroups if other.job != lease.job):
             was_in, is_in = mounts.is_within(source, path), mounts.is_within(target, path)
@@ -209,7 +210,7 @@ def _set_up(ledger: Ledger, before: Lease, cgroup: JobCgroup, process: Process |
     try:
         ledger.save()
         tree.make(cgroup.path)
-        # Always, because a command that was killed may have left the cgroup without its rules.
+        # Enforce even on an old cgroup: a killed command may have left the cgroup without rules.
         filters.enforce(cgroup, lease.whitelist, ledger.accelerators, lease)
         if not labels.is_written(cgroup.path):
             labels.write(ledger, lease, cgroup)
@@ -238,7 +239,7 @@ def _with_joined(lease: Lease, process: Process | None) -> Lease:
 
 
 def _with_cgroup(lease: Lease, cgroup: JobCgroup) -> Lease:
-    """It comes last, as the latest in use. Many steps must not grow a lease without end."""
+    """Put the cgroup last in the lease, and prune old ones so that many steps do not grow it."""
     if cgroup in (*lease.cgroups[:1], *lease.cgroups[-1:]):
         return lease
     older = lease.cgroups[1:-LATEST_CGROUPS]

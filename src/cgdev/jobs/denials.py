@@ -23,7 +23,7 @@ class Denial(NamedTuple):
 
 
 def named(context: Context, counts: dict[str, int]) -> list[Denial]:
-    """The most denied first. It makes no scan, since a release must not wait for a driver."""
+    """The denials, most frequent first. No scan is made: a release must not wait for a driver."""
     try:
         cards = context.recorded() if counts else []
     except CgdevError:

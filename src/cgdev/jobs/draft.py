@@ -22,7 +22,7 @@ from cgdev.system.processes import Process
 
 
 class GrantOptions(NamedTuple):
-    """Whose a lease is, and what ends it."""
+    """Who owns a lease, what ends it, and how its devices may be chosen."""
 
     user: str | None = None
     uid: int | None = None
@@ -32,19 +32,18 @@ class GrantOptions(NamedTuple):
     keeper: int | None = None
     # Reject an id that is in use, even for the same request.
     fresh: bool = False
-    # The job began in this mode, whatever the config says by now.
+    # The mode that the job began in, which overrides the config's.
     mode: str | None = None
-    # The marks that keep a device from this job, where it is to try one that is out of service.
+    # Selects the marks that apply, so that a job can test a device that is out of service.
     marks_filter: Callable[[Marks], Marks] | None = None
     # Does the scheduler mean this job to share the device with another of its leases?
     may_share: Callable[[Device, Lease], bool] = lambda device, other: False
-    # The numbers of the device files that some user has open, which a count passes over.
+    # The device numbers that some user has open. A request by count avoids those devices.
     open_files: frozenset[int] = frozenset()
-    # Is this process in a job of the scheduler's, which knows whose devices are whose?
+    # Is this process in one of the scheduler's jobs? If so, the scheduler tracks its devices.
     is_accounted_for: Callable[[int], bool] = lambda pid: False
-    # Then what the kernel's log holds by now is unknown, and must not become this job's.
+    # The kernel log was unreadable. Do not blame this job for older faults.
     is_log_unread: bool = False
-    # These go into the lease as they are.
     extras: Extras = Extras()
     scheduler: str | None = None
     job_variables: Mapping[str, str] = {}
@@ -77,18 +76,17 @@ def inventory_for(
     if families:
         return rescan(libraries=families, remember=remember)
     if wanted:
-        # A card that is being reset, or that has hung, is marked.
+        # Do not probe a marked card: it may be in the middle of a reset, or hung.
         inventory.look_for_dead([d for d in context.with_marks(wanted) if d.in_service])
     return inventory
 
 
 def _awaits_silent_card(context: Context, inventory: Inventory, job: str, request: Request) -> bool:
-    """Its driver may only be slow. That is waited for where the request can be met no other way."""
+    """Is it worth waiting for a card that has not answered? Only if the request needs the card."""
     if not inventory.may_be_slow():
         return False
     ledger = context.ledger()
     devices = ledger.annotate(inventory.devices)
-    # One that is out of service is not worth the wait.
     slow = [device for device in devices if device.is_silent and device.state != "offline"]
     if job in ledger.leases or not slow:
         return False
@@ -127,15 +125,17 @@ def draft(
     del asked["ids"]
     keeper = None if options.keeper is None else process_of(options.keeper, lowest=1)
     if earlier := ledger.leases.get(job):
-        _require_repeat(earlier, asked, options)
+        _require_same_request(earlier, asked, options)
         if earlier.keeper and not (keeper and processes.is_gone(earlier.keeper)):
             keeper = earlier.keeper
         return refresh.for_job(config, inventory, ledger, earlier)._replace(keeper=keeper)
 
-    # A partition shares its card's device file with its siblings, whose jobs hold that rightly.
+    # Partitions share their card's device file, so a sibling's job may rightly have it open.
     leased = (device for lease in ledger.leases.values() for device in lease.devices)
-    strays = options.open_files and options.open_files - holders.numbers_of(leased)
-    avoided = {d.id for d in devices if strays and strays & holders.numbers_of([d])}
+    open_without_lease = options.open_files and options.open_files - holders.numbers_of(leased)
+    avoided = {
+        d.id for d in devices if open_without_lease and open_without_lease & holders.numbers_of([d])
+    }
     shareable = _shareable(ledger, named, options)
     held = placement.choose_around(avoided, devices, request, inventory.providers, shareable)
     _warn_of_adapters(inventory, request, held)
@@ -180,13 +180,13 @@ def _warn_of_adapters(inventory: Inventory, request: Request, held: list[Device]
         warn(
             "the job asks for host RDMA, but has no adapter; adapters are leased here, so add nics"
         )
-    uses_them = request.rdma or config.rdma_enable or any(d.exclusive for d in adapters)
-    if uses_them and adapters and not fabric.best_ports(adapters):
+    uses_adapters = request.rdma or config.rdma_enable or any(d.exclusive for d in adapters)
+    if uses_adapters and adapters and not fabric.best_ports(adapters):
         names = some([adapter.name for adapter in adapters])
         warn(f"the job uses RDMA, but its fabric has no active port on {names}")
 
 
-def _require_repeat(earlier: Lease, asked: dict[str, object], options: GrantOptions) -> None:
+def _require_same_request(earlier: Lease, asked: dict[str, object], options: GrantOptions) -> None:
     if earlier.ending:
         survivors = name_pids(earlier.survivors)
         raise BusyError(f"an earlier job {earlier.job} has ended, but {survivors} has not exited")
@@ -211,7 +211,7 @@ def _shareable(ledger: Ledger, named: list[Device], options: GrantOptions) -> fr
 
 
 def process_of(pid: int, lowest: int = 2) -> Process:
-    # To cgroup.procs, 0 means the writer. And a release would kill pid 1, if that was moved.
+    # Writing 0 to cgroup.procs moves the writer. If pid 1 were moved, a release would kill it.
     if type(pid) is not int or pid < lowest:
         raise BadInputError(f"pid {pid!r} cannot be a job's process")
     process = processes.find(pid)

@@ -14,12 +14,12 @@ from cgdev.state.lease import Lease
 
 
 def start_of(context: Context, lease: Lease) -> str:
-    """By the wall clock as it is now, which may have been set since."""
+    """The job's start by today's wall clock, which may have been set since the grant."""
     return history.stamp(lease.granted + round(time.time() - context.now()))
 
 
 def record(context: Context, lease: Lease) -> None:
-    """The caller holds the lock."""
+    """Add the job to the history. The caller holds the lock."""
     if (kept := context.history()) is None:
         return
     counts = lease.refusals
@@ -44,8 +44,8 @@ def record(context: Context, lease: Lease) -> None:
 def notice(context: Context, job: str, token: str | None, closed: Lease | None) -> str:
     """The job's faults in one line, or "" for none.
 
-    If the caller's release has not `closed` the lease, a process survives, or another command was
-    quicker.
+    `closed` is the lease that the caller's release closed. It is None if a process of the job
+    survives, or if another command closed the lease first.
     """
     if closed:
         return faults.as_line(closed.faults)
@@ -53,8 +53,8 @@ def notice(context: Context, job: str, token: str | None, closed: Lease | None) 
         lease = context.ledger().leases.get(job)
         if lease and token in (None, lease.token):
             return faults.as_line(lease.faults)
-        kept = context.history()
-        for entry in reversed(kept.latest(job) if kept else []):
-            if token in (None, entry["token"]):
-                return faults.as_line(entry["faults"])
+        if kept := context.history():
+            for entry in reversed(kept.latest(job)):
+                if token in (None, entry["token"]):
+                    return faults.as_line(entry["faults"])
     return ""

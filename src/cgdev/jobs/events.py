@@ -6,13 +6,11 @@ from collections.abc import Iterable, Mapping
 
 from cgdev.jobs.denials import Denial
 from cgdev.state.lease import Lease
-
-# The socket module would add a tenth to a hook's time, for nothing that is needed here.
 from cgdev.system.syslog import ERROR, INFO, log
 
 
 def granted(lease: Lease) -> None:
-    log(INFO, f"grant {_about(lease)}{_mode(lease)}{_ids(lease)}")
+    log(INFO, f"grant {_job_fields(lease)}{_mode(lease)}{_ids(lease)}")
 
 
 def would_set(lease: Lease, variables: Mapping[str, str | None]) -> None:
@@ -30,7 +28,7 @@ def denied(lease: Lease, totals: list[Denial]) -> None:
     def spelt(some: Iterable[Denial]) -> str:
         return ",".join(f"{each.label}={each.count}" for each in some) or "-"
 
-    # A trial is to show what cgdev would add.
+    # Audit mode shows what cgdev would add, so the scheduler's own denials are listed apart.
     theirs = (
         [] if lease.enforced else [d for d in totals if d.label in lease.notes.get("denied", ())]
     )
@@ -40,10 +38,10 @@ def denied(lease: Lease, totals: list[Denial]) -> None:
 
 
 def released(lease: Lease) -> None:
-    log(INFO, f"release {_about(lease)}{_ids(lease)}")
+    log(INFO, f"release {_job_fields(lease)}{_ids(lease)}")
 
 
-def _about(lease: Lease) -> str:
+def _job_fields(lease: Lease) -> str:
     devices = ",".join(device.name for device in lease.devices)
     return f"job={lease.job} user={lease.user or '-'} devices={devices or '-'}"
 
@@ -53,5 +51,5 @@ def _mode(lease: Lease) -> str:
 
 
 def _ids(lease: Lease) -> str:
-    """A name can pass to another card."""
+    """The devices' ids, which are logged because a name can pass to another card."""
     return f" ids={','.join(device.identity for device in lease.devices)}" if lease.devices else ""

@@ -1,7 +1,7 @@
-"""Cards that their driver has failed to start, and the new starts that prove them sound or not.
+"""Finds out whether a card that its driver once failed to start can start now.
 
-A driver logs a start that fails, but none that works. And one failure may be no fault of the card:
-its job may have run out of memory. So the card is out only until cgdev has started it itself.
+A driver logs a failed start, but never a successful one. One failure may not be the card's fault:
+its job may have run out of memory. So the card is out of service only until cgdev can start it.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ WHOLE_NODE = "the driver can start none of this node's cards, so check its firmw
 
 
 class Trial:
-    """Starts the cards that are due. It is slow, so make it without the lock."""
+    """Tries to start the cards that are due. This is slow, so do not hold the lock."""
 
     def __init__(self, context: Context, marks: Marks, due: Sequence[str]) -> None:
         """`due` has the identities of the cards to try, the most urgent first."""
@@ -38,7 +38,7 @@ class Trial:
             # A card that is out for another reason may hang, or be under repair.
             others = [card for card in cards.values() if marks.applied_to(card).in_service]
             for card in (*suspects, *others):
-                # While every start fails, the others are tried too, so that no job has to.
+                # If every start so far has failed, try the other cards too, before a job does.
                 so_far = {self.results[i] for i in cards if i in self.results}
                 if (card in others and so_far != {False}) or time.monotonic() > deadline:
                     break
@@ -46,7 +46,7 @@ class Trial:
 
     def applied_to(self, marks: Marks) -> Marks:
         for card, has_started in self.results.items():
-            # Otherwise the log has had more to say of the card since.
+            # If the mark has changed, the kernel logged a newer fault during the trial.
             is_current = marks.logged.get(card) == self._before.logged.get(card)
             if has_started and is_current:
                 marks = marks.after_start(card)
@@ -60,13 +60,12 @@ class Trial:
 
 
 def due_by(marks: Marks, when: float) -> list[str]:
-    """The longest overdue first. A card that cgdev has not tried yet is due by the time 0."""
+    """The cards to retry by `when`, longest overdue first. An untried card is due at time 0."""
     retries = marks.failed_starts()
     return sorted((card for card in retries if retries[card] <= when), key=retries.__getitem__)
 
 
 def by_family(devices: Iterable[Device]) -> list[list[Device]]:
-    """The cards that a job could be given."""
     families: dict[str, list[Device]] = {}
     for card in whole_cards([d for d in devices if d.working and d.exclusive and d.is_for_jobs]):
         families.setdefault(card.family, []).append(card)
@@ -78,7 +77,7 @@ def is_marked(marks: Marks, card: Device) -> bool:
 
 
 def all_fail(marks: Marks, cards: list[Device]) -> bool:
-    """Then the cause is likely to be the node's, such as firmware that is not installed."""
+    """Do all cards fail to start? The cause is then likely the node's, such as missing firmware."""
     return len(cards) > 1 and all(is_marked(marks, card) for card in cards)
 
 

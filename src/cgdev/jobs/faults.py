@@ -1,7 +1,7 @@
-"""Ties the faults in the kernel's log to their cards, and to the jobs that have those.
+"""Attributes the faults in the kernel log to cards, and to the jobs that lease those cards.
 
 The log's clock drifts from every other, so its times are not used. Each grant of an accelerator
-reads the log first, and the lease notes how far: what comes after that is the job's.
+reads the log first, and the lease records the position. Later faults belong to the job.
 """
 
 from __future__ import annotations
@@ -30,12 +30,12 @@ class Logged(NamedTuple):
     sequence: int
     card: Device
     message: Message
-    # By the config, or else by the message.
+    # The config's setting for this code, or else the message's default.
     blame: Blame
 
 
 class LogBatch(NamedTuple):
-    """What the log has gained. With no `end`, it was not read."""
+    """The faults that are new in the kernel log. `end` is None if the log was not read."""
 
     end: int | None = None
     faults: Sequence[Logged] = ()
@@ -47,7 +47,7 @@ NOT_READ = LogBatch()
 
 
 def read(context: Context, ledger: Ledger) -> LogBatch:
-    """Call it without the lock. It makes no scan, as a failed card can hang one."""
+    """Read the log's new faults, without the lock. No scan is made: a failed card can hang one."""
     try:
         return _read(context, ledger.log_position)
     except FileNotFoundError:
@@ -61,7 +61,7 @@ def read(context: Context, ledger: Ledger) -> LogBatch:
 def _read(context: Context, position: int | None) -> LogBatch:
     recorded = context.recorded()
     known = identities(recorded)
-    # A message that names no function is the first one's.
+    # A message with no PCI function number belongs to the card's first function.
     cards = {
         (card.family, address): card._replace(card_identity=known[card.id])
         for card in sorted(recorded, key=lambda card: card.pci or "", reverse=True)
@@ -72,7 +72,7 @@ def _read(context: Context, position: int | None) -> LogBatch:
         return NOT_READ
     log = kmsg.read(Sysroot(context.sysroot).path("/dev/kmsg"), position or 0)
     if position is None:
-        # Jobs have run here under a release that read no log. What it holds has been dealt with.
+        # An older release, which read no log, has run jobs here. Skip the faults logged so far.
         return LogBatch(log.end)
     found = []
     for family in {family for family, _ in cards}:
@@ -88,20 +88,20 @@ def _read(context: Context, position: int | None) -> LogBatch:
 
 
 def collect(context: Context, at_once: Container[str] = ()) -> LogBatch:
-    """Read the log, record what is new, and try again the cards that have failed to start.
+    """Read the log, record the new faults, and retry the cards that have failed to start.
 
-    With `at_once`, those cards are tried first, and then the others, however recent their last try.
+    With `at_once`, every such card is retried, due or not, and the cards in `at_once` go first.
     """
     ledger = context.ledger()
     batch = read(context, ledger)
     if batch.warning:
         syslog.log(syslog.WARNING, batch.warning)
-    is_awaited = any(lease.log_start is None for lease in ledger.leases.values())
-    if (is_awaited and batch.end is not None) or batch.end not in (None, ledger.log_position):
+    needs_start = any(lease.log_start is None for lease in ledger.leases.values())
+    if (needs_start and batch.end is not None) or batch.end not in (None, ledger.log_position):
         with context.transaction() as ledger:
             record(context, ledger, batch)
     if trial := _trial(context, ledger, math.inf if at_once else context.now(), at_once):
-        # The starts that failed are in the log now, and must not count as further faults.
+        # The trial's failed starts are in the log now, and must not count as further faults.
         since = read(context, ledger)
         with context.transaction() as ledger:
             ledger.marks = trial.applied_to(ledger.marks)
@@ -122,14 +122,14 @@ def _trial(
 
 
 def record(context: Context, ledger: Ledger, batch: LogBatch) -> None:
-    """As `apply`, in a transaction, and with the lines for syslog and the card's own history."""
+    """`apply` the batch in a transaction, and write its faults to syslog and the history."""
     before = dict(ledger.leases)
     fresh, unowned = apply(ledger, batch)
     for (name, identity, code, blame), count in _counted(fresh).items():
         line = f"fault device={name} id={identity} code={code} blame={blame} count={count}"
         syslog.log(syslog.WARNING, line)
     events = [history.event("fault", *key[:3]) for key in _counted(unowned)]
-    # A lease ends with the boot, and a card that has failed may well lead to one.
+    # Record a card's fault now: it may lead to a reboot, which loses the job's lease.
     for job, lease in ledger.leases.items():
         for fault in (f for f in lease.faults[len(before[job].faults) :] if f["blame"] != "job"):
             detail = f"{fault['code']} in job {job}" + (f" of {lease.user}" if lease.user else "")
@@ -144,7 +144,7 @@ def _counted(some: Iterable[Logged]) -> Counter[tuple[str, str, str, Blame]]:
 
 
 def apply(ledger: Ledger, batch: LogBatch) -> tuple[list[Logged], list[Logged]]:
-    """Add the faults to the leases and the marks. Returns the new ones, and those with no job."""
+    """Add the faults to the leases and marks. Return the new faults, and those that hit no job."""
     if batch.end is None:
         return [], []
     # Another command may have read the same records meanwhile.
@@ -155,13 +155,13 @@ def apply(ledger: Ledger, batch: LogBatch) -> tuple[list[Logged], list[Logged]]:
     unowned, now = [], history.stamp()
     repeats = set()
     for each in fresh:
-        held = _holders(ledger, each)
+        held = _devices_hit(ledger, each)
         # Each health check, and each run of nvidia-smi, tries a dead card again.
-        if not held and each.message.code == FAILED_START and _is_out(ledger, each.card):
+        if not held and each.message.code == FAILED_START and _has_logged_fault(ledger, each.card):
             repeats.add(each.sequence)
             continue
         ledger.count_fault(each.card.identity, each.blame)
-        # Of several jobs on one device, any may have done it.
+        # If several jobs share the device, any of them may have caused the fault.
         blame = "unknown" if each.blame == "job" and len(held) > 1 else each.blame
         for job, device in held.items():
             charged.setdefault(job, []).append(_entry(device, each.message.code, blame, now))
@@ -180,15 +180,15 @@ def apply(ledger: Ledger, batch: LogBatch) -> tuple[list[Logged], list[Logged]]:
     return [each for each in fresh if each.sequence not in repeats], unowned
 
 
-def _is_out(ledger: Ledger, card: Device) -> bool:
+def _has_logged_fault(ledger: Ledger, card: Device) -> bool:
     with suppress(NodeFaultError):
         mark = ledger.marks.logged.get(card.identity)
         return bool(mark and mark.health)
     return False
 
 
-def _holders(ledger: Ledger, logged: Logged) -> dict[str, Device]:
-    """By job. A card's own fault hits all of its partitions."""
+def _devices_hit(ledger: Ledger, logged: Logged) -> dict[str, Device]:
+    """The device that the fault hit in each job. A card's own fault hits all of its partitions."""
     named = logged.message.part if logged.blame != "card" else ""
 
     def is_hit(device: Device) -> bool:
@@ -204,9 +204,9 @@ def _holders(ledger: Ledger, logged: Logged) -> dict[str, Device]:
 
 
 def preview(context: Context, retry: bool = True) -> tuple[Ledger, LogBatch]:
-    """For a reader: the ledger as it would be once the log's news were recorded.
+    """The ledger as it would be with the log's new faults recorded. Nothing is saved.
 
-    With `retry`, a card whose failed start is news is tried again, so as to raise no false alarm.
+    With `retry`, a card whose start has newly failed is tried again, to avoid a false alarm.
     """
     ledger = context.ledger()
     apply(ledger, batch := read(context, ledger))
@@ -218,7 +218,7 @@ def preview(context: Context, retry: bool = True) -> tuple[Ledger, LogBatch]:
 def with_log(
     context: Context, readings: dict[str, Health], retry: bool = True
 ) -> dict[str, Health]:
-    """With all that the log holds against the cards, even if it is not recorded yet."""
+    """Add the kernel log's faults to the readings, including faults that are not recorded yet."""
     try:
         return preview(context, retry)[0].marks.with_log(readings)
     except NodeFaultError:
@@ -226,7 +226,7 @@ def with_log(
 
 
 def charge(ledger: Ledger, card: Device, health: Health) -> None:
-    """Give a card's jobs the fault that a reading of its health has found."""
+    """Add the fault that a health reading has found to the leases of the card's jobs."""
     ledger.count_fault(card.identity, "card")
     now = history.stamp()
     for lease in list(ledger.leases.values()):

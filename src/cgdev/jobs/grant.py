@@ -24,7 +24,7 @@ def by_hand(
     keeper: int | None = None,
     dry_run: bool = False,
 ) -> Lease:
-    """For the command and the library. The user is a label, and need not have an account here."""
+    """Grant for the command and the library. The user is a label, and needs no local account."""
     if user is not None and not (isinstance(user, str) and user and is_one_line(user)):
         raise BadInputError(f"the user name {user!r} is empty or has a control character")
     uid = None if user is None else accounts.as_uid(user)
@@ -33,7 +33,7 @@ def by_hand(
 
 
 def plan(context: Context, job: str, request: Request, options: GrantOptions) -> Lease:
-    """What `grant` would give now. With no token, it cannot join or release the job of its id."""
+    """The lease that `grant` would give now. With no token, it cannot join or release a job."""
     inventory = inventory_for(context, job, request, None, remember=False)
     if context.cgroup_parent:
         mounts.for_jobs(context.cgroup_parent)
@@ -59,7 +59,7 @@ def grant(
     check_job_id(job)
     context.require_control("grant devices")
     inventory = inventory_for(context, job, request, inventory, remember=True)
-    # Even with no process to move yet, a lease that cannot be enforced is not given.
+    # Fail now if the lease could not be enforced, even if there is no process to move yet.
     hierarchy = mounts.for_jobs(context.cgroup_parent)
     process = None if options.pid is None else process_of(options.pid)
     release.sweep(context)
@@ -68,7 +68,7 @@ def grant(
     if request.may_want_accelerators:
         from cgdev.jobs import faults
 
-        # Last of all, as whatever is logged from here on is this job's.
+        # Read the log last, because every fault that is logged after this belongs to the job.
         batch = faults.collect(context)
         options = options._replace(is_log_unread=batch.end is None and batch.warning is not None)
     with context.transaction() as ledger:
@@ -94,8 +94,8 @@ def grant(
             raise
     if not earlier:
         events.granted(lease)
-    is_roots = process is not None and processes.owner(process.pid) == 0
-    if ledger.guard and lease.devices and lease.uid is None and not is_roots:
+    runs_as_root = process is not None and processes.owner(process.pid) == 0
+    if ledger.guard and lease.devices and lease.uid is None and not runs_as_root:
         warn(f"the guard denies ordinary users the devices of job {job}, which has no known user")
     used = lease.devices + [d for d in inventory.devices if lease.rdma and not d.exclusive]
     for family in {device.family for device in used}:

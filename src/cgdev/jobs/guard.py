@@ -41,12 +41,12 @@ def turn_on(context: Context) -> None:
             store.save(context.guard_file, {}, sync=True)
         except NodeFaultError:
             if not was_on:
-                _lift(ledger)
+                _detach_and_forget(ledger)
             raise
 
 
 def turn_off(context: Context) -> None:
-    """This works with a damaged ledger too, which is when it may be needed most."""
+    """Turn the guard off. This works even with a damaged ledger, when it may be needed most."""
     context.require_control("turn the guard off")
     with context.lock():
         with failing_as("cannot turn the guard off", with_path=True):
@@ -64,8 +64,7 @@ def turn_off(context: Context) -> None:
 def look_up(
     context: Context, inventory: Inventory, uid: int | None = None, user: str | None = None
 ) -> GuardSettings | None:
-    """What `update` needs, perhaps for one more user. It asks the directory service, so it comes
-    before the lock."""
+    """Gather the settings for `update`. Call this before locking: it asks the directory service."""
     if not context.guard_is_on():
         return None
     return _look_up(context, inventory, {} if uid is None else {uid: user})
@@ -75,7 +74,7 @@ def update(context: Context, ledger: Ledger, settings: GuardSettings | None) -> 
     """Bring the guard, if there is one, into line with the ledger, the hardware and the config."""
     if not context.guard_is_on():
         if ledger.guard:
-            _lift(ledger)  # A command that turned it on or off was cut short.
+            _detach_and_forget(ledger)  # A command that turned it on or off was cut short.
     elif settings := settings or ledger.guard:
         _renew(ledger, settings)
 
@@ -87,11 +86,11 @@ def follow(context: Context, ledger: Ledger) -> None:
 
 
 def _renew(ledger: Ledger, settings: GuardSettings) -> None:
-    # A user whose job has begun since the look-up was looked up by that grant.
+    # Keep the known subuids: a job granted since `look_up` has added its own user's.
     known = {**(ledger.guard.subuids if ledger.guard else {}), **settings.subuids}
     uids = {str(lease.uid) for lease in ledger.leases.values()}
     ledger.guard = settings._replace(subuids={u: r for u, r in known.items() if r and u in uids})
-    # Saved first, the guard is never wider than the leases on disk.
+    # Save first, so that the guard never allows more than the leases on disk.
     ledger.save()
     _attach(ledger)
 
@@ -107,11 +106,11 @@ def _detach() -> None:
 
 
 def _could_be_attached() -> bool:
-    """The first mount of cgroup2 adds this line for good, so a mere look must not make one."""
+    """Has cgroup2 ever been mounted? Mounting it to find out would add this line for good."""
     return b"\n0::" in b"\n" + read_bytes("/proc/self/cgroup")
 
 
-def _lift(ledger: Ledger) -> None:
+def _detach_and_forget(ledger: Ledger) -> None:
     _detach()
     ledger.guard = None
     ledger.save()
@@ -119,7 +118,6 @@ def _lift(ledger: Ledger) -> None:
 
 class GuardStatus(NamedTuple):
     is_on: bool
-    # As from `condition`.
     in_kernel: str
 
     @property
@@ -138,7 +136,7 @@ class GuardStatus(NamedTuple):
 
 
 def status(context: Context) -> GuardStatus:
-    """Without root it tells only the setting."""
+    """The guard's setting and its state in the kernel. Without root, the kernel is not checked."""
     context.require_this_machine("look at the guard")
     is_on = context.guard_is_on()
     if os.geteuid() != 0:
@@ -180,7 +178,7 @@ def _look_up(context: Context, inventory: Inventory, more: dict[int, str | None]
     owners = {lease.uid: lease.user for lease in ledger.leases.values() if lease.uid is not None}
     owners.update(more)
     if context.config_fault:
-        # It bears on every user, so it takes nothing from a config that is no longer the site's.
+        # The guard affects every user, so do not rebuild its rules from a fallback config.
         if ledger.guard is None:
             raise context.config_fault
         return ledger.guard._replace(subuids=_subuids(owners))
@@ -193,7 +191,7 @@ def _look_up(context: Context, inventory: Inventory, more: dict[int, str | None]
 
 
 def _subuids(owners: dict[int, str | None]) -> dict[str, list[list[int]]]:
-    """The further uids that each user's rootless containers run as."""
+    """The ranges of subordinate uids that each user's rootless containers run as."""
     try:
         content = read_bytes(SUBUID) if owners else b""
     except FileNotFoundError:
@@ -210,7 +208,7 @@ def _subuids(owners: dict[int, str | None]) -> dict[str, list[list[int]]]:
 
 
 def _names(uid: int, user: str | None) -> set[str]:
-    """The directory service is asked only for a user who was given by number."""
+    """The names that /etc/subuid may use. Only a user given by number is looked up."""
     name = user if user and not user.isdecimal() else accounts.user_of(uid)
     return {str(uid), name or str(uid)}
 
@@ -246,7 +244,7 @@ def _at_root(action: Callable[[str], T]) -> T:
 
 
 def _mount_privately() -> str:
-    """Only this child sees the mount, so no other program takes the host for a hybrid one."""
+    """Mount cgroup2 for this process alone, so that no other program sees a hybrid host."""
     place = "/sys/fs/cgroup"
     if lib.cgdev_mount_cgroup2_privately(place.encode()) != 0:
         reason = cause(OSError(ffi.errno, os.strerror(ffi.errno)))

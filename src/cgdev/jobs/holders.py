@@ -20,26 +20,24 @@ SEARCH_SECONDS, GLANCE_SECONDS = 5.0, 0.5
 
 
 class HolderScan(NamedTuple):
-    """What a search without the lock found."""
-
     # The pids that have each device number open.
     holders: dict[int, set[int]]
     # The devices that may need a flag.
     devices: list[Device]
-    # The flags from before the search. Only those can be cleared by it.
+    # The busy flags from before the search. The search can clear only these.
     checked: dict[str, BusyFlag]
 
 
 def look(
     context: Context, ledger: Ledger, everywhere: bool, scanned: Iterable[Device] = ()
 ) -> HolderScan:
-    """Search every process, or else only the holders that the flags name.
+    """Search every process for open device files, or else only those that the busy flags name.
 
-    The record has no partitions, so a caller that has `scanned` the devices passes them.
+    The stored inventory has no partitions, so a caller that has `scanned` the devices passes them.
     """
     services: tuple[str, ...] = ()
     cards: list[Device] = []
-    with suppress(CgdevError):  # A broken file stops no release. The next grant reports it.
+    with suppress(CgdevError):  # A bad file must not stop a release. Grants report it.
         services, adapters_too = context.config.service_users, context.config.rdma_exclusive
         cards = [card for card in context.recorded() if adapters_too or card.kind != "rdma"]
     exempt = accounts.service_uids(services)
@@ -75,7 +73,7 @@ def users(inventory: Inventory, found: dict[int, set[int]]) -> dict[int, set[int
         numbers, provider = numbers_of([card]) & found.keys(), inventory.providers[card.family]
         computing = None
         if numbers and card.working and provider.has_quick_health:
-            with suppress(Exception):  # Then every holder counts.
+            with suppress(Exception):  # If the vendor cannot tell, every holder counts.
                 computing = provider.processes(inventory.machine, [card])
         for number in numbers:
             pids = found[number] if computing is None else found[number].intersection(computing)
@@ -99,7 +97,7 @@ def flag(ledger: Ledger, seen: HolderScan) -> None:
         del ledger.busy[identity]
     held = [device for device in seen.devices if seen.holders.keys() & numbers_of([device])]
     if held:
-        # A partition shares its card's device file with its siblings, whose jobs hold that rightly.
+        # Partitions share their card's device file, so a sibling's job may rightly have it open.
         leased = numbers_of(device for lease in ledger.leases.values() for device in lease.devices)
         owners = ledger.owners(held)
         suspects.update({d.id: sorted(numbers_of([d]) - leased) for d in held if not owners[d.id]})

@@ -1,4 +1,4 @@
-"""Which job a process is in, and what else /proc tells of one. Any of them can exit meanwhile."""
+"""Reads a process's job, account and environment from /proc. It may exit at any moment."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def account(pid: int) -> Account | None:
 def environments(
     pids: Iterable[int], names: Iterable[str] | None = None
 ) -> dict[int, dict[str, str]]:
-    """The variables that processes started with. The read waits for one stuck in a driver."""
+    """The variables that each process started with. A process stuck in a driver blocks the read."""
     wanted = None if names is None else set(names)
 
     def read() -> list[tuple[int, dict[str, str]]]:
@@ -67,7 +67,7 @@ def environments(
 
 
 def claimed(ledger: Ledger, uid: int, variables: Mapping[str, str]) -> list[Lease]:
-    """The jobs of this user that a process's variables name. Its owner can forge or drop them."""
+    """The user's jobs that a process's variables name. The user can forge the variables."""
     return [
         lease
         for lease in ledger.leases.values()

@@ -14,17 +14,17 @@ from cgdev.state.ledger import Ledger
 
 
 def devices(inventory: Inventory, lease: Lease) -> list[Device]:
-    return [_now(inventory, device) for device in lease.devices]
+    return [_current_device(inventory, device) for device in lease.devices]
 
 
-def _now(inventory: Inventory, old: Device) -> Device:
+def _current_device(inventory: Inventory, old: Device) -> Device:
     now = inventory.current(old)
     if now and now.working and not now.is_silent:
         # The vendor's index stays as granted: it is what the job's scheduler knows the device by.
         return now._replace(vendor_index=old.vendor_index, uuid=now.uuid or old.uuid)
-    # What a driver cannot tell at the moment is no reason to take a file from a running job,
-    # unless that file is another's by now.
-    is_told = now is not None and not (now.is_silent or inventory.has_failed(now.family))
+    # A running job keeps its device files while the driver gives no answer, except for any file
+    # whose number now belongs to another device.
+    is_answered = now is not None and not (now.is_silent or inventory.has_failed(now.family))
     others = {
         (node.major, node.minor)
         for other in inventory.devices
@@ -34,10 +34,10 @@ def _now(inventory: Inventory, old: Device) -> Device:
     own_majors = inventory.majors.get(old.family, set())
 
     def is_own(node: DeviceNode) -> bool:
-        is_anothers = node.major in inventory.withheld - own_majors
-        return not is_anothers and (node.major, node.minor) not in others
+        is_foreign = node.major in inventory.withheld - own_majors
+        return not is_foreign and (node.major, node.minor) not in others
 
-    nodes = now.nodes if now and now.nodes and is_told else tuple(filter(is_own, old.nodes))
+    nodes = now.nodes if now and now.nodes and is_answered else tuple(filter(is_own, old.nodes))
     return inventory.follow(old)._replace(nodes=nodes)
 
 
@@ -59,15 +59,15 @@ def _exclude(lease: Lease) -> tuple[str, ...]:
 def lease_now(config: Config, inventory: Inventory, lease: Lease) -> Lease:
     held = devices(inventory, lease)
     config = config._replace(exclude=_exclude(lease))
-    extra = [*policy.extra_rules(inventory, *lease.extras), *_untold(inventory, lease)]
+    extra = [*policy.extra_rules(inventory, *lease.extras), *_unlisted_rules(inventory, lease)]
     whitelist = policy.whitelist(inventory, held + still_shared(inventory, lease), config, extra)
     rules = [str(rule) for rule in whitelist.rules]
-    # A job that began confined stays so, and one that began in audit mode is left alone.
+    # The job keeps the mode that it began in, whatever the config says now.
     settings = config._replace(mode=lease.mode).for_lease()
     nodes = (node for device in held for node in device.nodes)
     gained = [n.path for n in nodes if not lease.whitelist.access("c", n.major, n.minor)]
     ids = {old.id: new.id for old, new in zip(lease.devices, held)}
-    is_one_way = lease.enforced and any(c.version == 1 and not c.made for c in lease.cgroups)
+    cannot_widen = lease.enforced and any(c.version == 1 and not c.made for c in lease.cgroups)
     return lease._replace(
         devices=held,
         request={
@@ -78,13 +78,13 @@ def lease_now(config: Config, inventory: Inventory, lease: Lease) -> Lease:
         rules=lease.rules and rules,
         audited=lease.audited and rules,
         policy=config.policy,
-        settings=None if lease.settings is None else settings,
-        out_of_reach=sorted({*lease.out_of_reach, *gained}) if is_one_way else (),
+        settings=None if lease.is_format_1 else settings,
+        out_of_reach=sorted({*lease.out_of_reach, *gained}) if cannot_widen else (),
     )
 
 
-def _untold(inventory: Inventory, lease: Lease) -> list[Rule]:
-    """The job's control files of a family whose provider has failed, and so lists none."""
+def _unlisted_rules(inventory: Inventory, lease: Lease) -> list[Rule]:
+    """The job's rules for control files that the scan lacks because their provider has failed."""
     if not any(inventory.has_failed(device.family) for device in lease.devices):
         return []
     told = [
@@ -99,9 +99,9 @@ def _untold(inventory: Inventory, lease: Lease) -> list[Rule]:
 
 
 def for_job(config: Config, inventory: Inventory, ledger: Ledger, lease: Lease) -> Lease:
-    """As `lease_now`, unless another job's filter would let it open this one's device."""
+    """As `lease_now`, but fail if another job's filter allows one of this job's devices."""
     lease = lease_now(config, inventory, lease)
-    # A job with no cgroup has no filter yet, and gets today's numbers with its first.
+    # A job with no cgroup has no filter yet. Its first filter will use the current numbers.
     ignored = {lease.job, *(other.job for other in ledger.leases.values() if not other.cgroups)}
     if clashes := ledger.clashes(lease.devices, ignored):
         reason = next(iter(clashes.values()))

@@ -1,7 +1,7 @@
-"""The end of a lease. A rule change revokes no open descriptor, so only exits free a device.
+"""Ends a lease. A new rule closes no open file, so a device is free only once its job has exited.
 
-Waiting for processes to die, and looking for holders, take as long as users make them take. So
-both are done without the lock, and what they found is checked again under it.
+Users can make the wait for exits, and the search for holders, take very long. So both are done
+without the lock, and their results are checked again under the lock.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ UNKNOWN = (OSError, NodeFaultError)
 
 
 def release(context: Context, job: str, only: LeaseTest | None = None) -> Lease | None:
-    """End a job, if it has a lease that `only` accepts. Returns that, if this call closed it."""
+    """End a job, if `only` accepts its lease. Return the lease if this call closed it."""
     check_job_id(job)
     context.require_control("release a job")
     with failing_as(f"cannot release job {job}", with_path=True):
@@ -53,9 +53,9 @@ def release(context: Context, job: str, only: LeaseTest | None = None) -> Lease 
 
 
 def sweep(context: Context, is_gone: LeaseTest | None = None) -> list[Lease]:
-    """Close the leases that are over, and recheck the busy flags. Call it without the lock.
+    """Close the leases that are over, and recheck the busy flags. Call this without the lock.
 
-    `is_gone` is a scheduler's word that a job is gone. Nothing is killed on that word.
+    `is_gone` tells whether a job's scheduler has ended it. Such a job's processes are not killed.
     """
     ledger = context.ledger()
     due = []
@@ -64,24 +64,24 @@ def sweep(context: Context, is_gone: LeaseTest | None = None) -> list[Lease]:
             if not (_is_over(lease) or (is_gone and is_gone(lease))):
                 continue
             if lease.ending and not _holds_caller(lease):
-                # Finish a release that was cut short, but wait for no survivor twice.
+                # Finish an interrupted release, but do not wait again for known survivors.
                 _destroy(lease, 0 if lease.survivors else 0.5)
             pids = members(lease.cgroups)
         except UNKNOWN:
-            continue  # Unknown means alive.
+            continue  # A job that cannot be inspected counts as alive.
         if not pids or (lease.ending and pids != [*lease.survivors]):
             due.append(lease)
     if not (due or ledger.busy):
         return []
     if due and ledger.guard:
-        _end_at_the_guard(context, due)
+        _revoke_at_the_guard(context, due)
     return _close(context, ledger, due, holders.look(context, ledger, everywhere=bool(due)))[0]
 
 
 def current_ledger(context: Context) -> Ledger:
-    """The ledger for a reader. Root first clears away the leases that are over."""
+    """The ledger, for a command that only reads. Root first closes the leases that are over."""
     if os.geteuid() == 0 and not context.is_elsewhere:
-        context.ledger()  # A damaged file is an error, and no mere warning.
+        context.ledger()  # Raise for a damaged ledger, where the sweep would only warn.
         try:
             sweep(context)
         except CgdevError as error:
@@ -90,14 +90,14 @@ def current_ledger(context: Context) -> Ledger:
 
 
 def is_finished(lease: Lease) -> bool:
-    """Would `sweep` close it? This changes nothing, and needs no root."""
+    """Would `sweep` close this lease? This changes nothing, and needs no root."""
     try:
         return _is_over(lease) and not members(lease.cgroups)
     except UNKNOWN:
         return False
 
 
-def _end_at_the_guard(context: Context, due: list[Lease]) -> None:
+def _revoke_at_the_guard(context: Context, due: list[Lease]) -> None:
     with context.transaction() as ledger:
         for lease in due:
             if ledger.leases.get(lease.job) == lease and not members(lease.cgroups):
@@ -109,9 +109,9 @@ def _end_at_the_guard(context: Context, due: list[Lease]) -> None:
 def _close(
     context: Context, known: Ledger, due: list[Lease], seen: holders.HolderScan
 ) -> tuple[list[Lease], list[Lease]]:
-    """Drop those of the leases whose cgroups can be removed. Returns them, and those that stay."""
+    """Close the leases whose cgroups can be removed. Return the closed and the remaining leases."""
     closed, left = [], []
-    record_faults = _read_faults(context, known, due)
+    record_faults = _fault_recorder(context, known, due)
     with context.transaction() as ledger:
         jobs = [old.job for old in due if _is_still_due(old, ledger.leases.get(old.job))]
         # In one transaction, so that a card which has just failed is never free.
@@ -141,14 +141,14 @@ def _close(
 
 
 def _is_still_due(earlier: Lease, now: Lease | None) -> bool:
-    """Not if it has been granted again, or joined, since it looked over."""
+    """A lease is no longer due if it was granted again or joined since it was found to be over."""
     if now is None or now.token != earlier.token:
         return False
     return now.ending or now._replace(faults=earlier.faults) == earlier
 
 
-def _read_faults(context: Context, known: Ledger, due: list[Lease]) -> Callable[[Ledger], None]:
-    """Returns what records them. A job with no accelerator pays nothing, not even the import."""
+def _fault_recorder(context: Context, known: Ledger, due: list[Lease]) -> Callable[[Ledger], None]:
+    """Read the log, and return a function to record its faults. CPU jobs skip even the import."""
     if not any(lease.has_accelerators for lease in due):
         return lambda ledger: None
     from cgdev.jobs import faults
@@ -161,7 +161,7 @@ def _read_faults(context: Context, known: Ledger, due: list[Lease]) -> Callable[
 
 def _is_over(lease: Lease) -> bool:
     if lease.keeper is None:
-        # Whoever was to release a lost lease may have found none, and gone away.
+        # The release of a lost lease may have come while the ledger lacked it, and will not recur.
         return lease.ending or (lease.lost and not lease.scheduler)
     return lease.ending or processes.is_gone(lease.keeper)
 
@@ -177,7 +177,7 @@ def _holds_caller(lease: Lease) -> bool:
 
 def _destroy(lease: Lease, seconds: float) -> None:
     made = [cgroup.path for cgroup in lease.cgroups if cgroup.made]
-    # Kill in all of them before waiting for any.
+    # Kill the processes in every cgroup before waiting for any to exit.
     deadline = time.monotonic() + seconds
     for path in made[1:]:
         tree.destroy(path, 0.0)
@@ -203,7 +203,7 @@ def _remove(ledger: Ledger, lease: Lease) -> bool:
 
 
 def _revoke(ledger: Ledger, lease: Lease, cgroups: list[JobCgroup]) -> None:
-    """A caller may keep its cgroup, and what it puts there later must not get the devices."""
+    """Deny the devices to cgroups that the caller keeps, and may put other processes in later."""
     files = {("c", node.major, node.minor) for device in lease.devices for node in device.nodes}
     rest = Whitelist(r for r in lease.whitelist.rules if (r.type, r.first, r.minor) not in files)
     for cgroup in cgroups:

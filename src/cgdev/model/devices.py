@@ -16,8 +16,8 @@ KINDS: tuple[Kind, ...] = get_args(Kind)
 NOUNS = {"gpu": "GPU", "npu": "NPU", "rdma": "RDMA adapter", "other": "other device"}
 State = Literal["missing", "unusable", "resetting", "offline", "leased", "busy", "free", "excluded"]
 STATES: tuple[State, ...] = get_args(State)
-# What a device is for. A count means the first; a GPU inside the CPU, or the display's, only on
-# a node that has no other. No job gets the last two, which the hardware and the site set apart.
+# What a device is for. A request by count gets an "integrated" or "display" GPU only on a node with
+# no "compute" one. No job gets a "management" device, or one that the config has "excluded".
 Role = Literal["compute", "integrated", "display", "management", "excluded"]
 # From the best to the worst.
 Level = Literal[
@@ -53,10 +53,10 @@ class PciFunction(NamedTuple):
     subvendor: int = 0
     subdevice: int = 0
     numa: tuple[int, ...] = ()
-    # From the host bridge down to the port that the function hangs on.
+    # The bridges from the host bridge down to the port that the function is attached to.
     bridges: tuple[str, ...] = ()
     socket: int | None = None
-    # These three come from an XML file alone. On a node, sysfs is asked each time.
+    # These three are set only from an XML file. On a real node they are read from sysfs each time.
     label: str | None = None
     verbs: tuple[str, ...] = ()
     links: tuple[str, ...] = ()
@@ -72,7 +72,7 @@ class Device(NamedTuple):
     The attributes that `as_json` reports are public. The rest are cgdev's own.
     """
 
-    # Its place, most often its address, which leases refer to. After a reboot it may be another's.
+    # Its place, usually its PCI address. Leases refer to it, but a reboot can give it to another.
     id: str
     family: str
     kind: Kind
@@ -86,7 +86,7 @@ class Device(NamedTuple):
     state: State = "free"
     reason: str | None = None
     jobs: tuple[str, ...] = ()
-    # For each of those jobs, its user, and the number that the device has inside it.
+    # For each job in `jobs`, the job's user, and the device's number inside the job.
     users: tuple[str | None, ...] = ()
     job_indexes: tuple[int | None, ...] = ()
     # The number that the vendor's tool shows on the host. It is not the minor.
@@ -100,26 +100,26 @@ class Device(NamedTuple):
     card: str | None = None
     partition: tuple[int, ...] = ()
     card_uuid: str | None = None
-    # Where the files of a card that has stopped working were, so that it is still known by them.
+    # The paths that a card had before it stopped working, so that they still select the card.
     former_paths: tuple[str, ...] = ()
-    # For a card that does not work: it once did here, so it is not left out on purpose.
+    # True for a broken card that once worked here, and so is not left out on purpose.
     has_worked: bool = False
     bridges: tuple[str, ...] = ()
     # Devices of one hive have direct links to each other.
     hive: str | None = None
     socket: int | None = None
     role: Role = "compute"
-    # What its card is known by across reboots: the card's own id, or else its place.
+    # The key that identifies the card across reboots: the card's own id, or else its place.
     card_identity: str = ""
-    # Its driver has not answered in time, so all that is known of it is from the record.
+    # True if the driver did not answer in time, so that the facts come from the stored inventory.
     is_silent: bool = False
-    # What its provider has learned, as JSON values. The record keeps each until it is learned
-    # again. "links" holds the addresses that its direct links lead to.
+    # What the provider has learned, as JSON values. The stored inventory keeps each value until it
+    # is learned again. "links" holds the addresses that the device's direct links lead to.
     notes: Mapping[str, Any] = {}
 
     @staticmethod
     def stored_fields() -> list[str]:
-        """What the state files keep: enough to list it after it is gone."""
+        """The fields that the state files keep: enough to list the device after it is gone."""
         identity = ["id", "name", "family", "kind", "vendor", "model", "pci", "uuid", "card"]
         return [*identity, "numa", "nodes", "vendor_index", "details", "notes", "card_identity"]
 
@@ -128,17 +128,16 @@ class Device(NamedTuple):
 
     @property
     def card_id(self) -> str:
-        """Its own id, or for a partition its card's."""
         return self.card or self.id
 
     @property
     def identity(self) -> str:
-        """What its marks refer to. A partition's extends its card's."""
+        """The key of the device's marks. A partition's identity is its card's plus a suffix."""
         return (self.card_identity or self.card_id) + self.id.removeprefix(self.card_id)
 
     @property
     def own_id(self) -> str | None:
-        """Its card's, if that is known."""
+        """The id that the card reports for itself, such as its UUID, if that is known."""
         return None if self.card_identity in ("", self.card_id) else self.card_identity
 
     def is_on_card_of(self, other: Device) -> bool:
@@ -147,13 +146,13 @@ class Device(NamedTuple):
         return self.card_id == other.card_id
 
     def at(self, card_id: str) -> Device:
-        """With its card in another place."""
+        """A copy of the device whose card is at another place."""
         part = self.id.removeprefix(self.card_id)
         return self._replace(id=card_id + part, card=self.card and card_id)
 
     @property
     def spellings(self) -> set[str]:
-        """All that a person may call it by, in lower case. Some stand for its whole card."""
+        """Every selector of the device, in lower case. Some of them select its whole card."""
         words = {self.id, self.name, self.card_name, self.pci, self.uuid, self.card_uuid}
         words |= {self.card_identity, self.details.get("interface")}
         words.update(self.details.get("functions", ()))
@@ -165,12 +164,11 @@ class Device(NamedTuple):
 
     @property
     def directory(self) -> str:
-        """Where sysfs has its class devices. Those with no parent are all in one place."""
+        """The sysfs directory with the device's class devices. Virtual devices all share one."""
         return f"{PCI_BUS}/{self.pci}" if self.pci else VIRTUAL
 
     @property
     def function_directories(self) -> list[str]:
-        """Those of all of its PCI functions."""
         addresses = self.details.get("functions", [self.pci] if self.pci else [])
         return [f"{PCI_BUS}/{address}" for address in addresses]
 
@@ -190,11 +188,11 @@ class Device(NamedTuple):
         return self._replace(state="unusable", reason=reason)
 
     def broken(self, reason: str) -> Device:
-        """Unusable in a way that no one intends, even if it has never been seen to work."""
+        """Mark the device as faulty, not as left out on purpose, even if it has never worked."""
         return self._replace(state="unusable", reason=reason, has_worked=True)
 
     def in_doubt(self, reason: str) -> Device:
-        """While a state file cannot be read, no new job gets an accelerator."""
+        """Keep the device from new jobs because a state file cannot be read."""
         is_offered = self.exclusive and self.in_service
         return self._replace(state="offline", reason=reason) if is_offered else self
 
@@ -223,24 +221,24 @@ def counted(count: int, kind: str) -> str:
 
 
 def countable(devices: Iterable[Device]) -> list[Device]:
-    """Those that a count means."""
+    """The devices that a request by count can get."""
     offered = [device for device in devices if device.is_for_jobs]
     with_compute = {device.kind for device in offered if device.role == "compute"}
     return [d for d in offered if d.role == "compute" or d.kind not in with_compute]
 
 
 def identities(cards: Iterable[Device]) -> dict[str, str]:
-    """By its id, what each card is known by. An id that two cards give is that of neither."""
+    """Each card's identity, by its id. If two cards report one UUID, both go by their places."""
     own = {card.card_id: card.card_uuid if card.card else card.uuid for card in cards}
     times = Counter(own.values())
-    # A place that is made from the card's own id is as good, and cannot be another family's.
+    # Keep a place that ends with the UUID: it is as stable, and no other family can have it.
     return {i: u if u and times[u] == 1 and not i.endswith(f"/{u}") else i for i, u in own.items()}
 
 
 def follower(devices: Iterable[Device]) -> Callable[[Device], Device]:
     """A function that gives a leased device the id that it has among these devices.
 
-    A rescan of the bus can move a card. One whose place is another's by now gets an id of its own.
+    A rescan of the bus can move a card. A card whose place another has taken gets a "lost/" id.
     """
     cards = {device.card_id: device for device in devices}
     places = {card.own_id: place for place, card in cards.items() if card.own_id}
@@ -255,7 +253,7 @@ def follower(devices: Iterable[Device]) -> Callable[[Device], Device]:
 
 
 def whole_cards(devices: list[Device]) -> list[Device]:
-    """The devices, with one card in place of its partitions, which has all of their files."""
+    """The devices, with each card's partitions merged into one card that has all of their files."""
     cards: dict[str, Device] = {}
     for device in devices:
         if device.card is None:
@@ -270,7 +268,7 @@ def whole_cards(devices: list[Device]) -> list[Device]:
 
 
 def joined(messages: Iterable[str | None]) -> str:
-    """Several sources can say the same of a card, and each clause is kept once."""
+    """Join messages about a card, and keep each clause once, since sources repeat each other."""
     clauses = (clause for message in messages if message for clause in message.split("; "))
     return "; ".join(dict.fromkeys(clauses))
 
@@ -279,7 +277,7 @@ class Health(NamedTuple):
     level: Level
     # The vendor's codes, or cgdev's own names for counters, such as "pci-fatal=1".
     codes: tuple[str, ...] = ()
-    # In JSON these keys stand beside a device's, which has a "reason" and "details".
+    # Not called "reason" or "details", because JSON has these keys beside a device's own.
     message: str | None = None
 
     @classmethod
@@ -317,9 +315,9 @@ class Request(NamedTuple):
     nics: int = 0
     model: str | None = None
     rdma: bool = False
-    # As a person names them. A card's name or address stands for all of its parts.
+    # Selectors, as a person writes them. A card's name or address selects all of its partitions.
     devices: tuple[str, ...] = ()
-    # Each of these is exactly one device.
+    # Device ids. Each selects exactly one device.
     ids: tuple[str, ...] = ()
 
     @property
@@ -331,7 +329,7 @@ class Request(NamedTuple):
 
 
 class Pool(NamedTuple):
-    """Devices of which a vendor's rule lets a job take any. A lower rank is preferred."""
+    """Devices that a vendor's rule lets a job combine freely. A lower rank is preferred."""
 
     ids: frozenset[str]
     rank: int = 0
@@ -345,7 +343,7 @@ class PlacementRule(NamedTuple):
 
 
 def pci_address(text: str) -> str | None:
-    """Spell an address as sysfs does, given lspci's or nvidia-smi's form; None if it is none."""
+    """An address from lspci or nvidia-smi as sysfs spells it, or None if the text is no address."""
     found = re.fullmatch(r"(?:([\da-f]{1,8}):)?([\da-f]{1,2}):([\da-f]{1,2})\.([0-7])", text, re.I)
     if not found:
         return None

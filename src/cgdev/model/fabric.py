@@ -34,7 +34,7 @@ def once_active(adapter: Device) -> dict[int, Link]:
 
 
 def active_ports(adapter: Device) -> list[int]:
-    """Where no port is shown, as in an XML file, the first counts as active."""
+    """The adapter's active ports. If it shows none, as in an XML file, port 1 counts as active."""
     ports = adapter.details.get("ports") or [{"port": 1, "state": "ACTIVE"}]
     return [port["port"] for port in ports if port["state"] == "ACTIVE" and adapter.working]
 
@@ -51,12 +51,12 @@ def best_ports(adapters: Sequence[Device]) -> dict[str, list[int]]:
 
 
 def members_of_best(adapters: Sequence[Device]) -> dict[str, list[int]]:
-    """As `best_ports`, whether they are active now or only once were."""
+    """As `best_ports`, but with the ports that were once active and are down now."""
     rates: dict[str, list[float]] = {}
     for layer, rate in (link for adapter in adapters for link in once_active(adapter).values()):
         rates.setdefault(layer, []).append(rate)
     best = max(rates, key=lambda layer: (layer != ETHERNET, sum(rates[layer])), default="")
-    # Beside another fabric, Ethernet is mostly for storage or management, unless it is the larger.
+    # Beside another fabric, Ethernet is taken for storage or management, unless it is faster.
     if ETHERNET in rates and all(f(rates[ETHERNET]) > f(rates[best]) > 0 for f in (max, sum)):
         best = ETHERNET
 

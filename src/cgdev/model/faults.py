@@ -1,4 +1,4 @@
-"""The faults of a card, and whose they seem to be."""
+"""A card's faults, and whether the card or its job seems to be to blame."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ VERDICTS = {
     "job": "which seems to be the job's fault",
     "unknown": "which may be the card's fault or the job's",
 }
-# The code of a start that has failed. Unlike other faults, it ends when a later start works.
+# The code of a failed start. Unlike other faults, this one ends when a later start works.
 FAILED_START = "start-failed"
 CANNOT_START = "its driver cannot start it"
 
@@ -22,22 +22,22 @@ CANNOT_START = "its driver cannot start it"
 class Meaning(NamedTuple):
     blame: Blame
     text: str
-    # What becomes of a card that is to blame.
+    # The health level that the card gets if it is to blame.
     level: Level = "restart-device"
 
 
 class Message(NamedTuple):
     """What a driver has said in one record of the kernel's log."""
 
-    # The card's PCI address, less the function if the driver does not name that.
+    # The card's PCI address, without the function number if the driver omits that.
     address: str
     code: str
     meaning: Meaning
-    # If it names partitions: what their ids add to the card's, or the start of that.
+    # If the message names partitions: the suffix that their ids add to the card's, or its start.
     part: str = ""
 
 
-# As a lease and the history keep it. Its time is that at which it was first read.
+# A fault as a lease and the history store it. Its "time" is when cgdev first read the fault.
 JobFault = Mapping[str, Any]
 KEYS = {"device", "id", "code", "blame", "count", "time"}
 
@@ -52,10 +52,9 @@ def merged(faults: Iterable[JobFault]) -> list[JobFault]:
 
 
 def as_line(faults: Iterable[JobFault]) -> str:
-    """For the job's owner. It is empty if there are none."""
-    told = []
+    clauses = []
     faults = list(faults)
     for blame, verdict in VERDICTS.items():
         if these := [f"{f['device']} had {f['code']}" for f in faults if f["blame"] == blame]:
-            told.append(f"{some(these, 8)}, {verdict}")
-    return "; ".join(told)
+            clauses.append(f"{some(these, 8)}, {verdict}")
+    return "; ".join(clauses)

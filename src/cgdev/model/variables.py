@@ -1,4 +1,4 @@
-"""The variables that a job is given, and which of its own they give way to."""
+"""The variables that cgdev sets for a job, and which of them the job's own values override."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ ADAPTERS, TRANSPORTS = "UCX_NET_DEVICES", "UCX_TLS"
 
 
 class Environment(NamedTuple):
-    # These follow from the lease or from the site, and replace the job's own. None unsets.
+    # These come from the lease or the config, and replace the job's own values. None unsets.
     forced: dict[str, str | None]
-    # These give way to a value that the job already has.
+    # These are set only if the job has no value of its own.
     defaults: dict[str, str]
     # The adapters that the default UCX_TLS cannot drive.
     other_adapters: Sequence[str] = ()
@@ -29,7 +29,7 @@ class Environment(NamedTuple):
         return {name: value for name, value in merged.items() if value is not None}
 
     def for_adapters(self, adapters: str) -> Environment:
-        """For a process whose own UCX_NET_DEVICES is `adapters`, or which has none."""
+        """The environment of a process whose own UCX_NET_DEVICES is `adapters`, or "" if unset."""
         wanted = self.changes({ADAPTERS: adapters} if adapters else {})
         return self._replace(defaults={k: v for k, v in self.defaults.items() if k in wanted})
 

@@ -128,7 +128,7 @@ def _disjoint(rules: list[Rule]) -> list[Rule]:
 
 
 def without(rule: Rule, majors: set[int]) -> list[Rule]:
-    """What is left of a rule for whole majors when these character majors are taken out."""
+    """The rules that remain when these character majors are cut from a rule for whole majors."""
     if rule.type != "c":
         return [rule]
     pieces = []

@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterable, Sequence
 from cgdev.model.devices import Device
 
 Place = tuple[object, ...]
-# Less is better. Costs are added field by field and compared in order: the set's links,
-# its distance from what else the job gets, the links that it takes from the devices left
-# free, and its devices' positions in the list.
+# Lower is better. Costs are added field by field, and compared in this order: the set's links, its
+# distance from the job's other devices, the links that it takes from the devices left free, and its
+# devices' positions in the list.
 Cost = tuple[int, ...]
 Choice = tuple[Cost, tuple[Device, ...]]
 
@@ -29,14 +29,14 @@ def place(device: Device) -> Place:
     bridges = device.bridges
     host = bridges[0] if bridges else card
     root_port = bridges[1] if len(bridges) > 1 else card
-    # A switch is two bridges, and is known by the port above it. Some cards have one inside.
-    # None joins the devices that hang directly on the switch of the level before.
+    # A switch is two bridges, and is identified by the port above it. Some cards contain a switch.
+    # None groups the devices that are attached directly to the previous level's switch.
     second, third = (bridges[port] if len(bridges) > port + 1 else None for port in (3, 5))
     return device.hive, device.socket, device.numa, host, root_port, second, third, card
 
 
 def closeness(one: Device, other: Device) -> int:
-    """The levels that two devices share below the hive, which an adapter is never part of."""
+    """How many levels two devices share. The hive is skipped, as an adapter is never in one."""
     shared = 0
     for mine, theirs in zip(place(one)[1:], place(other)[1:]):
         if mine != theirs:
@@ -76,7 +76,7 @@ class Chooser:
         self._known: dict[tuple[Place, int], Choice] = {}
         hived = [device for device in candidates if device.hive is not None]
         loose = [device for device in candidates if device.hive is None]
-        # Being in no hive is nothing to have in common, so those devices are shared out apart.
+        # Two devices in no hive do not share a hive, so they are chosen apart from the rest.
         options = []
         for inside in range(max(0, count - len(loose)), min(count, len(hived)) + 1):
             parts = [self._spread((), hived, inside)] if inside else []

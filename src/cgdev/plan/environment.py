@@ -44,7 +44,6 @@ def for_job(inventory: View, held: Sequence[Device], config: Config, rdma: bool)
 
 
 def other_adapters(inventory: View) -> list[str]:
-    """Those that the default UCX_TLS cannot drive."""
     return [
         device.details["interface"]
         for device in inventory.devices
@@ -54,7 +53,7 @@ def other_adapters(inventory: View) -> list[str]:
 
 
 def indexes(inventory: View, held: Sequence[Device], confined: bool) -> dict[str, int]:
-    """The place of each of the job's accelerators among those of its family that the job sees."""
+    """Each held accelerator's index among the devices of its family that the job can see."""
     ids = {device.id for device in held if device.kind != "rdma"}
     found = {}
     for family in {device.family for device in held}:
@@ -73,8 +72,8 @@ def device_selection(
         working = inventory.working(family)
         mine = [device for device in working if device.id in ids]
         variables = provider.variables(mine, mine if confined else working)
-        # Runtimes read each other's variables. A family that the job holds overrules one that it
-        # does not, and among equals the first value stands.
+        # Runtimes read each other's variables. A family that the job holds overrides a family that
+        # it does not hold. Otherwise the first value wins.
         target = selecting if mine else unheld
         target.update({name: v for name, v in variables.items() if target.get(name) is None})
     variables = {**unheld, **selecting}
@@ -85,7 +84,7 @@ def device_selection(
 
 
 def adapters_of(inventory: View, held: Sequence[Device]) -> list[Device]:
-    """Those that the job has leased, or else those that all jobs share."""
+    """The RDMA adapters that the job has leased, or else the adapters that all jobs share."""
     shared = (
         d for d in inventory.devices if d.kind == "rdma" and d.is_for_jobs and not d.exclusive
     )
@@ -95,7 +94,7 @@ def adapters_of(inventory: View, held: Sequence[Device]) -> list[Device]:
 def _rdma_defaults(
     inventory: View, held: Sequence[Device], leased: list[Device], switched_on: bool
 ) -> dict[str, str]:
-    # A lease does not keep where its devices are in the PCI tree.
+    # Use the inventory's devices, because a lease does not store their places in the PCI tree.
     ids = {device.id for device in held}
     accelerators = [d for d in inventory.devices if d.id in ids and d.kind != "rdma"]
     verbs = [device for device in adapters_of(inventory, leased) if device.details.get("verbs")]

@@ -47,7 +47,7 @@ def validate(request: Request) -> None:
 
 
 def knows_names(devices: Sequence[Device], request: Request) -> bool:
-    """Is what the drivers' files say enough, or must the vendors' libraries name the devices?"""
+    """Can the request's names and model be resolved without the vendors' libraries?"""
     try:
         requested(devices, request)
         _with_model(list(devices), request.model)
@@ -62,7 +62,6 @@ def selectors(devices: str | Iterable[str]) -> tuple[str, ...]:
 
 
 def requested(devices: Sequence[Device], request: Request) -> list[Device]:
-    """The devices that a request names, by a selector or by their ids."""
     chosen, by_id = named(devices, request.devices), {device.id: device for device in devices}
     for identity in request.ids:
         if identity not in by_id:
@@ -89,7 +88,7 @@ def named(devices: Sequence[Device], selectors: Sequence[str]) -> list[Device]:
     for selector in selectors:
         matches = index.get(selector.lower()) or index.get(pci_address(selector) or "", [])
         if len({device.family for device in matches}) > 1:
-            # An adapter chooses its devices' ids, and must not answer to another's address.
+            # An external provider chooses its own ids, and must not capture another's address.
             spellings = selector.lower(), pci_address(selector)
             matches = [
                 d for d in matches if d.name == spellings[0] or d.pci == (spellings[1] or "")
@@ -123,7 +122,7 @@ def choose(
     errors: list[CgdevError] = [DeviceFaultError(f"{d.name} is {d.state}: {d.reason}") for d in out]
     taken = [d for d in chosen if d.in_service and d.state != "free" and d.id not in shareable]
     if taken:
-        errors.append(BusyError(_holders(taken)))
+        errors.append(BusyError(_why_not_free(taken)))
 
     named_ids = {device.id for device in chosen}
     offered = [device for device in devices if device.is_for_jobs and request.count_of(device.kind)]
@@ -141,7 +140,7 @@ def choose(
     for kind in KINDS:
         if not (count := request.count_of(kind)):
             continue
-        # The model binds a kind only if it names one of that kind.
+        # The model restricts a kind of device only if some device of that kind has the model.
         candidates = [d for d in with_model if d.kind == kind] or [
             d for d in offered if d.kind == kind
         ]
@@ -154,7 +153,7 @@ def choose(
         except CgdevError as error:
             errors.append(error)
     if errors:
-        # "Never" comes before "the node is at fault", and that before "try again".
+        # Report a request that can never be met first, then a node's fault, then "try again".
         raise min(errors, key=lambda error: error.status)
     ids = {device.id for device in chosen if device.exclusive}
     return [device for device in devices if device.id in ids]
@@ -178,7 +177,7 @@ def choose_around(
 
 
 def _with_model(devices: list[Device], model: str | None) -> list[Device]:
-    """The whole name, or else a word, or else a word's start: "A10" is never an A100."""
+    """Match the whole name, or else a word, or else a word's start. "A10" is never an A100."""
     if model is None:
         return devices
     text = re.escape(" ".join(model.split()))
@@ -202,8 +201,8 @@ def _accelerators(
         if device.working:
             models.setdefault((device.family, device.model), []).append(device)
     options = []
-    # For each model with enough devices: those, the vendor's rule, and whether it can ever hold.
-    hopes: list[tuple[list[Device], PlacementRule | None, bool]] = []
+    # For each model with enough devices: the devices, the vendor's rule, and if it can ever be met.
+    large_enough: list[tuple[list[Device], PlacementRule | None, bool]] = []
     for (family, _), group in models.items():
         if len(group) < count:
             continue
@@ -212,7 +211,7 @@ def _accelerators(
         pools = rule.pools if rule else [Pool(frozenset(device.id for device in group))]
         # A reset ends by itself, as a job does. An offline device may never come back.
         offline = {device.id for device in group if device.state == "offline"}
-        hopes.append((group, rule, any(len(pool.ids - offline) >= count for pool in pools)))
+        large_enough.append((group, rule, any(len(pool.ids - offline) >= count for pool in pools)))
         chooser = distance.Chooser(free, remoteness)
         choices = []
         for pool in pools:
@@ -227,13 +226,13 @@ def _accelerators(
         return list(min(options, key=lambda option: option[0])[1])
 
     failure = f"cannot give {counted(count, kind)}"
-    for group, rule, possible in hopes:
+    for group, rule, possible in large_enough:
         if possible:
             unfree = [device for device in group if device.state != "free"]
             enough = rule and len(group) - len(unfree) >= count
             limit = f", as {rule.text}" if rule and enough else ""
-            raise BusyError(f"{failure} now{limit}: {_holders(unfree)}")
-    rules = [rule for _, rule, _ in hopes if rule]
+            raise BusyError(f"{failure} now{limit}: {_why_not_free(unfree)}")
+    rules = [rule for _, rule, _ in large_enough if rule]
     if not (rules and all(not rule.pools for rule in rules)):
         _require_enough_working(candidates, count, failure)
     if rules:
@@ -257,7 +256,7 @@ def _adapters(candidates: list[Device], count: int, accelerators: list[Device]) 
         return []
     # An adapter with no link would leave the job to crawl over TCP, or to hang.
     linked = [device for device in candidates if device.in_service and active_ports(device)]
-    # With none on the best fabric, the job's ranks here would be cut off from those elsewhere.
+    # With no adapter on the best fabric, the job's ranks here could not reach other nodes.
     best = members_of_best(candidates)
     if len(linked) < count or not any(adapter.id in best for adapter in linked):
         down = [
@@ -267,8 +266,8 @@ def _adapters(candidates: list[Device], count: int, accelerators: list[Device]) 
     free = [device for device in linked if device.state == "free"]
     on_best = [adapter for adapter in free if adapter.id in best]
     if len(free) < count or not on_best:
-        raise BusyError(f"{failure} now: {_holders([d for d in linked if d.state != 'free'])}")
-    # Others only make up the number.
+        raise BusyError(f"{failure} now: {_why_not_free([d for d in linked if d.state != 'free'])}")
+    # Adapters on other fabrics are used only to make up the count.
     chosen, free = ([], on_best) if len(on_best) >= count else (on_best, free)
     if not accelerators:
         left = [adapter for adapter in free if adapter not in chosen]
@@ -278,7 +277,7 @@ def _adapters(candidates: list[Device], count: int, accelerators: list[Device]) 
     while len(chosen) < count:
         left = [adapter for adapter in free if adapter not in chosen]
         # Closest pair first, so that no accelerator takes the only near adapter of another.
-        # Among equals, an adapter that is nearest to none chosen so far covers more ground.
+        # On a tie, serve the accelerator that is farthest from the adapters chosen so far.
         turn = [device for device, times in served.items() if times == min(served.values())]
         accelerator, adapter = max(
             ((one, other) for one in turn for other in left),
@@ -297,7 +296,7 @@ def _is_ready(adapter: Device) -> bool:
 
 
 def nearest(adapters: Sequence[Device], accelerators: Sequence[Device]) -> list[Device]:
-    """The adapters that are a nearest one to some accelerator; with no accelerator, all."""
+    """Each accelerator's nearest adapters, or all adapters if there is no accelerator."""
     if not (adapters and accelerators):
         return list(adapters)
     near = set()
@@ -318,7 +317,7 @@ def _stock(devices: list[Device]) -> str:
     return f"{len(devices)} ({models})" if devices else "none"
 
 
-def _holders(devices: Sequence[Device]) -> str:
+def _why_not_free(devices: Sequence[Device]) -> str:
     return some(
         [
             f"{device.name} is leased to job {' and '.join(device.jobs)}"

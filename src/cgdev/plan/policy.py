@@ -14,7 +14,7 @@ def whitelist(
 ) -> Whitelist:
     usable = [*held, *(device for device in inventory.devices if not device.exclusive)]
     nodes: list[DeviceNode] = [node for device in usable for node in device.nodes]
-    # The RDMA connection manager is every job's, whoever has the adapters.
+    # Every job gets the RDMA connection manager, whichever jobs have the adapters.
     adapters = [device for device in inventory.devices if device.kind == "rdma"]
     for family in {device.family for device in usable + adapters}:
         nodes += inventory.control_files.get(family, [])
@@ -29,14 +29,13 @@ def whitelist(
 def extra_rules(
     inventory: Inventory, drivers: Iterable[str], controls: Iterable[str]
 ) -> list[Rule]:
-    """For every file of these drivers, and for the control files of these families."""
     majors = inventory.root.majors(*drivers) if inventory.root else []
     nodes = (node for family in controls for node in inventory.control_files.get(family, []))
     return [*(Rule("c", m, m, None) for m in majors), *(Rule.node(n.major, n.minor) for n in nodes)]
 
 
 def unleased(inventory: Inventory, config: Config) -> Whitelist:
-    """What the guard leaves open to every user: all that any job could open without owning it."""
+    """What the guard leaves open to every user: every file that a job can open with no lease."""
     controls = [Rule.node(n.major, n.minor) for ns in inventory.control_files.values() for n in ns]
     ordinary = whitelist(inventory, [], config._replace(policy="accelerators"))
     return Whitelist([*ordinary.rules, *controls])

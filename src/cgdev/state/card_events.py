@@ -1,4 +1,4 @@
-"""The events in a card's life, from how the record and the marks have changed."""
+"""Derives a card's history events from changes in the stored inventory and in the marks."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ Change = tuple[str, str, Optional[str]]
 
 
 def of_record(before: list[Device], after: list[Device]) -> list[Entry]:
-    """A card that only now tells its own id, or that has none and has moved, is no new one."""
+    """A card is not new if it has only now reported its own id, or has no id and has moved."""
     was, now = identities(before), identities(after)
     by_name = {card.name: card for card in before}
     events = []

@@ -1,7 +1,7 @@
-"""A time of day that nothing steps within a boot, for every span that the state files measure.
+"""A clock that never jumps within a boot, for every duration that the state files measure.
 
-It is the time since the boot, added to the boot's date as the lock's first holder saw it. So its
-values compare with those of the wall clock that earlier boots and releases have stored.
+Its time is the uptime plus the boot's date, as the first holder of the lock computed that date. So
+its values are comparable with the wall-clock times that earlier boots and releases have stored.
 """
 
 import time
@@ -17,9 +17,9 @@ def now(directory: str) -> float:
 
 def booted(directory: str) -> float:
     path, boot = f"{directory}/clock.json", boot_id()
-    kept = cache.load(path, boot)
-    if isinstance(kept, float):
-        return kept
+    cached = cache.load(path, boot)
+    if isinstance(cached, float):
+        return cached
     date = time.time() - since_boot()
     if lock.is_held():
         cache.save(path, boot, date)

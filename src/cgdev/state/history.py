@@ -1,7 +1,7 @@
 """history.jsonl: a line for each job that has ended, and for each event in a card's life.
 
-All can read it, as all can read the ledger. Only root is told a job's denials, so those are in a
-file of their own. Whoever appends holds the lock, and no failure here stops anything.
+Every user can read the history, like the ledger. Only root may see a job's denials, so those are in
+a separate file. A writer holds the lock. A failure to write is logged, and stops no command.
 """
 
 from __future__ import annotations
@@ -18,9 +18,9 @@ from cgdev.state import store
 from cgdev.system import syslog
 from cgdev.system.files import closing, make_directory, read_bytes, write_atomically
 
-# A file that has reached this size becomes FILE.1, in place of the one before.
+# A file of this size is renamed to FILE.1, which replaces the previous FILE.1.
 MOST_BYTES = 32 << 20
-# The cards' events are few, and matter for years, so this many outlast the jobs around them.
+# Card events are few and matter for years, so a rotation carries this many to the new file.
 MOST_OLD_EVENTS = 5000
 TAIL_BYTES = 1 << 20
 EVENT = b'{"event":'
@@ -31,7 +31,7 @@ Entry = dict[str, Any]
 
 
 def stamp(seconds: float | None = None) -> str:
-    """In UTC, so that the order of the texts is that of the times."""
+    """A timestamp in UTC, so that timestamps sort correctly as text."""
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
 
 
@@ -56,19 +56,19 @@ class History:
         _append(self._path, [entry], 0o644)
 
     def jobs(self, texts: Iterable[str] = ()) -> list[Entry]:
-        """Oldest first. To save time, it may leave out those that lack any of these texts."""
+        """The jobs, oldest first. For speed, entries that lack one of `texts` may be left out."""
         found = (entry for entry in _read(self._path, texts) if entry.keys() >= JOB_KEYS)
-        # A release that is killed may have written its entry, and is then done again.
+        # Drop duplicates: a release that was killed after writing its entry is run again.
         jobs = list({(entry["token"], entry["job"]): entry for entry in found}.values())
         if os.geteuid() != 0:
             return [{**entry, "denials": None} for entry in jobs]
         kept = {(x.get("token"), x.get("end")): x.get("denials") for x in _read(self._denials)}
-        for entry in jobs if kept else ():
+        for entry in jobs:
             entry["denials"] = kept.get((entry["token"], entry["end"]), entry["denials"])
         return jobs
 
     def latest(self, job: str) -> list[Entry]:
-        """Those of this id among the last that were written, for a hook that has little time."""
+        """The job's entries in the end of the file alone, for a hook that has little time."""
         content = b""
         with suppress(OSError), open(self._path, "rb") as file:
             file.seek(max(0, os.fstat(file.fileno()).st_size - TAIL_BYTES))
@@ -98,7 +98,7 @@ def _append(path: str, entries: list[Entry], mode: int) -> None:
             while rest:
                 rest = rest[os.write(file, rest) :]
     except OSError as error:
-        syslog.log(syslog.WARNING, f"the history lacks an entry: {cause_with_path(error)}")
+        syslog.log(syslog.WARNING, f"cannot write to the history: {cause_with_path(error)}")
 
 
 def _rotate(path: str, mode: int) -> None:
@@ -128,6 +128,6 @@ def _entries(content: bytes, texts: list[str]) -> Iterator[Entry]:
         try:
             entry = decode(line)[0]
         except ValueError:
-            continue  # A full disk or a crash has torn it.
+            continue  # A full disk or a crash has cut the line short.
         if isinstance(entry, dict):
             yield entry

@@ -22,11 +22,11 @@ LONGEST_JOB_ID = 2048
 class JobCgroup(NamedTuple):
     path: str
     version: int
-    # The hierarchy's mount point, device and inode. Seen from where they differ, the cgroup's
-    # absence proves nothing.
+    # The hierarchy's mount point, device and inode. A process that sees other values, such as one
+    # in a container, cannot tell whether the cgroup exists.
     mount: list[Any]
-    # None for one that cgdev makes, and so may empty and remove. For a scheduler's own, its
-    # inode: the scheduler may use the same path again for another job.
+    # None if cgdev makes the cgroup, and so may empty and remove it. For a scheduler's cgroup, the
+    # inode, because the scheduler may reuse the path for another job.
     inode: int | None = None
 
     @property
@@ -34,7 +34,7 @@ class JobCgroup(NamedTuple):
         return self.inode is None
 
     def exists(self) -> bool:
-        """Raises NodeFaultError where the hierarchy is out of sight: absence proves nothing."""
+        """Raises NodeFaultError if this process cannot see the hierarchy, and so cannot tell."""
         point, device, inode = self.mount
         try:
             status = os.stat(point)
@@ -49,16 +49,16 @@ class JobCgroup(NamedTuple):
 
 
 class Extras(NamedTuple):
-    """What a job needs beyond its devices. It goes by names, as a reload can change numbers."""
+    """What a job needs beyond its devices. These are names, as a driver reload changes numbers."""
 
-    # Every file of these drivers. The scheduler keeps the jobs apart there itself.
+    # The job may open every file of these drivers. The scheduler itself keeps jobs apart there.
     drivers: Sequence[str] = ()
     # The control files of these families.
     controls: Sequence[str] = ()
 
 
 class Lease(NamedTuple):
-    # Random. It tells this run from an earlier one under the same id.
+    # A random value that tells this run of the job from an earlier run with the same id.
     token: str
     job: str
     user: str | None
@@ -70,7 +70,7 @@ class Lease(NamedTuple):
     rules: list[str] | None
     env: Environment
     rdma: bool
-    # By `clock`, as is every time in the state files.
+    # The time by `state.clock`, like every time in the state files.
     granted: float
     audited: list[str] | None = None
     # The process whose exit ends the lease, once its cgroups are empty.
@@ -79,36 +79,41 @@ class Lease(NamedTuple):
     sysroot: str | None = None
     cgroup_parent: str | None = None
     cgroups: Sequence[JobCgroup] = ()
-    # Set by release. The lease then lasts only until its cgroups are empty.
+    # Set by `release`. An ending lease lasts only until its cgroups are empty.
     ending: bool = False
     survivors: Sequence[int] = ()
-    # The policy that the rules follow, which a repair keeps whatever the config says by then.
+    # The policy that the rules follow. A repair keeps this policy even if the config has changed.
     policy: str = "accelerators"
-    # Where the map of denials may be pinned, and what it held when the job ended.
+    # Where the eBPF map of denials may be pinned, and the map's counts when the job ended.
     pin: str | None = None
     refusals: dict[str, int] | None = None
     # The number that each accelerator has inside the job, by its id.
     indexes: Mapping[str, int] = {}
     # The first process that was moved in and the latest ones, for `check` to look for.
     joined: Sequence[Process] = ()
-    # From `Config.for_lease`. It is None in a lease that was granted in format 1.
+    # The result of `Config.for_lease`, or None: see `is_format_1`.
     settings: dict[str, Any] | None = None
     # The variables of a scheduler's step that switches RDMA on.
     rdma_env: Environment | None = None
-    # The variables by which the scheduler tells a process its job. The owner can forge them.
+    # The variables that tell a process its job's id, such as SLURM_JOB_ID. Users can forge them.
     job_variables: Mapping[str, str] = {}
-    # Whatever else its scheduler's steps need, as JSON values.
+    # Other data that the job's scheduler needs for its steps, as JSON values.
     notes: Mapping[str, Any] = {}
     extras: Extras = Extras()
-    # Files that became the job's after a v1 cgroup of another owner's had been denied them.
-    # There cgdev allows nothing, as it cannot tell its own denials from the owner's.
+    # Device files that the job gained after cgdev had denied them in another owner's v1 cgroup.
+    # cgdev never adds an allow rule there, because it cannot tell its own denials from the owner's.
     out_of_reach: Sequence[str] = ()
-    # The ledger lost it, and it was found on its cgroups. `check --repair` clears this.
+    # True if the lease was rebuilt from its cgroups' labels. `check --repair` clears this.
     lost: bool = False
-    # How far the kernel's log had been read at the grant, and its devices' faults since then.
-    # It is None until the log can be read.
+    # The position in the kernel log at the grant, or None until the log can be read, and the faults
+    # that the job's devices have had since.
     log_start: int | None = 0
     faults: Sequence[JobFault] = ()
+
+    @property
+    def is_format_1(self) -> bool:
+        """True for a lease that was granted under state format 1, which stored no settings."""
+        return self.settings is None
 
     @property
     def enforced(self) -> bool:
@@ -133,44 +138,44 @@ class Lease(NamedTuple):
 
 @functools.lru_cache(maxsize=16)
 def _parsed(rules: tuple[str, ...]) -> Whitelist:
-    """Each of a job's processes needs it again."""
+    """Cached, because the whitelist is needed again for each process of a job."""
     return Whitelist(map(Rule.parse, rules))
 
 
 LeaseTest = Callable[[Lease], bool]
 
 
-def _load_leased(kept: dict[str, Any]) -> Device:
-    device = load_device(kept)
-    if "card_identity" in kept or device.card:
+def _load_leased(stored: dict[str, Any]) -> Device:
+    device = load_device(stored)
+    if "card_identity" in stored or device.card:
         return device
     return device._replace(card_identity=identities([device])[device.id])  # Format 1 had none.
 
 
-def load_lease(kept: dict[str, Any], state_format: int) -> Lease:
+def load_lease(stored: dict[str, Any], state_format: int) -> Lease:
     lease = serial.load(
         Lease,
-        kept,
-        devices=[_load_leased(device) for device in kept["devices"]],
-        env=serial.load(Environment, kept["env"]),
-        rdma_env=kept.get("rdma_env") and serial.load(Environment, kept["rdma_env"]),
-        extras=serial.load(Extras, kept.get("extras", {})),
-        keeper=kept["keeper"] and serial.load(Process, kept["keeper"]),
-        cgroups=[serial.load(JobCgroup, cgroup) for cgroup in kept["cgroups"]],
-        joined=[serial.load(Process, process) for process in kept["joined"]],
+        stored,
+        devices=[_load_leased(device) for device in stored["devices"]],
+        env=serial.load(Environment, stored["env"]),
+        rdma_env=stored.get("rdma_env") and serial.load(Environment, stored["rdma_env"]),
+        extras=serial.load(Extras, stored.get("extras", {})),
+        keeper=stored["keeper"] and serial.load(Process, stored["keeper"]),
+        cgroups=[serial.load(JobCgroup, cgroup) for cgroup in stored["cgroups"]],
+        joined=[serial.load(Process, process) for process in stored["joined"]],
     )
     is_sound = all(fault.keys() >= KEYS and fault["count"] > 0 for fault in lease.faults)
     if not (is_sound and isinstance(lease.log_start or 0, int)):
         raise ValueError(f"the faults of job {lease.job} cannot be read")
     if state_format == 1 and lease.scheduler:
-        # Format 1 knew any scheduler's job by either of these.
+        # Format 1 recognised any scheduler's job by either of these variables.
         names = {"PBS_JOBID": lease.job, "SLURM_JOB_ID": lease.job.partition("@")[0]}
         return lease._replace(job_variables=names)
     return lease
 
 
 def is_called(job: str, given: str) -> bool:
-    """People leave out the server in PBS's JOB.SERVER, and the node in JOB@NODE."""
+    """Does `given` name this job? People omit the server in JOB.SERVER and the node in JOB@NODE."""
     return job == given or job.startswith((f"{given}.", f"{given}@"))
 
 

@@ -1,4 +1,4 @@
-"""leases.json, the ledger: which job has which device. It ends with the boot."""
+"""leases.json, the ledger: which job has which device. A reboot empties the ledger."""
 
 from __future__ import annotations
 
@@ -26,16 +26,16 @@ class BusyFlag(NamedTuple):
     """Processes that hold a device with no lease."""
 
     holders: list[Process]
-    # The device numbers of its files, so that the holders can be checked again without a scan.
+    # The device numbers of the device's files, so that holders can be rechecked without a scan.
     numbers: list[int]
 
 
 class GuardSettings(NamedTuple):
-    """With the leases, all that the guard's program is made from."""
+    """These settings and the leases are all that the guard's program is built from."""
 
     # The whitelist of a user with no lease.
     everyone: list[str]
-    # The uids, beyond the system's own, that are denied nothing.
+    # The uids, besides the system accounts, that may open every device.
     services: list[int]
     # The first and last of each range of subordinate uids, by their owner's uid.
     subuids: dict[str, list[list[int]]]
@@ -59,11 +59,11 @@ class Ledger:
         # The numbers of every accelerator's device files that a grant has seen. In a scheduler's
         # v1 cgroup they must be denied one by one, and a step makes no scan to find them.
         self.accelerators: set[tuple[int, int]] = set()
-        # The sequence number of the first record of the kernel's log that is still to be read.
-        # It is None where a release that read no log has begun the ledger.
+        # The sequence number of the first unread record of the kernel log. It is None if the ledger
+        # was created by an older release, which read no log.
         self.log_position: int | None = 0
-        # For the metrics, since the boot: the denials of the jobs that have ended, and by card
-        # and blame, the faults.
+        # Totals since the boot, for the metrics: the denials of the jobs that have ended, and the
+        # faults by card and blame.
         self.past_denials = 0
         self.fault_counts: dict[str, dict[str, int]] = {}
         self.directory = directory or ""
@@ -72,18 +72,18 @@ class Ledger:
         # The file as it was read, and what this object last saved.
         self._document: dict[str, Any] = {}
         self._saved: dict[str, Any] = {}
-        # By token: a lease, if it is known to match, and its JSON.
+        # Each lease's JSON by token, with the lease that the JSON is known to match, if any.
         self._stored: dict[str, tuple[Lease | None, dict[str, Any]]] = {}
         self._marks: Marks | None = None
         self._saved_marks = Marks()
-        # Not even a ledger that is gone, or whose boot id is damaged, means "everything is free".
+        # Use the backup if the ledger is missing or has a wrong boot id: jobs may still be running.
         if directory and (from_backup or not store.load(self._path, self._parse, RESTORE)):
             store.load(self._backup, self._parse, START_AGAIN)
         # No job has had a lease in this boot, or else the files were lost.
         self.is_new = bool(directory) and not self._document
 
     def _parse(self, document: dict[str, Any]) -> bool:
-        """False for another boot's. A state directory on disk outlasts a boot, but no job does."""
+        """Return False for an earlier boot's ledger, which a state directory on disk may keep."""
         if document["boot"] != boot_id():
             return False
         leases = [load_lease(kept, document["format"]) for kept in document["leases"]]
@@ -109,7 +109,7 @@ class Ledger:
         return True
 
     def save(self) -> None:
-        """The transaction ends with this. Call it earlier to put a change on disk before acting."""
+        """Every transaction ends by saving. Call this earlier to store a change before acting."""
         lock.require_intact()
         if self._marks not in (None, self._saved_marks):
             if self._marks_file is None:
@@ -129,12 +129,12 @@ class Ledger:
         }
         if document != self._saved:
             self._saved = {}
-            # The backup goes first. It may be a step ahead, as the ledger itself is of the kernel.
+            # The backup is written first, so a crash can leave it one change ahead, which is safe.
             store.save(self._path, document, backup=self._backup, earlier=self._document)
             self._saved = document
 
     def stored(self, lease: Lease) -> dict[str, Any]:
-        """A lease as JSON. Only what has changed is converted, as most of a ledger has not."""
+        """A lease as JSON. For speed, only the fields that have changed are converted."""
         before, kept = self._stored.get(lease.token, (None, {}))
         if before is not lease:
             fields = enumerate(zip(Lease._fields, lease))
@@ -146,14 +146,14 @@ class Ledger:
     def add_lost(self, found: Iterable[Lease]) -> None:
         tokens = {lease.token for lease in self.leases.values()}
         for lease in (lease for lease in found if lease.token not in tokens):
-            # A later job may have taken its id.
+            # A later job may have taken the lost job's id.
             job = f"{lease.job}-{lease.token}" if lease.job in self.leases else lease.job
             self.put(lease._replace(job=job))
             self.accelerators |= {(n.major, n.minor) for d in lease.devices for n in d.nodes}
 
     @property
     def marks(self) -> Marks:
-        """Read at first use, so that a damaged file stops no release."""
+        """The marks are read at first use, so that a damaged marks file stops no release."""
         if self._marks is None:
             self._marks = self._marks_file.load() if self._marks_file else Marks()
             self._saved_marks = self._marks
@@ -177,7 +177,7 @@ class Ledger:
         counts[blame] = counts.get(blame, 0) + 1
 
     def full_id(self, given: str) -> str | None:
-        """That of the one job which a person can mean."""
+        """The full id of the one job that `given` can mean, or None."""
         found = [given] if given in self.leases else [j for j in self.leases if is_called(j, given)]
         return found[0] if len(found) == 1 else None
 
@@ -185,7 +185,7 @@ class Ledger:
         check_job_id(job)
         lease = self.leases.get(job)
         if lease is None or lease.ending or token not in (None, lease.token):
-            # A host that runs several daemons has a lease from each.
+            # On a host with several scheduler daemons, a job has one lease from each daemon.
             others = [each.job for each in self.active if is_called(each.job, job)]
             others = [other for other in others if other != job]
             hint = f"; did you mean {' or '.join(others)}?" if others else ""
@@ -202,7 +202,7 @@ class Ledger:
         exact: dict[str, list[Lease]] = {}
         parts: dict[str, list[Lease]] = {}
         devices = list(devices)
-        follow = _claims(devices)
+        follow = _lease_follower(devices)
         for lease in self.leases.values():
             held = [*map(follow, lease.devices)]
             for device in held:
@@ -215,8 +215,8 @@ class Ledger:
         }
 
     def vanished(self, devices: list[Device]) -> list[Device]:
-        """The leased devices that no row stands for, such as a partition that was destroyed."""
-        rows, follow = {device.id for device in devices}, _claims(devices)
+        """The leased devices that the scan lacks, such as a partition that was destroyed."""
+        rows, follow = {device.id for device in devices}, _lease_follower(devices)
         broken = {device.id for device in devices if not device.working}
         reason = "it has gone, or has been split, since it was leased"
         held = (follow(device) for lease in self.active for device in lease.devices)
@@ -246,9 +246,9 @@ class Ledger:
         ]
 
     def clashes(self, devices: Iterable[Device], ignored: Container[str] = ()) -> dict[str, str]:
-        """The devices whose files a job can open as another card's, each with the reason.
+        """The devices whose files a job was given for another card, each with the reason.
 
-        A driver hands out its minors again when it reloads or loses a card.
+        A driver reassigns its minor numbers when it reloads or loses a card.
         """
         given = {
             (node.major, node.minor): (lease.job, device)
@@ -257,8 +257,10 @@ class Ledger:
             for device in lease.devices
             for node in device.nodes
         }
+        if not given:
+            return {}
         reasons = {}
-        for device in devices if given else ():
+        for device in devices:
             for node in device.nodes:
                 job, old = given.get((node.major, node.minor), ("", device))
                 if not old.is_on_card_of(device):
@@ -280,7 +282,7 @@ def exists(directory: str) -> bool:
 
 
 def recover(directory: str) -> str | None:
-    """Replace a damaged ledger with its backup. Returns where the damaged one is kept."""
+    """Replace a damaged ledger with its backup. Return the path of the damaged copy."""
     with lock.hold(directory):
         try:
             Ledger(directory)
@@ -292,7 +294,7 @@ def recover(directory: str) -> str | None:
         backup = Ledger(directory, from_backup=True)
         kept = f"{directory}/{NAME}.damaged-{os.urandom(4).hex()}"
         try:
-            # It is linked and then replaced, so that there is no moment with no ledger.
+            # Link the file in place of renaming it, so that there is never a moment with no ledger.
             os.link(f"{directory}/{NAME}", kept)
         except OSError as error:
             reason = cause_with_path(error)
@@ -301,10 +303,10 @@ def recover(directory: str) -> str | None:
         return kept
 
 
-def _claims(devices: list[Device]) -> Callable[[Device], Device]:
-    """As `follower`, but a new card that has a leased one's place and name waits for that job."""
-    follow, heirs = follower(devices), {(device.id, device.name) for device in devices}
-    return lambda leased: leased if (leased.id, leased.name) in heirs else follow(leased)
+def _lease_follower(devices: list[Device]) -> Callable[[Device], Device]:
+    """As `follower`, but a new card with a leased card's place and name stays with that lease."""
+    follow, present = follower(devices), {(device.id, device.name) for device in devices}
+    return lambda leased: leased if (leased.id, leased.name) in present else follow(leased)
 
 
 def with_state(device: Device, leases: list[Lease], flag: BusyFlag | None) -> Device:
@@ -319,9 +321,9 @@ def with_state(device: Device, leases: list[Lease], flag: BusyFlag | None) -> De
         return device
     for lease in leases:
         olds = (old for old in lease.devices if (old.id, old.name) == (device.id, device.name))
-        was = next((old.uuid for old in olds), None)
-        if was and device.uuid and was != device.uuid:
-            return device.unusable(f"it was {was} when job {lease.job} was given it")
+        leased_uuid = next((old.uuid for old in olds), None)
+        if leased_uuid and device.uuid and leased_uuid != device.uuid:
+            return device.unusable(f"it was {leased_uuid} when job {lease.job} was given it")
     if not all(lease.ending for lease in leases):
         return device._replace(state="leased")
     reasons = [

@@ -1,9 +1,8 @@
-"""The node's lock, which excludes other writers. Whoever can open a file can lock it, so only
-root can open this one.
+"""The node's lock, which excludes other writers. Only root may open the file, and so lock it.
 
-The lock itself is an flock. Waiters queue for it with tickets: each has a read lock on the byte of
-its number, which the kernel drops if it dies. The file holds the ticket that was served last.
-The queue only says whose turn it is, so a waiter that is stopped costs the others a moment.
+The lock is an flock. Waiters queue for it with tickets: each holds a read lock on the byte at its
+ticket's number, which the kernel drops if the waiter dies. The file holds the last ticket served.
+The queue only says whose turn it is, so a stopped waiter delays the others only briefly.
 """
 
 from __future__ import annotations
@@ -23,7 +22,7 @@ from cgdev.system.files import make_directory, read_text
 
 # A wait fails when no one has got the lock for this long.
 STALL_SECONDS = 15.0
-# What each place in the queue adds to the time before a waiter tries out of turn, and to its pause.
+# Each place in the queue adds this much to the wait before trying out of turn, and to each pause.
 TURN_SECONDS, PAUSE_SECONDS = 0.25, 0.0005
 LONGEST_TURN, LONGEST_PAUSE = 2.0, 0.1
 FLOCK, TICKET = struct.Struct("hhqqi4x"), struct.Struct("=I")
@@ -34,11 +33,11 @@ _holders: dict[tuple[int, int], int] = {}
 
 @contextmanager
 def hold(directory: str) -> Iterator[None]:
-    """Signals and warnings wait until it is released. Do nothing in the block that can hang."""
+    """Hold the lock, and defer signals and warnings. Do nothing in the block that can hang."""
     path = f"{directory}/lock"
     with warnings_held(), signals.deferred(), ExitStack() as stack:
         with failing_as("cannot lock the ledger", with_path=True):
-            # To remove the file must not give the lock to a second holder.
+            # Retry if the file was removed meanwhile, or two commands could both hold a lock.
             while (descriptor := _acquire(path, stack)) is None:
                 stack.close()
         _holders[_caller()] = descriptor
@@ -47,12 +46,12 @@ def hold(directory: str) -> Iterator[None]:
 
 
 def is_held() -> bool:
-    """By the calling thread."""
+    """Does the calling thread hold the lock?"""
     return _caller() in _holders
 
 
 def require_intact() -> None:
-    """Once the file is removed, another command can lock a new one, and write beside this one."""
+    """Fail if the lock file was removed: another command could lock a new one and write too."""
     if is_held() and not os.fstat(_holders[_caller()]).st_nlink:
         raise BusyError("the state files were removed while they were being changed; try again")
 
@@ -63,8 +62,8 @@ def _caller() -> tuple[int, int]:
 
 def _acquire(path: str, stack: ExitStack) -> int | None:
     make_directory(os.path.dirname(path))
-    # Left last, so that no signal takes effect before the file is closed.
-    firm = stack.enter_context(ExitStack())
+    # This stack exits last, so that no signal takes effect before the file is closed.
+    signal_stack = stack.enter_context(ExitStack())
     flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
     descriptor = stack.enter_context(forks.open_privately(path, flags, 0o600))
     try:
@@ -72,18 +71,18 @@ def _acquire(path: str, stack: ExitStack) -> int | None:
     except FileNotFoundError:
         return None
     if os.fstat(descriptor).st_mode & 0o077:
-        os.fchmod(descriptor, 0o600)  # A chmod -R has reached it.
-    # Closing is not enough while a program that another thread starts has not reached its exec.
+        os.fchmod(descriptor, 0o600)  # Undo a chmod -R, which would let any user take the lock.
+    # Unlock explicitly: a child that another thread has forked shares the file until its exec.
     stack.callback(_let_go, descriptor)
     ticket = _take_ticket(descriptor)
     for _ in _turns(descriptor, ticket):
-        firm.enter_context(signals.deferred(firmly=True))
+        signal_stack.enter_context(signals.deferred(firmly=True))
         with suppress(BlockingIOError):
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            with suppress(OSError):  # With /run full, a command can still read and kill.
+            with suppress(OSError):  # A full /run must not stop reading or killing.
                 os.pwrite(descriptor, TICKET.pack(ticket % (1 << 32)), 0)
             return descriptor if os.fstat(descriptor).st_nlink else None
-        firm.close()
+        signal_stack.close()
     raise BusyError(f"{_holder(descriptor)} has held {path} for {STALL_SECONDS:g} s")
 
 
@@ -94,7 +93,7 @@ def _let_go(descriptor: int) -> None:
 
 
 def _take_ticket(descriptor: int) -> int:
-    """Two that come together may take the same one, and then share a turn."""
+    """Two waiters that arrive together may take the same ticket, and then share a turn."""
     ticket = _served(descriptor) + 1
     while taken := _any_ticket(descriptor, ticket):
         ticket = taken + 1
@@ -106,7 +105,7 @@ def _turns(descriptor: int, ticket: int) -> Iterator[None]:
     """Yields whenever this waiter may try the lock, and ends when the queue has stalled."""
     served, moved = _served(descriptor), time.monotonic()
     while True:
-        # Read first: a waiter that was itself stopped must see what has moved meanwhile.
+        # Read the time first, so that a waiter that was stopped sees the queue's progress.
         now = time.monotonic()
         if (latest := _served(descriptor)) != served:
             served, moved = latest, now
@@ -125,7 +124,7 @@ def _served(descriptor: int) -> int:
 
 
 def _any_ticket(descriptor: int, first: int, count: int = 0) -> int | None:
-    """One that another waiter has, of `count` from `first` on, or of all from there."""
+    """Another waiter's ticket among the `count` from `first` on. A count of 0 has no limit."""
     kind, _, start, _, _ = _lock_bytes(descriptor, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, first, count)
     return None if kind == fcntl.F_UNLCK or start < first else start
 

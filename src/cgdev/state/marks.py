@@ -44,21 +44,21 @@ FORMAT_1_CODES = {
 
 
 class Fault(NamedTuple):
-    """What a health check found, and keeps until the card is healthy again."""
+    """A fault that a health check found. It is kept until the card is healthy again."""
 
     level: str
     reason: str
-    # Since when its reset group has been idle without a break.
+    # The time since which the card's reset group has been idle without a break.
     idle_since: float | None = None
-    # The code for why it will not be reset automatically.
+    # A `Why` code, if the card will not be reset automatically.
     operator: str | None = None
-    # After a reset that failed, good health alone is not enough.
+    # Set by a failed reset. The card must then finish booting as well as read healthy.
     awaits_boot: bool = False
-    # What stands in the way, for CANNOT_RESET.
+    # For CANNOT_RESET, what prevents the reset.
     obstacle: str | None = None
 
     def is_only_for(self, logged: Health) -> bool:
-        """Has no reading added to it? A reason ends with its codes, and a reading's come last."""
+        """Did the log alone cause this fault? A health reading's codes would end the reason."""
         return self.level == logged.level and self.reason.endswith(", ".join(logged.codes))
 
     @property
@@ -74,21 +74,21 @@ class Budget(NamedTuple):
 
 
 class Reset(NamedTuple):
-    """The process that resets a group. It leads a session, which holds all that it starts."""
+    """The process that resets a group. It leads a session with every process that it starts."""
 
     worker: Process
     boot: str
 
 
 class LogMark(NamedTuple):
-    """What the kernel's log has held against a card. Unlike a reading, it cannot be made again."""
+    """A card's fault in the kernel log. Unlike a health reading, it cannot be read again later."""
 
     boot: str
-    # Of the last record that was counted. It outlasts the fault, so that none counts twice.
+    # The last log record that was counted. It is kept after the fault, so that none counts twice.
     sequence: int
-    # It lasts until a reset, `online --force` or the next boot.
+    # The fault, which lasts until a reset, `online --force` or the next boot.
     health: Health | None
-    # For a card that has failed to start, when it is next tried.
+    # When to retry a card that has failed to start.
     retry_at: float = 0.0
 
     @property
@@ -97,24 +97,24 @@ class LogMark(NamedTuple):
 
 
 class Marks(NamedTuple):
-    """Each table is by a card's identity. Only an administrator's mark can be on a partition."""
+    """Each table's key is a card's identity. Only `offline` can also have a partition's."""
 
     # The administrator's reason.
     offline: Mapping[str, str] = {}
     faults: Mapping[str, Fault] = {}
     resets: Mapping[str, Reset] = {}
     budgets: Mapping[str, Budget] = {}
-    # The codes in spite of which an administrator has put a card back.
+    # The fault codes that an administrator has accepted with `online --force`.
     waived: Mapping[str, list[str]] = {}
     logged: Mapping[str, LogMark] = {}
 
     def after_log(self, card: str, sequence: int, health: Health) -> Marks:
-        """Take a card out for a record of the kernel's log."""
+        """Take a card out of service for a fault in the kernel log."""
         old = self.logged.get(card)
         if old and sequence <= old.sequence:
             return self
         if old and old.health:
-            # A failed start gives way to any other fault, as a start that works must not end that.
+            # Any other fault replaces a failed start, so that a later good start does not clear it.
             if health.codes[0] in (*old.health.codes, FAILED_START):
                 return self._with_log_mark(card, old._replace(sequence=sequence))
             health = health if old.is_failed_start else Health.worst([old.health, health])
@@ -124,7 +124,7 @@ class Marks(NamedTuple):
         assert mark.health
         before = self.logged[card].health if card in self.logged else None
         fault = self.faults.get(card)
-        # A fault that a reading has found stays as it is, until a health check weighs the two.
+        # Leave a fault that a health reading found. The next health check combines the two.
         if fault is None or (before and before != mark.health and fault.is_only_for(before)):
             level, reason = mark.health.level, mark.health.summary
             fault = (fault or Fault("", ""))._replace(level=level, reason=reason)
@@ -133,11 +133,11 @@ class Marks(NamedTuple):
         )
 
     def failed_starts(self) -> dict[str, float]:
-        """The cards that are out for a failed start, each with the time of its next try."""
+        """The cards that are out of service for a failed start, each with its time of retry."""
         return {card: mark.retry_at for card, mark in self.logged.items() if mark.is_failed_start}
 
     def after_failed_start(self, card: str, message: str, retry_at: float) -> Marks:
-        """For a start that cgdev has tried itself."""
+        """Record that cgdev itself has tried to start the card, and failed."""
         old = self.logged.get(card, LogMark(boot_id(), -1, None))
         if old.health and not old.is_failed_start:
             return self
@@ -145,7 +145,7 @@ class Marks(NamedTuple):
         return self._with_log_mark(card, old._replace(health=health, retry_at=retry_at))
 
     def after_start(self, card: str) -> Marks:
-        """The card has started. A fault that a reading has found in it stays."""
+        """Clear a card's failed start. A fault that a health reading has found stays."""
         mark, fault = self.logged.get(card), self.faults.get(card)
         if not (mark and mark.health and mark.is_failed_start):
             return self
@@ -154,7 +154,7 @@ class Marks(NamedTuple):
         return self.without_log([card])._replace(faults=faults)
 
     def in_boot(self, boot: str) -> Marks:
-        """Less what the log of another boot has held, and the faults that were only for that."""
+        """Drop the log marks of other boots, and the faults that only those marks caused."""
         old = {card: mark.health for card, mark in self.logged.items() if mark.boot != boot}
         cured = {card: health.level for card, health in old.items() if health}
         return self._replace(
@@ -163,7 +163,7 @@ class Marks(NamedTuple):
         )
 
     def with_log(self, readings: Mapping[str, Health]) -> dict[str, Health]:
-        """Each card's health, with what the log holds against it."""
+        """Each card's health reading, combined with the card's fault in the kernel log."""
         held = {card: mark.health for card, mark in self.logged.items() if mark.health}
         return {i: Health.worst([held[i], h]) if i in held else h for i, h in readings.items()}
 
@@ -174,7 +174,7 @@ class Marks(NamedTuple):
     def applied_to(self, device: Device) -> Device:
         if not (device.working and device.is_for_jobs):
             return device
-        # A mark stays with a place until the record has the own id of the card that is there.
+        # A mark is keyed by the card's place until the inventory has learned the card's own id.
         keys = dict.fromkeys((device.card_identity, device.card_id, device.identity, device.id))
         if not self.resets.keys().isdisjoint(keys):
             return device._replace(state="resetting", reason="its reset has not finished")
@@ -184,7 +184,7 @@ class Marks(NamedTuple):
         return device._replace(state="offline", reason="; ".join(reasons)) if reasons else device
 
     def by_identity(self, known: dict[str, str]) -> Marks:
-        """Give each mark that is on a place, as all are in format 1, to the card `known` there."""
+        """Rekey marks from a place, as in format 1, to the identity that `known` has there."""
 
         def key(marked: str) -> str:
             places = [place for place in known if f"{marked}/".startswith(f"{place}/")]
@@ -203,13 +203,12 @@ class MarksFile:
         return self._stored().in_boot(boot_id())
 
     def _stored(self) -> Marks:
-        # In this order, a reader with no lock never has a newer record than marks.
+        # Read the inventory first, so that a reader with no lock never has it newer than the marks.
         recorded = self._recorded()
         marks = self.file.load(_parse)
         return marks.by_identity(identities(recorded)) if marks else Marks()
 
     def change(self, after: Marks) -> None:
-        """Save them if they differ, and add what has changed to the history."""
         if (before := self._stored()) != after:
             self.save(after)
             events = card_events.of_marks(_changes(before, after), self._recorded())
@@ -219,15 +218,15 @@ class MarksFile:
         self.file.save(marks._asdict())
 
     def leave_places(self, record: list[Device]) -> None:
-        """Call it with the lock, before the record changes: its places may then be other cards'."""
+        """Rekey marks by identity before `record` gives their places to others. Hold the lock."""
         try:
             stored, marks = self.file.load(_parse), self._stored()
         except NodeFaultError:
-            return  # It keeps every card from jobs until it is repaired.
-        # A card may tell its own id for the first time just as it moves. It keeps its name.
+            return  # A damaged file keeps every card out of service until it is repaired.
+        # Match by name: a card may report its own id for the first time just as it moves.
         now = identities(record)
-        told = {card.name: now[card.id] for card in record if now[card.id] != card.id}
-        marks = marks.by_identity({c.id: told.get(c.name, c.id) for c in self._recorded()})
+        reported = {card.name: now[card.id] for card in record if now[card.id] != card.id}
+        marks = marks.by_identity({c.id: reported.get(c.name, c.id) for c in self._recorded()})
         if stored not in (None, marks):
             self.save(marks)
 
@@ -270,8 +269,8 @@ def _parse(document: dict[str, Any]) -> Marks:
         return serial.load(Reset, kept, worker=serial.load(Process, kept["worker"]))
 
     def log_mark(kept: dict[str, Any]) -> LogMark:
-        told = kept["health"]
-        health = told and serial.load(Health, told, codes=tuple(told["codes"]))
+        reported = kept["health"]
+        health = reported and serial.load(Health, reported, codes=tuple(reported["codes"]))
         return serial.load(LogMark, kept, health=health)
 
     return Marks(

@@ -53,5 +53,5 @@ class Accel(Provider):
         ]
 
     def variables(self, held: Sequence[Device], visible: Sequence[Device]) -> dict[str, str | None]:
-        # How Qualcomm's ids count inside a cgroup is not documented, so none are made up.
+        # How Qualcomm's ids are numbered inside a cgroup is not documented, so set none.
         return {"QAIC_VISIBLE_DEVICES": None}

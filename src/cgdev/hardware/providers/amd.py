@@ -1,4 +1,4 @@
-"""AMD GPUs and MI300 partitions. The render node is the gate: /dev/kfd asks the cgroup about it."""
+"""AMD GPUs and MI300 partitions. /dev/kfd gives a process a GPU only if its render node opens."""
 
 from __future__ import annotations
 
@@ -29,12 +29,12 @@ KFD_NODES = "/sys/class/kfd/kfd/topology/nodes"
 PLATFORM = "/sys/devices/platform"
 CONSOLE_CHIPS = (0x515E, 0x4752)  # ATI's ES1000 and Rage XL.
 ROCR, HIP = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
-# HIP filters what ROCr lets through, and reads CUDA's variable when its own is unset. So its own
-# is the one that is right beside NVIDIA GPUs too. Ray also refuses to start with ROCr's.
+# HIP filters the GPUs that ROCr shows, and reads CUDA's variable if its own is unset. So HIP's
+# variable is also right beside NVIDIA GPUs. And Ray refuses to start with ROCr's variable set.
 USUAL_VARIABLES = (HIP,)
 RAS_ERRORS: tuple[tuple[str, Level, str], ...] = (
     ("ue", "pre-isolated", "uncorrected"),
-    # The driver retires the page, and whatever uses it first counts as uncorrected.
+    # The driver retires the page. If a process uses it first, the error counts as uncorrected.
     ("de", "sub-healthy", "deferred"),
     ("ce", "not-handled", "corrected"),
 )
@@ -76,7 +76,7 @@ class Amd(Provider):
         )
 
     def describe(self, function: PciFunction) -> Device:
-        # The GPUs inside Ryzen processors have the low ids. MI300A's is among the cards'.
+        # The GPUs inside Ryzen processors have low device ids. MI300A's id is among the cards' ids.
         device = super().describe(function)
         return device._replace(role="integrated") if function.device < 0x2000 else device
 
@@ -113,7 +113,7 @@ class Amd(Provider):
             )
             uuid = _uuid([other for other, place in zip(agents, homes) if place == home])
             if home in split:
-                # Partitions share their card's unique id, so it names none of them.
+                # Partitions share their card's unique id, so no partition gets a UUID.
                 part = agent["location_id"] & 7
                 model = f"{card.model} {_mode(root, home) or 'partition'}"
                 device = device._replace(
@@ -129,7 +129,7 @@ class Amd(Provider):
             # rocm-smi counts by address.
             order = sorted(devices, key=lambda d: (pci_order(d.card_id), d.partition))
             return [device._replace(vendor_index=order.index(device)) for device in devices] + lost
-        # Inside a job KFD tells only of the job's own GPUs. The record knows the others.
+        # Inside a job, KFD shows only the job's own GPUs. The stored inventory has the others.
         known = {card.id: card for card in scan.recorded}
         return [
             d._replace(uuid=known[d.id].uuid, vendor_index=known[d.id].vendor_index)
@@ -148,7 +148,7 @@ class Amd(Provider):
     def variables(self, held: Sequence[Device], visible: Sequence[Device]) -> dict[str, str | None]:
         variables: dict[str, str | None] = dict.fromkeys(SELECTORS)
         if not held:
-            # ROCr's is the only one for which empty means none.
+            # Only for ROCr's variable does an empty value mean no GPU.
             return {**variables, ROCR: "" if visible else None}
         names = self.config.amd_variables
         names = USUAL_VARIABLES if names is None else names
@@ -178,19 +178,19 @@ class Amd(Provider):
         return base.read_each(root, "amdgpu", cards, lambda card: _ras_errors(root, card))
 
     def reset(self, root: Sysroot, group: list[Device]) -> None:
-        card = group[0]  # The driver takes the rest of its hive along.
+        card = group[0]  # The driver resets the rest of the card's hive too.
         minor = next((node.minor for node in card.nodes if "/card" in node.path), None)
         if minor is None:
-            raise NodeFaultError(f"{card.name} has no card node, by which debugfs would know it")
+            raise NodeFaultError(f"{card.name} has no card node, so debugfs cannot reset it")
         trigger = root.path(f"/sys/kernel/debug/dri/{minor}/amdgpu_gpu_recover")
-        # It is the read that resets. It gives 0 or a negative errno, or on old kernels a phrase.
+        # Reading the file resets the card, and gives 0, a negative errno, or on old kernels text.
         result = forked.call("amdgpu", lambda: read_text(trigger), RESET_SECONDS).strip()
         if result.startswith("-"):
             raise NodeFaultError(f"amdgpu_gpu_recover gave {result}")
 
 
 def _ras_errors(root: Sysroot, card: Device) -> Reading:
-    """The driver resets a card itself where that helps, and the counts stay when it has."""
+    """The card's error counts. The driver resets a card itself if that helps, and keeps them."""
     directory, parts = f"{card.directory}/ras", []
     # A driver that uses ACA has the second form, and some have both.
     names = [n for n in root.names(directory) if n.endswith("_err_count") or n.startswith("aca_")]
@@ -207,7 +207,7 @@ def _ras_errors(root: Sysroot, card: Device) -> Reading:
 
 
 def _uuid(agents: list[dict[str, int]]) -> str | None:
-    """A card's, from all of its agents."""
+    """A card's UUID, if all of its agents report the same one."""
     first, *others = {agent.get("unique_id") for agent in agents}
     return f"GPU-{first:016x}" if first and not others else None
 
@@ -242,8 +242,8 @@ def _mode(root: Sysroot, address: str) -> str | None:
 def _platform_files(root: Sysroot) -> dict[int, tuple[DeviceNode, ...]]:
     """The DRM nodes of all partitions but a card's first, by render minor.
 
-    Seven are made for each card whatever its mode. Those that KFD does not list have no owner,
-    and stay denied with the rest of their major.
+    The driver makes seven for each card, whatever its mode. A node that KFD does not list belongs
+    to no device, and stays denied with the rest of its major.
     """
     names = [name for name in root.names(PLATFORM) if name.startswith("amdgpu_xcp")]
     found = (tuple(base.drm_files(root, f"{PLATFORM}/{name}")) for name in names)

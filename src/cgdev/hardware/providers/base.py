@@ -1,8 +1,8 @@
-"""What a family of devices must tell cgdev. Every answer is plain data.
+"""The interface between cgdev and a family of devices. Every answer is plain data.
 
-A new family needs little of it: `family`, `kind`, `vendor` and `pci_drivers`, the majors to
-withhold in `drivers` or `fixed_majors`, and the methods `claims`, `nodes` and `variables`. Then
-add it to `registry.BUILT_IN`. intel.py is such a family. All the rest has a default.
+A new family needs only `family`, `kind`, `vendor` and `pci_drivers`, the majors to withhold in
+`drivers` or `fixed_majors`, and the methods `claims`, `nodes` and `variables`. Everything else has
+a default. Add the class to `registry.BUILT_IN`. intel.py is an example.
 """
 
 from __future__ import annotations
@@ -29,25 +29,23 @@ Reading = Union[Health, str]
 
 
 class ScanInput:
-    """What a provider is given to find its devices."""
-
     def __init__(
         self, root: Sysroot, functions: list[PciFunction], recorded: list[Device], thorough: bool
     ) -> None:
         self.root = root
-        # The functions that it claimed, in address order.
+        # The PCI functions that the provider claimed, in address order.
         self.functions = functions
-        # Its cards as root last saw them, for when the driver will not say.
+        # The family's cards in the stored inventory, for when the driver gives no answer.
         self.recorded = recorded
         # Whether there is time to ask the vendor's library. At a job's start there is not.
         self.thorough = thorough
-        # The provider sets this where it could not do without the library.
+        # The provider sets this if it would have needed the library to find its devices.
         self.skipped = False
-        # And here it puts the ids of the devices that a job should not get without it.
+        # The provider adds the ids of devices that no job should get until the library is asked.
         self.needs_vendor_scan: set[str] = set()
 
     def record_of(self, device: Device) -> Device | None:
-        """By its card's own id, or if either has none, by its place."""
+        """The device's recorded card, found by UUID, or by place if either of them has no UUID."""
         uuid = device.card_uuid or device.uuid
         by_id = (card for card in self.recorded if uuid and card.uuid == uuid)
         by_place = (c for c in self.recorded if c.id == device.card_id and not (uuid and c.uuid))
@@ -69,21 +67,20 @@ class Provider:
     family: str
     kind: Kind
     vendor: str
-    # Names in /proc/devices. No file on their majors is open to a job that was not given it.
+    # Driver names in /proc/devices. A job can open a file on their majors only if it is given it.
     drivers: tuple[str, ...] = ()
     # Fixed majors, withheld even before the driver loads, on a node that has such a card.
     fixed_majors: tuple[int, ...] = ()
-    # The names that its leased files can have, for a config that is checked with no hardware.
-    # Each number is also a minor on the first fixed major, if there is one.
+    # The names that leased files can have, for checking a config without hardware. Each number is
+    # also a minor on the first fixed major, if there is one.
     leased_files: Mapping[str, range] = {}
-    # The drivers that its PCI functions are bound to.
     pci_drivers: tuple[str, ...] = ()
-    # The Flags= value of its lines in Slurm's gres.conf.
+    # The Flags= value of the family's lines in Slurm's gres.conf.
     gres_flags: str | None = None
-    # The values of its AutoDetect that find this family, and how Slurm then sorts the devices:
+    # The values of Slurm's AutoDetect that find this family, and how Slurm then sorts the devices:
     # by their vendor indexes ("vendor"), or by the names of their files ("file").
     gres_autodetect: Mapping[str, str] = {}
-    # By the SwitchType under which Slurm gives each job a file of its own, that file's driver.
+    # Each SwitchType under which Slurm gives a job a device file of its own, and the file's driver.
     gres_switches: Mapping[str, str] = {}
     # The variables by which a job tells a container runtime of its own to add the driver.
     container_variables: tuple[str, ...] = ()
@@ -91,20 +88,18 @@ class Provider:
     needed_paths: tuple[str, ...] = ()
     # The container runtimes that can run these devices.
     runtimes: tuple[str, ...] = ("runc", "crun")
-    # The trusted profile: patterns for the driver's files, and those of them that hold libraries.
+    # Patterns for the driver's files to mount in a container, and the directories of libraries.
     mounts: tuple[str, ...] = ()
     libraries: tuple[str, ...] = ()
     # What a CDI spec sets for every container.
     cdi_variables: Mapping[str, str] = {}
-    # Whether the site's config describes it.
     is_configured = False
-    # Whether `reset` does anything.
     can_reset = False
-    # Whether `health` is quick enough for `check`. If not, that goes by the timer's marks.
+    # Whether `health` is quick enough for `check`. If not, `check` uses the timer's marks.
     has_quick_health = True
     # Whether the driver makes a device file only when it is first used.
     makes_files_late = False
-    # Names of PCI device ids, for when the driver gives none.
+    # Model names by PCI device id, for when the driver gives no name.
     models: Mapping[int, str] = {}
 
     def __init__(self, config: Config) -> None:
@@ -112,7 +107,6 @@ class Provider:
 
     @property
     def prefix(self) -> str:
-        """What the names of its devices start with."""
         return "nic" if self.kind == "rdma" else self.kind
 
     def claims(self, function: PciFunction, root: Sysroot | None) -> bool:
@@ -120,7 +114,6 @@ class Provider:
         raise NotImplementedError
 
     def describe(self, function: PciFunction) -> Device:
-        """The device as far as PCI alone tells."""
         ids = f"{function.vendor:04x}:{function.device:04x}"
         return Device(
             id=function.address,
@@ -152,7 +145,7 @@ class Provider:
         return device if device.nodes else device.unusable(self.why_unbound(root, function))
 
     def why_unbound(self, root: Sysroot, function: PciFunction) -> str:
-        """Say why the family's driver has nothing to show for a function."""
+        """Say why the family's driver offers no device for a function."""
         bound, wanted = root.driver(function.directory), " or ".join(self.pci_drivers)
         if bound is None:
             return f"no driver is bound; it needs {wanted}"
@@ -161,11 +154,11 @@ class Provider:
         return f"it is bound to {bound}, not to {wanted}"
 
     def comes_and_goes(self, card: Device) -> bool:
-        """Is this recorded card taken away and put back in the normal running of its host?"""
+        """Does the host remove and restore this recorded card as part of its normal running?"""
         return False
 
     def withheld_majors(self, root: Sysroot, present: bool) -> set[int]:
-        """Asked apart from `discover`, so that a family that fails there stays denied."""
+        """This is separate from `discover`, so that a family whose discovery fails stays denied."""
         return {*root.majors(*self.drivers), *(self.fixed_majors if present else ())}
 
     def control_files(self, root: Sysroot) -> list[DeviceNode]:
@@ -173,11 +166,11 @@ class Provider:
         return []
 
     def reserved_files(self, root: Sysroot, functions: list[PciFunction]) -> list[DeviceNode]:
-        """Files that reach an accelerator, though no device may own them: a split card's, say."""
+        """Files that reach an accelerator but may belong to no device, such as a split card's."""
         return []
 
     def complaints(self, root: Sysroot, held: list[Device], every: list[Device]) -> list[str]:
-        """What an administrator should know about a job that has these of the family's devices."""
+        """Warnings for the administrator about a job that holds these of the family's devices."""
         return []
 
     def variables(self, held: Sequence[Device], visible: Sequence[Device]) -> dict[str, str | None]:
@@ -194,15 +187,14 @@ class Provider:
         return {}
 
     def main_files(self, device: Device) -> tuple[DeviceNode, ...]:
-        """Those of its files that a program needs, which are what Slurm's gres.conf lists."""
+        """The device's files that a program needs, which are the ones that gres.conf lists."""
         return device.nodes[:1]
 
     def path_in_container(self, node: DeviceNode) -> str:
-        """Where a container must have one of a device's own files."""
         return node.path
 
     def huge_page_bytes(self, device: Device) -> int:
-        """How much memory in huge pages its host should have for RDMA."""
+        """How much memory in huge pages the device's host should have for RDMA."""
         return 0
 
     def ucx_transports(self, device: Device) -> tuple[str, ...]:
@@ -221,7 +213,7 @@ class Provider:
     def driver_files(
         self, root: Sysroot, held: list[Device], controls: list[DeviceNode]
     ) -> DriverFiles:
-        """`controls` are those of the family's shared device files that are there now."""
+        """`controls` are the family's control files that exist now."""
         mounts = {
             path: path for each in self.mounts for path in root.glob(each) if root.exists(path)
         }
@@ -229,26 +221,26 @@ class Provider:
         return DriverFiles({node.path: node for node in controls}, mounts, libraries)
 
     def try_start(self, root: Sysroot, card: Device) -> bool | None:
-        """Have the driver start a card, as its first user would. None if that tells nothing."""
+        """Have the driver start a card, as its first user would. None if the result is unclear."""
         return None
 
-    # The rest is never called at a job's start. It is given whole cards, and may raise anything.
+    # The methods below are never called at a job's start. They get whole cards, and may raise.
 
     def health(self, root: Sysroot, cards: list[Device]) -> Mapping[str, Reading]:
         """What the driver knows of each of these working cards, by id.
 
         A healthy card's message is advice, which `check` passes on.
         """
-        return {card.id: "its driver tells no health that cgdev can read" for card in cards}
+        return {card.id: "cgdev cannot read health from its driver" for card in cards}
 
     def driver_of(self, root: Sysroot, device: Device) -> tuple[str | None, str | None]:
-        """Its driver's name and version. One that came with the kernel has the kernel's."""
+        """The driver's name and version. An in-tree driver has the kernel's version."""
         driver = device.pci and root.driver(device.directory)
         version = driver and root.text(f"{device.directory}/driver/module/version")
         return driver, version or (driver and root.text("/proc/sys/kernel/osrelease"))
 
     def config_trials(self) -> list[Callable[[], object]]:
-        """Calls that raise ConfigError if a file that the config names for it is of no use."""
+        """Calls that raise ConfigError if a file that the config names for the family is bad."""
         return []
 
     def compute_runtime(self) -> Runtime | None:
@@ -259,12 +251,12 @@ class Provider:
         return "VF" in card.model.split()
 
     def reset_group(self, root: Sysroot, card: Device, cards: list[Device]) -> list[Device]:
-        """Those of the family's `cards` that this one's reset takes down. It goes to the first."""
+        """The `cards` that this card's reset takes down. The first one gets the reset command."""
         hive = [other for other in cards if card.hive and other.hive == card.hive]
         return [card, *(other for other in hive if other.id != card.id)]
 
     def processes(self, root: Sysroot, cards: list[Device]) -> list[int] | None:
-        """Those that compute on these cards, or None if only their open files can tell."""
+        """The pids that compute on these cards, or None if only their open files can tell."""
         return None
 
     def is_helper(self, pid: int) -> bool:
@@ -281,7 +273,7 @@ class Provider:
 def read_each(
     root: Sysroot, driver: str, cards: list[Device], read: Callable[[Device], Reading]
 ) -> dict[str, Reading]:
-    """For health that is in sysfs files, whose reads go to the card and can hang with it."""
+    """Read health from sysfs files in a child, as such a read can hang with the card."""
     by_id = {card.id: card for card in cards}
 
     def ask(identity: str) -> Reading:
@@ -300,14 +292,14 @@ def read_each(
 
 
 def no_answer(root: Sysroot, library: str, replies: Mapping[str, Any]) -> Health:
-    """The card is to blame only if it has had its full time, and others have answered."""
+    """Blame a card for not answering only if it had the full time, and other cards answered."""
     if replies and root.pace != "brief":
         return Health("pre-isolated", ("no-answer",), f"{library} hangs or crashes on it")
     return Health("unknown", (), f"{library} gave no answer in time, or crashed")
 
 
 def silent(card: Device, what: str) -> Device:
-    """It may only be slow, so it keeps its place, and a request for it is told to try again."""
+    """Mark a card that gave no answer as busy. It may only be slow, so a request can try again."""
     return card._replace(state="busy", reason=f"{what} gives no answer", is_silent=True)
 
 

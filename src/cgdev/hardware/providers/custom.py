@@ -68,8 +68,9 @@ class Custom(Provider):
             faults = (vfio.fault(root, function) for function in functions if self._uses_vfio)
             fault = next(filter(None, faults), None)
             known = scan.record_of(device)
-            for address in known.details.get("functions", ()) if known else ():
-                fault = fault if address in places else f"{address}, of its group, is gone"
+            recorded = known.details.get("functions", ()) if known else ()
+            for address in recorded:
+                fault = fault if address in places else f"{address} of its IOMMU group is gone"
             devices.append(device.unusable(fault) if fault else device)
         return devices
 
@@ -133,7 +134,7 @@ class Custom(Provider):
 
 
 def _cards(devices: Sequence[Device]) -> list[Device]:
-    """A runtime counts each card of an IOMMU group."""
+    """Repeat each device for every card of its IOMMU group, as a runtime counts each card."""
     return [device for device in devices for _ in device.details.get("functions", [device.id])]
 
 

@@ -17,10 +17,10 @@ from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import Device, DeviceNode, Health, Level, PciFunction, PlacementRule, Pool
 from cgdev.system import forked
 
-# By the driver's status. Any other is a card that is starting, or that the driver is resetting.
+# The level for each driver status. Any other status is a card that is starting or being reset.
 LEVELS: dict[str, Level] = {
     "operational": "healthy",
-    # The driver does this whenever a job lets go of the card.
+    # The driver resets a card whenever a job closes it.
     "in reset after device release": "not-handled",
     "needs reset": "restart-device",
     "disabled": "isolated",
@@ -69,7 +69,7 @@ class Gaudi(Provider):
         return sorted(cards, key=lambda card: (not card.working, card.vendor_index or 0))
 
     def variables(self, held: Sequence[Device], visible: Sequence[Device]) -> dict[str, str | None]:
-        # Module ids are places on the board, and the same wherever they are seen from.
+        # Module ids are places on the board, and so are the same inside and outside a job.
         modules = sorted(_modules(held))
         return {
             "HABANA_VISIBLE_MODULES": ",".join(map(str, modules)) if modules else None,
@@ -89,7 +89,7 @@ class Gaudi(Provider):
 
         pools = []
         if count in (1, 2, 4, 8):
-            # Take from the pair, and then the half, that has least left to lose.
+            # Prefer the pair, and then the half, that has the fewest free modules.
             for ids in aligned(count):
                 pair, half = (
                     next((len(wider & free) for wider in aligned(size) if ids <= wider), 0)
@@ -104,7 +104,7 @@ class Gaudi(Provider):
 
     def reset(self, root: Sysroot, group: list[Device]) -> None:
         def write() -> None:
-            # sysfs refuses even root an open for reading of a file that is only written.
+            # sysfs does not let even root open a write-only file for reading.
             trigger = os.open(root.path(f"{group[0].directory}/hard_reset"), os.O_WRONLY)
             os.write(trigger, b"1")
 
@@ -126,6 +126,6 @@ def _health(root: Sysroot, card: Device) -> Reading:
 
 
 def _modules(devices: Sequence[Device]) -> dict[int, str]:
-    """Each device's id by its module id; empty unless every one has its own."""
+    """Each device's id by its module id, or nothing unless each has a distinct module id."""
     modules = {d.details["module_id"]: d.id for d in devices if "module_id" in d.details}
     return modules if len(modules) == len(devices) else {}

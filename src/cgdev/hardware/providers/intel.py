@@ -1,4 +1,4 @@
-"""Intel GPUs. A card's tiles share one render node, so a cgroup cannot part them."""
+"""Intel GPUs. A card's tiles share one render node, so a cgroup cannot separate them."""
 
 from __future__ import annotations
 
@@ -50,8 +50,8 @@ class Intel(Provider):
         return base.numbered(sorted(cards, key=lambda card: card.role == "integrated"))
 
     def variables(self, held: Sequence[Device], visible: Sequence[Device]) -> dict[str, str | None]:
-        # No mask means "none": an empty one means all. And by default an index is a tile, so "0"
-        # would give half of a card.
+        # No value of the mask selects no device: an empty mask selects all. And by default an index
+        # is a tile, so "0" would give half of a card.
         if not held or len(held) == len(visible):
             return {"ZE_AFFINITY_MASK": None}
         return {

@@ -1,7 +1,7 @@
-"""The families' messages in the kernel's log. A job's end reads them, and imports no provider.
+"""Parses the drivers' messages in the kernel log. A release uses this, so it imports no provider.
 
-Many hold the name of a process, which its owner chooses. So each pattern is anchored at the start,
-and ends before that name.
+Many messages contain a process's name, which the process's owner chooses. So each pattern is
+anchored at the start, and ends before that name.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ XIDS = {
 }
 OTHER_XID = Meaning("unknown", "the driver reported an error")
 XID = rf"NVRM: Xid \((?:PCI:)?{ADDRESS}(?: GPU-I:(\d+)(?: GPU-CI:(\d+))?)?\): (\d+),"
-# The driver does not always give an Xid for this.
+# The driver does not always log an Xid when a GPU falls off the bus.
 GONE = (
     rf"NVRM: GPU (?:at )?{ADDRESS}(?:: GPU)? has fallen off the bus",
     rf"NVRM: The NVIDIA GPU {ADDRESS}\\x0aNVRM: \(PCI ID: [^)]*\)[a-z ]*\\x0aNVRM: fallen off",
@@ -85,7 +85,7 @@ def _amd(text: str) -> Message | None:
     return None
 
 
-# By family: how its records start, and what reads one.
+# For each family: the prefix of its log records, and the function that parses a record.
 READERS: dict[str, tuple[str, Callable[[str], Message | None]]] = {
     "nvidia": ("NVRM: ", _nvidia),
     "amd": ("amdgpu ", _amd),

@@ -50,7 +50,7 @@ class Neuron(Provider):
         numbers = {int(node.path.removeprefix("/dev/neuron")): node for node in nodes}
         known = {card.id: card.pci for card in scan.recorded}
         ids = {number: f"neuron/{number}" for number in numbers}
-        # Opening every device is too slow for a job's start, so the record stands in.
+        # Opening every device is too slow for a job's start, which uses the recorded addresses.
         ask = [n for n in numbers if scan.thorough or ids[n] not in known]
         known.update({ids[n]: address for n, address in _addresses(scan.root, ask).items()})
 
@@ -65,7 +65,7 @@ class Neuron(Provider):
                 card = cards.pop(address) if address else unplaced
                 devices.append(card._replace(id=ids[number], nodes=(node,), vendor_index=number))
         if any(device.pci is None for device in devices):
-            return devices  # Any of the functions that are left may be one of these.
+            return devices  # Any remaining function may be a device with no known address.
         recorded_ids = {address: identity for identity, address in known.items()}
         gone = (i for i, address in known.items() if address is None and i not in ids.values())
         for function in scan.functions:
@@ -75,8 +75,8 @@ class Neuron(Provider):
         return devices
 
     def variables(self, held: Sequence[Device], visible: Sequence[Device]) -> dict[str, str | None]:
-        # The driver counts cores from the first device that the runtime opens. Unset is right
-        # however that comes out in a cgroup.
+        # The driver counts cores from the first device that the runtime opens. Leaving the variable
+        # unset is right for a confined job, however the count comes out.
         cores = CORES.get(held[0].model) if held and len(held) < len(visible) else None
         selection = None
         if cores:
@@ -95,7 +95,7 @@ class Neuron(Provider):
             return None  # An XML file has no device numbers.
         pools = []
         for start in ids:
-            # Best is the first place in the shortest run of free devices.
+            # Prefer the first place in the shortest run of free devices.
             low, high = start, start + count
             while ids.get(low - 1) in free:
                 low -= 1
@@ -107,7 +107,7 @@ class Neuron(Provider):
 
 
 def _addresses(root: Sysroot, numbers: list[int]) -> dict[int, str]:
-    # A sysroot's device files lead to this machine's drivers, whichever those are.
+    # A sysroot's device files would open this machine's drivers, so do not open them.
     if not (numbers and root.can_ask(DRIVER, not root.prefix)):
         return {}
     try:

@@ -1,7 +1,7 @@
 """Device files that share a major with accelerators without being one, such as the console's card0.
 
-A job is denied a whole major, so that files made later stay denied. These are let through
-one by one. Only what is known not to be an accelerator's counts.
+A job is denied a whole major, so that files made later stay denied. These files are then allowed
+one by one, and only if they are known not to belong to an accelerator.
 """
 
 from cgdev.hardware.providers import vfio

@@ -1,4 +1,4 @@
-"""The ports of an RDMA adapter: their files, what those say, and the health that follows."""
+"""The ports of an RDMA adapter: their sysfs files, their state, and the adapter's health."""
 
 from __future__ import annotations
 
@@ -23,18 +23,18 @@ def files(root: Sysroot, adapter: Device) -> list[str]:
 
 
 def added(adapter: Device, paths: list[str], contents: list[Content] | None) -> Device:
-    """`contents` are those of its `files`, or None if they gave no answer."""
+    """The adapter with its ports. `contents` are from its `files`, or None for no answer."""
     if not adapter.details:
         return adapter
     if paths and contents is None and adapter.working:
         adapter = silent(adapter, "its driver")
-    told: dict[str, dict[str, str | None]] = {}
+    by_port: dict[str, dict[str, str | None]] = {}
     for path, content in zip(paths, contents or [None] * len(paths)):
         *_, port, name = path.split("/")
         # Drivers answer EINVAL for the rate of a link that is down.
-        told.setdefault(port, {})[name] = content if isinstance(content, str) else None
+        by_port.setdefault(port, {})[name] = content if isinstance(content, str) else None
     read = _verbs_port if adapter.details["verbs"] else _slingshot_port
-    ports = [read(port, texts) for port, texts in told.items()]
+    ports = [read(port, texts) for port, texts in by_port.items()]
     notes = {**adapter.notes, **fabric.as_notes(ports)}
     return adapter._replace(details={**adapter.details, "ports": ports}, notes=notes)
 

@@ -29,8 +29,8 @@ VENDORS = {
     0x19E5: "huawei",
 }
 EFA = "AWS EFA"
-# On an HGX B200 or B300, ConnectX-7 functions with this in their product data lead only to the
-# NVSwitches.
+# On an HGX B200 or B300, a ConnectX-7 with this mark in its vital product data is connected only to
+# the NVSwitches.
 SWITCH_BRIDGE, SWITCH_MARK = (0x15B3, 0x1021), "SMDL=SW_MNG"
 # These are RDMA adapters whether or not their driver is loaded.
 FABRIC_MODELS = {
@@ -121,7 +121,7 @@ class Rdma(Provider):
         name = verbs = _verbs_name(root, directory, nodes)
         if verbs:
             device = device._replace(uuid=_guid(root, directory, verbs))
-            # Omni-Path's own file has no PCI parent. It is found by name, unless udev renamed that.
+            # Omni-Path's own file has no PCI parent. It is found by name, unless udev renamed it.
             own = name.startswith("hfi1_") and root.class_file(
                 f"/sys/class/hfi1_user/{name}", "/dev"
             )
@@ -160,7 +160,7 @@ class Rdma(Provider):
         return adapters
 
     def comes_and_goes(self, card: Device) -> bool:
-        # A cloud takes its Ethernet's virtual function away while it services the host.
+        # A cloud removes an Ethernet virtual function while it services the host.
         layers = {layer for layer, _ in once_active(card).values()}
         return self.is_virtual(card) and layers <= {"Ethernet"}
 
@@ -197,9 +197,10 @@ class Rdma(Provider):
 def _verbs_name(root: Sysroot, directory: str, nodes: list[DeviceNode]) -> str:
     """A function can have further RDMA devices, such as smi0 for management, with no verbs."""
     names = root.names(f"{directory}/infiniband")
-    for node in nodes if names[1:] else ():
-        if name := _owner(root, directory, node):
-            return name
+    if len(names) > 1:
+        for node in nodes:
+            if name := _owner(root, directory, node):
+                return name
     return min(names, key=lambda name: name.startswith("smi"), default="")
 
 
@@ -209,6 +210,6 @@ def _owner(root: Sysroot, directory: str, node: DeviceNode) -> str | None:
 
 
 def _guid(root: Sysroot, directory: str, name: str) -> str | None:
-    """A virtual function has zeros until it is given one."""
+    """The node GUID, or None for the zeros that a virtual function has until it is given one."""
     guid = root.text(f"{directory}/infiniband/{name}/node_guid") or ""
     return guid if guid.strip("0:") else None

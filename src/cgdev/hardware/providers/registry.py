@@ -22,5 +22,5 @@ def for_config(config: Config) -> list[Provider]:
         from cgdev.hardware.providers import external
 
         own += [external.provider(config, settings) for settings in config.adapter]
-    # An adapter for a built-in family takes its place.
+    # An external adapter for a built-in family replaces that family's provider.
     return [*own, *(kind(config) for kind in BUILT_IN if not any(isinstance(p, kind) for p in own))]

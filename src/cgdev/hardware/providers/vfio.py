@@ -22,14 +22,16 @@ def files(root: Sysroot, function: PciFunction) -> list[DeviceNode]:
     """The group's file, and then those of all of its functions, which can reach each other."""
     number = group(root, function)
     nodes = root.nodes(f"/dev/vfio/{number}", f"/dev/vfio/noiommu-{number}") if number else []
+    if not nodes:
+        return []
     members = f"{function.directory}/iommu_group/devices"
-    for address in root.names(members) if nodes else ():
+    for address in root.names(members):
         nodes += root.class_files(f"{members}/{address}/vfio-dev", "/dev/vfio/devices", "vfio")
     return nodes
 
 
 def fault(root: Sysroot, function: PciFunction) -> str | None:
-    """Why no program can have this function. A vendor's variant of vfio-pci will do too."""
+    """Why no program can use this function, or None. A vendor's variant of vfio-pci is fine."""
     if "vfio" not in (driver := root.driver(function.directory) or "no driver"):
         return f"{function.address} is bound to {driver}; it needs vfio-pci"
     return None

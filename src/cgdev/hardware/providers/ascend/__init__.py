@@ -119,8 +119,8 @@ class Ascend(AscendHealth):
         physical_ids = {minor for minor in nodes if minor < FIRST_VIRTUAL_MINOR}
         if not physical_ids:
             return [], None
-        # DCMI takes seconds and sees only what the caller's cgroup allows, so the record stands
-        # in for it at a job's start.
+        # DCMI takes seconds, and sees only what the caller's cgroup allows. So a job's start uses
+        # the stored inventory instead.
         if not scan.thorough:
             scan.skipped = not physical_ids <= {chip.physical_id for chip in recorded}
             return recorded, "it is not recorded yet; run cgdev prepare" if scan.skipped else None
@@ -172,7 +172,7 @@ class Ascend(AscendHealth):
         return node.path.replace("/vdavinci", "/davinci")
 
     def huge_page_bytes(self, device: Device) -> int:
-        # Its hosts cannot register more shared memory than this in ordinary pages.
+        # A 910B host cannot register more shared memory than this in ordinary pages.
         return 20 << 30 if device.model.startswith("Ascend 910B") else 0
 
     def placement_rule(
@@ -198,7 +198,7 @@ def _files_by_minor(root: Sysroot) -> dict[int, DeviceNode]:
 
 
 def _virtual(card: Device, nodes: dict[int, DeviceNode]) -> list[Device]:
-    """The chip's vNPUs. A chip that is split is leased only in those parts."""
+    """The chip's vNPUs. A chip that is split can be leased only as vNPUs."""
     if not card.working:
         return []
     first = FIRST_VIRTUAL_MINOR + 16 * card.details["physical_id"]

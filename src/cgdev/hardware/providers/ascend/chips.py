@@ -69,9 +69,9 @@ def _table(root: Sysroot, functions: list[PciFunction]) -> str | None:
 def _rows_of(
     root: Sysroot, function: PciFunction, rows: list[tuple[str, int, int]], shared: bool
 ) -> list[tuple[str, int, int]]:
-    """dev_id names one chip of the function. A function's two chips are probed in a row.
+    """The function's rows. dev_id names one of its chips, and two chips are probed in a row.
 
-    Even where no other function `shared` the address, a lost one may have left its rows.
+    This is needed even if no other function `shared` the address: a lost one may have left rows.
     """
     named = root.text(f"{function.directory}/dev_id")
     if named is None or not rows:

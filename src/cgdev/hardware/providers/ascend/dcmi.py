@@ -1,7 +1,7 @@
-"""Asks Huawei's management library, libdcmi, which chip is where and how it is, and resets one.
+"""Calls Huawei's management library, libdcmi, to locate chips, read their health and reset them.
 
-The library comes with the driver, so it is opened at run time, and in a child process: it can
-hang or crash when a chip does.
+The library comes with the driver, so it is opened at run time. It is opened in a child process,
+because it can hang or crash when a chip does.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import format_pci
 from cgdev.system import forked
 
-# Never below a sysroot: root must not run code that came in someone's snapshot.
+# These are never looked up below a sysroot: root must not run code from someone's snapshot.
 LOCATIONS = (
     "/usr/local/dcmi/libdcmi.so",
     "/usr/local/Ascend/driver/lib64/driver/libdcmi.so",
@@ -74,7 +74,7 @@ DECLARATIONS = """
 
 
 def chips(root: Sysroot, library: str | None) -> list[Chip]:
-    """The chips that answer. One that does not is left out, and costs no other its place."""
+    """The chips that answer. A chip that does not is left out, and the others keep their ids."""
     rows = root.ask("DCMI", lambda: [c._asdict() for c in Dcmi(library).chips()], SECONDS)
     return [Chip(**row) for row in rows]
 
@@ -95,7 +95,7 @@ def ask(
 def ask_each(
     root: Sysroot, library: str | None, question: Question, physical_ids: list[int]
 ) -> dict[str, Any]:
-    """As `ask`, by physical id. A chip that fails costs only its own answer: an error's text."""
+    """As `ask`, but keyed by physical id. A chip that fails has the error's text as its answer."""
     _declared()
 
     def start() -> Callable[[str], Any]:
@@ -114,7 +114,7 @@ def ask_each(
 
 @functools.cache
 def _declared() -> Any:
-    """Parsing takes longer than a call, so it is done once, before the children are forked."""
+    """Parse the declarations once, before children are forked: parsing is slower than a call."""
     import cffi
 
     ffi = cffi.FFI()
@@ -188,7 +188,7 @@ class Dcmi:
             code = self._try(name, *place, pcie)
             if not self._is_950 and not code:
                 yield Chip(physical, _address(pcie))
-            # A passing failure must not pass for a chip on UnifiedBus, which has no address.
+            # A temporary failure must not be mistaken for a chip on UnifiedBus, with no address.
             elif self._is_950 and code in (0, NOT_SUPPORTED):
                 on_pci = code == 0 and any((pcie.domain, pcie.bus, pcie.slot, pcie.function))
                 yield Chip(physical, _address(pcie) if on_pci else None, "Ascend 950")
@@ -217,7 +217,7 @@ class Dcmi:
         return int(info.board)
 
     def with_brother(self, place: Place) -> list[int]:
-        """The physical ids on an A3's card and on its brother, which some main boards lack."""
+        """The physical ids on an A3's card and on its paired card, which some main boards lack."""
         brother = self._ffi.new("int *")
         self._call("dcmi_get_netdev_brother_device", *place, brother)
         cards = {place[0], brother[0]} - {-1}
@@ -247,7 +247,7 @@ class Dcmi:
         self._call(self._name("set_device_reset", "reset_device"), *place, IN_BAND)
 
 
-# DCMI's address of a chip: its card and its place there, or on a 950 its one id.
+# DCMI's address of a chip: its card's id and its index on the card, or on a 950 a single id.
 Place = tuple[int, ...]
 Question = Callable[[Dcmi, Place], Any]
 

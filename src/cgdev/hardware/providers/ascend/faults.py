@@ -18,16 +18,16 @@ KEYS: dict[str, Level] = {
     "PreSeparateNPUCodes": "pre-isolated",
     "SeparateNPUCodes": "isolated",
 }
-# What a chip that answers "not ready" is given. With no table, it is the only code that is reset.
+# The code given to a chip that answers "not ready". With no table, only this code causes a reset.
 DROPPED = 0x40F84E00
-# The chip's own ports, which a job on one node does without.
+# Faults of the chip's own network ports, which a single-node job does not need.
 NETWORK = (0x81078603, 0x81078607, 0x110001024, 0x110000002)
 WORDS = {0: "OK", 1: "a warning", 2: "an alarm", 3: "a critical alarm", 0xFFFFFFFF: "absent"}
 MINOR = 1
 
 
 def table(path: str | None) -> dict[int, Level]:
-    """Each code's level. Keys that are not about a chip's level are left alone."""
+    """Each code's level. Keys of the table that are not about a chip's level are ignored."""
     levels: dict[int, Level] = {DROPPED: "restart-device"}
     if path is None:
         return levels

@@ -25,7 +25,7 @@ class AscendHealth(Provider):
 
     def _library(self, root: Sysroot) -> str | None:
         if root.prefix and not self.config.ascend_dcmi_library:
-            raise NodeFaultError("this machine's DCMI knows nothing of the chips in a sysroot")
+            raise NodeFaultError("this machine's DCMI cannot reach the chips in a sysroot")
         return self.config.ascend_dcmi_library
 
     def driver_of(self, root: Sysroot, device: Device) -> tuple[str | None, str | None]:
@@ -83,7 +83,7 @@ class AscendHealth(Provider):
 def reset_group(
     chip: Device, chips: list[Device], board: int | None, mates: list[int]
 ) -> list[Device]:
-    """`board` is a 910B's board id. `mates` are the chips of an A3's card and its brother."""
+    """`board` is a 910B's board id. `mates` are the chips of an A3's card and its paired card."""
     if chip.model == "Ascend 310P Duo":
         # The driver resets a Duo only through its first chip.
         pair = [other for other in chips if other.pci == chip.pci]

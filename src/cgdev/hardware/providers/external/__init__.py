@@ -1,7 +1,7 @@
 """Devices that a vendor's own executable lists. The config names it in an [adapter.NAME] table.
 
-An adapter can take ten seconds, so only a thorough scan runs it. A grant makes one if it asks for
-such a device, and any other job's start goes by the record.
+An adapter can take ten seconds, so only a thorough scan runs it. A grant makes a thorough scan if
+it asks for such a device. Every other job's start uses the stored inventory.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from cgdev.system import programs
 
 
 def provider(config: Config, settings: ExternalSettings) -> External:
-    """With no `node`, it is an adapter for Ascend, as the protocol's first one is."""
+    """An adapter with no `node` is taken to be for Ascend, like the protocol's first adapter."""
     return (External if settings.node else ExternalAscend)(config, settings)
 
 
@@ -35,7 +35,7 @@ def _would_see_all(scan: ScanInput) -> bool:
 
 class External(Provider):
     is_configured = True
-    # The shared device files that go by another path in a container.
+    # The shared device files that have another path in a container.
     renamed: Mapping[str, str] = {}
 
     def __init__(self, config: Config, settings: ExternalSettings) -> None:
@@ -72,7 +72,7 @@ class External(Provider):
 
     def _as_recorded(self, scan: ScanInput) -> list[Device]:
         cards = [self._with_file(scan.root, card) for card in scan.recorded]
-        # The record keeps a card that was replaced, and its device file is the newer one's.
+        # The record keeps a replaced card, whose device file now belongs to the newer card.
         owners = {card.nodes: card for card in cards if card.nodes}
         return [
             card
@@ -103,7 +103,7 @@ class External(Provider):
         return card._replace(nodes=(node,))
 
     def _node(self, root: Sysroot, card: Device) -> DeviceNode | None:
-        # The logic id changes with what the adapter can see, so it names no device file.
+        # The logic id depends on what the adapter can see, so it cannot name a device file.
         number = card.details.get("device_node_id", card.details["physical_id"])
         return root.node(str(self.settings.node).replace("{id}", str(number)))
 
@@ -129,7 +129,7 @@ class External(Provider):
 
 
 class ExternalAscend(External, Ascend):
-    """It takes the built-in provider's place, and keeps what that knows of the hardware."""
+    """An Ascend adapter. It replaces the built-in provider, but keeps that one's hardware facts."""
 
     renamed = {"/dev/davinci_manager_docker": "/dev/davinci_manager"}
     allowed_variables = (

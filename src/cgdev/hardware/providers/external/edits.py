@@ -14,7 +14,7 @@ from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import Device, DeviceNode
 
 LIBRARY_PATH = "LD_LIBRARY_PATH"
-# Whichever of them it asks for, the mount is made with cgdev's own.
+# An adapter may ask for any of these options. The mount is made with cgdev's own options anyway.
 HARMLESS_OPTIONS = ("ro", "bind", "rbind", "nosuid", "nodev", "noexec", "private", "rprivate")
 
 
@@ -103,7 +103,7 @@ def _mounts(root: Sysroot, listed: list[Any], profile: list[str]) -> dict[str, s
             raise NodeFaultError(f"the mount {path} is not in the profile")
         if not root.exists(path):
             raise NodeFaultError(f"the mount {path} does not exist")
-        # The site vouches for a link that it names, but not for each that a pattern matches.
+        # Trust a link that the profile names exactly, but not every link that a pattern matches.
         target = os.path.realpath(root.path(path)).removeprefix(
             os.path.realpath(root.path("/")).rstrip("/")
         )
@@ -129,13 +129,13 @@ def _variables(env: Any, allowed: tuple[str, ...]) -> dict[str, str]:
 
 
 def _is_plain(path: str) -> bool:
-    """The loader would expand a dollar sign, and split at a semicolon."""
+    """Is the path absolute and normal, with no $ or ; for the dynamic loader to interpret?"""
     is_normal = os.path.normpath(path) == path and not path.startswith("//")
     return path.startswith("/") and is_normal and path != "/" and not set(path) & set("$;")
 
 
 def _is_in(profile: list[str], path: str, or_below: bool = False) -> bool:
-    """Part by part, so that no star matches a slash."""
+    """Match the path against the profile part by part, so that no star matches a slash."""
     parts = path.split("/")
     for pattern in (pattern.split("/") for pattern in profile):
         fits = len(parts) == len(pattern) or (or_below and len(parts) > len(pattern))
@@ -145,7 +145,7 @@ def _is_in(profile: list[str], path: str, or_below: bool = False) -> bool:
 
 
 def require_json(profile: str) -> None:
-    """Which part of the profile counts is known only once the adapter has run."""
+    """Check only the syntax, since the adapter decides which part of the profile applies."""
     try:
         json.loads(decoded(read_trusted(profile, "mount profile")))
     except (ValueError, RecursionError) as error:
@@ -153,7 +153,7 @@ def require_json(profile: str) -> None:
 
 
 def _profile(path: str, runtime_family: str) -> list[str]:
-    """The patterns of the files that may be mounted. Those for UnifiedBus are left out."""
+    """The patterns of the files that may be mounted, without the patterns for UnifiedBus."""
     content = read_trusted(path, "mount profile")
     try:
         document = json.loads(decoded(content))

@@ -38,7 +38,7 @@ IDS = {"scheduler_id": int, "logic_id": int, "physical_id": int, "stable_id": st
 def call(
     settings: ExternalSettings, verb: str, request: dict[str, Any] | None = None, version: str = ""
 ) -> dict[str, Any]:
-    """The reply, which must be of that provider `version` if one is given."""
+    """Run the adapter and return its reply, which must have the provider `version`, if given."""
     given = json.dumps({"schema_version": SCHEMA, **request}).encode() if request else b""
     if len(given) > MOST_INPUT:
         raise NodeFaultError(f"the request for {verb} is larger than {MOST_INPUT >> 20} MiB")
@@ -85,18 +85,18 @@ def discover(root: Sysroot, settings: ExternalSettings, family: str) -> list[dic
     listed = []
     for entry in entries(reply, "devices"):
         wanted = {**IDS, "product_model": str, "runtime_family": str, "healthy": bool}
-        # A later revision of schema 1 has this, and the first has not.
+        # Only a later revision of schema 1 has this field.
         if isinstance(entry, dict) and entry.get("device_node_id") is not None:
             wanted["device_node_id"] = int
         checked = {key: field(entry, key, kind) for key, kind in wanted.items()}
-        # It becomes a selector, beside the names of the node's other devices.
+        # The stable id becomes a selector, so it must not look like another device's name.
         if not re.fullmatch(
             r"(?!(gpu|npu|nic)\d)\w[\w:.-]{0,199}", checked["stable_id"], re.I | re.A
         ):
             raise NodeFaultError(f"its stable_id {checked['stable_id'][:60]!r} is no plain id")
         listed.append({**checked, "provider_version": reply["provider_version"]})
     for key in IDS:
-        # A selector matches in any case.
+        # Selectors ignore case, so the ids must differ in more than case.
         require_distinct([str(entry[key]).upper() for entry in listed], key)
     return sorted(listed, key=lambda entry: entry["logic_id"])
 

@@ -77,16 +77,16 @@ class Nvidia(NvidiaHealth):
         if any(card.working for card in cards) and (mismatch := userland.mismatch(root)):
             return [device.broken(mismatch) if device.working else device for device in devices]
         if any(card.working for card in cards) and root.can_ask("NVML", nvml.is_installed()):
-            devices = [*map(_unless_mig_empty, self._with_nvml(scan, devices))]
-        return [_unless_fileless(root, device) for device in devices]
+            devices = [*map(_unusable_if_mig_empty, self._with_nvml(scan, devices))]
+        return [_broken_if_no_file(root, device) for device in devices]
 
     def _with_nvml(self, scan: ScanInput, devices: list[Device]) -> list[Device]:
         asked = [device for device in devices if device.working and not device.is_silent]
-        is_in_doubt = any(_is_mig_empty(device) or self._needs_uuid(device) for device in asked)
-        if scan.thorough or (is_in_doubt and scan.root.pace != "quick"):
+        needs_nvml = any(_is_mig_empty(device) or self._needs_uuid(device) for device in asked)
+        if scan.thorough or (needs_nvml and scan.root.pace != "quick"):
             return nvml.with_facts(scan.root, devices)
         for device in asked:
-            # What the record has of a card holds until the card moves, or its instances are gone.
+            # A card's recorded facts stay valid until the card moves, or its instances are gone.
             is_new = device.card is None and device.notes.get("asked_at") != device.pci
             if is_new or _is_mig_empty(device) or self._needs_uuid(device):
                 scan.needs_vendor_scan.add(device.id)
@@ -147,13 +147,13 @@ class Nvidia(NvidiaHealth):
 
     def complaints(self, root: Sysroot, held: list[Device], every: list[Device]) -> list[str]:
         found = []
-        # The default policy leaves a major that appears later open; the strict one cannot.
+        # The default policy allows a major that appears later, but the strict policy denies it.
         if self.config.policy == "strict" and not root.majors("nvidia-uvm"):
             found.append(
                 "nvidia-uvm is not loaded, so CUDA will fail in this job; run cgdev prepare"
             )
         if self.config.nvidia_visible_devices == "uuid" and not all(d.uuid for d in held):
-            found.append("the driver gives no UUID, so CUDA_VISIBLE_DEVICES has none; NVML would")
+            found.append("the driver gives no UUID for CUDA_VISIBLE_DEVICES; NVML can supply one")
         return found
 
     def variables(self, held: Sequence[Device], visible: Sequence[Device]) -> dict[str, str | None]:
@@ -169,7 +169,7 @@ class Nvidia(NvidiaHealth):
         ):
             selection = ",".join(uuids)
         elif has_instances:
-            # NVIDIA documents no indexes for instances. Unset, CUDA takes what it can open.
+            # NVIDIA documents no indexes for instances. Unset, CUDA uses every one it can open.
             selection = None
         else:
             selection = base.positions(held, visible)
@@ -241,12 +241,12 @@ def _is_mig_empty(device: Device) -> bool:
     return bool(device.working and device.notes.get("mig") and device.card is None)
 
 
-def _unless_mig_empty(card: Device) -> Device:
+def _unusable_if_mig_empty(card: Device) -> Device:
     return card.unusable("it is in MIG mode, but has no instance") if _is_mig_empty(card) else card
 
 
-def _unless_fileless(root: Sysroot, device: Device) -> Device:
-    """Elsewhere a GPU's first user makes its file."""
+def _broken_if_no_file(root: Sysroot, device: Device) -> Device:
+    """Mark a GPU as broken if its file is missing and the driver lets no first user make it."""
     if not device.working or root.node(device.nodes[0].path) == device.nodes[0]:
         return device
     if boot.options(root).get("ModifyDeviceFiles") != "0":
@@ -268,11 +268,11 @@ def _instances(root: Sysroot, card: Device) -> list[Device]:
             paths = (f"{directory}/gi{gi}", f"{directory}/gi{gi}/ci{ci}")
             capabilities = [node for node in (_capability(root, path) for path in paths) if node]
             if len(capabilities) < len(paths):
-                continue  # It is being made or destroyed just now.
+                continue  # The instance is being made or destroyed just now.
             instance = card._replace(
                 id=f"{card.id}/gi{gi}/ci{ci}",
                 card=card.id,
-                # Named by the driver's own ids, so that no name shifts when a sibling goes.
+                # Use the driver's own ids, so that no name shifts when a sibling is destroyed.
                 partition=(gi, ci) if ci else (gi,),
                 model=f"{card.model} MIG",
                 uuid=None,

@@ -25,21 +25,21 @@ def prepare(provider: Provider, root: Sysroot, functions: list[PciFunction]) -> 
     if all(root.driver(function.directory) not in (None, "nvidia") for function in functions):
         return
     if not root.majors("nvidia-uvm"):
-        said = _load_modules(real_machine=not root.prefix)
+        tool_output = _load_modules(real_machine=not root.prefix)
         root = Sysroot(root.prefix or None, root.pace)
         if not root.majors("nvidia-uvm"):
-            raise NodeFaultError(f"cannot load nvidia-uvm: {said}")
+            raise NodeFaultError(f"cannot load nvidia-uvm: {tool_output}")
 
-    told = options(root)
-    if told.get("ModifyDeviceFiles") == "0":
+    parameters = options(root)
+    if parameters.get("ModifyDeviceFiles") == "0":
         return  # The site makes the files itself.
-    mode = int(told.get("DeviceFileMode", 0o666))
-    owner = int(told.get("DeviceFileUID", 0)), int(told.get("DeviceFileGID", 0))
+    mode = int(parameters.get("DeviceFileMode", 0o666))
+    owner = int(parameters.get("DeviceFileUID", 0)), int(parameters.get("DeviceFileGID", 0))
     devices = provider.discover(ScanInput(root, functions, [], thorough=False))
     nodes = [node for device in devices if device.vendor_index is not None for node in device.nodes]
     for node in dict.fromkeys(nodes + provider.control_files(root)):
         name = node.path.removeprefix("/dev/")
-        # Modes are those that nvidia-modprobe gives. DRM's and GPUDirect's files are not its own.
+        # Use nvidia-modprobe's modes. Like that tool, leave DRM's and GPUDirect's files alone.
         if name.startswith("nvidia-caps/"):
             _make(root, node, 0o444, (0, 0))
         elif name.startswith("nvidia-uvm"):
@@ -67,7 +67,7 @@ def _make(root: Sysroot, node: DeviceNode, mode: int, owner: tuple[int, int]) ->
             os.mknod(draft, stat.S_IFCHR, os.makedev(node.major, node.minor))
             os.chown(draft, *owner)
             os.chmod(draft, mode)
-    # udev never hears of these files. systemd and runc find a device by this link.
+    # udev makes no /dev/char link for these files, but systemd and runc find a device by that link.
     with _replacing(root.path(f"/dev/char/{node.major}:{node.minor}")) as draft:
         os.symlink(os.path.relpath(node.path, "/dev/char"), draft)
 

@@ -17,7 +17,7 @@ from cgdev.model.devices import Device, Health, Level
 from cgdev.system import programs
 
 RESET_SECONDS = 120
-# The lowest PCI device id of Ampere, from which on a GPU with NVLink can be reset alone.
+# Ampere's lowest PCI device id. From Ampere on, a GPU with NVLink can be reset alone.
 AMPERE = 0x2000
 MPS = ("nvidia-cuda-mps-control", "nvidia-cuda-mps-server")
 PERSISTENCE = "each program waits seconds for its GPUs; run nvidia-persistenced"
@@ -32,12 +32,12 @@ SIGNS: dict[str, tuple[Level, str]] = {
     "mig-empty": ("pre-isolated", "it is in MIG mode, but has no instance"),
     "fabric-not-ready": ("pre-isolated", "it has not joined its NVLink fabric; see fabricmanager"),
     "reset-required": ("restart-device", "NVML asks for a reset"),
-    "remap-pending": ("restart-device", "bad memory is set aside only by a reset"),
+    "remap-pending": ("restart-device", "only a reset retires its bad memory"),
     "ecc-uncorrected": ("restart-device", "it has had uncorrected memory errors"),
     "reset-advised": ("restart-when-free", "the driver asks for a reset once it is free"),
     "imex-recovery": ("sub-healthy", "its IMEX domain needs to be recovered"),
 }
-# By NVML's error, whatever the other GPUs do; and where they answer, by the step and the error.
+# ERRORS are always the GPU's fault. OWN_ERRORS, by step and error, only if other GPUs answer.
 ERRORS = {15: "gpu-lost", 16: "reset-required", 18: "version-mismatch"}
 OWN_ERRORS = {
     **{("look-up", error): "unreachable" for error in (6, 8, 28, 999)},
@@ -59,13 +59,13 @@ class NvidiaHealth(Provider):
 
     def health(self, root: Sysroot, cards: list[Device]) -> dict[str, Reading]:
         if not nvml.is_installed():
-            return {card.id: "install nvidia-ml-py, without which it is not read" for card in cards}
+            return {card.id: "install nvidia-ml-py to read its health" for card in cards}
         # NVML fails on a GPU that the caller's cgroup hides, as it does on a dead one.
         hidden = [card for card in cards if _is_denied(root.path(card.nodes[0].path))]
         asked = [card for card in cards if card not in hidden]
         replies = nvml.ask_each(root, _signs, [card.id for card in asked])
         return {
-            **{card.id: "this process is denied it, and so is NVML" for card in hidden},
+            **{card.id: "a device filter hides it from this process" for card in hidden},
             **{card.id: _judge(root, card, replies) for card in asked},
         }
 
@@ -85,7 +85,7 @@ class NvidiaHealth(Provider):
         if not card.nodes or root.node(card.nodes[0].path) != card.nodes[0]:
             return None
         try:
-            # With O_NONBLOCK, newer drivers would put the start off until after the open.
+            # With O_NONBLOCK, newer drivers would delay the start until after the open.
             os.close(os.open(root.path(card.nodes[0].path), os.O_RDWR))
         except OSError as error:
             return False if error.errno == errno.EIO else None
@@ -94,7 +94,7 @@ class NvidiaHealth(Provider):
     def is_helper(self, pid: int) -> bool:
         with suppress(OSError):
             program = f"/proc/{pid}/exe"
-            # A user can give any name to a program of their own.
+            # Check the owner too, because a user can give any name to a program of their own.
             return os.path.basename(os.readlink(program)) in MPS and os.stat(program).st_uid == 0
         return False
 
@@ -104,7 +104,7 @@ class NvidiaHealth(Provider):
 
     def reset(self, root: Sysroot, group: list[Device]) -> None:
         if root.prefix:
-            raise NodeFaultError("this machine's nvidia-smi knows nothing of the GPUs in a sysroot")
+            raise NodeFaultError("this machine's nvidia-smi cannot reach the GPUs in a sysroot")
         tool = programs.find("nvidia-smi", programs.PATH)
         if tool is None:
             raise NodeFaultError("nvidia-smi is not installed")
@@ -123,7 +123,7 @@ def _judge(root: Sysroot, card: Device, replies: dict[str, Any]) -> Reading:
         hint = f"{health.message}; without persistence mode, {PERSISTENCE}"
         return health._replace(message=hint) if health.level == "unknown" else health
     if (error := reply.get("error")) == nvml.LIBRARY_NOT_FOUND:
-        return "install the driver's libnvidia-ml, without which it is not read"
+        return "install the driver's libnvidia-ml to read its health"
     codes, unread = reply.get("signs", []), []
     if error in ERRORS:
         codes.append(ERRORS[error])
@@ -149,7 +149,7 @@ def _pids(gpu: nvml.Gpu) -> dict[str, list[int]]:
 
 
 def _signs(gpu: nvml.Gpu) -> dict[str, Any]:
-    """With a `failure` too, if a query fails. That must not hide what the others have found."""
+    """The GPU's signs of trouble. A failed query adds a `failure`, and hides no other sign."""
     failures = []
 
     def ask(name: str, *arguments: Any) -> Any:
@@ -176,7 +176,7 @@ def _signs(gpu: nvml.Gpu) -> dict[str, Any]:
 
 
 def _awaits_fabric(binding: Any, ask: Callable[..., Any]) -> bool:
-    """Until then CUDA does not start. A GPU with no NVSwitch has the state 0."""
+    """Has the GPU yet to join its fabric, which CUDA needs? With no NVSwitch, the state is 0."""
     import ctypes
 
     if not hasattr(binding, "c_nvmlGpuFabricInfo_t"):

@@ -1,4 +1,4 @@
-"""What only NVML can tell. The GPUs work without it, but have no health and no MIG names."""
+"""Queries NVML. Without NVML the GPUs work, but have no health readings and no MIG names."""
 
 from __future__ import annotations
 
@@ -49,9 +49,9 @@ def failure(error: Any, step: str) -> dict[str, Any]:
 
 
 def ask_each(root: Sysroot, question: Callable[[Gpu], Any], addresses: list[str]) -> dict[str, Any]:
-    """By address, each answer, or a `failure`."""
+    """Each GPU's answer, or its `failure`, by PCI address."""
     # The import must come before the fork. It loads no library yet.
-    with suppress(Exception):  # The child meets it again, and reports it.
+    with suppress(Exception):  # The child gets the same error, and reports it.
         import pynvml  # noqa: F401
 
     def start() -> Callable[[str], Any]:
@@ -83,7 +83,7 @@ def with_facts(root: Sysroot, devices: list[Device]) -> list[Device]:
     except NodeFaultError as error:
         replies, troubles = {}, [str(error)]
 
-    def told(device: Device) -> Device:
+    def with_reply(device: Device) -> Device:
         if device.card_id not in addresses:
             return device
         card = replies.get(device.card_id, {})
@@ -92,21 +92,21 @@ def with_facts(root: Sysroot, devices: list[Device]) -> list[Device]:
         notes = {**device.notes, **card.get("notes", {})}
         if card.get("error") == LIBRARY_NOT_FOUND:
             notes.update(mig=False, asked_at=device.pci)
-        # A start that fails is tried again at the next job's. One that hangs would cost too much.
+        # If NVML fails to start, ask again for the next job. If it hangs, that would cost too much.
         elif card.get("step") != "start":
             notes.update(asked_at=device.pci)
         card_uuid = device.card_uuid or (card.get("uuid") if device.card else None)
         names = {key: own[key] for key in ("uuid", "model") if key in own}
         return device._replace(notes=notes, card_uuid=card_uuid, **names)
 
-    devices = [*map(told, devices)]
+    devices = [*map(with_reply, devices)]
     if (trouble := next(filter(None, troubles), None)) and not all(d.uuid for d in devices):
         warn(f"some GPUs are listed without a UUID or a MIG profile: {trouble}")
     return devices
 
 
 def _trouble(reply: dict[str, Any] | None) -> str | None:
-    """A card that fails, or that the caller's cgroup hides, costs only its own facts."""
+    """Why NVML as a whole failed, or None. A single card's failure loses only that card's facts."""
     if reply is None:
         return "NVML gave no answer in time, or crashed"
     is_absent = reply.get("error") in (DRIVER_NOT_LOADED, LIBRARY_NOT_FOUND)

@@ -1,8 +1,8 @@
-"""What the driver says of each GPU in procfs.
+"""Reads the driver's information on each GPU from procfs.
 
-From release 535 to 580 a read takes the driver's one lock, and cannot be interrupted. That lock
-is held for seconds while a GPU is attached, and for good by one that hangs. So a child reads the
-files, and a job's start goes by the last answer for as long as a file is the same one.
+From release 535 to 580 a read takes the driver's global lock, and cannot be interrupted. The lock
+is held for seconds while a GPU is attached, and forever by a GPU that hangs. So a child reads the
+files, and a job's start uses the cached text for as long as a file is unchanged.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import time
 from cgdev.hardware.sysroot import Content, Sysroot
 
 DIRECTORY = "/proc/driver/nvidia"
-# A file's times are no finer than this, so a younger one may change again unnoticed.
+# The resolution of a file's times. A file that is younger than this may change again unnoticed.
 TICK_NS = 10_000_000
 
 
@@ -22,14 +22,14 @@ def path_of(address: str) -> str:
 
 
 def information(root: Sysroot, addresses: list[str]) -> dict[str, Content]:
-    """By address. A GPU that gives no answer is left out."""
+    """Each GPU's information file, by PCI address. A GPU that gives no answer is left out."""
     started, stamps = time.time_ns(), {address: _stamp(root, address) for address in addresses}
     kept = (root.load_cache("nvidia") if addresses else None) or {}
     usable = kept if root.pace == "quick" else {}
     found: dict[str, Content] = {address: None for address in addresses if not stamps[address]}
     found.update({a: text for a, (stamp, text) in usable.items() if stamps.get(a) == stamp})
     if wanted := {address: [path_of(address)] for address in addresses if address not in found}:
-        # For a card that is off the bus, driver 535 can spin for good while it holds that lock.
+        # For a card that is off the bus, driver 535 can spin forever while it holds its lock.
         read = root.read_apart("nvidia", wanted, skip_dead=True)
         found.update({address: content for address, (content,) in read.items()})
         lasting = {
@@ -46,7 +46,7 @@ def information(root: Sysroot, addresses: list[str]) -> dict[str, Content]:
 
 
 def _stamp(root: Sysroot, address: str) -> list[int]:
-    """A driver that reloads, or takes a card again, makes the file anew."""
+    """Identifies the file, which the driver creates anew when it reloads or rebinds a card."""
     try:
         status = os.stat(root.path(path_of(address)))
     except (FileNotFoundError, NotADirectoryError):

@@ -9,14 +9,14 @@ from cgdev.errors import warn
 from cgdev.hardware.providers.nvidia import procfs
 from cgdev.hardware.sysroot import Sysroot
 
-# The second is where NVIDIA's driver container puts them.
+# The second directory is where NVIDIA's driver container puts the libraries.
 TOPS = ("", "/run/nvidia/driver")
 DIRECTORIES = (
     *(f"/usr/lib/{machine}-linux-gnu" for machine in ("x86_64", "aarch64", "powerpc64le")),
     *("/usr/lib64", "/usr/lib"),
 )
 CORE = ("libcuda.so.1", "libnvidia-ml.so.1")
-# A library is the driver's if its name ends in the driver's version. These are even if not.
+# A library is the driver's if its name ends in the driver's version, or starts with one of these.
 ALWAYS = ("libcuda.so", "libcudadebugger.so", "libnvcuvid.so", "libnvidia-")
 NEVER = ("libnvidia-container",)
 OTHER_FILES = (
@@ -25,7 +25,7 @@ OTHER_FILES = (
     *("/usr/share/nvidia/nvoptix.bin", "/usr/share/glvnd/egl_vendor.d/10_nvidia.json"),
     *("/usr/share/vulkan/icd.d/nvidia_icd*.json", "/etc/vulkan/icd.d/nvidia_icd*.json"),
 )
-# CUDA's images look here. The host's own directory would put all its other files in front as well.
+# CUDA's images look here. Using the host's directory would put its other libraries first too.
 IN_CONTAINERS = "/usr/local/nvidia/lib64"
 
 
@@ -50,13 +50,13 @@ def _versions(root: Sysroot, name: str, tops: Iterable[str] = TOPS) -> Iterator[
 
 
 def mismatch(root: Sysroot) -> str | None:
-    """An upgrade has replaced the libraries, and the old module is still loaded."""
+    """A message if an upgrade has replaced the libraries while the old module is still loaded."""
     if (module := module_version(root)) is None:
         return None
     for name in CORE:
         if module in _versions(root, name) or not (found := next(_versions(root, name), None)):
             continue
-        # A site may keep the right ones elsewhere. The linker's cache is full of paths.
+        # A site may keep the matching libraries elsewhere, so search the linker's cache too.
         paths = (root.text("/etc/ld.so.cache") or "").split("\0")
         if module not in (_version_of(root, p) for p in paths if p.endswith(f"/{name}")):
             return (

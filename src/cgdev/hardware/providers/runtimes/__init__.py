@@ -1,6 +1,6 @@
-"""The vendors' compute runtimes, as far as `cgdev selftest` needs them. They need no SDK.
+"""The parts of the vendors' compute runtimes that `cgdev selftest` needs. No SDK is required.
 
-Each is used once, in a child that then exits. So none frees what it has made.
+Each runtime is used once, in a child that then exits, so none frees what it allocates.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ class AbsentError(NodeFaultError):
 
 
 class Seen(NamedTuple):
-    """One device, by all that its runtime tells of it."""
+    """One device, as its runtime identifies it."""
 
     pci: str | None = None
     # In hexadecimal digits alone.
@@ -33,10 +33,10 @@ class Seen(NamedTuple):
 
 class Runtime:
     name: str
-    # The first that loads is taken.
+    # The first of these libraries that loads is used.
     libraries: tuple[str, ...]
     declarations: str
-    # The statuses that say that there is no device.
+    # The statuses that mean that there is no device.
     no_device: tuple[int, ...]
 
     def __init__(self) -> None:
@@ -45,7 +45,7 @@ class Runtime:
         self.library: Any = None
 
     def load(self) -> None:
-        # For a name that it does not find, cffi would run ldconfig and a compiler.
+        # Call dlopen directly: for a name that it cannot find, cffi runs ldconfig and a compiler.
         libc, failures = self.ffi.dlopen(None), []
         dlopen, dlerror = libc.dlopen, libc.dlerror  # type: ignore[attr-defined]
         for name in self.libraries:
@@ -53,7 +53,7 @@ class Runtime:
                 self.library = self.ffi.dlopen(handle)
                 return
             failures.append(os.fsdecode(self.ffi.string(dlerror())))
-        # One that is there and lacks a library of its own says more than one that is not there.
+        # Prefer the error of a library that exists but lacks a dependency to "not found".
         own = (said for said in failures if not said.startswith(self.libraries))
         raise AbsentError(next(own, failures[0]))
 
@@ -66,21 +66,21 @@ class Runtime:
         raise NotImplementedError
 
     def compare(self, seen: Seen, device: Device) -> tuple[str, bool] | None:
-        """What the two can be compared by, and whether they agree in that."""
+        """The property by which the two devices can be compared, and whether they agree on it."""
         return ("address", seen.pci == device.pci) if seen.pci else None
 
     def call(self, function: str, *arguments: Any) -> None:
         self.require(function, getattr(self.library, function)(*arguments))
 
     def finds(self, function: str, *arguments: Any) -> bool:
-        """For a call that may say that there is no device."""
+        """Make a call, and return False if its status says that there is no device."""
         status = getattr(self.library, function)(*arguments)
         if status not in self.no_device:
             self.require(function, status)
         return status not in self.no_device
 
     def offers(self, function: str, *arguments: Any) -> bool:
-        """For a call that an older library lacks, or does not serve for every model."""
+        """Make a call that an older library lacks or some models refuse. Return if it worked."""
         return hasattr(self.library, function) and not getattr(self.library, function)(*arguments)
 
     def require(self, function: str, status: int) -> None:

@@ -38,7 +38,7 @@ class AscendCl(Runtime):
         )
 
     def compare(self, seen: Seen, device: Device) -> tuple[str, bool] | None:
-        """Two chips can share an address, and only recent ones tell it."""
+        """Prefer the physical id: two chips can share an address, and old ones report none."""
         by_address = super().compare(seen, device)
         if seen.minor is None or (by_address and not by_address[1]):
             return by_address

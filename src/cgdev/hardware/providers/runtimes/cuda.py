@@ -13,7 +13,7 @@ STUB_LIBRARY = 34
 class Cuda(Runtime):
     name = "CUDA"
     libraries = ("libcuda.so.1",)
-    # cuda.h gives a program the names with a suffix in place of the plain ones.
+    # cuda.h maps the plain names to these names with a suffix.
     declarations = """
         int cuInit(unsigned flags);
         int cuDeviceGetCount(int *count);
@@ -51,7 +51,7 @@ class Cuda(Runtime):
         return Seen(self.address(text), self.ffi.buffer(uuid)[:].hex() if has_uuid else None)
 
     def compare(self, seen: Seen, device: Device) -> tuple[str, bool] | None:
-        """The MIG instances of a card share its address."""
+        """Prefer the UUID, because the MIG instances of a card share the card's address."""
         own = (device.uuid or "").partition("-")[2].replace("-", "").lower()
         if seen.uuid and len(own) == len(seen.uuid):
             return "UUID", own == seen.uuid

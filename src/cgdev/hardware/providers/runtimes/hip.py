@@ -28,7 +28,7 @@ class Hip(Runtime):
 
     def devices(self) -> list[Seen]:
         count = self.ffi.new("int *")
-        # It starts the runtime too. With no device, hipInit says only that a device is invalid.
+        # This also starts the runtime. With no device, hipInit says only "invalid device".
         has_any = self.finds("hipGetDeviceCount", count)
         return [self._seen(index) for index in range(count[0] if has_any else 0)]
 
@@ -38,7 +38,7 @@ class Hip(Runtime):
         return Seen(self.address(text))
 
     def compare(self, seen: Seen, device: Device) -> tuple[str, bool] | None:
-        """For the function's number, HIP gives the true one, that of a partition, or always 0."""
+        """HIP's PCI function number may be the true one, a partition's number, or always 0."""
         slot = (device.pci or "")[:-1]
         spellings = device.pci, *(f"{slot}{number}" for number in (0, *device.partition))
         return ("address", seen.pci in spellings) if seen.pci else None

@@ -44,7 +44,7 @@ class LevelZero(Runtime):
         int zeCommandListAppendMemoryCopy(void *list, void *to, const void *from, size_t size,
             void *signal, uint32_t count, void **awaited);
     """
-    # It says the same where the loader finds no driver.
+    # The loader gives the same status when it finds no driver.
     no_device = (0x78000001,)
 
     def require(self, function: str, status: int) -> None:
@@ -71,8 +71,8 @@ class LevelZero(Runtime):
 
     def _seen(self, device: Any) -> Seen:
         properties = self._new("ze_pci_ext_properties_t")
-        is_told = self.offers("zeDevicePciGetPropertiesExt", device, properties)
-        return Seen(format_pci(*properties.address) if is_told else None)
+        has_address = self.offers("zeDevicePciGetPropertiesExt", device, properties)
+        return Seen(format_pci(*properties.address) if has_address else None)
 
     def _new(self, name: str, **fields: int) -> Any:
         return self.ffi.new(f"{name} *", {"stype": TYPES[name], **fields})
