@@ -85,10 +85,8 @@ def test_a_cpuset_changes_nothing(bench):
         lambda text: text.replace('"', "'").encode(),
         lambda text: text.replace("<topology", "<!-- a\n<b> -->\n<topology", 1).encode(),
         lambda text: text.replace("UTF-8", "UTF-16").encode("utf-16"),
-        lambda text: f"\n\n{text}".encode(),
-        lambda text: f"<!-- Copyright -->\n{text}".encode(),
     ],
-    ids=["plain", "windows", "quotes", "comment", "utf16", "blank-lines", "comment-first"],
+    ids=["plain", "windows", "quotes", "comment", "utf16"],
 )
 def test_an_xml_file_lists_as_its_machine_however_it_was_saved(bench, exported, resave):
     exported.write_bytes(resave(exported.read_text()))

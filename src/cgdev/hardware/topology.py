@@ -1,13 +1,12 @@
 """Every PCI function, with its NUMA nodes and its place in the PCI tree.
 
-`read` is the one way in for every source, and `_ask_hwloc` the one place where hwloc starts.
+`read` is the entry point for every source, and only `_ask_hwloc` starts hwloc.
 """
 
 from __future__ import annotations
 
 import importlib
 import os
-import re
 from contextlib import suppress
 from typing import Any
 
@@ -23,7 +22,6 @@ CACHE_FORMAT = 2
 HWLOC_SECONDS = 60
 MOST_PEERS = 256
 MAX_XML_BYTES = 64 << 20
-PREAMBLE = rb"(?s)\A(?:\xef\xbb\xbf)?(?:\s*<!--.*?-->)*\s*"
 
 
 def read(source: Sysroot | str) -> list[PciFunction]:
@@ -59,12 +57,12 @@ def _from_machine(root: Sysroot) -> Any:
 
 
 def _listing(root: Sysroot) -> dict[str, int]:
-    """Each address, with a number that changes when a function is put there."""
+    """Each PCI address, with a number that changes when a new function appears there."""
     found = {}
     for address in root.names(PCI_BUS):
         with suppress(FileNotFoundError):
             status = os.stat(root.path(f"{PCI_BUS}/{address}/class"))
-            # sysfs uses no inode number twice, but forgets its times. A disk does the reverse.
+            # sysfs never reuses an inode number, but forgets its times. A disk does the reverse.
             found[address] = status.st_ctime_ns if root.prefix else status.st_ino
     return found
 
@@ -92,8 +90,7 @@ def _from_xml(path: str) -> Any:
             raise BadInputError(f"{failure}: it is larger than the limit of 64 MiB")
         # hwloc's built-in parser reads only its own output: no comments, no byte-order mark,
         # no single quotes. So a real parser reads the file, and hwloc gets a plain copy.
-        # Not even that parser takes a licence comment that was pasted above the declaration.
-        document = ElementTree.fromstring(re.sub(PREAMBLE, b"", content))
+        document = ElementTree.fromstring(content)
         plain = ElementTree.tostring(document, encoding="unicode").replace(" />", "/>")
     except OSError as error:
         raise BadInputError(f"{failure}: {cause(error)}") from None
@@ -125,14 +122,14 @@ def _load(sysroot: str, xml: bytes | None) -> Any:
 
 
 def _ask_hwloc(sysroot: str, xml: bytes | None) -> list[list[object]]:
-    """Runs in a child of its own, whose environment can be emptied of HWLOC_* variables."""
+    """Runs in a child process, so that it can remove the HWLOC_* variables."""
     from cgdev._hwloc import ffi, lib
 
     for name in [name for name in os.environ if name.startswith("HWLOC_")]:
         del os.environ[name]
     # Plugins would load vendor libraries and connect to X displays.
     os.environ["HWLOC_PLUGINS_PATH"] = ""
-    # Builds with libxml2 then read a file as those without it do.
+    # Make builds of hwloc with libxml2 read a file just as builds without libxml2 do.
     os.environ["HWLOC_LIBXML"] = "0"
     if xml is None:
         os.environ["HWLOC_COMPONENTS"] = "linux,no_os,stop"
@@ -191,7 +188,7 @@ def _describe(topology: Any, function: Any, with_names: bool) -> list[object]:
 
 
 def _links(topology: Any, function: Any) -> list[str]:
-    """The addresses of the functions that it has a direct link to."""
+    """The addresses of the functions that this function has a direct link to."""
     from cgdev._hwloc import ffi, lib
 
     peers, pci = ffi.new("hwloc_obj_t[]", MOST_PEERS), ffi.new("struct cgdev_pci *")
