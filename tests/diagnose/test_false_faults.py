@@ -92,10 +92,10 @@ def test_a_card_is_not_missing_while_its_reset(kernel, monkeypatch, change):
     before, after = (resetting, Marks()) if change == "ends" else (Marks(), resetting)
     context.marks_file().save(before)
     families.unplug(kernel.machine, card.pci)
-    scan = Context.scan
+    scan = Context.brief_scan
     monkeypatch.setattr(
         Context,
-        "scan",
+        "brief_scan",
         lambda *a, **k: (scan(*a, **k), context.marks_file().save(after))[0],
     )
     assert problems(kernel.node.check()) == [("warning", "device-offline")]
