@@ -86,6 +86,29 @@ def test_a_bundle_gets_the_lease_and_keeps_all_else(kernel):
     assert (bundle.file.read_bytes(), bundle.file.stat().st_ino) == (before, status.st_ino)
 
 
+def test_a_bundle_gets_the_settings_that_its_job_began_with(kernel):
+    bundle = Bundle(kernel.directory)
+    kernel.node.grant("7", gpus=1)
+    kernel.configure('nvidia.visible_devices = "uuid"')
+    kernel.cgdev("oci", "7", "--bundle", bundle.path)
+    assert bundle.env["CUDA_VISIBLE_DEVICES"] == "0"
+
+
+def test_a_familys_mounts_come_from_the_last_valid_config_and_are_never_left_out(kernel):
+    kernel.machine.node("card0", 60, 0)
+    kernel.machine.write("opt/card/tool", "")
+    kernel.configure('[family.card]\nnodes = ["/dev/card*"]\nmounts = ["/opt/card"]')
+    kernel.node.grant("7", devices="card0")
+    bundle = Bundle(kernel.directory)
+    kernel.configure("polcy = 1")
+    kernel.cgdev("oci", "7", "--bundle", bundle.path)
+    assert bundle.mounts == ["/opt/card"]
+    next(kernel.state.glob("last-config*")).unlink()
+    assert "polcy" in kernel.cgdev("oci", "7", "--bundle", bundle.path, status=78).stderr
+    kernel.configure("")
+    assert "[family.card]" in kernel.cgdev("oci", "7", "--bundle", bundle.path, status=78).stderr
+
+
 def test_a_bundle_serves_the_next_job_and_its_own_user_can_edit_it(kernel):
     with_drivers(kernel.machine)
     fuse = {"allow": True, "type": "c", "major": 10, "minor": 229, "access": "rw"}

@@ -3,8 +3,7 @@
 import argparse
 
 from cgdev.cli import parser
-from cgdev.containers import cdi
-from cgdev.containers.oci import RUNTIMES
+from cgdev.containers import cdi, oci
 from cgdev.errors import BadInputError
 from cgdev.schedulers.slurm.export import gres_conf
 
@@ -18,7 +17,7 @@ def add_commands(add: parser.Add) -> None:
     command = add("oci", _oci)
     command.add_argument("job", metavar="JOB")
     command.add_argument("--bundle", metavar="DIR", required=True, help="holds the config.json")
-    command.add_argument("--runtime", choices=RUNTIMES, default="runc", help="by default, runc")
+    command.add_argument("--runtime", choices=oci.RUNTIMES, default="runc", help="by default, runc")
 
 
 def _export(arguments: argparse.Namespace) -> int:
@@ -34,5 +33,5 @@ def _export(arguments: argparse.Namespace) -> int:
 
 
 def _oci(arguments: argparse.Namespace) -> int:
-    parser.node(arguments).job(arguments.job).oci(arguments.bundle, runtime=arguments.runtime)
+    oci.edit(parser.context(arguments), arguments.job, arguments.bundle, arguments.runtime)
     return 0

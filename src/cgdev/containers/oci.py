@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import resource
+from typing import Any
 
 from cgdev._linux import lib
+from cgdev.config import LEASE_SETTINGS, Config
 from cgdev.containers import bundle, needs, spec
 from cgdev.context import Context
-from cgdev.errors import BadInputError, NodeFaultError
+from cgdev.errors import BadInputError, ConfigError, NodeFaultError
 from cgdev.hardware.inventory import Inventory
 from cgdev.model.devices import Device
 from cgdev.plan import environment, policy
@@ -27,11 +30,33 @@ def edit(
     if runtime not in RUNTIMES:
         raise BadInputError(f"unknown runtime {runtime!r}; cgdev knows {', '.join(RUNTIMES)}")
     lease = context.ledger().live(job, token)
+    context = copy.copy(context)
+    context.config = _config_for(context, lease)
     inventory = context.brief_scan()
     if families := inventory.skipped & {device.family for device in lease.devices}:
         inventory = context.patient_scan(libraries=families, remember=False)
     edits = _edits(context, inventory, lease, runtime, directory)
     bundle.edit(directory, lambda document: spec.apply(document, edits))
+
+
+def _config_for(context: Context, lease: Lease) -> Config:
+    """The settings in the lease. The paths that a lease omits come from the last valid config."""
+    own, latest = context.config_of(lease), context.last_valid_config()
+    held = {device.family for device in lease.devices}
+
+    def completed(key: str, table: Any, *omitted: str) -> Any:
+        for current in getattr(latest, key):
+            if current.name == table.name:
+                return table._replace(**{name: getattr(current, name) for name in omitted})
+        if f"{key}.{table.name}" in held:
+            _ = context.config  # If the file is invalid, that is the error to report.
+            raise ConfigError(f"job {lease.job} needs [{key}.{table.name}] in the config file")
+        return table
+
+    return latest._replace(**{name: getattr(own, name) for name in LEASE_SETTINGS})._replace(
+        family=tuple(completed("family", table, "mounts", "libraries") for table in own.family),
+        adapter=tuple(completed("adapter", table, "path", "profile") for table in own.adapter),
+    )
 
 
 def _held(context: Context, inventory: Inventory, lease: Lease) -> list[Device]:
