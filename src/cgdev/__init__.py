@@ -37,7 +37,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """Hooks import this package, and have no use for the library."""
+    """Load the library at first use. Hooks import this package, and do not need the library."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from cgdev import api, public

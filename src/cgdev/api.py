@@ -9,14 +9,15 @@ from typing import Any, Literal, Union
 
 from cgdev.cgroups import filters
 from cgdev.context import Context, PathArgument
-from cgdev.errors import BadInputError
+from cgdev.errors import BadInputError, BusyError
 from cgdev.hardware import naming
 from cgdev.health import monitor, offline, readings
 from cgdev.jobs import boot, confine, denials, ended, faults, grant, guard, release, run, spawn
+from cgdev.model.devices import Device as ModelDevice
 from cgdev.model.devices import Request
 from cgdev.model.findings import Finding
 from cgdev.plan import placement
-from cgdev.public import Device, Health, is_device, published
+from cgdev.public import Device, Health, published
 from cgdev.state.lease import Lease
 from cgdev.state.ledger import with_state
 from cgdev.system import signals
@@ -32,6 +33,8 @@ class Job:
     def __init__(self, context: Context, lease: Lease) -> None:
         self._context = context
         self._lease = lease
+        # Set by `release`: the devices, in the states that the release left them in.
+        self._released: list[ModelDevice] | None = None
 
     @property
     def id(self) -> str:
@@ -42,13 +45,16 @@ class Job:
         return self._lease.user
 
     @property
-    def state(self) -> Literal["active", "ending"]:
-        """It is "active", or "ending" from its release until its last process has gone."""
+    def state(self) -> Literal["active", "ending", "released"]:
+        """A job is "ending" from the start of its release until its last process has exited."""
+        if self._released is not None:
+            return "released"
         return "ending" if self._lease.ending else "active"
 
     @property
     def devices(self) -> list[Device]:
-        return published([with_state(each, [self._lease], None) for each in self._lease.devices])
+        leased = (with_state(device, [self._lease], None) for device in self._lease.devices)
+        return published(self._released or leased)
 
     @property
     def env(self) -> dict[str, str | None]:
@@ -118,10 +124,18 @@ class Job:
     @_uninterrupted
     def release(self) -> None:
         """Kill what is left of the job and free its devices. A later job of this id is safe."""
-        token = self._lease.token
-        closed = token and release.release(self._context, self.id, lambda now: now.token == token)
+        context, token = self._context, self._lease.token
+        if not token:
+            return  # A dry run has leased nothing.
+        try:
+            closed = release.release(context, self.id, lambda lease: lease.token == token)
+        except BusyError:
+            if (lease := context.ledger().leases.get(self.id)) and lease.token == token:
+                self._lease = lease
+            raise
         if closed:
             self._lease = self._lease._replace(faults=closed.faults)
+        self._released = context.ledger().annotate(self._lease.devices)
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -176,11 +190,7 @@ class Node:
     @_uninterrupted
     def devices(self, *, all: bool = False) -> list[Device]:
         """Accelerators and RDMA adapters; with `all`, every other PCI function too."""
-        inventory = self._context.scan(libraries=True)
-        ledger = release.current_ledger(self._context)
-        devices = sorted(inventory.devices + ledger.vanished(inventory.devices), key=naming.order)
-        devices = ledger.annotate(devices)
-        return published(devices + inventory.others() if all else devices)
+        return published(list_devices(self._context, all))
 
     @_uninterrupted
     def grant(
@@ -230,8 +240,7 @@ class Node:
     @_uninterrupted
     def jobs(self) -> list[Job]:
         """Every job that has a lease, oldest first."""
-        ledger = release.current_ledger(self._context)
-        return [Job(self._context, lease) for lease in ledger.leases.values()]
+        return list_jobs(self._context)
 
     @_uninterrupted
     def job(self, job: str) -> Job:
@@ -288,7 +297,7 @@ class Node:
         read = readings.shown(inventory, list(readings.cards(inventory).values()))
         found = faults.with_log(self._context, read)
         devices = self._context.ledger().annotate(inventory.devices)
-        return [(device, Health(*found[device.card_identity])) for device in published(devices)]
+        return list(zip(published(devices), (Health(*found[d.card_identity]) for d in devices)))
 
     @_uninterrupted
     def offline(self, device: str, *, reason: str) -> list[Device]:
@@ -300,7 +309,7 @@ class Node:
         """Undo `offline`, and clear a fault's mark if it has passed, or with `force` anyway."""
         return self._marked(offline.online(self._context, device, force))
 
-    def _marked(self, devices: list[Device]) -> list[Device]:
+    def _marked(self, devices: list[ModelDevice]) -> list[Device]:
         from cgdev.schedulers import drain
 
         drain.after_marking(self._context)
@@ -338,8 +347,21 @@ class Node:
         return self._context.guard_is_on()
 
 
-def _named(devices: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def list_devices(context: Context, with_others: bool = False) -> list[ModelDevice]:
+    """As `Node.devices`, with the model's further members, which `list` and `topo` need."""
+    inventory = context.scan(libraries=True)
+    ledger = release.current_ledger(context)
+    devices = sorted(inventory.devices + ledger.vanished(inventory.devices), key=naming.order)
+    return ledger.annotate(devices) + (inventory.others() if with_others else [])
+
+
+def list_jobs(context: Context) -> list[Job]:
+    """As `Node.jobs`, for the command, which must work while the config file is invalid."""
+    return [Job(context, lease) for lease in release.current_ledger(context).leases.values()]
+
+
+def _named(devices: Selectors) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The selectors that are given as text, and the ids of the Device objects."""
-    given = [devices] if isinstance(devices, str) or is_device(devices) else list(devices)
-    texts = placement.selectors(each for each in given if not is_device(each))
-    return texts, tuple(each.id for each in given if is_device(each))
+    given = [devices] if isinstance(devices, (str, Device)) else list(devices)
+    texts = placement.selectors(each for each in given if not isinstance(each, Device))
+    return texts, tuple(each._id for each in given if isinstance(each, Device))

@@ -1,54 +1,78 @@
-"""The library's Device, DeviceNode and Health: dataclasses with the members of the model's.
+"""The library's Device, DeviceNode and Health, with only their documented members.
 
-The model has named tuples, as dataclasses would make a hook a fifth slower. But json.dumps and
-the % operator take a tuple apart, so the library hands out none.
+The model uses named tuples, because dataclasses would make a hook a fifth slower. But json.dumps
+and the % operator take a tuple apart, so the library returns these dataclasses.
 """
 
 from __future__ import annotations
 
-import copy
-import dataclasses
-import functools
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from cgdev.model import devices
 
 
-def _as_dataclass(kind: Any) -> type:
-    defaults = kind._field_defaults
-    fields = [
-        (name, Any, dataclasses.field(default_factory=functools.partial(copy.copy, defaults[name])))
-        if name in defaults
-        else name
-        for name in kind._fields
-    ]
-    members = {k: v for k, v in vars(kind).items() if k[0] != "_" and k not in kind._fields}
-    members.update(replace=dataclasses.replace, _replace=dataclasses.replace)
-    members["__hash__"] = lambda self: hash(getattr(self, kind._fields[0]))
-    made = dataclasses.make_dataclass(kind.__name__, fields, namespace=members)
-    made.__module__, made.__doc__ = __name__, kind.__doc__
-    return made
+@dataclass(unsafe_hash=True)
+class DeviceNode:
+    """A character device. `path` is as a job sees it, never below a sysroot."""
+
+    path: str
+    major: int
+    minor: int
 
 
-if TYPE_CHECKING:
-    Device = devices.Device
-    DeviceNode = devices.DeviceNode
-    Health = devices.Health
-else:
-    Device, DeviceNode, Health = map(
-        _as_dataclass, (devices.Device, devices.DeviceNode, devices.Health)
-    )
+@dataclass(unsafe_hash=True)
+class Device:
+    """A card, a chip or a partition: the smallest thing that a job can be given."""
+
+    name: str
+    kind: devices.Kind
+    vendor: str
+    model: str
+    pci: str | None
+    uuid: str | None
+    numa: tuple[int, ...]
+    state: devices.State
+    reason: str | None
+    jobs: tuple[str, ...]
+    users: tuple[str | None, ...]
+    job_indexes: tuple[int | None, ...]
+    nodes: tuple[DeviceNode, ...]
+    vendor_index: int | None
+    details: dict[str, Any] = field(hash=False)
+    # The model's id, by which a grant finds exactly this device.
+    _id: str = field(repr=False)
+
+    @property
+    def in_service(self) -> bool:
+        return self.state in ("leased", "busy", "free")
+
+    def as_json(self) -> dict[str, Any]:
+        return _as_json(self)
 
 
-def published(found: list[devices.Device]) -> list[Device]:
-    return [
-        Device(*each)._replace(
-            nodes=tuple(DeviceNode(*node) for node in each.nodes), details=dict(each.details)
-        )
-        for each in found
-    ]
+@dataclass(unsafe_hash=True)
+class Health:
+    level: devices.Level
+    codes: tuple[str, ...] = ()
+    message: str | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        return _as_json(self)
 
 
-def is_device(value: object) -> bool:
-    kind: Any = Device
-    return isinstance(value, kind)
+def _as_json(record: Device | Health) -> dict[str, Any]:
+    members = {name: value for name, value in asdict(record).items() if name != "_id"}
+    return {name: list(v) if isinstance(v, tuple) else v for name, v in members.items()}
+
+
+def published(found: Iterable[devices.Device]) -> list[Device]:
+    """Convert the model's devices. Each result has its own copy of `details`."""
+    results = []
+    for device in found:
+        members = {key: getattr(device, key) for key in device.as_json()}
+        members["nodes"] = tuple(DeviceNode(*node) for node in device.nodes)
+        members["details"] = dict(device.details)
+        results.append(Device(**members, _id=device.id))
+    return results

@@ -239,7 +239,7 @@ def test_a_kill_leaves_nothing_behind(node, monkeypatch, with_worker):
 def test_a_reset_that_begins_during_the_test_is_left_alone(node, monkeypatch):
     bench = node("cuda")
     other, context = bench.prober(), Context(**bench.keywords)
-    mark = {bench.devices()["gpu1"].identity: Reset(processes.find(other.pid), boot_id())}
+    mark = {bench.devices()["gpu1"].uuid: Reset(processes.find(other.pid), boot_id())}
 
     def begin_reset(*_):
         with context.transaction() as ledger:
@@ -291,7 +291,7 @@ def test_a_named_device_is_tried_while_offline_but_not_in_use_or_in_anothers_res
     other = bench.start("7", devices="gpu1")
     with Context(**bench.keywords).transaction() as ledger:
         mark = Reset(processes.find(other.pid), boot_id())
-        ledger.marks = ledger.marks._replace(resets={bench.devices()["gpu2"].identity: mark})
+        ledger.marks = ledger.marks._replace(resets={bench.devices()["gpu2"].uuid: mark})
     causes = [("warning", "skipped"), ("fault", "not-proved")]
     expected = [(*cause, name) for name in ("gpu1", "gpu2") for cause in causes]
     assert bad(found(bench, "gpu1,gpu2", status=1)) == expected

@@ -2,6 +2,7 @@
 
 import pytest
 
+import cgdev
 from support.marks import only_v2
 
 pytestmark = only_v2
@@ -47,3 +48,21 @@ def test_the_first_process_of_a_job_gets_the_rules_of_its_grant(kernel):
     kernel.cgdev("join", "7", "--pid", task.pid, "--cgroup-parent", parent)
     assert "nvidia0" not in task.opens(kernel.machine)
     assert task.access(kernel.machine.node("other", 60, 0)) == "ok"
+
+
+@pytest.mark.parametrize("has_last_valid", [True, False])
+def test_the_commands_of_a_running_job_need_no_config(kernel, has_last_valid):
+    task = kernel.prober()
+    kernel.node.grant("7", gpus=1)
+    kernel.configure("polcy = 1")
+    if not has_last_valid:
+        next(kernel.state.glob("last-config*")).unlink()
+    (kernel.directory / "config.json").write_text('{"ociVersion": "1.0.2"}')
+    assert "gpu0" in kernel.cgdev("jobs").stdout
+    assert "CUDA_VISIBLE_DEVICES=0" in kernel.cgdev("env", "7").stdout
+    kernel.cgdev("oci", "7", "--bundle", kernel.directory)
+    kernel.cgdev("join", "7", "--pid", task.pid)
+    kernel.cgdev("release", "7")
+    assert "gpu0" in kernel.cgdev("history").stdout
+    with pytest.raises(cgdev.ConfigError, match="polcy"):
+        cgdev.Node(**kernel.keywords)

@@ -53,6 +53,7 @@ def test_a_release_kills_nothing_there_and_takes_the_devices_away(kernel, node, 
     task = task_in(kernel, own)
     with pytest.raises(cgdev.BusyError, match=f"pid {task.pid} has not exited"):
         job.release()
+    assert (job.state, job.devices[0].state) == ("ending", "busy")
     assert task.access("/dev/null") == "ok"
     task.end()
     assert node.jobs() == []

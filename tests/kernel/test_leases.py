@@ -14,6 +14,7 @@ from cgdev.state import ledger, lock
 from cgdev.system import processes
 from support import openable, scratch
 from support.bench import run
+from support.marks import only_v2
 
 pytestmark = openable.ALONE
 
@@ -336,3 +337,12 @@ def test_a_lock_file_that_was_opened_to_users_is_closed_again(kernel):
     file.chmod(0o644)
     kernel.node.grant("b")
     assert file.stat().st_mode & 0o777 == 0o600
+
+
+@only_v2
+def test_a_released_job_says_so_and_shows_its_devices_as_it_left_them(kernel):
+    job = kernel.node.grant("j", devices="gpu0,gpu1")
+    kernel.node.offline("gpu1", reason="fan")
+    job.release()
+    assert (job.state, job.as_json()["state"]) == ("released", "released")
+    assert [(d.state, d.jobs) for d in job.devices] == [("free", ()), ("offline", ())]

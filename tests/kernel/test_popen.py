@@ -157,6 +157,16 @@ def test_a_type_checker_knows_the_states_kinds_and_severities(tmp_path):
     assert re.findall(r"<string>:(\d+): error", said) == ["3", "4", "5", "6"]
 
 
+@pytest.mark.slow
+def test_a_type_checker_refuses_what_would_fail_on_a_record(tmp_path):
+    pytest.importorskip("mypy")
+    wrong = ["level, codes, message = h", "d[0]", "d.nodes[0][0]", "d.family"]
+    start = "import cgdev\nd: cgdev.Device; h: cgdev.Health"
+    program = "\n".join([start, *wrong, "print(d.nodes[0].path, h.level, h.as_json())"])
+    said = run([sys.executable, "-m", "mypy", "--strict", "-c", program], 1, cwd=tmp_path).stdout
+    assert set(re.findall(r"<string>:(\d+): error", said)) == {"3", "4", "5", "6"}
+
+
 def test_the_manuals_example_confines_its_program(kernel):
     example = re.search(r"(?s)```python\n(.*?)```", (TOP / "docs/library.md").read_text())[1]
     (kernel.directory / "python").write_text(f"#!/bin/sh\n/usr/bin/id -un\n{readable(kernel)}\n")

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import cgdev
+from cgdev import public
 from cgdev.cli import parser
 from cgdev.cli.list import COLUMNS
 from cgdev.config import schema
@@ -18,9 +19,10 @@ from cgdev.model import devices, faults
 from cgdev.state import history
 
 PROMISED = Path(__file__).with_name("interface.txt").read_text().splitlines()
-NODE = cgdev.DeviceNode("/dev/nvidia0", 195, 0)
+NODE = devices.DeviceNode("/dev/nvidia0", 195, 0)
+GPU = devices.Device("id", "nvidia", "gpu", "nvidia", "H100", None, nodes=(NODE,))
 RECORDS = [
-    cgdev.Device("id", "nvidia", "gpu", "nvidia", "H100", None, nodes=(NODE,)),
+    public.published([GPU])[0],
     cgdev.Finding("ok", "cause", "message"),
     cgdev.Health("healthy"),
 ]
@@ -85,8 +87,16 @@ def test_nothing_is_public_by_accident():
 
 
 @pytest.mark.parametrize("record", RECORDS, ids=lambda record: type(record).__name__)
-def test_a_record_has_an_attribute_for_each_key_of_its_json(record):
-    assert [key for key in record.as_json() if not hasattr(record, key)] == []
+def test_a_record_has_the_keys_of_its_json_and_no_undocumented_member(record):
+    members = {name for name in dir(record) if not name.startswith("_")}
+    documented = {"as_json", "in_service"} if isinstance(record, cgdev.Device) else {"as_json"}
+    assert members == {*record.as_json(), *documented}
+
+
+def test_the_library_and_the_model_give_the_same_json():
+    health = devices.Health("isolated", ("xid=79",), "off the bus")
+    for ours, models in ((RECORDS[0], GPU), (cgdev.Health(*health), health)):
+        assert [*ours.as_json().items()] == [*models.as_json().items()]
 
 
 def test_a_job_has_a_member_for_each_key_of_its_json(bench):

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import cgdev
+from cgdev import api
 from cgdev.cgroups import probe
 from cgdev.cli import output, parser
 from cgdev.cli.list import USUAL, print_devices
@@ -35,7 +36,7 @@ def _demo(arguments: argparse.Namespace) -> int:
             cgroup_parent=parser.options(arguments).get("cgroup_parent"),
         )
         print("This is a sample node: its GPUs and NPUs are stand-ins, not this machine's.\n")
-        print_devices(node.devices(), USUAL)
+        print_devices(api.list_devices(node._context), USUAL)
         print()
         if os.geteuid() == 0:
             _confine(node, root)

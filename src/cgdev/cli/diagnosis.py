@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from cgdev import api
 from cgdev.cli import output, parser
 from cgdev.config import InvalidConfigError
 from cgdev.diagnose import repair, settings, topo
@@ -17,7 +18,7 @@ from cgdev.plan.placement import UnknownNameError, selectors
 from cgdev.schedulers import checks
 from cgdev.system.files import write_output
 
-STEPS = ("cgroup", "filter", "device", "shared-node", "refusal-count")
+STEPS = ("cgroup", "filter", "device", "shared-node")
 
 
 def add_commands(add: parser.Add) -> None:
@@ -119,7 +120,7 @@ def _env(arguments: argparse.Namespace) -> int:
 
 
 def _topo(arguments: argparse.Namespace) -> int:
-    cards = topo.cards(parser.node(arguments).devices())
+    cards = topo.cards(api.list_devices(parser.context(arguments)))
     if not cards:
         print("no accelerator and no RDMA adapter")
         return 0

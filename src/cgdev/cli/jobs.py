@@ -4,7 +4,7 @@ import argparse
 import os
 import signal
 
-import cgdev
+from cgdev import api
 from cgdev.cli import output, parser
 from cgdev.errors import BadInputError
 from cgdev.jobs import confine, grant, release, run
@@ -110,7 +110,7 @@ def _grant(arguments: argparse.Namespace) -> int:
     job, user = arguments.job, arguments.user
     lease = grant.by_hand(context, job, request, user, arguments.pid, arguments.keeper, dry_run)
     if arguments.json:
-        output.print_json(**cgdev.Job(context, lease).as_json())
+        output.print_json(**api.Job(context, lease).as_json())
     else:
         output.print_grant(lease, planned=dry_run)
     return 0
@@ -130,7 +130,7 @@ def _release(arguments: argparse.Namespace) -> int:
 
 
 def _jobs(arguments: argparse.Namespace) -> int:
-    jobs = [job.as_json() for job in parser.node(arguments).jobs()]
+    jobs = [job.as_json() for job in api.list_jobs(parser.context(arguments))]
     if (given := arguments.job) is not None:
         jobs = [j for j in jobs if j["job"] == given] or [
             j for j in jobs if is_called(j["job"], given)

@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 
+from cgdev import api
 from cgdev.cli import output, parser
 from cgdev.jobs.membership import Membership
 from cgdev.model.devices import Device
@@ -78,12 +79,13 @@ def _titles(text: str) -> list[str]:
 
 
 def _list(arguments: argparse.Namespace) -> int:
-    devices = parser.node(arguments).devices(all=arguments.all)
+    context = parser.context(arguments)
+    devices = api.list_devices(context, arguments.all)
     if arguments.json:
         output.print_json(devices=[device.as_json() for device in devices])
     else:
-        around = Membership(parser.context(arguments).ledger()).jobs(os.getpid()) or []
-        print_devices(devices, arguments.output, around[0].job if around else None)
+        own_jobs = Membership(context.ledger()).jobs(os.getpid())
+        print_devices(devices, arguments.output, own_jobs[0].job if own_jobs else None)
     return 0
 
 

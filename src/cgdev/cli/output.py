@@ -12,11 +12,11 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from cgdev.errors import printable
-from cgdev.model.devices import Device
 from cgdev.state.lease import Lease
 
 if TYPE_CHECKING:
     from cgdev.model.findings import Finding
+    from cgdev.public import Device
 
 SCHEMA = 1
 COLOURED = ("STATE", "LEVEL")

@@ -208,7 +208,6 @@ class _Walk:
                 f"{each.label} {'once' if each.count == 1 else f'{each.count} times'}"
                 for each in sorted(denied, key=lambda each: each.path in tried)
             ]
-            yield from (ok("refusal-count", f"the job {verb} denied {each}") for each in times)
             yield ok("denials", f"the job {verb} denied {some(times)}")
 
     def _check_target(self) -> Iterator[Finding]:

@@ -8,7 +8,7 @@ from typing import Literal
 from cgdev.errors import printable
 
 
-@dataclass(unsafe_hash=True)  # It is public, and so no tuple: see cgdev.public.
+@dataclass(unsafe_hash=True)  # A public type, so not a named tuple: see cgdev.public.
 class Finding:
     severity: Literal["fault", "warning", "ok"]
     # A fixed word for the kind of finding, such as "filter-removed".
