@@ -274,7 +274,8 @@ def test_a_partition_is_told_from_its_siblings_and_left_to_its_holder(kernel, no
         families.kfd_agent(kernel.machine, "0000:18:00.0", 128 + part, part=part, unique=5)
     bench = node()
     assert "one partition of gpu0" in found(bench, "gpu0.1")[-1]["message"]
-    verdicts = [Hip().compare(Seen(f"0000:18:00.{n}"), bench.devices()["gpu0.1"]) for n in range(3)]
+    (part,) = (d for d in Context(**bench.keywords).scan().devices if d.name == "gpu0.1")
+    verdicts = [Hip().compare(Seen(f"0000:18:00.{n}"), part) for n in range(3)]
     assert [is_same for _, is_same in verdicts] == [True, True, False]
     held = {os.makedev(226, 129): {bench.prober().pid}}
     monkeypatch.setattr(processes, "open_devices", lambda *_: held)

@@ -1,8 +1,7 @@
-"""A bundle's config.json, read and replaced as its owner wrote it. The owner need not be root."""
+"""Reads and replaces a bundle's config.json, keeping its owner and mode. Any user may own it."""
 
 import json
 import os
-import re
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -28,7 +27,7 @@ def edit(bundle: str, change: Callable[[dict[str, Any]], None]) -> None:
                 step = "write"
                 # By its descriptor, as the bundle's owner may have swapped the directory since.
                 pinned = f"/proc/self/fd/{directory}/{NAME}"
-                write_atomically(pinned, _format(spec, content), sync=True, like=file.fileno())
+                write_atomically(pinned, _format(spec), sync=True, like=file.fileno())
     except OSError as error:
         raise BadInputError(f"cannot {step} {path}: {cause(error)}") from None
     except (ValueError, RecursionError) as error:
@@ -64,9 +63,6 @@ def _parse(content: bytes) -> dict[str, Any]:
     return spec
 
 
-def _format(spec: dict[str, Any], before: bytes) -> bytes:
-    indent = re.search(rb'\n([ \t]+)"', before)
-    text = json.dumps(
-        spec, indent=indent and indent[1].decode(), ensure_ascii=False, allow_nan=False
-    )
+def _format(spec: dict[str, Any]) -> bytes:
+    text = json.dumps(spec, indent="\t", ensure_ascii=False, allow_nan=False)
     return (text + "\n").encode(errors="backslashreplace")

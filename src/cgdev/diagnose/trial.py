@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import os
-import select
 import signal
-import time
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
 from typing import Any, NamedTuple
 
 from cgdev._linux import lib
-from cgdev.cgroups import tree
 from cgdev.errors import NodeFaultError
 from cgdev.hardware.providers.runtimes import AbsentError, Runtime, Seen
-from cgdev.system import accounts, forked
+from cgdev.jobs import spawn
+from cgdev.system import forked
 from cgdev.system.accounts import Account
 
 # A card with no persistence daemon takes many seconds to start.
@@ -45,7 +44,15 @@ def run(
     parent = os.getpid()
 
     def steps() -> Iterator[dict[str, Any]]:
-        _become(cgroup, account, variables, parent)
+        # There is no exec, so the user need not be able to read cgdev's Python, and cannot trace.
+        os.environ.clear()
+        os.environ.update({**variables, **account.variables})
+        os.chdir("/")
+        spawn.enter_as(cgroup, account.uid, account.gid, account.groups)
+        # This comes last, because a change of ids clears it.
+        lib.cgdev_signal_at_parents_death(signal.SIGKILL)
+        if os.getppid() != parent:
+            os._exit(1)
         try:
             runtime.load()
             seen = runtime.devices()
@@ -55,43 +62,16 @@ def run(
         yield {"seen": seen}
         yield {"wrong_bytes": _round_trip(runtime) if copies and len(seen) == 1 else 0}
 
-    call, deadline = forked.Call("it", steps, streams=True), time.monotonic() + SECONDS
-    outcome = Outcome()
+    seen = None
     try:
-        while outcome.absent is None and outcome.wrong_bytes is None:
-            if call.has_reply or call.has_ended:
-                outcome = _with(outcome, call.take())
-            elif time.monotonic() > deadline or not is_wanted():
-                return outcome._replace(failure=f"it gave no answer in {SECONDS:g} s", is_lost=True)
-            elif select.select([call.reader], [], [], 0.1)[0]:
-                call.receive()
+        with closing(forked.stream("it", steps, SECONDS, is_wanted)) as replies:
+            if "absent" in (first := next(replies)):
+                return Outcome(**first)
+            seen = [Seen(*device) for device in first["seen"]]
+            return Outcome(seen=seen, **next(replies))
     except NodeFaultError as error:
-        return outcome._replace(failure=str(error), is_lost=isinstance(error, forked.NoAnswerError))
-    finally:
-        call.cancel()
-    return outcome
-
-
-def _with(outcome: Outcome, news: dict[str, Any]) -> Outcome:
-    if "seen" in news:
-        return outcome._replace(seen=[Seen(*each) for each in news["seen"]])
-    return outcome._replace(**news)
-
-
-def _become(
-    cgroup: str | None, account: Account, variables: Mapping[str, str], parent: int
-) -> None:
-    """With no exec, the user need not be able to read cgdev's Python, and cannot trace this."""
-    if cgroup:
-        tree.enter(cgroup, os.getpid())
-    os.environ.clear()
-    os.environ.update(variables, HOME=account.home, USER=account.name, LOGNAME=account.name)
-    os.chdir("/")
-    accounts.become(account.uid, account.gid, account.groups)
-    # A change of ids clears this.
-    lib.cgdev_signal_at_parents_death(signal.SIGKILL)
-    if os.getppid() != parent:
-        os._exit(1)
+        is_lost = isinstance(error, forked.NoAnswerError)
+        return Outcome(seen=seen, failure=str(error), is_lost=is_lost)
 
 
 def _round_trip(runtime: Runtime) -> int:

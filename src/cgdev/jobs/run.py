@@ -2,6 +2,9 @@
 
 cgdev stays outside the job. The command stays in cgdev's process group and session, so a terminal
 treats the two as one foreground job. Signals go down to the command, and its stops come back up.
+
+Unlike in `spawn`, the child is forked before the grant, and waits for it. So the child is the
+lease's keeper from the start, and gets a Ctrl-C that is typed during the grant.
 """
 
 from __future__ import annotations
@@ -12,13 +15,12 @@ import os
 import signal
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NoReturn
 
-from cgdev import errors
 from cgdev._linux import ffi, lib
 from cgdev.context import Context
-from cgdev.errors import BadInputError, CgdevError, failing_as, warn
+from cgdev.errors import BadInputError, CgdevError, cause, failing_as, printable, warn
 from cgdev.jobs import draft, ended, grant, release
 from cgdev.model.devices import Request
 from cgdev.state import lease
@@ -105,18 +107,14 @@ def _started(
         os.close(opener)
         raise
     try:
-        try:
-            with open(opener, "wb") as pipe:
-                pipe.write(json.dumps(lease.env.applied_to(os.environ)).encode() + b"\n")
-        except BrokenPipeError:
-            pass  # The child was killed at the gate, and its status says so.
+        # If the child was killed at the gate, its status says so.
+        with suppress(BrokenPipeError), open(opener, "wb") as pipe:
+            pipe.write(json.dumps(lease.env.applied_to(os.environ)).encode() + b"\n")
         yield child
     finally:
         closed = None
         try:
-            closed = release.release(
-                context, job, only=lambda current: current.token == lease.token
-            )
+            closed = release.release(context, job, lambda current: current.token == lease.token)
         except CgdevError as error:
             # The command's status matters more, and the next command reaps the lease.
             warn(str(error))
@@ -134,8 +132,11 @@ def _become(
             variables = json.loads(pipe.readline())
         if owner:
             accounts.become(owner.uid, owner.gid, owner.groups)
-            variables.update(HOME=owner.home, USER=owner.name, LOGNAME=owner.name)
-        restore_signals()
+            variables.update(owner.variables)
+        # Undo what Python did to signals. One that cgdev's caller ignores stays ignored.
+        handled = [number for number in PASSED_ON if callable(signal.getsignal(number))]
+        for number in (signal.SIGPIPE, signal.SIGXFSZ, *handled):
+            signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         status = NOT_EXECUTABLE
         try:
@@ -148,23 +149,9 @@ def _become(
     except OSError as error:
         if status == NOT_EXECUTABLE and error.errno == errno.ENOENT:
             status = NOT_FOUND
-        os.write(
-            2,
-            os.fsencode(
-                f"cgdev: cannot run {errors.printable(command[0])}: {errors.cause(error)}\n"
-            ),
-        )
+        os.write(2, os.fsencode(f"cgdev: cannot run {printable(command[0])}: {cause(error)}\n"))
     finally:
         os._exit(status)
-
-
-def restore_signals() -> None:
-    """Undo what Python did to signals, before an exec: an ignored signal stays ignored."""
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(number, signal.SIG_DFL)
-    for number in PASSED_ON:
-        if callable(signal.getsignal(number)):
-            signal.signal(number, signal.SIG_DFL)
 
 
 def _wait(child: int, follow_stops: bool) -> int:

@@ -8,7 +8,7 @@ import os
 import subprocess
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from cgdev.cgroups import tree
 from cgdev.context import Context
@@ -21,12 +21,13 @@ from cgdev.system import accounts, forks, processes, signals
 NO_GROUP = 65534
 
 
-class Ids(NamedTuple):
-    """None leaves the caller's."""
-
-    uid: int | None
-    gid: int | None
-    groups: list[int] | None
+def enter_as(
+    cgroup: str | None, uid: int | None, gid: int | None, groups: list[int] | None
+) -> None:
+    """In a child: enter the job's cgroup while still root, and then become the user."""
+    if cgroup:
+        tree.enter(cgroup, os.getpid())
+    accounts.become(uid, gid, groups)
 
 
 def environ(lease: Lease, base: Mapping[Any, Any] | None) -> dict[str, str]:
@@ -73,9 +74,7 @@ def _start(
             try:
                 if lease.rdma:
                     processes.unlimit_locked_memory(0, say)
-                if cgroup:
-                    tree.enter(cgroup, os.getpid())
-                accounts.become(*ids)
+                enter_as(cgroup, *ids)
             except Exception as error:
                 say(f"!{cause(error)}")
                 raise
@@ -107,19 +106,19 @@ def _text(report: mmap.mmap) -> str:
 
 def _ids(
     user: str | int | None, group: str | int | None, extra_groups: Iterable[str | int] | None
-) -> Ids:
-    """Unlike with Popen, a user brings their own groups, and keeps none of root's."""
-    ids = Ids(None, None, None)
+) -> tuple[int | None, int | None, list[int] | None]:
+    """The uid, gid and groups. Unlike with Popen, a user gets their own groups, and not root's."""
+    uid = gid = groups = None
     if user is not None:
         if account := accounts.find(str(user)):
-            ids = Ids(account.uid, account.gid, account.groups)
+            uid, gid, groups = account.uid, account.gid, account.groups
         else:
-            ids = Ids(_number(user, "user"), NO_GROUP, [])
+            uid, gid, groups = _number(user, "user"), NO_GROUP, []
     if group is not None:
-        ids = ids._replace(gid=_gid(group))
+        gid = _gid(group)
     if isinstance(extra_groups, str):
         raise BadInputError("give extra_groups as a list")
-    return ids if extra_groups is None else ids._replace(groups=[*map(_gid, extra_groups)])
+    return uid, gid, groups if extra_groups is None else [*map(_gid, extra_groups)]
 
 
 def _gid(group: str | int) -> int:

@@ -19,6 +19,10 @@ class Account(NamedTuple):
     name: str = ""
     home: str = ""
 
+    @property
+    def variables(self) -> dict[str, str]:
+        return {"HOME": self.home, "USER": self.name, "LOGNAME": self.name}
+
 
 def find(user: str) -> Account | None:
     try:

@@ -9,7 +9,7 @@ import os
 import select
 import signal
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
 
@@ -31,6 +31,19 @@ class NoAnswerError(NodeFaultError):
 def call(what: str, function: Callable[[], Any], seconds: float | None) -> Any:
     """Return the function's result, as JSON carries it, or raise NodeFaultError about `what`."""
     return Call(what, function).result(seconds)
+
+
+def stream(
+    what: str, function: Callable[[], Iterable[Any]], seconds: float, is_wanted: Callable[[], bool]
+) -> Generator[Any, None, None]:
+    """Yield what the function yields in a child. Close this after the last reply, to kill it."""
+    child, start = Call(what, function, streams=True), time.monotonic()
+    try:
+        while _wait([child], start, seconds, is_wanted):
+            yield child.take()
+        raise NoAnswerError(f"{what} gave no answer in {seconds:g} s")
+    finally:
+        child.cancel()
 
 
 class Replies(NamedTuple):
@@ -185,8 +198,10 @@ def _answer(replies: Callable[[], Iterable[Any]], writer: int, detached: bool) -
         os._exit(0)
 
 
-def _wait(calls: list[Call], start: float, seconds: float) -> list[Call]:
-    """Those that have a reply or have ended, or none when the time is up."""
+def _wait(
+    calls: list[Call], start: float, seconds: float, is_wanted: Callable[[], bool] = lambda: True
+) -> list[Call]:
+    """Return the calls that have a reply or have ended, or none when the time is up."""
     waiter, by_descriptor = select.poll(), {call.reader.fileno(): call for call in calls}
     for descriptor in by_descriptor:
         waiter.register(descriptor, select.POLLIN)
@@ -195,7 +210,7 @@ def _wait(calls: list[Call], start: float, seconds: float) -> list[Call]:
         waited = time.monotonic() - start
         is_late = waited > seconds and (waited > BUSY_SECONDS or not any(map(_is_running, calls)))
         events = waiter.poll(0 if is_late else 20)
-        if is_late and not events:
+        if not events and (is_late or not is_wanted()):
             break
         for descriptor, _ in events:
             by_descriptor[descriptor].receive()
