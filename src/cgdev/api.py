@@ -23,12 +23,12 @@ from cgdev.state.ledger import with_state
 from cgdev.system import signals
 
 Selectors = Union[str, Device, Iterable[Union[str, Device]]]
-# On each call that opens a file. A handler then runs only while the call waits, or after it.
+# Decorates each call that opens a file: signal handlers run only while the call waits, or after it.
 _uninterrupted = signals.deferred()
 
 
 class Job:
-    """A job's lease. As a context manager, it is released on leaving."""
+    """A job's lease. As a context manager, it releases the job at the end of the block."""
 
     def __init__(self, context: Context, lease: Lease) -> None:
         self._context = context
@@ -60,7 +60,7 @@ class Job:
     def env(self) -> dict[str, str | None]:
         """The variables to set in the job; None means unset.
 
-        This process's environment counts as the job's own, where that takes precedence.
+        Where a job's own value overrules a default, this process's environment supplies the value.
         """
         return self._lease.env.changes(os.environ)
 
@@ -71,7 +71,7 @@ class Job:
 
     @property
     def mode(self) -> Literal["enforce", "audit"]:
-        """The one that it began in. In "audit" it is not confined."""
+        """The mode that the job began in. A job in "audit" mode is not confined."""
         return self._lease.mode
 
     @property
@@ -81,7 +81,7 @@ class Job:
 
     @property
     def faults(self) -> list[dict[str, Any]]:
-        """Those of its devices that were known when this object was read, or released."""
+        """The faults of the job's devices, as known when this object was read or released."""
         return [dict(fault) for fault in self._lease.faults]
 
     def environ(self, base: Mapping[str, str] | None = None) -> dict[str, str]:
@@ -91,20 +91,20 @@ class Job:
     def popen(self, args: Any, **options: Any) -> subprocess.Popen[Any]:
         """As `subprocess.Popen`, for a program that is confined before its first instruction.
 
-        It gets `environ(env)`. A `user` brings their own groups, unless others are given.
+        The program gets `environ(env)`. A `user` gets their own groups, unless others are given.
         """
         self._lease, child = spawn.popen(self._context, self.id, self._lease.token, args, options)
         return child
 
     @_uninterrupted
     def confine(self, cgroup: str | os.PathLike[str]) -> None:
-        """Enforce the lease on a cgroup of the caller's. It moves nothing and makes nothing."""
+        """Enforce the lease on the caller's own cgroup. No process is moved, and no cgroup made."""
         path = os.fspath(cgroup)
         self._lease = confine.confine_by_hand(self._context, self.id, path, self._lease.token)
 
     @_uninterrupted
     def refusals(self) -> list[dict[str, Any]] | None:
-        """The opens that the job has been denied so far. Only root, on cgroup v2, is told."""
+        """The opens that the job has been denied so far. None, except for root on cgroup v2."""
         if (counts := filters.denials(self._lease)) is None:
             return None
         return [denial._asdict() for denial in denials.named(self._context, counts)]
@@ -235,12 +235,13 @@ class Node:
             raise BadInputError("give the command as a list of words")
         request = Request(gpus, npus, nics, model, bool(rdma), *_named(devices))
         words = [os.fspath(word) for word in command]
-        return run.as_a_shell_gives(run.run(self._context, job, request, user, words))
+        return run.shell_status(run.run(self._context, job, request, user, words))
 
     @_uninterrupted
     def jobs(self) -> list[Job]:
         """Every job that has a lease, oldest first."""
-        return list_jobs(self._context)
+        ledger = release.current_ledger(self._context)
+        return [Job(self._context, lease) for lease in ledger.leases.values()]
 
     @_uninterrupted
     def job(self, job: str) -> Job:
@@ -258,7 +259,7 @@ class Node:
 
     @_uninterrupted
     def check(self, *, repair: bool = False, accept: bool = False) -> list[Finding]:
-        """What was done, if anything, then the faults and warnings, or else one "ok"."""
+        """Return any repairs that were made, then the faults and warnings, or else one "ok"."""
         from cgdev.diagnose import repair as repairs
         from cgdev.schedulers import checks
 
@@ -268,7 +269,7 @@ class Node:
     def explain(
         self, job: str | None = None, *, pid: int | None = None, device: str | None = None
     ) -> list[Finding]:
-        """The answer first, then each step. It is for a job, a process, or else the caller."""
+        """Say what a job, a process or else the caller can use: the answer, then each step."""
         from cgdev.diagnose import explain
         from cgdev.schedulers import interface
 
@@ -301,12 +302,12 @@ class Node:
 
     @_uninterrupted
     def offline(self, device: str, *, reason: str) -> list[Device]:
-        """Keep a device from new jobs, across reboots. Returns it, or all of its parts."""
+        """Keep a device from new jobs, across reboots. Returns the device or its partitions."""
         return self._marked(offline.offline(self._context, device, reason))
 
     @_uninterrupted
     def online(self, device: str, *, force: bool = False) -> list[Device]:
-        """Undo `offline`, and clear a fault's mark if it has passed, or with `force` anyway."""
+        """Undo `offline`. Clear a fault's mark if the fault has passed, or if `force` is true."""
         return self._marked(offline.online(self._context, device, force))
 
     def _marked(self, devices: list[ModelDevice]) -> list[Device]:
@@ -341,7 +342,7 @@ class Node:
 
     @_uninterrupted
     def guard(self, on: bool | None = None) -> bool:
-        """Turn the guard on or off, if told which. Returns whether it is on."""
+        """Turn the guard on or off, unless `on` is None. Returns whether the guard is on."""
         if on is not None:
             (guard.turn_on if on else guard.turn_off)(self._context)
         return self._context.guard_is_on()
@@ -353,11 +354,6 @@ def list_devices(context: Context, with_others: bool = False) -> list[ModelDevic
     ledger = release.current_ledger(context)
     devices = sorted(inventory.devices + ledger.vanished(inventory.devices), key=naming.order)
     return ledger.annotate(devices) + (inventory.others() if with_others else [])
-
-
-def list_jobs(context: Context) -> list[Job]:
-    """As `Node.jobs`, for the command, which must work while the config file is invalid."""
-    return [Job(context, lease) for lease in release.current_ledger(context).leases.values()]
 
 
 def _named(devices: Selectors) -> tuple[tuple[str, ...], tuple[str, ...]]:

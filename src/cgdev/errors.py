@@ -16,7 +16,7 @@ _thread_state = _thread._local()
 
 
 class CgdevError(Exception):
-    """cgdev could not do it. `status` is what the command exits with."""
+    """The base of cgdev's errors. `status` is the command's exit status."""
 
     status = 69
 
@@ -60,7 +60,7 @@ class CgdevWarning(UserWarning):
 
 
 def warn(message: str, category: type[CgdevWarning] = CgdevWarning) -> None:
-    """It never raises, not even under `-W error`: the step that it tells of may be done."""
+    """Warn without raising, even under `-W error`, because the step may be done already."""
     if (held := getattr(_thread_state, "warnings", None)) is not None:
         held.append((message, category))
         return
@@ -72,7 +72,7 @@ def warn(message: str, category: type[CgdevWarning] = CgdevWarning) -> None:
 
 @contextmanager
 def warnings_held() -> Iterator[None]:
-    """This thread's warnings wait for the block's end, as their reader can be slow."""
+    """Hold back this thread's warnings until the block ends, because writing one can block."""
     outer = getattr(_thread_state, "warnings", None)
     held: list[tuple[str, type[CgdevWarning]]] = []
     try:
@@ -116,7 +116,7 @@ def printable(text: str) -> str:
 
 
 def is_one_line(text: str) -> bool:
-    """Unlike `str.isprintable`, it takes every script's spaces and joiners."""
+    """Unlike `str.isprintable`, this accepts every script's spaces and joiners."""
     return printable(text) == text
 
 

@@ -49,7 +49,8 @@ class Device:
         return self.state in ("leased", "busy", "free")
 
     def as_json(self) -> dict[str, Any]:
-        return _as_json(self)
+        members = {name: value for name, value in asdict(self).items() if name != "_id"}
+        return {name: list(v) if isinstance(v, tuple) else v for name, v in members.items()}
 
 
 @dataclass(unsafe_hash=True)
@@ -59,12 +60,7 @@ class Health:
     message: str | None = None
 
     def as_json(self) -> dict[str, Any]:
-        return _as_json(self)
-
-
-def _as_json(record: Device | Health) -> dict[str, Any]:
-    members = {name: value for name, value in asdict(record).items() if name != "_id"}
-    return {name: list(v) if isinstance(v, tuple) else v for name, v in members.items()}
+        return {**asdict(self), "codes": list(self.codes)}
 
 
 def published(found: Iterable[devices.Device]) -> list[Device]:

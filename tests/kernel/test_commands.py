@@ -8,6 +8,7 @@ import pytest
 
 import cgdev
 from cgdev.cli import main
+from cgdev.jobs import release
 from support import scratch
 from support.bench import CGDEV, run
 from support.marks import only_v2
@@ -190,7 +191,7 @@ def test_a_hook_can_be_called_with_two_dashes(bench):
 
 
 def test_a_bug_is_called_one_and_its_traceback_goes_to_syslog(bench, syslog, monkeypatch, capsys):
-    monkeypatch.setattr(cgdev.Node, "jobs", lambda self: {}["card"])
+    monkeypatch.setattr(release, "current_ledger", lambda context: {}["card"])
     assert main([*bench.options, "jobs"]) == 69
     assert capsys.readouterr().err.startswith("cgdev: internal error (KeyError: 'card')")
     assert "Traceback" in syslog()[0] and "cli/jobs.py" in syslog()[0]

@@ -17,7 +17,7 @@ INTERRUPTED, READER_GONE = 128 + signal.SIGINT, 128 + signal.SIGPIPE
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """With no `argv`, the whole process is the command's."""
+    """With no `argv`, the command takes over this process's streams and signals."""
     if argv is not None:
         try:
             return _run(argv)
@@ -40,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return INTERRUPTED
     gc.freeze()  # The process is about to exit, and need not look for garbage first.
     if isinstance(output.failure, BrokenPipeError):
-        return status or READER_GONE  # As `head` does, which is worth no message.
+        return status or READER_GONE  # A reader such as `head` has exited: no message.
     if output.failure:
         say(f"cannot write the output: {cause(output.failure)}")
         return status or NodeFaultError.status
@@ -58,7 +58,7 @@ def _run(words: Sequence[str]) -> int:
 
             arguments = parser.parse(words)
             runs_a_job = arguments.subcommand == "run"
-            return int(arguments.main(arguments))
+            return arguments.main(arguments) or 0
     except Exception as error:
         failure = syslog.explained(error)
         say(str(failure))

@@ -24,7 +24,7 @@ def add_commands(add: parser.Add) -> None:
     command.epilog = "It brings its own hardware and state, so only --cgroup-parent has an effect."
 
 
-def _demo(arguments: argparse.Namespace) -> int:
+def _demo(arguments: argparse.Namespace) -> None:
     # Unwind on SIGTERM too, so that nothing is left behind.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="cgdev-demo-") as scratch:
@@ -42,17 +42,12 @@ def _demo(arguments: argparse.Namespace) -> int:
             _confine(node, root)
         else:
             _plan(node)
-    return 0
 
 
 def _plan(node: cgdev.Node) -> None:
-    # A plan leases nothing, so ask for both jobs' devices at once and deal them out.
-    kinds = {"gpu": "gpus", "npu": "npus"}
-    totals = {key: sum(r.get(key, 0) for r in REQUESTS.values()) for key in kinds.values()}
-    both = node.grant("both", gpus=totals["gpus"], npus=totals["npus"], dry_run=True).devices
-    names = {key: iter([d.name for d in both if d.kind == kind]) for kind, key in kinds.items()}
-    for job, request in REQUESTS.items():
-        devices = [next(names[key]) for key, count in request.items() for _ in range(count)]
+    # A dry run leases nothing, so ask for both jobs' devices at once, and divide them.
+    both = node.grant("both", gpus=3, npus=2, dry_run=True).devices
+    for job, devices in zip(REQUESTS, (both[:2], both[2:])):
         output.print_grant(node.grant(job, devices=devices, dry_run=True)._lease, planned=True)
     print("\nThis is only the plan: nothing was confined. Run it as root to have the kernel do it.")
 
@@ -76,14 +71,10 @@ def _confine(node: cgdev.Node, root: Path) -> None:
 
     print("\nWhat the real kernel answered, with both jobs running:\n")
     owners = {node.path: device for device in devices for node in device.nodes}
-    rows = [
-        (
-            path,
-            owners[path].name if path in owners else "shared",
-            *(a[path] for a in answers.values()),
-        )
-        for path in paths
-    ]
+    rows = []
+    for path in paths:
+        owner = owners[path].name if path in owners else "shared"
+        rows.append((path, owner, *(answer[path] for answer in answers.values())))
     output.print_table(("NODE", "DEVICE", *(name.upper() for name in answers)), rows)
     for path, device in owners.items():
         for name, answer in answers.items():

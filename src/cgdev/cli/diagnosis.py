@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -18,6 +19,7 @@ from cgdev.plan.placement import UnknownNameError, selectors
 from cgdev.schedulers import checks
 from cgdev.system.files import write_output
 
+# The causes of the `ok` findings that `explain` shows only on request.
 STEPS = ("cgroup", "filter", "device", "shared-node")
 
 
@@ -29,7 +31,6 @@ def add_commands(add: parser.Add) -> None:
         "--config-only", action="store_true", help="check only the config file; it needs no root"
     )
     command.add_argument("--json", action="store_true", help="print JSON")
-    command.set_defaults(usage_error=command.error)
     command.epilog = "The status is 1 if there is a fault. Warnings alone give 0."
 
     command = add("explain", _explain)
@@ -66,7 +67,7 @@ def add_commands(add: parser.Add) -> None:
 def _check(arguments: argparse.Namespace) -> int:
     if arguments.config_only and (arguments.repair or arguments.accept):
         arguments.usage_error("--config-only goes with neither --repair nor --accept")
-    # What is accepted outlasts the boot, so it must not follow an earlier config.
+    # The record that --accept writes outlasts the boot, so it must not follow an earlier config.
     context = parser.context(arguments, forgiving=not (arguments.accept or arguments.config_only))
     try:
         _ = context.config
@@ -79,7 +80,7 @@ def _check(arguments: argparse.Namespace) -> int:
         return output.report(settings.alone(context.config), arguments.json)
     findings, node = repair.and_check(context, checks.inspect, arguments.repair, arguments.accept)
     status = output.report(findings, arguments.json, summary=node._asdict())
-    # Like nodes must still be told apart while all of them have a warning, as in audit mode.
+    # Administrators compare nodes by the summary, so print it after warnings too, as in audit mode.
     if not (status or arguments.json) and findings[-1].cause != "healthy":
         print(printable(f"summary: {node}"))
     return status
@@ -97,7 +98,7 @@ def _explain(arguments: argparse.Namespace) -> int:
 
 
 def _show_answer(findings: list[Finding], device: str | None, as_json: bool) -> int:
-    """Only the JSON, and a question about one device, get each step that went well."""
+    """Show the steps that went well only in JSON, or for a question about one device."""
     if not (as_json or device):
         findings = [f for f in findings if f.severity != "ok" or f.cause not in STEPS]
     return output.report(findings, as_json)
@@ -106,24 +107,20 @@ def _show_answer(findings: list[Finding], device: str | None, as_json: bool) -> 
 def _selftest(arguments: argparse.Namespace) -> int:
     from cgdev.diagnose.selftest import selftest
 
-    devices = selectors(arguments.devices)
-    return output.report(
-        selftest(parser.context(arguments), devices, arguments.user), arguments.json
-    )
+    findings = selftest(parser.context(arguments), selectors(arguments.devices), arguments.user)
+    return output.report(findings, arguments.json)
 
 
-def _env(arguments: argparse.Namespace) -> int:
-    print(
-        *output.shell_lines(shell_env.variables(parser.context(arguments), arguments.job)), sep="\n"
-    )
-    return 0
+def _env(arguments: argparse.Namespace) -> None:
+    for name, value in shell_env.variables(parser.context(arguments), arguments.job).items():
+        print(f"unset {name}" if value is None else f"export {name}={shlex.quote(value)}")
 
 
-def _topo(arguments: argparse.Namespace) -> int:
+def _topo(arguments: argparse.Namespace) -> None:
     cards = topo.cards(api.list_devices(parser.context(arguments)))
     if not cards:
         print("no accelerator and no RDMA adapter")
-        return 0
+        return
     accelerators = [card for card in cards if card.kind != "rdma"] or cards
     rows = [[one.name, *(topo.link(one, other) for other in cards)] for one in accelerators]
     output.print_table(["NAME", *(card.name for card in cards)], rows)
@@ -132,18 +129,17 @@ def _topo(arguments: argparse.Namespace) -> int:
         if any(kind in row for row in rows):
             print(f"{kind:<5} {meaning}")
     for numa, branches in topo.tree(cards).items():
-        print("", numa, *map(printable, _lines(branches, "")), sep="\n")
-    return 0
+        print("", numa, *map(printable, _tree_lines(branches, "")), sep="\n")
 
 
-def _lines(branches: dict[str, Any], indent: str) -> Iterator[str]:
+def _tree_lines(branches: dict[str, Any], indent: str) -> Iterator[str]:
     for place, (label, below) in enumerate(branches.items(), 1):
         is_last = place == len(branches)
         yield f"{indent}{'`-' if is_last else '|-'}{label}"
-        yield from _lines(below, indent + ("  " if is_last else "| "))
+        yield from _tree_lines(below, indent + ("  " if is_last else "| "))
 
 
-def _metrics(arguments: argparse.Namespace) -> int:
+def _metrics(arguments: argparse.Namespace) -> None:
     from cgdev.diagnose import metrics
 
     text = metrics.render(parser.context(arguments, forgiving=True), checks.inspect)
@@ -151,9 +147,7 @@ def _metrics(arguments: argparse.Namespace) -> int:
         print(text, end="")
     else:
         write_output(arguments.file, text.encode())
-    return 0
 
 
-def _snapshot(arguments: argparse.Namespace) -> int:
+def _snapshot(arguments: argparse.Namespace) -> None:
     parser.node(arguments).snapshot(arguments.file)
-    return 0

@@ -20,7 +20,7 @@ def add_commands(add: parser.Add) -> None:
     command.add_argument("--runtime", choices=oci.RUNTIMES, default="runc", help="by default, runc")
 
 
-def _export(arguments: argparse.Namespace) -> int:
+def _export(arguments: argparse.Namespace) -> None:
     if arguments.format == "cdi":
         specs = parser.node(arguments).cdi(arguments.output)
         if arguments.output is None:
@@ -29,9 +29,7 @@ def _export(arguments: argparse.Namespace) -> int:
         print(gres_conf(parser.context(arguments)), end="")
     else:
         raise BadInputError("--output is for cdi; the gres lines are printed")
-    return 0
 
 
-def _oci(arguments: argparse.Namespace) -> int:
+def _oci(arguments: argparse.Namespace) -> None:
     oci.edit(parser.context(arguments), arguments.job, arguments.bundle, arguments.runtime)
-    return 0

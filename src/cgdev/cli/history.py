@@ -29,7 +29,7 @@ def add_commands(add: parser.Add) -> None:
     command.add_argument("--user", metavar="NAME", help="only this user's jobs")
     command.add_argument("--since", metavar="TIME", type=_time, help=TIMES)
     command.add_argument(
-        "--until", metavar="TIME", type=_end, help="likewise; a date is its whole day"
+        "--until", metavar="TIME", type=_end_time, help="likewise; a date is its whole day"
     )
     command.add_argument(
         "--denials", action="store_true", help="sum the denied opens by device file"
@@ -47,29 +47,28 @@ def _time(text: str) -> str:
         raise argparse.ArgumentTypeError(f"{text!r} is not {TIMES}") from None
 
 
-def _end(text: str) -> str:
+def _end_time(text: str) -> str:
     return _time(re.sub(r"^\d{4}-\d\d-\d\d$", r"\g<0> 23:59:59", text.strip()))
 
 
-def _history(given: argparse.Namespace) -> int:
+def _history(given: argparse.Namespace) -> None:
     context = parser.context(given, forgiving=True)
     if given.denials:
         context.require_control("see the denials")
     query = history.Query(given.job, given.device, given.user, given.since, given.until)
-    # The entries have no cycles, and looking for some would take longer than reading them.
+    # The entries have no reference cycles, and collecting would take longer than reading them.
     gc.disable()
     try:
         answer = history.ask(context, query)
         if given.denials:
             _show_denials(context, answer.jobs, given.json)
         elif given.json:
-            # Python indents JSON in slow code of its own.
+            # No indent: with one, json uses its slow encoder, which is written in Python.
             print(json.dumps({"schema": output.SCHEMA, **answer._asdict()}))
         else:
             _show(answer)
     finally:
         gc.enable()
-    return 0
 
 
 def _show(answer: history.Answer) -> None:
@@ -77,9 +76,9 @@ def _show(answer: history.Answer) -> None:
         (
             job["job"],
             job["user"],
-            output.local(job["start"]),
-            output.local(job["end"]),
-            output.names(job),
+            output.local_time(job["start"]),
+            output.local_time(job["end"]),
+            output.device_names(job),
             "" if job["denials"] is None else str(sum([d["count"] for d in job["denials"]])),
             ",".join([f"{f['device']}:{f['code']}({f['blame']})" for f in job["faults"]]),
         )
@@ -89,7 +88,8 @@ def _show(answer: history.Answer) -> None:
     if answer.events:
         print()
         events = [
-            (output.local(e["time"]), e["device"], e["event"], e["detail"]) for e in answer.events
+            (output.local_time(e["time"]), e["device"], e["event"], e["detail"])
+            for e in answer.events
         ]
         output.print_table(("TIME", "NAME", "EVENT", "DETAIL"), events)
     if answer.faults:

@@ -21,7 +21,6 @@ def add_commands(add: parser.Add) -> None:
     command.add_argument("--job", metavar="ID", help="the job's id; by default one is made up")
     command.add_argument("--user", metavar="NAME", help="run the command as this user")
     command.add_argument("command", nargs=argparse.REMAINDER, help="the command and its arguments")
-    command.set_defaults(usage_error=command.error)
 
     command = add("grant", _grant)
     command.add_argument("job", metavar="JOB")
@@ -90,7 +89,7 @@ def _run(arguments: argparse.Namespace) -> int:
     status = run.run(context, arguments.job, request, user, words, follow_stops=True)
     if status == -signal.SIGINT:
         raise KeyboardInterrupt
-    return run.as_a_shell_gives(status)
+    return run.shell_status(status)
 
 
 def _undo_locale_coercion() -> None:
@@ -105,7 +104,7 @@ def _undo_locale_coercion() -> None:
             os.environb[b"LC_CTYPE"] = entry.partition(b"=")[2]
 
 
-def _grant(arguments: argparse.Namespace) -> int:
+def _grant(arguments: argparse.Namespace) -> None:
     context, request, dry_run = parser.context(arguments), _request(arguments), arguments.dry_run
     job, user = arguments.job, arguments.user
     lease = grant.by_hand(context, job, request, user, arguments.pid, arguments.keeper, dry_run)
@@ -113,44 +112,33 @@ def _grant(arguments: argparse.Namespace) -> int:
         output.print_json(**api.Job(context, lease).as_json())
     else:
         output.print_grant(lease, planned=dry_run)
-    return 0
 
 
-def _join(arguments: argparse.Namespace) -> int:
+def _join(arguments: argparse.Namespace) -> None:
     if arguments.pid is None:
         confine.confine_by_hand(parser.context(arguments), arguments.job, arguments.cgroup)
     else:
         confine.join(parser.context(arguments), arguments.job, arguments.pid)
-    return 0
 
 
-def _release(arguments: argparse.Namespace) -> int:
+def _release(arguments: argparse.Namespace) -> None:
     release.release(parser.context(arguments), arguments.job)
-    return 0
 
 
-def _jobs(arguments: argparse.Namespace) -> int:
-    jobs = [job.as_json() for job in api.list_jobs(parser.context(arguments))]
+def _jobs(arguments: argparse.Namespace) -> None:
+    context = parser.context(arguments)
+    leases = release.current_ledger(context).leases
+    ids = list(leases)
     if (given := arguments.job) is not None:
-        jobs = [j for j in jobs if j["job"] == given] or [
-            j for j in jobs if is_called(j["job"], given)
-        ]
-        if not jobs:
+        ids = [given] if given in leases else [job for job in ids if is_called(job, given)]
+        if not ids:
             raise BadInputError(f"job {given} has no lease on this node; see cgdev history")
+    jobs = [api.Job(context, leases[job]).as_json() for job in ids]
     if arguments.json:
         output.print_json(jobs=jobs)
-        return 0
-    rows = [
-        (
-            j["job"],
-            j["user"],
-            j["state"],
-            output.names(j),
-            j["cgroup"],
-            output.local(j["start"]),
-            j["mode"],
-        )
-        for j in jobs
-    ]
+        return
+    rows = []
+    for j in jobs:
+        names, since = output.device_names(j), output.local_time(j["start"])
+        rows.append((j["job"], j["user"], j["state"], names, j["cgroup"], since, j["mode"]))
     output.print_table(("JOB", "USER", "STATE", "DEVICES", "CGROUP", "SINCE", "MODE"), rows)
-    return 0

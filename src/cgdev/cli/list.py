@@ -12,7 +12,7 @@ from cgdev.cli import output, parser
 from cgdev.jobs.membership import Membership
 from cgdev.model.devices import Device
 
-# The details of a row for a card that is split, which has no state of its own.
+# As `details`, this object marks the row of a partitioned card, which has no state of its own.
 CARD: dict[str, object] = {}
 
 
@@ -43,13 +43,13 @@ COLUMNS: dict[str, Callable[[Device], str | None]] = {
     "STATE": lambda device: None if device.details is CARD else device.state,
     "JOBS": lambda device: _joined(device.jobs),
     "USERS": lambda device: _joined(device.users),
-    # `print_devices` fills it.
+    # `print_devices` fills this column.
     "MINE": lambda device: None,
     "PORTS": _ports,
     "REASON": lambda device: device.reason,
 }
 USUAL = ["NAME", "KIND", "PCI", "NUMA", "NODE", "STATE", "JOBS", "USERS", "MODEL"]
-WHERE_FILLED = ["MINE", "PORTS", "REASON"]
+SHOWN_IF_FILLED = ["MINE", "PORTS", "REASON"]
 # An entry of -o that stands for the usual columns.
 AND_USUAL = "+"
 
@@ -78,7 +78,7 @@ def _titles(text: str) -> list[str]:
     return [AND_USUAL, *titles] if text.startswith("+") else titles
 
 
-def _list(arguments: argparse.Namespace) -> int:
+def _list(arguments: argparse.Namespace) -> None:
     context = parser.context(arguments)
     devices = api.list_devices(context, arguments.all)
     if arguments.json:
@@ -86,14 +86,13 @@ def _list(arguments: argparse.Namespace) -> int:
     else:
         own_jobs = Membership(context.ledger()).jobs(os.getpid())
         print_devices(devices, arguments.output, own_jobs[0].job if own_jobs else None)
-    return 0
 
 
 def print_devices(devices: list[Device], titles: list[str], own_job: str | None = None) -> None:
     columns = dict(COLUMNS)
     columns["MINE"] = lambda device: "*" if own_job in device.jobs else None
     if titles[0] == AND_USUAL:
-        filled = [title for title in WHERE_FILLED if any(map(columns[title], devices))]
+        filled = [title for title in SHOWN_IF_FILLED if any(map(columns[title], devices))]
         titles = list(dict.fromkeys([*USUAL, *filled, *titles[1:]]))
     rows = _with_cards(devices) if "NAME" in titles else devices
     output.print_table(titles, [[columns[title](row) for title in titles] for row in rows])
@@ -101,7 +100,7 @@ def print_devices(devices: list[Device], titles: list[str], own_job: str | None 
 
 def _with_cards(devices: list[Device]) -> Iterator[Device]:
     """Put each card's row above its partitions. In a pipe they are only indented, for awk."""
-    fancy = sys.stdout.isatty()
+    is_terminal = sys.stdout.isatty()
     cards = [None, *(device.card for device in devices), None]
     for before, device, after in zip(cards, devices, cards[2:]):
         if device.card is None:
@@ -111,5 +110,5 @@ def _with_cards(devices: list[Device]) -> Iterator[Device]:
             name = device.card_name
             card = Device(device.card, device.family, device.kind, device.vendor, "", device.pci)
             yield card._replace(name=name, numa=device.numa, details=CARD)
-        twig = ("├─" if after == device.card else "└─") if fancy else "  "
-        yield device._replace(name=twig + device.name)
+        branch = ("├─" if after == device.card else "└─") if is_terminal else "  "
+        yield device._replace(name=branch + device.name)

@@ -1,11 +1,10 @@
-"""Tables, JSON and shell text for standard output."""
+"""Tables, findings and JSON for standard output."""
 
 from __future__ import annotations
 
 import functools
 import json
 import os
-import shlex
 import sys
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -49,7 +48,7 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str | None]]) -> 
 
 
 def _padded(column: list[str]) -> list[str]:
-    """To one width in a terminal's cells, of which a Chinese character takes two."""
+    """Pad a column to one width in terminal cells. A Chinese character takes two cells."""
     widths = list(map(len, column))
     if not all(map(str.isascii, column)):
         from rich.cells import cell_len
@@ -59,12 +58,12 @@ def _padded(column: list[str]) -> list[str]:
     return [cell + " " * (full - width) for cell, width in zip(column, widths)]
 
 
-def names(job: Mapping[str, Any]) -> str:
+def device_names(job: Mapping[str, Any]) -> str:
     return ",".join([device["name"] for device in job["devices"]])
 
 
-def local(stamp: str) -> str:
-    """A time of the history's, as the clock on the wall shows it."""
+def local_time(stamp: str) -> str:
+    """Convert one of the history's UTC times to local time."""
     return _local_minute(stamp[:16]) + stamp[16:19]
 
 
@@ -92,15 +91,8 @@ def _print(pieces: list[tuple[str, str]]) -> None:
     from rich.console import Console
     from rich.text import Text
 
-    # Nothing is wrapped, and at the size that COLUMNS=0 gives, nothing would be printed.
+    # The size is fixed because rich prints nothing under COLUMNS=0. No line is wrapped.
     Console(width=80, height=25).print(Text.assemble(*pieces), soft_wrap=True)
-
-
-def shell_lines(variables: Mapping[str, str | None]) -> list[str]:
-    return [
-        f"unset {name}" if value is None else f"export {name}={shlex.quote(value)}"
-        for name, value in variables.items()
-    ]
 
 
 def print_states(devices: Sequence[Device]) -> None:

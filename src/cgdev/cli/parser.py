@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import importlib
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Optional
 
 import cgdev
 from cgdev.context import FLAGS, OPTIONS, Context
@@ -95,11 +95,13 @@ class _TopParser(Parser):
         return "\n".join([*lines, "", "cgdev COMMAND --help says more, and so does man cgdev.", ""])
 
 
-Add = Callable[[str, Callable[[argparse.Namespace], int]], argparse.ArgumentParser]
+# A command's function returns its exit status, or nothing for success.
+Main = Callable[[argparse.Namespace], Optional[int]]
+Add = Callable[[str, Main], argparse.ArgumentParser]
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
-    # A module imports the subsystems of its commands, so only the one that is meant is loaded.
+    # A module imports the subsystems of its commands, so load only the named command's module.
     first = Parser(prog="cgdev", add_help=False)
     first.add_argument("words", nargs=argparse.REMAINDER)
     known, other_options = first.parse_known_args(argv)
@@ -108,7 +110,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def build(only: str | None = None) -> Parser:
-    """The man page and the shell completion are made from this too."""
+    """With `only`, add just that module's commands. The man page is made from the whole parser."""
     parser = _TopParser(prog="cgdev", description=cgdev.__doc__)
     parser.add_argument("--version", action="version", version=f"cgdev {cgdev.__version__}")
     chooser = parser.add_subparsers(
@@ -120,8 +122,8 @@ def build(only: str | None = None) -> Parser:
         if only in (None, module)
     }
 
-    def add(name: str, main: Callable[[argparse.Namespace], int]) -> argparse.ArgumentParser:
-        commands[name].set_defaults(main=main)
+    def add(name: str, main: Main) -> argparse.ArgumentParser:
+        commands[name].set_defaults(main=main, usage_error=commands[name].error)
         return commands[name]
 
     for module in dict.fromkeys(COMMANDS[name][0] for name in commands):
@@ -139,5 +141,5 @@ def node(arguments: argparse.Namespace) -> cgdev.Node:
 
 
 def context(arguments: argparse.Namespace, forgiving: bool = False) -> Context:
-    """It reads the config file only if need be. A `forgiving` one can go by the last valid one."""
+    """A context reads the config at first use. If `forgiving`, the last valid config will do."""
     return Context(**options(arguments), on_fallback=(lambda _: None) if forgiving else None)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class Stream(io.FileIO):
-    """A write that fails is noted, and neither cuts a command short nor fails Python's exit."""
+    """Records a failed write in place of raising, so that the command and Python's exit finish."""
 
     failure: OSError | None = None
 
@@ -28,15 +28,15 @@ class Stream(io.FileIO):
 
 
 def use_utf8() -> None:
-    """For arguments, variables, paths and users' names alike. Python decides it as it starts."""
+    """Restart Python in UTF-8 mode if need be. It fixes the encoding of paths as it starts."""
     if sys.getfilesystemencoding() != "utf-8" and "utf8" not in sys._xoptions:
         name, *words = read_bytes("/proc/self/cmdline").split(b"\0")[:-1]
         os.execv(sys.executable, [name, b"-X", b"utf8", *words])
 
 
 def take_over() -> Stream:
-    """Returns what is below the new standard output."""
-    # Some hooks start with streams closed, whose place the next file opened would take.
+    """Replace sys.stdout and sys.stderr. Returns the raw stream below the new sys.stdout."""
+    # Some hooks start with a standard stream closed. The next file opened would take its number.
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)

@@ -16,12 +16,12 @@ from cgdev.system.files import make_directory, write_output
 
 # Under a vendor's own name the specs would clash with those of the vendor's tools.
 VENDOR = "cgdev.local"
-# A consumer refuses a version that is newer than it is, so this is the lowest that has each field.
+# A runtime refuses a version that it does not know, so use the lowest that has the needed fields.
 PLAIN, WITH_HOST_PATHS = "0.3.0", "0.5.0"
 
 
 def specs(context: Context) -> dict[str, dict[str, Any] | None]:
-    """By file name. A family that fails costs only its own, which is None."""
+    """The specs by file name. If a family fails, its spec is None and the others are still made."""
     context.require_this_machine("export CDI specs")
     inventory = context.patient_scan(libraries=True)
     found: dict[str, dict[str, Any] | None] = {}
@@ -50,7 +50,7 @@ def _spec(inventory: Inventory, devices: list[Device]) -> dict[str, Any]:
     files = needs.for_family(inventory, [device for device in devices if device.name in usable])
 
     def entry(node: DeviceNode, path: str) -> dict[str, str]:
-        # With no numbers here the runtime reads them again, and a driver can reload.
+        # Give no major or minor: a driver's reload can change them, and the runtime looks them up.
         source = root.path(node.path)
         return {"path": path} if source == path else {"path": path, "hostPath": source}
 
@@ -76,7 +76,7 @@ def text(spec: dict[str, Any]) -> str:
 
 
 def write(found: dict[str, dict[str, Any] | None], directory: str) -> None:
-    """An earlier spec of cgdev's that is not renewed is removed: its names may be others' now."""
+    """Also remove cgdev's stale specs, whose device names may belong to other cards by now."""
     with failing_as("cannot write the specs", BadInputError, with_path=True):
         make_directory(os.path.abspath(directory))
         for name, spec in found.items():

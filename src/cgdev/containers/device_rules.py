@@ -1,4 +1,4 @@
-"""What a spec already grants, by the widest reading that runc or crun has of it."""
+"""The devices that a spec already grants. Where runc and crun differ, the wider reading counts."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ EVERY_TYPE = (None, "", "a")
 
 
 def denies_all(rule: dict[str, Any]) -> bool:
-    """runc takes any denial of the type "a" for this, but crun on v2 keeps to what it says."""
+    """To runc any denial of type "a" denies all, but crun on v2 obeys its access and numbers."""
     is_total = rule.get("type") in EVERY_TYPE and set(str(rule.get("access"))) >= set("rwm")
     return is_total and not rule.get("allow") and _numbers(rule) == (None, None)
 
@@ -50,7 +50,7 @@ def _numbers(entry: dict[str, Any]) -> tuple[int | None, int | None]:
 
 
 def _number(entry: dict[str, Any], key: str) -> int | None:
-    """None is for every number, which runtimes also take -1 for."""
+    """None means every number. To a runtime, -1 means the same."""
     value = entry.get(key)
     if value is None or value in (-1, 0xFFFFFFFF):
         return None

@@ -10,7 +10,7 @@ PREPARE = "run cgdev prepare"
 
 
 def own_files(inventory: Inventory, device: Device) -> dict[str, DeviceNode]:
-    """By their paths in the container."""
+    """The device's own files, by their paths in the container."""
     root, provider = inventory.machine, inventory.providers[device.family]
     for node in provider.main_files(device):
         if root.node(node.path) != node:

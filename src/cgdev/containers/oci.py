@@ -25,7 +25,7 @@ UNLIMITED = (1 << 64) - 1
 def edit(
     context: Context, job: str, directory: str, runtime: str, token: str | None = None
 ) -> None:
-    """It takes no lock and changes no lease, so the job's own user can run it."""
+    """This takes no lock and changes no lease, so the job's own user can run it."""
     context.require_this_machine("edit a bundle")
     if runtime not in RUNTIMES:
         raise BadInputError(f"unknown runtime {runtime!r}; cgdev knows {', '.join(RUNTIMES)}")
@@ -60,7 +60,7 @@ def _config_for(context: Context, lease: Lease) -> Config:
 
 
 def _held(context: Context, inventory: Inventory, lease: Lease) -> list[Device]:
-    """The job's devices as they are now, if they are still those that it was given."""
+    """The job's devices as they are now. Raises if one has changed since the grant."""
     now = {device.id: device for device in context.ledger().annotate(inventory.devices)}
     held = [*map(inventory.follow, lease.devices)]
     for leased in held:
@@ -99,7 +99,7 @@ def _edits(
         mounts.update({path: root.path(source) for path, source in files.mounts.items()})
         libraries += files.libraries
         variables.update(files.variables)
-    # The container's own rules confine it, in audit mode too, and so number its devices.
+    # The container's own rules confine it, in audit mode too, so number its devices as if enforced.
     config = context.config._replace(mode="enforce", policy="accelerators")
     env = environment.for_job(inventory, held, config, lease.rdma)
     allowed = policy.whitelist(inventory, held, config)
@@ -112,8 +112,8 @@ def _edits(
         return names.get((major, minor), f"the devices {major}:{'*' if minor is None else minor}")
 
     def foreign_at(source: str) -> str | None:
-        number = _device_at(os.path.join(directory, source))
-        return None if number is None else foreign(os.major(number), os.minor(number))
+        number = lib.cgdev_char_device(os.fsencode(os.path.join(directory, source)))
+        return None if number < 0 else foreign(os.major(number), os.minor(number))
 
     return spec.Edits(
         nodes=nodes,
@@ -133,11 +133,6 @@ def _edits(
 
 
 def _memlock() -> int:
-    """A runtime fails where it may not set a limit. So go by what this process may."""
+    """A runtime fails if it may not set a limit, so ask for no more than this process may set."""
     hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
     return UNLIMITED if processes.may_lift_limits() or hard == resource.RLIM_INFINITY else hard
-
-
-def _device_at(path: str) -> int | None:
-    number = lib.cgdev_char_device(os.fsencode(path))
-    return None if number < 0 else int(number)

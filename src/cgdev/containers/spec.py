@@ -1,4 +1,4 @@
-"""Edits an OCI runtime spec in memory. What is wrong with the spec is a ValueError."""
+"""Edits an OCI runtime spec in memory. A spec that cannot be used raises ValueError."""
 
 from __future__ import annotations
 
@@ -27,18 +27,18 @@ class Edits(NamedTuple):
     mounts: dict[str, str]
     libraries: list[str]
     env: Environment
-    # In bytes, for a job that uses RDMA.
+    # The locked-memory limit in bytes, for a job that uses RDMA.
     memlock: int | None
     # What the annotation says of the lease.
     lease: dict[str, Any]
-    # For a major and a minor, or None for every minor: the foreign accelerator they reach.
+    # Names the accelerator outside the lease that a major and a minor (None for any) would open.
     foreign: Callable[[int, int | None], str | None]
-    # The foreign accelerator that is at a mount's source.
+    # The same, for the source of a mount.
     foreign_at: Callable[[str], str | None]
 
 
 def apply(spec: dict[str, Any], edits: Edits) -> None:
-    """An earlier edit is taken out first, so a bundle can serve one job after another."""
+    """An earlier edit is undone first, so a bundle can serve one job after another."""
     lists = {
         "devices": _at(spec, list, "linux", "devices"),
         "rules": _at(spec, list, "linux", "resources", "devices"),
@@ -55,7 +55,7 @@ def apply(spec: dict[str, Any], edits: Edits) -> None:
     if not all(isinstance(entry, str) for entry in env):
         raise ValueError("its process.env is not all text")
     if annotations.get(ANNOTATION) is not None:
-        _take_out(lists, env, annotations[ANNOTATION])
+        _undo(lists, env, annotations[ANNOTATION])
 
     devices, rules, mounts, *_ = lists.values()
     found = [edits.foreign(*numbers) for numbers in device_rules.reached(rules, devices)]
@@ -71,7 +71,7 @@ def apply(spec: dict[str, Any], edits: Edits) -> None:
         "rules": _rules(rules, edits),
         "mounts": _mounts(mounts, edits),
     }
-    # A limit of the bundle's own stays.
+    # If the bundle sets the limit itself, keep its value.
     if edits.memlock is not None and all(e.get("type") != MEMLOCK for e in lists["rlimits"]):
         added["rlimits"] = [{"type": MEMLOCK, "hard": edits.memlock, "soft": edits.memlock}]
     for name, entries in added.items():
@@ -79,11 +79,9 @@ def apply(spec: dict[str, Any], edits: Edits) -> None:
     own = _variables(env)
     changes = _changes(own, edits)
     _set_variables(env, changes)
-    changed = {
-        name: [own.get(name), value] for name, value in changes.items() if value != own.get(name)
-    }
-    note = {**edits.lease, "added": added, "changed": changed}
-    annotations[ANNOTATION] = json.dumps(note, separators=(",", ":"))
+    changed = {name: [own.get(name), new] for name, new in changes.items() if new != own.get(name)}
+    record = {**edits.lease, "added": added, "changed": changed}
+    annotations[ANNOTATION] = json.dumps(record, separators=(",", ":"))
 
 
 def _at(spec: dict[str, Any], kind: type, *keys: str) -> Any:
@@ -107,15 +105,15 @@ def _require_spelling(table: dict[str, Any], *keys: str) -> None:
             raise ValueError(f"runtimes differ over its key {key!r}; write {key.casefold()!r}")
 
 
-def _take_out(lists: dict[str, list[Any]], env: list[str], annotation: Any) -> None:
-    """Whatever the owner has changed since is the owner's, and stays."""
+def _undo(lists: dict[str, list[Any]], env: list[str], annotation: Any) -> None:
+    """Undo the edit that the annotation records. The owner's later changes stay."""
     try:
-        note, own = json.loads(annotation), _variables(env)
+        record, own = json.loads(annotation), _variables(env)
         for name, entries in lists.items():
-            for ours in note["added"].get(name, ()):
+            for ours in record["added"].get(name, ()):
                 if ours in entries:
                     del entries[-1 - entries[::-1].index(ours)]
-        changed = note["changed"].items()
+        changed = record["changed"].items()
         _set_variables(env, {name: old for name, (old, new) in changed if own.get(name) == new})
     except (ValueError, LookupError, TypeError, AttributeError):
         raise ValueError(f"its annotation {ANNOTATION} is not one that cgdev wrote") from None

@@ -24,7 +24,7 @@ from cgdev.state.ledger import Ledger
 from cgdev.system import accounts, forked, processes
 
 READ_WRITE = os.R_OK | os.W_OK
-MOST_WALKS = 3
+MOST_ATTEMPTS = 3
 # By a scheduler's name, how its jobs ask for each kind. The schedulers are a layer above this one.
 Syntax = Callable[[Optional[str]], Mapping[str, str]]
 
@@ -52,13 +52,13 @@ def explain(
 
     # A job that is starting or ending looks like a fault, or has its cgroup removed mid-way.
     before = None
-    for _ in range(MOST_WALKS - 1):
+    for _ in range(MOST_ATTEMPTS - 1):
         findings = None
         with suppress(OSError, NodeFaultError):
             findings = once()
         if findings and all(finding.severity != "fault" for finding in findings):
             return findings
-        earlier, before = before, _settled(context)
+        earlier, before = before, _settled_leases(context)
         if findings and earlier == before:
             return findings
     with failing_as("cannot explain the job", with_path=True):
@@ -69,8 +69,8 @@ def walk(context: Context, ledger: Ledger, who: target.Target) -> list[Finding]:
     return list(_Walk(context, ledger, who, None).findings())
 
 
-def _settled(context: Context) -> list[Lease]:
-    """The leases, once whatever is changing them has finished."""
+def _settled_leases(context: Context) -> list[Lease]:
+    """The leases, after any command that holds the lock has finished."""
     if os.geteuid() == 0:
         with suppress(CgdevError), context.lock():
             pass
@@ -93,7 +93,7 @@ class _Walk:
             for old, now in zip(leased, map(inventory.current, leased))
         ]
         self._asked, self._path = self._choose(selector)
-        self._is_narrowed = selector is not None
+        self._has_selector = selector is not None
         self._filters = filter_chain.Filters(self._target, ledger)
         self._denials = self._lease and filters.denials(self._lease)
         try:
@@ -125,10 +125,10 @@ class _Walk:
             modes.update(dict.fromkeys(self._inventory.needed_controls(family), READ_WRITE))
         modes.update({self._path: READ_WRITE} if self._path else {})
         answers = self._target.answers({self._root.path(p): mode for p, mode in modes.items()})
-        return {path: self._foreseen(path) or answers[self._root.path(path)] for path in modes}
+        return {path: self._predicted(path) or answers[self._root.path(path)] for path in modes}
 
-    def _foreseen(self, path: str) -> str | None:
-        """Where the job's filter cannot be tried, its lease tells what that denies."""
+    def _predicted(self, path: str) -> str | None:
+        """If the job's filter cannot be probed, predict its denials from the lease."""
         who = self._target
         if not (who.is_remote and who.is_confined and who.lease):
             return None
@@ -146,7 +146,7 @@ class _Walk:
         return {self._answers[node.path] for node in self._main_files(device)}
 
     def answer(self, requests: Mapping[str, str]) -> list[Finding]:
-        """What is wrong comes first. If nothing is, what the job has."""
+        """The faults come first, then the warnings, then what the job has."""
         found = list(self.findings())
         is_sound = all(finding.severity == "ok" for finding in found)
         for place, finding in enumerate(found):
@@ -170,7 +170,7 @@ class _Walk:
             message = f"job {self._lease.job} asked for no {nouns} on this node"
             return replace(has, message=message, remedy=f"to get one, ask with {options}")
         is_proved = is_sound and self._held and self._target.is_inside
-        is_proved = is_proved and not (self._target.is_remote or self._is_narrowed)
+        is_proved = is_proved and not (self._target.is_remote or self._has_selector)
         if is_proved:
             pronoun = "it" if len(self._held) == 1 else "them"
             return replace(has, message=f"{has.message}, and can open {pronoun}")
@@ -195,7 +195,7 @@ class _Walk:
             yield from self._check_device(device)
         for family in dict.fromkeys(device.family for device in focus if self._is_ours(device)):
             yield from self._check_controls(family)
-        yield from self._check_the_rest()
+        yield from self._check_other_devices()
         if self._target.variables is not None:
             visible = {device.id for device in self._devices.values() if self._opens(device)}
             held = [device for device in self._held if device.working]
@@ -216,9 +216,7 @@ class _Walk:
         process = f"{processes.label(who.pid)} of {user}" if who.pid else ""
         places = " and ".join(path for _, path in who.cgroups)
         if lease is None:
-            jobs = [
-                each.job for each in self._ledger.leases.values() if each.uid == who.account.uid
-            ]
+            jobs = [job for job, each in self._ledger.leases.items() if each.uid == who.account.uid]
             remedy = "run this inside the job, or name the job"
             if jobs:
                 job = shlex.quote(jobs[0])
@@ -275,9 +273,8 @@ class _Walk:
 
     def _check_controls(self, family: str) -> Iterator[Finding]:
         needed = self._inventory.needed_controls(family)
-        problems = [
-            found for path, node in needed.items() if (found := self._check_file(path, node))
-        ]
+        findings = (self._check_file(path, node) for path, node in needed.items())
+        problems = [finding for finding in findings if finding]
         yield from problems
         if needed and not problems:
             yield ok("shared-node", f"the shared {' and '.join(needed)} can be opened")
@@ -317,8 +314,8 @@ class _Walk:
         kind = "c" if stat.S_ISCHR(status.st_mode) else "b"
         return self._check_file(path, node, kind) or ok("device", f"{path} can be opened")
 
-    def _check_the_rest(self) -> Iterator[Finding]:
-        """Unlike a look at the filters, this proof needs no root."""
+    def _check_other_devices(self) -> Iterator[Finding]:
+        """Prove that the job is denied the other devices. Unlike reading filters, any user can."""
         others = [d for d in self._devices.values() if d.exclusive and d not in self._held]
         opened = some([device.name for device in others if self._opens(device)], 16)
         if self._lease is None:

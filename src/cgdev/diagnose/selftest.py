@@ -1,6 +1,6 @@
 """`cgdev selftest`: runs a short job on each accelerator, and says what that has proved.
 
-Each job has a worker in a session of its own, which releases it even if the command is killed.
+Each job has a worker in its own session, which releases the job even if the command is killed.
 """
 
 from __future__ import annotations
@@ -75,7 +75,7 @@ def selftest(context: Context, selectors: Sequence[str], user: str | None) -> li
 
 
 def _groups(inventory: Inventory, devices: list[Device]) -> Iterator[int]:
-    """Those that a site gives its users for these devices, such as `render`."""
+    """The groups that a site gives its users for these devices, such as `render`."""
     controls = (node for d in devices for node in inventory.control_files.get(d.family, []))
     for node in (*controls, *(node for device in devices for node in device.nodes)):
         try:
@@ -86,8 +86,8 @@ def _groups(inventory: Inventory, devices: list[Device]) -> Iterator[int]:
             yield status.st_gid
 
 
-def _others_resets(marks: Marks) -> Marks:
-    """An open device would spoil a reset, unless that waits for this as its hook."""
+def _only_other_resets(marks: Marks) -> Marks:
+    """Opening a device would spoil a reset, unless the reset runs this self-test as its hook."""
     ancestors, pid = set(), os.getpid()
     while status := processes.status(pid):
         ancestors.add(processes.find(pid))
@@ -133,7 +133,7 @@ class _Tester:
                 if outcome.seen:
                     message = f"{start} sees {_listed(outcome.seen)}"
                     findings.append(fault("runtime-devices", message, "see cgdev check"))
-                elif outcome.is_lost:  # To fail with a status is its right.
+                elif outcome.is_lost:  # With no device, a runtime may rightly return an error.
                     message = f"{start} does not return: {outcome.failure}"
                     findings.append(warning("runtime-failed", message, "tell its vendor"))
             return findings or [ok("confinement", "a job with no device is denied all of them")]
@@ -143,9 +143,9 @@ class _Tester:
     def _try(
         self, runtime: Runtime, cgroup: str | None, variables: dict[str, str], copies: bool = True
     ) -> trial.Outcome:
-        return trial.run(runtime, cgroup, self._account, variables, copies, self._is_wanted)
+        return trial.run(runtime, cgroup, self._account, variables, copies, self._command_is_alive)
 
-    def _is_wanted(self) -> bool:
+    def _command_is_alive(self) -> bool:
         return os.getppid() == self._command
 
     def _ask_kernel(self, lease: Lease) -> list[Finding]:
@@ -168,9 +168,8 @@ class _Tester:
         def work() -> list[Finding]:
             job = f"selftest-{os.getpid()}"
             options = GrantOptions(account.name, account.uid, keeper=os.getpid(), fresh=True)
-            options = options._replace(
-                mode="enforce", marks_filter=_others_resets if is_named else None
-            )
+            marks_filter = _only_other_resets if is_named else None
+            options = options._replace(mode="enforce", marks_filter=marks_filter)
             try:
                 lease = grant.grant(context, job, request, options, self._inventory)
             except (BusyError, DeviceFaultError) as error:
@@ -203,11 +202,8 @@ def _judge(runtime: Runtime, device: Device, outcome: trial.Outcome) -> Finding:
     name, job = runtime.name, f"in the job on {device.name}"
     if outcome.absent:
         message = f"{device.name} is not proved to compute: {name} is absent ({outcome.absent})"
-        return warning(
-            "runtime-absent",
-            message,
-            "install it where the job's user can read it, and set LD_LIBRARY_PATH",
-        )
+        remedy = "install it where the job's user can read it, and set LD_LIBRARY_PATH"
+        return warning("runtime-absent", message, remedy)
     seen = outcome.seen
     verdict = runtime.compare(seen[0], device) if seen else None
     if seen is not None and (len(seen) != 1 or (verdict and not verdict[1])):
@@ -216,9 +212,8 @@ def _judge(runtime: Runtime, device: Device, outcome: trial.Outcome) -> Finding:
         return fault("runtime-devices", message, VENDORS_TOOL)
     if outcome.failure:
         step = "start" if seen is None else "copy"
-        return fault(
-            "runtime-failed", f"{job}, {name} cannot {step}: {outcome.failure}", VENDORS_TOOL
-        )
+        message = f"{job}, {name} cannot {step}: {outcome.failure}"
+        return fault("runtime-failed", message, VENDORS_TOOL)
     if outcome.wrong_bytes:
         message = f"{job}, {outcome.wrong_bytes} of {trial.SIZE} bytes came back wrong"
         return fault("copy-wrong", message, f"cgdev offline {device.name} takes it out of service")

@@ -21,14 +21,14 @@ SIZE = 1 << 20
 
 
 class Outcome(NamedTuple):
-    """As far as the process has come."""
+    """What the process reported before it finished or failed."""
 
     # Why the runtime's library cannot be used.
     absent: str | None = None
     seen: list[Seen] | None = None
     wrong_bytes: int | None = None
     failure: str | None = None
-    # It has hung or crashed.
+    # The process has hung or crashed.
     is_lost: bool = False
 
 
@@ -44,7 +44,7 @@ def run(
     parent = os.getpid()
 
     def steps() -> Iterator[dict[str, Any]]:
-        # There is no exec, so the user need not be able to read cgdev's Python, and cannot trace.
+        # With no exec, the user needs no access to cgdev's Python, and cannot trace this process.
         os.environ.clear()
         os.environ.update({**variables, **account.variables})
         os.chdir("/")

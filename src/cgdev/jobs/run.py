@@ -23,11 +23,11 @@ from cgdev.context import Context
 from cgdev.errors import BadInputError, CgdevError, cause, failing_as, printable, warn
 from cgdev.jobs import draft, ended, grant, release
 from cgdev.model.devices import Request
-from cgdev.state import lease
+from cgdev.state.lease import Lease, check_job_id
 from cgdev.system import accounts, forked, forks, processes, signals
 from cgdev.system.accounts import Account
 
-# All but those that cannot be caught, or that are about cgdev's own faults, files and child.
+# These signals cannot be caught, or concern cgdev itself. All others are passed on to the command.
 OWN_SIGNALS = ("KILL", "STOP", "CHLD", "SEGV", "BUS", "ILL", "FPE", "PIPE", "XFSZ", "TTIN", "TTOU")
 PASSED_ON = signal.valid_signals() - {signal.Signals[f"SIG{name}"] for name in OWN_SIGNALS}
 SI_KERNEL = 0x80
@@ -40,7 +40,7 @@ def account(user: str) -> Account:
     raise BadInputError(f"unknown user {user!r}")
 
 
-def as_a_shell_gives(status: int) -> int:
+def shell_status(status: int) -> int:
     return status if status >= 0 else 128 - status
 
 
@@ -59,73 +59,69 @@ def run(
     if not command or not command[0] or any("\0" in word for word in command):
         raise BadInputError("the command is empty, or holds a NUL character")
     job = f"run-{os.getpid()}-{os.urandom(2).hex()}" if job is None else job
-    lease.check_job_id(job)
+    check_job_id(job)
     context.require_control("run a job")
     owner = None if user is None else account(user)
 
-    # From here a signal waits its turn, so that none can cut the grant or the release short.
+    with _signals_blocked() as mask:
+        with failing_as(f"cannot start a process for job {job}"), forks.held_off():
+            gate, opener = os.pipe()
+            child = os.fork()
+        if child == 0:
+            os.close(opener)
+            _exec_when_confined(command, owner, gate, mask)
+        os.close(gate)
+
+        # The child is the keeper, because this process may live on after a release that failed.
+        options = draft.GrantOptions(pid=child, keeper=child, fresh=True)
+        if owner:
+            options = options._replace(user=owner.name, uid=owner.uid)
+        try:
+            lease = grant.grant(context, job, request, options)
+        except BaseException:
+            os.kill(child, signal.SIGKILL)
+            os.waitpid(child, 0)
+            os.close(opener)
+            raise
+        try:
+            # If the child was killed at the gate, its status says so.
+            with suppress(BrokenPipeError), open(opener, "wb") as pipe:
+                pipe.write(json.dumps(lease.env.applied_to(os.environ)).encode() + b"\n")
+            return _wait(child, follow_stops)
+        finally:
+            _release(context, lease)
+
+
+@contextmanager
+def _signals_blocked() -> Iterator[Iterable[int]]:
+    """No signal may cut the grant or the release short. Yields the caller's signal mask."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*PASSED_ON, signal.SIGCHLD})
     # Where SIGCHLD is ignored, the kernel throws the command's status away.
-    ignored = signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN
-    if ignored:
+    if ignored := signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     try:
-        with _started(context, job, request, owner, command, mask) as child:
-            return _wait(child, follow_stops)
+        yield mask
     finally:
         if ignored:
             signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-@contextmanager
-def _started(
-    context: Context,
-    job: str,
-    request: Request,
-    owner: Account | None,
-    command: Sequence[str],
-    mask: Iterable[int],
-) -> Iterator[int]:
-    with failing_as(f"cannot start a process for job {job}"), forks.held_off():
-        gate, opener = os.pipe()
-        child = os.fork()
-    if child == 0:
-        os.close(opener)
-        _become(command, owner, gate, mask)
-    os.close(gate)
-
-    # The caller may live on for long after a release that failed.
-    options = draft.GrantOptions(pid=child, keeper=child, fresh=True)
-    if owner:
-        options = options._replace(user=owner.name, uid=owner.uid)
+def _release(context: Context, lease: Lease) -> None:
+    closed = None
     try:
-        lease = grant.grant(context, job, request, options)
-    except BaseException:
-        os.kill(child, signal.SIGKILL)
-        os.waitpid(child, 0)
-        os.close(opener)
-        raise
-    try:
-        # If the child was killed at the gate, its status says so.
-        with suppress(BrokenPipeError), open(opener, "wb") as pipe:
-            pipe.write(json.dumps(lease.env.applied_to(os.environ)).encode() + b"\n")
-        yield child
-    finally:
-        closed = None
-        try:
-            closed = release.release(context, job, lambda current: current.token == lease.token)
-        except CgdevError as error:
-            # The command's status matters more, and the next command reaps the lease.
-            warn(str(error))
-        if lease.has_accelerators and (line := ended.notice(context, job, lease.token, closed)):
-            warn(line)
+        closed = release.release(context, lease.job, lambda current: current.token == lease.token)
+    except CgdevError as error:
+        # The command's status matters more, and the next command reaps the lease.
+        warn(str(error))
+    if lease.has_accelerators and (line := ended.notice(context, lease.job, lease.token, closed)):
+        warn(line)
 
 
-def _become(
+def _exec_when_confined(
     command: Sequence[str], owner: Account | None, gate: int, mask: Iterable[int]
 ) -> NoReturn:
-    """Wait until confined, then turn into the command. If the parent dies first, just exit."""
+    """Wait for the job's variables on `gate`, then exec. If the parent dies first, just exit."""
     status = NOT_STARTED
     try:
         with open(gate, "rb") as pipe:
@@ -163,8 +159,8 @@ def _wait(child: int, follow_stops: bool) -> int:
         number = lib.cgdev_take_signal(awaited, 1, code, sender)
         was_told_to_stop |= number == signal.SIGTSTP
         if number in PASSED_ON and sender[0] != child:
-            # A terminal signals the whole process group, so the command has that one already.
-            # Its hang-up alone goes to the session's leader only.
+            # A terminal signals the whole process group, so the command has this signal already.
+            # The exception is a hang-up, which goes only to the session's leader.
             leads = os.getsid(0) == os.getpid()
             if code[0] != SI_KERNEL or (number == signal.SIGHUP and leads):
                 os.kill(child, number)
@@ -178,7 +174,7 @@ def _wait(child: int, follow_stops: bool) -> int:
 
 
 def _stop_with(child: int, number: int) -> None:
-    """Stop as the command has, so that a shell gets its terminal back, until either goes on."""
+    """Stop this process too, so that a shell gets its terminal back, until either is continued."""
     parent = os.getpid()
 
     def wake_parent() -> None:
@@ -190,10 +186,10 @@ def _stop_with(child: int, number: int) -> None:
     try:
         watcher = forked.Call("the watcher", wake_parent, detached=True)
     except OSError:
-        return  # With no one to wake it, it is safer to stay awake.
+        return  # With no watcher to continue this process, it is safer not to stop.
     try:
         if signal.SIGCONT in signal.sigpending():
-            return  # A stop would discard it, and it has yet to be passed on.
+            return  # A stop would discard the SIGCONT, which has yet to be passed on.
         mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, {number})
         signal.raise_signal(number)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)

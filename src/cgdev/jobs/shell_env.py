@@ -14,15 +14,15 @@ from cgdev.state.ledger import Ledger
 
 
 def variables(context: Context, job: str | None) -> dict[str, str | None]:
-    """With no job named, that of the caller: the one that it is in, or its user's only one."""
+    """With no `job`, take the job that the caller is in, or else the only job of its user."""
     ledger = context.ledger()
-    around = Membership(ledger).jobs(os.getpid()) or []
-    lease = ledger.live(_own_job(ledger, around) if job is None else job)
+    enclosing = Membership(ledger).jobs(os.getpid()) or []
+    lease = ledger.live(_own_job(ledger, enclosing) if job is None else job)
     # Root asks on behalf of a process that it is about to put into the job.
-    if lease in around or os.getuid() == 0:
+    if lease in enclosing or os.getuid() == 0:
         return lease.env.changes(os.environ)
 
-    # Outside, runtimes count every device that the user can open: all, or all under the guard.
+    # Outside the job, runtimes number all the devices that the user can open, not only the job's.
     inventory = context.brief_scan(lease=lease)
     root, held = inventory.machine, {device.id for device in lease.devices}
     visible = {
@@ -37,9 +37,9 @@ def variables(context: Context, job: str | None) -> dict[str, str | None]:
     return {**lease.env.changes(os.environ), **selection}
 
 
-def _own_job(ledger: Ledger, around: list[Lease]) -> str:
+def _own_job(ledger: Ledger, enclosing: list[Lease]) -> str:
     mine = [lease for lease in ledger.leases.values() if lease.uid == os.getuid()]
-    jobs = [lease.job for lease in around[:1] or mine if not lease.ending]
+    jobs = [lease.job for lease in enclosing[:1] or mine if not lease.ending]
     if not jobs:
         raise BadInputError("you have no job on this node")
     if jobs[1:]:

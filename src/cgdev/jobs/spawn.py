@@ -17,7 +17,7 @@ from cgdev.jobs import confine
 from cgdev.state.lease import Lease
 from cgdev.system import accounts, forks, processes, signals
 
-# For a uid that has no account. It is the kernel's own number for "no group".
+# The gid of a uid that has no account. This is the kernel's own number for "no group".
 NO_GROUP = 65534
 
 
@@ -60,26 +60,26 @@ def _start(
 ) -> tuple[Lease, subprocess.Popen[Any]]:
     # Popen would drop root before the child could move itself, or lift its limit for RDMA.
     ids = _ids(*(options.pop(name, None) for name in ("user", "group", "extra_groups")))
-    callers_step, base = options.pop("preexec_fn", None), options.pop("env", None)
+    preexec_fn, base = options.pop("preexec_fn", None), options.pop("env", None)
     lease, cgroup = confine.prepare_for_child(context, job, token)
 
-    # Popen tells only that a child failed, and not why.
+    # Popen does not say why a child failed, so the child writes a message here: "!" marks an error.
     with mmap.mmap(-1, 8192) as report:
 
-        def say(message: str) -> None:
+        def tell_parent(message: str) -> None:
             report.seek(0)
             report.write(message.encode(errors="replace")[:8000] + b"\0")
 
         def before_exec() -> None:
             try:
                 if lease.rdma:
-                    processes.unlimit_locked_memory(0, say)
+                    processes.unlimit_locked_memory(0, tell_parent)
                 enter_as(cgroup, *ids)
             except Exception as error:
-                say(f"!{cause(error)}")
+                tell_parent(f"!{cause(error)}")
                 raise
-            if callers_step:
-                callers_step()
+            if preexec_fn:
+                preexec_fn()
 
         try:
             with forks.held_off():
@@ -92,7 +92,7 @@ def _start(
         except subprocess.SubprocessError:
             if report[:1] != b"!":
                 raise
-            context.ledger().live(job, token)  # A release has removed the cgroup.
+            context.ledger().live(job, token)  # Raises if a release has removed the cgroup.
             failure = _text(report)[1:]
             raise NodeFaultError(f"cannot start a process in job {job}: {failure}") from None
         if complaint := _text(report):
@@ -128,7 +128,7 @@ def _gid(group: str | int) -> int:
 
 
 def _number(given: str | int, what: str) -> int:
-    # To the kernel the next number is -1, which would leave the process root's.
+    # The kernel reads LAST_UID + 1 as -1, which means "no change": the process would stay root.
     if str(given).isdecimal() and int(given) <= accounts.LAST_UID:
         return int(given)
     raise BadInputError(f"unknown {what} {given!r}")

@@ -41,7 +41,7 @@ def uid_of(user: str) -> int | None:
 
 
 def as_uid(user: str) -> int | None:
-    """From a name or a number, which need not have an account."""
+    """The uid for a name or a number. A number need not have an account."""
     return int(user) if user.isdecimal() else uid_of(user)
 
 
@@ -53,7 +53,7 @@ def user_of(uid: int) -> str | None:
 
 
 def service_uids(users: Iterable[str]) -> set[int]:
-    """The uids of the accounts that the site names. One file serves nodes that lack some."""
+    """The uids of the accounts that the site names. Names that this node lacks are skipped."""
     return {uid for uid in map(as_uid, users) if uid is not None}
 
 
@@ -62,7 +62,7 @@ def user_name(uid: int) -> str:
 
 
 def become(uid: int | None, gid: int | None, groups: list[int] | None) -> None:
-    """For good. None leaves that as it is."""
+    """Change this process's ids permanently. An id that is None stays unchanged."""
     if groups is not None:
         os.setgroups(groups)
     if gid is not None:

@@ -1,4 +1,4 @@
-"""Values that cgdev can do without, each kept with the key that it holds for. Any can be lost."""
+"""Cached values, each stored with the key for which it is valid. Losing one does no harm."""
 
 import json
 import os
@@ -9,9 +9,9 @@ from cgdev.system.files import make_directory, read_bytes, why_untrusted, write_
 
 
 def load(path: str, key: object) -> Any:
-    """None unless root has kept an answer for this very key."""
+    """Return None unless root has saved a value for exactly this key."""
     try:
-        # Before it is opened: in a directory that others can write, it could be swapped for a pipe.
+        # Check before opening: whoever can write to the directory could swap the file for a pipe.
         if any(why_untrusted(os.stat(part)) for part in (os.path.dirname(path), path)):
             return None
         kept = json.loads(read_bytes(path))

@@ -13,7 +13,7 @@ BOOT_ID = "/proc/sys/kernel/random/boot_id"
 
 
 def read_bytes(path: str) -> bytes:
-    """Unlike a bare `read`, it names the file in any error."""
+    """Unlike a bare `read`, this names the file in any error."""
     try:
         with open(path, "rb", buffering=0) as file:
             return file.read()
@@ -42,7 +42,7 @@ def write_atomically(
 ) -> None:
     """Replace a file in one step, whatever the umask.
 
-    Writers that are `locked` against each other share one draft, so a kill leaves no litter.
+    Writers that are `locked` against each other share one draft, so kills leave no more files.
     `like` is an open file whose owner, mode and ACL the new one takes.
     """
     directory, name = os.path.split(os.path.abspath(path))
@@ -66,7 +66,7 @@ def write_atomically(
 
 
 def _copy_access(original: int, draft: int) -> int:
-    """The owner and attributes such as an ACL, as far as the caller may. Returns the mode."""
+    """Copy the owner and attributes such as an ACL, as far as permitted. Returns the mode."""
     status = os.fstat(original)
     with suppress(OSError):
         os.fchown(draft, -1, status.st_gid)
@@ -115,7 +115,7 @@ def why_untrusted(
 ) -> str | None:
     """Say how someone other than root could have written a file that root is about to obey.
 
-    Root's own group may write to it, unless `strictly`. Another user is told only `for_root`.
+    Root's group may write, unless `strictly`. Other users get an answer only with `for_root`.
     """
     if os.geteuid() != 0 and not for_root:
         return None

@@ -1,4 +1,4 @@
-"""Runs native code in a child process, where a crash or a hang costs only its answer."""
+"""Runs native code in a child process, so that a crash or a hang loses only that answer."""
 
 from __future__ import annotations
 
@@ -47,9 +47,9 @@ def stream(
 
 
 class Replies(NamedTuple):
-    # By item. One on which the function hung or crashed is left out.
+    # By item. An item on which the function hung or crashed is left out.
     answers: dict[str, Any]
-    # The pid that each of those has left behind, where not even SIGKILL ended it.
+    # By item, the pid of a child that hung and that not even SIGKILL ended.
     stuck: dict[str, int]
 
 
@@ -66,7 +66,7 @@ def call_for_each(
         yield None
         yield from map(function, some)
 
-    # Each child's steps to come. None is its start.
+    # The items that each child has yet to answer. None stands for the call of `start`.
     steps: dict[Call, list[str | None]] = {}
     answers, failed = {}, []
 
@@ -86,10 +86,11 @@ def call_for_each(
                     answers[left.pop(0)] = call.take()
                     continue
                 failed.append(call)
-                call.cancel()  # It may hold a lock that the others need.
-                for item in left[1:] if left[0] is not None else ():
-                    left.remove(item)
-                    begin([str(item)])
+                call.cancel()  # The child may hold a lock that the others need.
+                if left[0] is not None:
+                    for item in left[1:]:
+                        left.remove(item)
+                        begin([str(item)])
     finally:
         stuck = {
             item: call.pid for call, left in steps.items() if not call.cancel() for item in left
@@ -122,7 +123,7 @@ class Call:
 
     @property
     def has_reply(self) -> bool:
-        """The pipe's end comes late if a program that the child started has inherited it."""
+        """A newline ends a reply. The pipe can stay open in a program that the child started."""
         return b"\n" in self._received
 
     def receive(self) -> None:
@@ -157,10 +158,12 @@ class Call:
         return self.take()
 
     def cancel(self) -> bool:
-        """A child stuck inside a driver may never die, so it gets a moment. Is it gone?"""
+        """Kill the child. Returns False if it stays, as one that is stuck inside a driver can."""
         self.reader.close()
+        if self._is_reaped:
+            return True
         with suppress(ChildProcessError, ProcessLookupError):
-            for left in () if self._is_reaped else attempts(BUSY_SECONDS, 0.0005, 0.005):
+            for left in attempts(BUSY_SECONDS, 0.0005, 0.005):
                 is_stuck = BUSY_SECONDS - left > 0.02 and (left <= 0 or not _is_running(self))
                 if os.waitpid(self.pid, os.WNOHANG)[0]:
                     break
@@ -183,7 +186,7 @@ def _answer(replies: Callable[[], Iterable[Any]], writer: int, detached: bool) -
         for stream in (0, 1) if detached else (0, 1, 2):
             os.dup2(null, stream)
         os.closerange(4, min(os.sysconf("SC_OPEN_MAX"), 1 << 16))
-        # Where the caller ignores it, no program's status could be had.
+        # If SIGCHLD stayed ignored, the child could not get the status of a program that it runs.
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         if detached:
             os.setsid()

@@ -1,4 +1,4 @@
-"""Keeps a descriptor of cgdev's from the children that a caller's other threads fork.
+"""Keeps cgdev's descriptors out of the children that a caller's other threads fork.
 
 Such a child, a multiprocessing worker for one, never execs. It would hold a pipe's end or the
 node's lock for as long as it lives.
@@ -12,7 +12,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-# Starting a program takes milliseconds, unless its file server hangs. Then the others go on.
+# Starting a program takes milliseconds, unless its file server hangs. After this, others fork.
 PATIENCE_SECONDS = 2.0
 
 _gate = _thread.RLock()
@@ -46,9 +46,9 @@ def open_privately(path: str, flags: int, mode: int) -> Iterator[int]:
 
 @functools.cache
 def _register() -> None:
-    """At first use, as the latest handler runs first.
+    """Register at first use, because the fork handler that was registered last runs first.
 
-    A thread that waited here with the lock of logging's handler would stall a fork of ours.
+    A thread that waited at the gate while holding logging's lock would stall cgdev's own fork.
     """
     os.register_at_fork(before=_close_gate, after_in_parent=_open_gate, after_in_child=_in_child)
 
@@ -58,7 +58,7 @@ def _close_gate() -> None:
 
 
 def _open_gate() -> None:
-    with suppress(RuntimeError):  # Its patience ran out.
+    with suppress(RuntimeError):  # `_close_gate` timed out, so this thread holds no lock.
         _gate.release()
 
 

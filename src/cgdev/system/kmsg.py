@@ -17,22 +17,22 @@ from cgdev.system.files import closing
 # A shorter read of the device fails.
 LONGEST_RECORD = 8192
 HEADER = rb"\n(\d+),(\d+),[^;\n]*;"
-# The priority holds the facility too. What a program writes never gets the kernel's, which is 0.
+# The priority includes the facility. The kernel's facility is 0, which no program's record gets.
 KERNEL_PRIORITIES = range(8)
 
 
 class Log(NamedTuple):
     """The records from some sequence number on."""
 
-    # Each stands between two line breaks.
+    # Each record stands between two line breaks.
     content: bytes
     # The sequence number of the next record to be written.
     end: int
-    # How many have been overwritten unread.
+    # How many records were overwritten before they could be read.
     lost: int
 
     def starting_with(self, prefix: str) -> Iterator[tuple[int, str]]:
-        """The sequence number and the text of each of the kernel's own records that starts so."""
+        """The sequence number and text of each of the kernel's own records with this prefix."""
         content, mark, after = self.content, f";{prefix}".encode(), 0
         while (found := content.find(mark, after)) >= 0:
             header = re.compile(HEADER).match(content, content.rfind(b"\n", 0, found))

@@ -66,7 +66,7 @@ def is_gone(process: Process) -> bool:
     try:
         if process.namespace == _pid_namespace():
             return find(process.pid) != process
-        # It was named from a container, and here has another pid.
+        # The process was recorded in another pid namespace, and has a different pid here.
         return is_in_sight(process) and not any(
             process.pid in ids(each.pid).get("NSpid", ())
             for each in map(find, every_pid())
@@ -82,7 +82,7 @@ def is_in_sight(process: Process) -> bool:
 
 
 def has_session(leader: Process) -> bool:
-    """Is any process left of the session that this one led? Unknown means yes."""
+    """Is any process left in the session that `leader` led? Unknown means yes."""
     if not is_gone(leader):
         return True
     # The kernel gives a session's id to no new process while the session has members.
@@ -103,7 +103,7 @@ def live_thread(pid: int) -> int | None:
 
 
 def is_live(thread: int) -> bool:
-    """One that is exiting shows in the root cgroup on v1, and is left behind by a move on v2."""
+    """An exiting thread is not live: v1 shows it in the root cgroup, and v2 does not move it."""
     now = status(thread)
     return now is not None and not now.flags & EXITING
 
@@ -117,7 +117,7 @@ def owner(pid: int) -> int | None:
 
 
 def ids(pid: int) -> dict[str, list[int]]:
-    """Its "Uid" and "Gid", each real, effective, saved and for files; "Groups"; and "NSpid"."""
+    """The process's "Uid" and "Gid" (real, effective, saved, filesystem), "Groups" and "NSpid"."""
     try:
         # The kernel escapes a newline in the process's name, so no user can forge a line.
         rows = (line.partition(":") for line in read_text(f"/proc/{pid}/status").split("\n"))
@@ -133,7 +133,7 @@ def uids(pid: int) -> set[int]:
 
 
 def name_of(pid: int) -> str | None:
-    """Its owner chooses it. None if the process has exited."""
+    """The process's name, which its owner can choose. None if the process has exited."""
     try:
         return os.fsdecode(read_bytes(f"/proc/{pid}/comm")[:-1])
     except GONE:
@@ -158,7 +158,7 @@ def open_devices(
 ) -> dict[int, set[int]]:
     """Map each `wanted` character device that an ordinary user's process has open to those pids.
 
-    It stops at the deadline. Small processes go first, so that a huge one hides no other.
+    The search stops at the deadline. Processes with few descriptors go first, so none hides others.
     Where `exempt` is None, root's and the services' processes count too.
     """
     tables = []

@@ -49,19 +49,19 @@ def trusted(path: str, for_root: bool = False) -> str:
     real = os.path.realpath(path)
     try:
         status = os.stat(real)
-        doubt = why_untrusted(status, strictly=True, for_root=for_root)
+        objection = why_untrusted(status, strictly=True, for_root=for_root)
         if not (stat.S_ISREG(status.st_mode) and status.st_mode & 0o111):
-            doubt = "it is not an executable file"
+            objection = "it is not an executable file"
         # Whoever can write to a directory on the way can put another program in its place.
         for entry, parent in (*_with_parents(path), *_with_parents(real)):
             above = os.stat(parent)
             is_kept = above.st_mode & stat.S_ISVTX and above.st_uid == os.lstat(entry).st_uid == 0
-            if not (doubt or is_kept) and (reason := why_untrusted(above, for_root=for_root)):
-                doubt = f"as for {parent}, {reason}"
+            if not (objection or is_kept) and (reason := why_untrusted(above, for_root=for_root)):
+                objection = f"as for {parent}, {reason}"
     except OSError as error:
-        doubt = cause(error)
-    if doubt:
-        raise ConfigError(f"refusing to run {path}: {doubt}")
+        objection = cause(error)
+    if objection:
+        raise ConfigError(f"refusing to run {path}: {objection}")
     return real
 
 
@@ -81,12 +81,9 @@ def output(
     """As `run`, for a program that must succeed."""
     done = run(command, seconds, given, env, most_output=most_output)
     if done.status:
-        number = abs(done.status)
-        how = (
-            f"was killed by signal {number}" if done.status < 0 else f"exited with status {number}"
-        )
+        how = "was killed by signal" if done.status < 0 else "exited with status"
         said = f": {done.last_words}" if done.last_words else ""
-        raise NodeFaultError(f"{os.path.basename(command[0])} {how}{said}")
+        raise NodeFaultError(f"{os.path.basename(command[0])} {how} {abs(done.status)}{said}")
     return done.output
 
 
@@ -99,12 +96,12 @@ def run(
     most_errors: int = MOST_ERRORS,
     executable: str | None = None,
 ) -> Result:
-    """With no `env` it gets none of the caller's variables. Of its errors, the last are kept."""
+    """The program inherits no variables. Only the last `most_errors` bytes of stderr are kept."""
     import subprocess
 
     name = os.path.basename(command[0])
     if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:
-        # The kernel would throw its status away. A child can change that, and the caller not care.
+        # The kernel would discard the program's status. Run it from a child, which resets SIGCHLD.
         rest = most_output, most_errors, executable
         again = forked.call(name, lambda: run(command, seconds, given, env, *rest), None)
         return Result(*again)
@@ -118,14 +115,14 @@ def run(
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             env={"PATH": PATH, "LANG": "C"} if env is None else env,
-            preexec_fn=_set_apart,  # noqa: PLW1509 - it takes no lock.
+            preexec_fn=_before_exec,  # noqa: PLW1509 - it takes no lock.
         )
     assert child.stdout and child.stderr
     with child.stdout, child.stderr:
         try:
             said = {child.stdout: bytearray(), child.stderr: bytearray()}
             deadline = time.monotonic() + seconds
-            for _ in _listen(child, said):
+            for _ in _read_output(child, said):
                 signals.checkpoint()
                 del said[child.stderr][:-most_errors]
                 if len(said[child.stdout]) > most_output:
@@ -135,7 +132,7 @@ def run(
         except BaseException:
             os.killpg(child.pid, signal.SIGKILL)
             with suppress(subprocess.TimeoutExpired):
-                child.wait(0.05)  # One that is stuck inside a driver may never die.
+                child.wait(0.05)  # A program that is stuck inside a driver may never die.
             raise
     return Result(child.wait(), *(os.fsdecode(bytes(text)) for text in said.values()))
 
@@ -151,9 +148,9 @@ def _in_memory(content: bytes) -> Iterator[IO[bytes]]:
         yield file
 
 
-def _set_apart() -> None:
-    # So that what it starts can be ended with it. It stays in the session, by which a reset that
-    # was killed is known to be still at work.
+def _before_exec() -> None:
+    # A new process group lets cgdev kill the program with its children. The session stays the
+    # same, because the session shows whether a killed reset still has a program running.
     os.setpgid(0, 0)
     # Schedulers' daemons, and `cgdev run`, block or ignore signals, and a child inherits that.
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
@@ -161,8 +158,8 @@ def _set_apart() -> None:
         signal.signal(number, signal.SIG_DFL)
 
 
-def _listen(child: Popen[bytes], said: dict[IO[bytes], bytearray]) -> Iterator[None]:
-    """`communicate` would wait for the pipes to close, which a daemon that it started may keep."""
+def _read_output(child: Popen[bytes], said: dict[IO[bytes], bytearray]) -> Iterator[None]:
+    """`communicate` would wait for the pipes to close, but a daemon may have inherited them."""
     waiter, texts = select.poll(), {pipe.fileno(): text for pipe, text in said.items()}
     for end in texts:
         waiter.register(end, select.POLLIN)
@@ -175,5 +172,5 @@ def _listen(child: Popen[bytes], said: dict[IO[bytes], bytearray]) -> Iterator[N
             else:
                 waiter.unregister(end)
         yield
-        # It is left a zombie until the end, so that its group's id stays its own.
+        # The child stays a zombie until the end, so that its process group's id is not reused.
         has_exited = bool(os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT))

@@ -15,7 +15,7 @@ def _fields(kind: Any) -> tuple[str, ...]:
 
 
 def load(kind: type[T], stored: Mapping[str, Any], **converted: Any) -> T:
-    """Keys that `kind` does not have are passed over."""
+    """Keys that `kind` does not have are ignored."""
     known = {name: stored[name] for name in _fields(kind) if name in stored}  # type: ignore[arg-type]
     return kind(**{**known, **converted})
 

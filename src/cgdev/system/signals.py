@@ -1,8 +1,8 @@
-"""Puts off the caller's signal handlers, which Python would run between any two instructions.
+"""Defers the caller's signal handlers, which Python would run between any two instructions.
 
-One that raises, as Ctrl-C's does, would skip a `close` or an unlock. One that calls cgdev would
-wait for a lock that its own thread holds. A signal mask is not enough: another thread takes the
-signal, and the handler still runs in the main one.
+A handler that raises, as Ctrl-C's does, would skip a `close` or an unlock. A handler that calls
+cgdev would wait for a lock that its own thread holds. A signal mask is not enough: another thread
+takes the signal, and the handler still runs in the main thread.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ _blocks: list[bool] = []
 def deferred(firmly: bool = False) -> Iterator[None]:
     """Handlers run after the block, or at a `checkpoint` in it.
 
-    `firmly`, they wait through checkpoints too, and so do the signals that stop a process.
+    With `firmly`, checkpoints run no handler, and the signals that stop a process wait too.
     """
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, ()) if firmly else None
     depth, is_main = len(_blocks), _is_main_thread()
@@ -39,7 +39,7 @@ def deferred(firmly: bool = False) -> Iterator[None]:
         if is_main:
             _blocks.append(firmly)
             if not depth:
-                _stand_in()
+                _replace_handlers()
         if firmly:
             signal.pthread_sigmask(signal.SIG_BLOCK, STOPS)
         yield
@@ -50,13 +50,13 @@ def deferred(firmly: bool = False) -> Iterator[None]:
             del _blocks[depth:]
             try:
                 if not depth:
-                    _stand_down()
+                    _restore_handlers()
             finally:
                 checkpoint()
 
 
 def checkpoint() -> None:
-    """Run the handlers that are due. Every wait calls it, where an exception does no harm."""
+    """Run the handlers that are due. Every wait calls this, where an exception is safe."""
     if _pending and _is_main_thread() and not any(_blocks):
         number = _pending.pop()
         try:
@@ -72,25 +72,25 @@ def _is_main_thread() -> bool:
 def _record(number: int, frame: FrameType | None) -> None:
     if _blocks:
         _pending.add(number)
-    else:  # An exception cut `_stand_down` short.
+    else:  # An exception cut `_restore_handlers` short.
         _handlers[number](number, frame)
 
 
-def _stand_in() -> None:
+def _replace_handlers() -> None:
     for number in range(1, signal.NSIG):
         if callable(handler := signal.getsignal(number)) and handler is not _record:
             _handlers[number] = handler
             _set_handler(number, _record)
 
 
-def _stand_down() -> None:
+def _restore_handlers() -> None:
     for number, handler in list(_handlers.items()):
         if signal.getsignal(number) is _record:
             _set_handler(number, handler)
 
 
 def _set_handler(number: int, handler: object) -> None:
-    """In Python alone. The kernel keeps its flags, and any handler that C code has set."""
+    """Change only Python's table. The kernel keeps its flags, and any handler that C code set."""
     action = ffi.new("struct sigaction *")
     lib.sigaction(number, ffi.NULL, action)
     try:
@@ -103,7 +103,7 @@ def _set_handler(number: int, handler: object) -> None:
 def _in_child() -> None:
     _blocks.clear()
     _pending.clear()
-    _stand_down()
+    _restore_handlers()
 
 
 os.register_at_fork(after_in_child=_in_child)

@@ -1,4 +1,4 @@
-"""The children that are stuck inside a driver. Without this note, each scan would add more."""
+"""Records the children that are stuck inside a driver, so that each scan does not add more."""
 
 import os
 import time

@@ -14,7 +14,7 @@ LONGEST_LINE = 4000
 
 
 class LoggedWarning(CgdevWarning):
-    """One that has gone to syslog too."""
+    """A warning that has gone to syslog too."""
 
 
 def log(level: int, message: str) -> None:
@@ -30,7 +30,7 @@ def complain(message: str) -> None:
 
 
 def explained(error: Exception) -> CgdevError:
-    """Any exception as one of cgdev's. A bug is called one, and its traceback is logged."""
+    """Convert any exception to a CgdevError. For a bug, say so and log the traceback."""
     if isinstance(error, CgdevError):
         return error
     if isinstance(error, OSError):
