@@ -9,29 +9,32 @@ from typing import Any, Literal, Union
 
 from cgdev.cgroups import filters
 from cgdev.context import Context, PathArgument
-from cgdev.errors import BadInputError
+from cgdev.errors import BadInputError, BusyError
 from cgdev.hardware import naming
 from cgdev.health import monitor, offline, readings
 from cgdev.jobs import boot, confine, denials, ended, faults, grant, guard, release, run, spawn
+from cgdev.model.devices import Device as ModelDevice
 from cgdev.model.devices import Request
 from cgdev.model.findings import Finding
 from cgdev.plan import placement
-from cgdev.public import Device, Health, is_device, published
+from cgdev.public import Device, Health, published
 from cgdev.state.lease import Lease
 from cgdev.state.ledger import with_state
 from cgdev.system import signals
 
 Selectors = Union[str, Device, Iterable[Union[str, Device]]]
-# On each call that opens a file. A handler then runs only while the call waits, or after it.
+# Decorates each call that opens a file: signal handlers run only while the call waits, or after it.
 _uninterrupted = signals.deferred()
 
 
 class Job:
-    """A job's lease. As a context manager, it is released on leaving."""
+    """A job's lease. As a context manager, it releases the job at the end of the block."""
 
     def __init__(self, context: Context, lease: Lease) -> None:
         self._context = context
         self._lease = lease
+        # Set by `release`: the devices, in the states that the release left them in.
+        self._released: list[ModelDevice] | None = None
 
     @property
     def id(self) -> str:
@@ -42,19 +45,22 @@ class Job:
         return self._lease.user
 
     @property
-    def state(self) -> Literal["active", "ending"]:
-        """It is "active", or "ending" from its release until its last process has gone."""
+    def state(self) -> Literal["active", "ending", "released"]:
+        """A job is "ending" from the start of its release until its last process has exited."""
+        if self._released is not None:
+            return "released"
         return "ending" if self._lease.ending else "active"
 
     @property
     def devices(self) -> list[Device]:
-        return published([with_state(each, [self._lease], None) for each in self._lease.devices])
+        leased = (with_state(device, [self._lease], None) for device in self._lease.devices)
+        return published(self._released or leased)
 
     @property
     def env(self) -> dict[str, str | None]:
         """The variables to set in the job; None means unset.
 
-        This process's environment counts as the job's own, where that takes precedence.
+        Where a job's own value overrules a default, this process's environment supplies the value.
         """
         return self._lease.env.changes(os.environ)
 
@@ -65,7 +71,7 @@ class Job:
 
     @property
     def mode(self) -> Literal["enforce", "audit"]:
-        """The one that it began in. In "audit" it is not confined."""
+        """The mode that the job began in. A job in "audit" mode is not confined."""
         return self._lease.mode
 
     @property
@@ -75,7 +81,7 @@ class Job:
 
     @property
     def faults(self) -> list[dict[str, Any]]:
-        """Those of its devices that were known when this object was read, or released."""
+        """The faults of the job's devices, as known when this object was read or released."""
         return [dict(fault) for fault in self._lease.faults]
 
     def environ(self, base: Mapping[str, str] | None = None) -> dict[str, str]:
@@ -85,20 +91,20 @@ class Job:
     def popen(self, args: Any, **options: Any) -> subprocess.Popen[Any]:
         """As `subprocess.Popen`, for a program that is confined before its first instruction.
 
-        It gets `environ(env)`. A `user` brings their own groups, unless others are given.
+        The program gets `environ(env)`. A `user` gets their own groups, unless others are given.
         """
         self._lease, child = spawn.popen(self._context, self.id, self._lease.token, args, options)
         return child
 
     @_uninterrupted
     def confine(self, cgroup: str | os.PathLike[str]) -> None:
-        """Enforce the lease on a cgroup of the caller's. It moves nothing and makes nothing."""
+        """Enforce the lease on the caller's own cgroup. No process is moved, and no cgroup made."""
         path = os.fspath(cgroup)
         self._lease = confine.confine_by_hand(self._context, self.id, path, self._lease.token)
 
     @_uninterrupted
     def refusals(self) -> list[dict[str, Any]] | None:
-        """The opens that the job has been denied so far. Only root, on cgroup v2, is told."""
+        """The opens that the job has been denied so far. None, except for root on cgroup v2."""
         if (counts := filters.denials(self._lease)) is None:
             return None
         return [denial._asdict() for denial in denials.named(self._context, counts)]
@@ -118,10 +124,18 @@ class Job:
     @_uninterrupted
     def release(self) -> None:
         """Kill what is left of the job and free its devices. A later job of this id is safe."""
-        token = self._lease.token
-        closed = token and release.release(self._context, self.id, lambda now: now.token == token)
+        context, token = self._context, self._lease.token
+        if not token:
+            return  # A dry run has leased nothing.
+        try:
+            closed = release.release(context, self.id, lambda lease: lease.token == token)
+        except BusyError:
+            if (lease := context.ledger().leases.get(self.id)) and lease.token == token:
+                self._lease = lease
+            raise
         if closed:
             self._lease = self._lease._replace(faults=closed.faults)
+        self._released = context.ledger().annotate(self._lease.devices)
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -176,11 +190,7 @@ class Node:
     @_uninterrupted
     def devices(self, *, all: bool = False) -> list[Device]:
         """Accelerators and RDMA adapters; with `all`, every other PCI function too."""
-        inventory = self._context.scan(libraries=True)
-        ledger = release.current_ledger(self._context)
-        devices = sorted(inventory.devices + ledger.vanished(inventory.devices), key=naming.order)
-        devices = ledger.annotate(devices)
-        return published(devices + inventory.others() if all else devices)
+        return published(list_devices(self._context, all))
 
     @_uninterrupted
     def grant(
@@ -225,7 +235,7 @@ class Node:
             raise BadInputError("give the command as a list of words")
         request = Request(gpus, npus, nics, model, bool(rdma), *_named(devices))
         words = [os.fspath(word) for word in command]
-        return run.as_a_shell_gives(run.run(self._context, job, request, user, words))
+        return run.shell_status(run.run(self._context, job, request, user, words))
 
     @_uninterrupted
     def jobs(self) -> list[Job]:
@@ -249,7 +259,7 @@ class Node:
 
     @_uninterrupted
     def check(self, *, repair: bool = False, accept: bool = False) -> list[Finding]:
-        """What was done, if anything, then the faults and warnings, or else one "ok"."""
+        """Return any repairs that were made, then the faults and warnings, or else one "ok"."""
         from cgdev.diagnose import repair as repairs
         from cgdev.schedulers import checks
 
@@ -259,7 +269,7 @@ class Node:
     def explain(
         self, job: str | None = None, *, pid: int | None = None, device: str | None = None
     ) -> list[Finding]:
-        """The answer first, then each step. It is for a job, a process, or else the caller."""
+        """Say what a job, a process or else the caller can use: the answer, then each step."""
         from cgdev.diagnose import explain
         from cgdev.schedulers import interface
 
@@ -288,19 +298,19 @@ class Node:
         read = readings.shown(inventory, list(readings.cards(inventory).values()))
         found = faults.with_log(self._context, read)
         devices = self._context.ledger().annotate(inventory.devices)
-        return [(device, Health(*found[device.card_identity])) for device in published(devices)]
+        return list(zip(published(devices), (Health(*found[d.card_identity]) for d in devices)))
 
     @_uninterrupted
     def offline(self, device: str, *, reason: str) -> list[Device]:
-        """Keep a device from new jobs, across reboots. Returns it, or all of its parts."""
+        """Keep a device from new jobs, across reboots. Returns the device or its partitions."""
         return self._marked(offline.offline(self._context, device, reason))
 
     @_uninterrupted
     def online(self, device: str, *, force: bool = False) -> list[Device]:
-        """Undo `offline`, and clear a fault's mark if it has passed, or with `force` anyway."""
+        """Undo `offline`. Clear a fault's mark if the fault has passed, or if `force` is true."""
         return self._marked(offline.online(self._context, device, force))
 
-    def _marked(self, devices: list[Device]) -> list[Device]:
+    def _marked(self, devices: list[ModelDevice]) -> list[Device]:
         from cgdev.schedulers import availability
 
         availability.after_marking(self._context)
@@ -332,14 +342,22 @@ class Node:
 
     @_uninterrupted
     def guard(self, on: bool | None = None) -> bool:
-        """Turn the guard on or off, if told which. Returns whether it is on."""
+        """Turn the guard on or off, unless `on` is None. Returns whether the guard is on."""
         if on is not None:
             (guard.turn_on if on else guard.turn_off)(self._context)
         return self._context.guard_is_on()
 
 
-def _named(devices: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def list_devices(context: Context, with_others: bool = False) -> list[ModelDevice]:
+    """As `Node.devices`, with the model's further members, which `list` and `topo` need."""
+    inventory = context.scan(libraries=True)
+    ledger = release.current_ledger(context)
+    devices = sorted(inventory.devices + ledger.vanished(inventory.devices), key=naming.order)
+    return ledger.annotate(devices) + (inventory.others() if with_others else [])
+
+
+def _named(devices: Selectors) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The selectors that are given as text, and the ids of the Device objects."""
-    given = [devices] if isinstance(devices, str) or is_device(devices) else list(devices)
-    texts = placement.selectors(each for each in given if not is_device(each))
-    return texts, tuple(each.id for each in given if is_device(each))
+    given = [devices] if isinstance(devices, (str, Device)) else list(devices)
+    texts = placement.selectors(each for each in given if not isinstance(each, Device))
+    return texts, tuple(each._id for each in given if isinstance(each, Device))

@@ -88,7 +88,7 @@ def test_where_the_cgroups_are_not_mounted_no_process_is_said_to_be_outside(kern
 @pytest.mark.parametrize("change", ["ends", "begins"])
 def test_a_card_is_not_missing_while_its_reset(kernel, monkeypatch, change):
     context, card = Context(**kernel.keywords), kernel.devices()["gpu1"]
-    resetting = Marks(resets={card.id: Reset(processes.find(os.getpid()), "")})
+    resetting = Marks(resets={card.uuid: Reset(processes.find(os.getpid()), "")})
     before, after = (resetting, Marks()) if change == "ends" else (Marks(), resetting)
     context.marks_file().save(before)
     families.unplug(kernel.machine, card.pci)

@@ -239,7 +239,7 @@ def test_a_kill_leaves_nothing_behind(node, monkeypatch, with_worker):
 def test_a_reset_that_begins_during_the_test_is_left_alone(node, monkeypatch):
     bench = node("cuda")
     other, context = bench.prober(), Context(**bench.keywords)
-    mark = {bench.devices()["gpu1"].identity: Reset(processes.find(other.pid), boot_id())}
+    mark = {bench.devices()["gpu1"].uuid: Reset(processes.find(other.pid), boot_id())}
 
     def begin_reset(*_):
         with context.transaction() as ledger:
@@ -274,7 +274,8 @@ def test_a_partition_is_told_from_its_siblings_and_left_to_its_holder(kernel, no
         families.kfd_agent(kernel.machine, "0000:18:00.0", 128 + part, part=part, unique=5)
     bench = node()
     assert "one partition of gpu0" in found(bench, "gpu0.1")[-1]["message"]
-    verdicts = [Hip().compare(Seen(f"0000:18:00.{n}"), bench.devices()["gpu0.1"]) for n in range(3)]
+    (part,) = (d for d in Context(**bench.keywords).scan().devices if d.name == "gpu0.1")
+    verdicts = [Hip().compare(Seen(f"0000:18:00.{n}"), part) for n in range(3)]
     assert [is_same for _, is_same in verdicts] == [True, True, False]
     held = {os.makedev(226, 129): {bench.prober().pid}}
     monkeypatch.setattr(processes, "open_devices", lambda *_: held)
@@ -291,7 +292,7 @@ def test_a_named_device_is_tried_while_offline_but_not_in_use_or_in_anothers_res
     other = bench.start("7", devices="gpu1")
     with Context(**bench.keywords).transaction() as ledger:
         mark = Reset(processes.find(other.pid), boot_id())
-        ledger.marks = ledger.marks._replace(resets={bench.devices()["gpu2"].identity: mark})
+        ledger.marks = ledger.marks._replace(resets={bench.devices()["gpu2"].uuid: mark})
     causes = [("warning", "skipped"), ("fault", "not-proved")]
     expected = [(*cause, name) for name in ("gpu1", "gpu2") for cause in causes]
     assert bad(found(bench, "gpu1,gpu2", status=1)) == expected

@@ -99,7 +99,8 @@ def test_a_sound_node_of_every_family_has_no_finding_and_nothing_unread_is_healt
     root_bench.node.prepare()
     assert root_bench.findings() == []
     health = root_bench.node.health()
-    assert {d.family for d, h in health if h.level == "healthy"} == {"gaudi", "rdma"}
+    healthy = [d for d, h in health if h.level == "healthy"]
+    assert {"rdma" if d.kind == "rdma" else d.vendor for d in healthy} == {"habana", "rdma"}
     assert all(h.message for _, h in health if h.level == "unknown")
 
 

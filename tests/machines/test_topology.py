@@ -52,7 +52,8 @@ def test_a_function_in_a_32_bit_domain_comes_from_sysfs(bench):
     bench.machine.nvidia_gpu("10000:01:00.0", 9, numa=1, below=["10000:00:01.0"])
     gpu = bench.devices()["gpu4"]
     assert (gpu.pci, gpu.numa, gpu.nodes[0].minor) == ("10000:01:00.0", (1,), 9)
-    assert gpu.bridges == ("pci10000:00", "10000:00:01.0")
+    functions = {f.address: f for f in topology.read(Sysroot(str(bench.machine.root)))}
+    assert functions[gpu.pci].bridges == ("pci10000:00", "10000:00:01.0")
     assert "10000:00:01.0" not in [device.pci for device in bench.node.devices(all=True)]
 
 

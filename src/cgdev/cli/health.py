@@ -6,7 +6,8 @@ import os
 from cgdev.cli import output, parser
 from cgdev.errors import NodeFaultError, printable
 from cgdev.health import monitor
-from cgdev.model.devices import Device, Health, joined
+from cgdev.model.devices import joined
+from cgdev.public import Device, Health
 from cgdev.schedulers import health_check
 
 CLEAR_LINE = "\r\x1b[K"

@@ -1,4 +1,4 @@
-"""Runs native code in a child process, where a crash or a hang costs only its answer."""
+"""Runs native code in a child process, so that a crash or a hang loses only that answer."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import os
 import select
 import signal
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
 
@@ -33,10 +33,23 @@ def call(what: str, function: Callable[[], Any], seconds: float | None) -> Any:
     return Call(what, function).result(seconds)
 
 
+def stream(
+    what: str, function: Callable[[], Iterable[Any]], seconds: float, is_wanted: Callable[[], bool]
+) -> Generator[Any, None, None]:
+    """Yield what the function yields in a child. Close this after the last reply, to kill it."""
+    child, start = Call(what, function, streams=True), time.monotonic()
+    try:
+        while _wait([child], start, seconds, is_wanted):
+            yield child.take()
+        raise NoAnswerError(f"{what} gave no answer in {seconds:g} s")
+    finally:
+        child.cancel()
+
+
 class Replies(NamedTuple):
-    # By item. One on which the function hung or crashed is left out.
+    # By item. An item on which the function hung or crashed is left out.
     answers: dict[str, Any]
-    # The pid that each of those has left behind, where not even SIGKILL ended it.
+    # By item, the pid of a child that hung and that not even SIGKILL ended.
     stuck: dict[str, int]
 
 
@@ -53,7 +66,7 @@ def call_for_each(
         yield None
         yield from map(function, some)
 
-    # Each child's steps to come. None is its start.
+    # The items that each child has yet to answer. None stands for the call of `start`.
     steps: dict[Call, list[str | None]] = {}
     answers, failed = {}, []
 
@@ -73,10 +86,11 @@ def call_for_each(
                     answers[left.pop(0)] = call.take()
                     continue
                 failed.append(call)
-                call.cancel()  # It may hold a lock that the others need.
-                for item in left[1:] if left[0] is not None else ():
-                    left.remove(item)
-                    begin([str(item)])
+                call.cancel()  # The child may hold a lock that the others need.
+                if left[0] is not None:
+                    for item in left[1:]:
+                        left.remove(item)
+                        begin([str(item)])
     finally:
         stuck = {
             item: call.pid for call, left in steps.items() if not call.cancel() for item in left
@@ -109,7 +123,7 @@ class Call:
 
     @property
     def has_reply(self) -> bool:
-        """The pipe's end comes late if a program that the child started has inherited it."""
+        """A newline ends a reply. The pipe can stay open in a program that the child started."""
         return b"\n" in self._received
 
     def receive(self) -> None:
@@ -144,10 +158,12 @@ class Call:
         return self.take()
 
     def cancel(self) -> bool:
-        """A child stuck inside a driver may never die, so it gets a moment. Is it gone?"""
+        """Kill the child. Returns False if it stays, as one that is stuck inside a driver can."""
         self.reader.close()
+        if self._is_reaped:
+            return True
         with suppress(ChildProcessError, ProcessLookupError):
-            for left in () if self._is_reaped else attempts(BUSY_SECONDS, 0.0005, 0.005):
+            for left in attempts(BUSY_SECONDS, 0.0005, 0.005):
                 is_stuck = BUSY_SECONDS - left > 0.02 and (left <= 0 or not _is_running(self))
                 if os.waitpid(self.pid, os.WNOHANG)[0]:
                     break
@@ -170,7 +186,7 @@ def _answer(replies: Callable[[], Iterable[Any]], writer: int, detached: bool) -
         for stream in (0, 1) if detached else (0, 1, 2):
             os.dup2(null, stream)
         os.closerange(4, min(os.sysconf("SC_OPEN_MAX"), 1 << 16))
-        # Where the caller ignores it, no program's status could be had.
+        # If SIGCHLD stayed ignored, the child could not get the status of a program that it runs.
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         if detached:
             os.setsid()
@@ -185,8 +201,10 @@ def _answer(replies: Callable[[], Iterable[Any]], writer: int, detached: bool) -
         os._exit(0)
 
 
-def _wait(calls: list[Call], start: float, seconds: float) -> list[Call]:
-    """Those that have a reply or have ended, or none when the time is up."""
+def _wait(
+    calls: list[Call], start: float, seconds: float, is_wanted: Callable[[], bool] = lambda: True
+) -> list[Call]:
+    """Return the calls that have a reply or have ended, or none when the time is up."""
     waiter, by_descriptor = select.poll(), {call.reader.fileno(): call for call in calls}
     for descriptor in by_descriptor:
         waiter.register(descriptor, select.POLLIN)
@@ -195,7 +213,7 @@ def _wait(calls: list[Call], start: float, seconds: float) -> list[Call]:
         waited = time.monotonic() - start
         is_late = waited > seconds and (waited > BUSY_SECONDS or not any(map(_is_running, calls)))
         events = waiter.poll(0 if is_late else 20)
-        if is_late and not events:
+        if not events and (is_late or not is_wanted()):
             break
         for descriptor, _ in events:
             by_descriptor[descriptor].receive()
