@@ -69,7 +69,7 @@ class SlurmNode:
                 assert daemon.start() == ""
             finally:
                 daemon.stop()
-            assert slurmd.last_told(self.context, "n1")
+            assert slurmd.saved_order(self.context, "n1")
 
     def controller(self, commands, name="job-gres"):
         self.write(name, f'#!/bin/sh\necho "$*" >> {self.asked}\n{commands}\n')
@@ -84,7 +84,7 @@ class SlurmNode:
 
     def gres(self, node="n1", release=(26, 5, 3), told=False):
         conf = Conf(str(self.etc / "slurm.conf"), node)
-        order = slurmd.last_told(self.context, node) if told else None
+        order = slurmd.saved_order(self.context, node) if told else None
         assert order or not told
         return NodeGres(conf, self.context.scan(), order, lambda: release)
 

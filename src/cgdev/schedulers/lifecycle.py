@@ -26,7 +26,7 @@ from cgdev.system import accounts, processes, syslog
 from cgdev.system.waiting import attempts
 
 T = TypeVar("T")
-USUAL = GrantOptions()
+DEFAULT_OPTIONS = GrantOptions()
 
 
 class UnsafeError(CgdevError):
@@ -132,7 +132,7 @@ class BatchJob:
         self,
         request: Request,
         inventory: Inventory,
-        options: GrantOptions = USUAL,
+        options: GrantOptions = DEFAULT_OPTIONS,
         cgroup: str | None = None,
     ) -> Lease | None:
         """Lease the devices, and confine the scheduler's `cgroup` if there is one yet."""
@@ -152,7 +152,7 @@ class BatchJob:
             scheduler=self.scheduler,
             job_variables={self.variable: self.own_id},
         )
-        lease = self._patiently(
+        lease = self._retry_while_busy(
             lambda: grant.grant(self.context, self.id, request, options, inventory)
         )
         try:
@@ -185,13 +185,14 @@ class BatchJob:
         leases = self.context.ledger().leases.values()
         others = (x for x in leases if x.scheduler == self.scheduler and x.job != self.id)
         lost = [lease for lease in others if not lease.ending and is_over(lease)]
-        if lost and not kill:
+        if kill:
+            for lease in lost:
+                try:
+                    self._release(lease)
+                except CgdevError as error:
+                    warn(str(error))  # This job suffers only if it needs the lost job's devices.
+        elif lost:
             release.sweep(self.context, lambda lease: lease in lost)
-        for lease in lost if kill else ():
-            try:
-                self._release(lease)
-            except CgdevError as error:
-                warn(str(error))  # It matters to this job only if it needs those devices.
 
     def park_idle_leases(self, idle: list[Lease]) -> None:
         """Keep these leases, which have no device, out of the ledger until their next steps."""
@@ -301,11 +302,11 @@ class BatchJob:
 
     def _release(self, lease: Lease) -> Lease | None:
         """By its token, so as to spare a later run."""
-        return self._patiently(
+        return self._retry_while_busy(
             lambda: release.release(self.context, lease.job, lambda now: now.token == lease.token)
         )
 
-    def _patiently(self, action: Callable[[], T]) -> T:
+    def _retry_while_busy(self, action: Callable[[], T]) -> T:
         for left in attempts(self.exit_seconds, 0.02, 1.0):
             if left > 0:
                 with suppress(BusyError):

@@ -64,8 +64,10 @@ def plan(
                 now = None  # It may be an earlier release's, and must follow the cards.
             if now is not None:
                 sites[name][resource] = now
-        own = _shares(found, kind, _of(sites, resource))
-        for name, count in _available(own, usable, left, _of(sites, resource), [*shown]).items():
+        own = _shares(found, kind, _by_vnode(sites, resource))
+        for name, count in _available(
+            own, usable, left, _by_vnode(sites, resource), [*shown]
+        ).items():
             now = shown[name].counts.get(resource)
             # The old one stays ours until the server is seen to have the new.
             ours[name][resource] = [count] if now is None else [count, now]
@@ -85,7 +87,9 @@ def knows(context: Context, vnode: str, resource: str) -> bool:
 
 def shares(context: Context, devices: Sequence[Device], resource: str) -> Shares:
     """Each vnode's own devices, on a host that is split and where that can be told."""
-    return _shares(devices, RESOURCES[resource], _of(_load(context).get("sites", {}), resource))
+    return _shares(
+        devices, RESOURCES[resource], _by_vnode(_load(context).get("sites", {}), resource)
+    )
 
 
 def _available(
@@ -116,7 +120,7 @@ def _shares(found: Sequence[Device], kind: str, sites: Mapping[str, int]) -> Sha
     return own if has_all and all(own[name] or not sites[name] for name in own) else {}
 
 
-def _of(counts: Counts, resource: str) -> dict[str, int]:
+def _by_vnode(counts: Counts, resource: str) -> dict[str, int]:
     return {name: own[resource] for name, own in counts.items() if resource in own}
 
 

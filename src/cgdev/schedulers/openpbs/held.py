@@ -20,25 +20,25 @@ KEPT_SECONDS = 1800
 MOST_ASKED = 8
 
 
-def note(context: Context, job: str, reason: str) -> None:
+def remember_rejection(context: Context, job: str, reason: str) -> None:
     jobs = {**_load(context), job: (context.now(), reason)}
     cache.save(_path(context), None, dict([*jobs.items()][-MOST_KEPT:]))
 
 
-def explain(context: Context, running: set[str]) -> None:
-    noted, done = _load(context), set(running)
-    asked = [job for job in noted if job not in running][:MOST_ASKED]
+def set_comments(context: Context, running: set[str]) -> None:
+    rejected, done = _load(context), set(running)
+    asked = [job for job in rejected if job not in running][:MOST_ASKED]
     for job in asked:
-        at, reason = noted[job]
-        if _explain(job, reason) or context.now() - at > KEPT_SECONDS:
+        at, reason = rejected[job]
+        if _set_comment(job, reason) or context.now() - at > KEPT_SECONDS:
             done.add(job)
-    if noted:
+    if rejected:
         # Those that still wait go to the back of the line.
         left = sorted(_load(context).items(), key=lambda item: item[0] in asked)
         cache.save(_path(context), None, {job: why for job, why in left if job not in done})
 
 
-def _explain(job: str, reason: str) -> bool:
+def _set_comment(job: str, reason: str) -> bool:
     """False while the job may yet be held."""
     shown = ""
     with suppress(NodeFaultError):  # It has ended.

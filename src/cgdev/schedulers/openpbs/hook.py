@@ -20,7 +20,7 @@ EVENTS = {
     "startup": "",
     "periodic": "jobs hook",
 }
-HOSTS = ("startup", "periodic")
+HOST_EVENTS = ("startup", "periodic")
 
 
 def _host() -> ModuleType:
@@ -39,7 +39,7 @@ def run(context: Context, words: list[str]) -> int:
     needed = EVENTS[words[0]]
     call = protocol.parse(sys.stdin.buffer.read(), needed.split())
     try:
-        getattr(_host() if words[0] in HOSTS else jobs, words[0])(context, call)
+        getattr(_host() if words[0] in HOST_EVENTS else jobs, words[0])(context, call)
     except Exception as error:
         failure = syslog.explained(error)
         if not call.chunks:  # The rejection of a job has been logged.

@@ -26,12 +26,12 @@ def periodic(context: Context, call: HookCall) -> None:
     release.sweep(context, lambda lease: known(lease) and lease.job not in listed)
     Stages(context.run_directory, SCHEDULER).forget_all_but(listed, context.now() - COMMIT_SECONDS)
     publish(context, call, must_ask=False)
-    held.explain(context, listed)
+    held.set_comments(context, listed)
 
 
 def after_failure(context: Context, call: HookCall, error: CgdevError) -> None:
     """PBS tries a rejected job again at once, and holds it after 21 tries. This raises nothing."""
-    held.note(context, call.job, OURS + availability.reason_for(call.job, error))
+    held.remember_rejection(context, call.job, OURS + availability.reason_for(call.job, error))
     node = NodeInHook(context, call, must_ask=True)
     try:
         if node.is_startable({}):

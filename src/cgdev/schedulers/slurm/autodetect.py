@@ -31,10 +31,10 @@ def order(
         if any(device.card for device in detected.values()) and release() < PARTITIONS_LAST:
             raise ValueError("before 23.02.7, Slurm sorts partitions in no way that is known")
         chosen = _by_name(_chosen(configured, detected))
-    except ValueError as doubt:
+    except ValueError as error:
         raise ConfigError(
             f"slurmd -G gave no answer, and cgdev cannot tell the order of the GPUs under "
-            f"AutoDetect={mode}: {doubt}. Set AutoDetect=off; {REMEDY}"
+            f"AutoDetect={mode}: {error}. Set AutoDetect=off; {REMEDY}"
         ) from None
 
     def place(files: Files) -> tuple[bool, int]:
@@ -68,7 +68,8 @@ def _chosen(configured: list[Slot], detected: dict[Files, Device]) -> list[Files
     for slot in sorted(configured, key=lambda slot: not slot.files):
         fitting = (f for f in spare if slot.files in ((), f) and _has_type(detected[f], slot.type))
         if (files := next(fitting, None)) is None:
-            raise ValueError(f"none of the {len(detected)} is left for {_described(slot)}")
+            wanted = " ".join(filter(None, (slot.type, *slot.files))) or "the count in slurm.conf"
+            raise ValueError(f"none of the {len(detected)} is left for {wanted}")
         chosen.append(files)
         spare.remove(files)
     return chosen
@@ -76,10 +77,6 @@ def _chosen(configured: list[Slot], detected: dict[Files, Device]) -> list[Files
 
 def _has_type(device: Device, kind: str | None) -> bool:
     return (kind or "") in device.model.lower().replace(" ", "_")
-
-
-def _described(slot: Slot) -> str:
-    return " ".join(filter(None, (slot.type, *slot.files))) or "the count in slurm.conf"
 
 
 def _by_name(all_files: Iterable[Files]) -> list[Files]:

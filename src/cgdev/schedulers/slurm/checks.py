@@ -5,19 +5,24 @@ from __future__ import annotations
 import glob
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 
 from cgdev.cgroups import mounts
 from cgdev.context import Context
-from cgdev.errors import ConfigError
-from cgdev.model.findings import Finding
+from cgdev.errors import CgdevError, ConfigError, NodeFaultError, some
+from cgdev.model.devices import Device, countable
+from cgdev.model.findings import Finding, fault, warning
 from cgdev.schedulers.checks import check_release, installed, is_ours, setting
 from cgdev.schedulers.client import host_name
 from cgdev.schedulers.interface import Report
-from cgdev.schedulers.slurm import NAME, gres_checks, slurmd
+from cgdev.schedulers.slurm import NAME, slurmd
 from cgdev.schedulers.slurm.conf import DEEPEST_INCLUDE, Conf
+from cgdev.schedulers.slurm.controller import Controller
 from cgdev.schedulers.slurm.daemon import Daemon
+from cgdev.schedulers.slurm.gres import GPU, NodeGres
 from cgdev.schedulers.slurm.job import is_forgotten
 from cgdev.schedulers.slurm.job import is_in_a_job as is_in_a_job
+from cgdev.schedulers.slurm.task_variables import about_unknown_gpus
 from cgdev.system.files import read_bytes, read_text
 
 # The first is slurmd's own link to what a configless node was sent.
@@ -26,6 +31,7 @@ CONFIGLESS_CACHE = "conf-cache"
 ON_THE_CONTROLLER = (
     "add the plugin to the controller's plugstack.conf, and run scontrol reconfigure"
 )
+FIX_GRES = "correct gres.conf by cgdev export gres, and restart slurmd"
 SSHD = "/etc/pam.d/sshd"
 
 
@@ -55,7 +61,7 @@ def inspect(context: Context, pid: int) -> Report:
 
     leases = context.ledger().leases.values()
     yield from (x for x in leases if x.scheduler == NAME and is_forgotten(conf, x))
-    yield from gres_checks.compare(context, conf)
+    yield from _check_gres(context, conf)
 
 
 def _check_plugin(context: Context, conf: Conf, is_required: bool) -> Iterator[Finding]:
@@ -72,6 +78,40 @@ def _check_plugin(context: Context, conf: Conf, is_required: bool) -> Iterator[F
     if {"pam_slurm_adopt.so", "pam_systemd.so"} <= modules:
         message = "pam_systemd takes an adopted ssh session out of its job again"
         yield setting(message, f"take it out of {SSHD} and of the files that it includes")
+
+
+def _check_gres(context: Context, conf: Conf) -> Iterator[Finding]:
+    inventory, release = context.scan(remember=False), Controller(None).release
+    gres = NodeGres(conf, inventory, slurmd.saved_order(context, conf.node), release)
+    if not (gres.is_from_slurmd or conf.node_line):
+        return  # Nothing says which of the lines in Slurm's files are this node's.
+    for name in (GPU, *gres.others()):
+        for slot in gres.slots(name):
+            try:
+                if not gres.at(slot, name) and name == GPU:
+                    message = about_unknown_gpus(slot.files)
+                    yield warning("gres", message, f"describe it in [family], or {FIX_GRES}")
+            except NodeFaultError as error:
+                yield fault("gres", f"a job that Slurm gives this {name} fails: {error}", FIX_GRES)
+
+    # Each slurmd of a host has its share of the devices.
+    shares = [
+        NodeGres(conf, inventory, order, release) for order in slurmd.all_saved_orders(context)
+    ]
+    if conf.shares_host and not gres.is_from_slurmd:
+        return
+    listed = {device.id for share in (gres, *shares) for device in _listed(share)}
+    offered = (d for d in countable(context.with_marks(inventory.devices)) if d.exclusive)
+    if left_out := [d.name for d in offered if d.in_service and d.id not in listed]:
+        message = f"Slurm's GRES leave out {some(left_out)}, which no job can therefore use"
+        yield warning("gres", message, f"{FIX_GRES}; or add what no job should have to exclude")
+
+
+def _listed(gres: NodeGres) -> Iterator[Device]:
+    for name in (GPU, *gres.others()):
+        for slot in gres.slots(name):
+            with suppress(CgdevError):  # It has its own finding.
+                yield from gres.at(slot, name)
 
 
 def _conf_of(daemon: Daemon) -> str:

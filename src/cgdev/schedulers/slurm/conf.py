@@ -76,7 +76,7 @@ class Conf:
         self.prologs: list[str] = []
         # Does any node keep cores for slurmd?
         self.reserves_cores = False
-        self._room = MAX_BYTES
+        self._bytes_left = MAX_BYTES
         defaults: dict[str, str] = {}
         hosts_with_ports = set()
         for line in self._lines(path):
@@ -149,8 +149,10 @@ class Conf:
     def sibling(self, name: str) -> list[Line]:
         """The lines of a file in slurm.conf's directory, which need not exist."""
         path = os.path.join(self.directory, name)
-        self._room, lines, kept = MAX_BYTES, [], 0
-        for line in self._lines(path) if os.path.exists(path) else ():
+        if not os.path.exists(path):
+            return []
+        self._bytes_left, lines, kept = MAX_BYTES, [], 0
+        for line in self._lines(path):
             lines.append(line)
             _require_few(kept := kept + 1 + len(line.values), line)
         return lines
@@ -179,10 +181,10 @@ class Conf:
             descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
             content = bytearray()
             with closing(descriptor):
-                while len(content) <= self._room and (chunk := os.read(descriptor, 1 << 16)):
+                while len(content) <= self._bytes_left and (chunk := os.read(descriptor, 1 << 16)):
                     content += chunk
-        self._room -= len(content)
-        if self._room < 0:
+        self._bytes_left -= len(content)
+        if self._bytes_left < 0:
             raise ConfigError(f"cannot read {path}: it goes past the limit of 64 MiB in all")
         if b"\r" in (body := content.strip()) and b"\n" not in body:
             raise ConfigError(f"cannot read {path}: its lines end in CR alone; save it with LF")

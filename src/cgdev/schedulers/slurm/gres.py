@@ -26,16 +26,24 @@ GPU_SLICES = ("mps", "shard")
 
 class NodeGres:
     def __init__(
-        self, conf: Conf, inventory: Inventory, told: Order | None, release: Callable[[], Release]
+        self,
+        conf: Conf,
+        inventory: Inventory,
+        slurmd_order: Order | None,
+        release: Callable[[], Release],
     ) -> None:
-        """`release` tells Slurm's version, and is called only where the order depends on it."""
-        self._conf, self._inventory, self._told, self._release = conf, inventory, told, release
+        """`release` returns Slurm's version, and is called only if the order depends on it."""
+        self._conf, self._inventory, self._release = conf, inventory, release
+        self._slurmd_order, self.is_from_slurmd = slurmd_order, slurmd_order is not None
         self._counts = (
-            None if conf.node_line is None or told is not None else _counts(conf.node_line)
+            None if self.is_from_slurmd or not conf.node_line else _counts(conf.node_line)
         )
-        self._listed = {name: [s for s in slots if s.files] for name, slots in (told or {}).items()}
+        self._listed = {
+            name: [slot for slot in slots if slot.files]
+            for name, slots in (slurmd_order or {}).items()
+        }
         self._autodetect = "off"
-        lines = conf.sibling("gres.conf") if told is None else []
+        lines = [] if self.is_from_slurmd else conf.sibling("gres.conf")
         for line in lines:
             if line.rest or line.kind not in ("name", "nodename", "autodetect"):
                 raise ConfigError(
@@ -53,10 +61,6 @@ class NodeGres:
     @property
     def names(self) -> list[str]:
         return list(self._listed if self._counts is None else self._counts)
-
-    @property
-    def is_told(self) -> bool:
-        return self._told is not None
 
     @property
     def has_slices(self) -> bool:
@@ -99,7 +103,8 @@ class NodeGres:
         for index in indexes:
             given = f"Slurm gave out {name} {index}"
             if index >= len(slots):
-                source = "slurmd -G" if self._told else f"the files in {self._conf.directory}"
+                files = f"the files in {self._conf.directory}"
+                source = "slurmd -G" if self._slurmd_order else files
                 raise ConfigError(
                     f"{given}, but by {source} node {self._conf.node} has only {len(slots)}; "
                     "if its GRES have changed, restart slurmd"
@@ -112,8 +117,8 @@ class NodeGres:
 
     def slots(self, name: str) -> list[Slot]:
         listed = self._listed.get(name, [])
-        if self._told is not None:
-            slots = self._told.get(name, [])
+        if self._slurmd_order is not None:
+            slots = self._slurmd_order.get(name, [])
         elif self._counts is None:
             # A dynamic node gets its Gres= from slurmd's command line, which is out of sight.
             if len({slot.type for slot in listed}) > 1:

@@ -6,7 +6,7 @@ import os
 
 from cgdev.context import Context
 from cgdev.errors import BadInputError, BusyError, CgdevError
-from cgdev.schedulers.slurm import slurmd, steps
+from cgdev.schedulers.slurm import slurmd, steps, task_variables
 from cgdev.schedulers.slurm.job import SlurmJob
 from cgdev.system import syslog
 
@@ -14,53 +14,38 @@ STEP_KINDS = ("batch", "srun", "extern")
 
 
 def run(context: Context, words: list[str]) -> int:
-    _run(context, words)
-    return 0
-
-
-def _run(context: Context, words: list[str]) -> None:
     event, *rest = words or [""]
     if event == "step" and len(rest) == 6 and rest[3] in STEP_KINDS:
         program, number, uid, kind, pid, rdma = rest
         job = _job(context, number, uid, program, event)
         with job.failing_closed():
             steps.begin(job, kind, int(_number(pid, "pid")), rdma == "1")
-        return
-    if event == "task" and len(rest) == 1:
-        from cgdev.schedulers.slurm import tasks
-
-        tasks.answer(rest[0])
-        return
-    if event == "close" and len(rest) == 1:
+    elif event == "task" and len(rest) == 1:
+        task_variables.answer(rest[0])
+    elif event == "close" and len(rest) == 1:
         steps.close(context, int(_number(rest[0], "pid")))
-        return
-    if event == "faults" and len(rest) == 2:
+    elif event == "faults" and len(rest) == 2:
         _job(context, rest[0], rest[1], None, event).comment_on_faults()
-        return
-    if event == "start" and not rest:
+    elif event == "start" and not rest:
         context.require_control("ask slurmd")
         slurmd.at_start(context, _variable("SLURM_CONF"))
-        return
-    if event == "resume" and not rest:
+    elif event == "resume" and not rest:
         from cgdev.schedulers import availability
 
         for finding in availability.reconcile(context):
             print(finding)
-        return
-    if not ((event == "prolog" and len(rest) <= 1) or (event == "epilog" and not rest)):
+    elif (event == "prolog" and len(rest) <= 1) or (event == "epilog" and not rest):
+        number, uid = _variable("SLURM_JOB_ID"), _variable("SLURM_JOB_UID")
+        job = _job(context, number, uid, rest[0] if rest else None, event)
+        # Slurm runs jobs on nodes that cannot look their users up.
+        job.user = os.environ.get("SLURM_JOB_USER")
+        if event == "prolog":
+            _prolog(job)
+        else:
+            _epilog(job)
+    else:
         raise BadInputError(f"the Slurm hook takes prolog or epilog, not {' '.join(words)!r}")
-    number, uid = _variable("SLURM_JOB_ID"), _variable("SLURM_JOB_UID")
-    job = _job(context, number, uid, rest[0] if rest else None, event)
-    # Slurm runs jobs on nodes that cannot look their users up.
-    job.user = os.environ.get("SLURM_JOB_USER")
-    if event == "prolog":
-        _prolog(job)
-        return
-    with job.failing_closed():
-        try:
-            job.end()
-        except BusyError as error:
-            syslog.complain(str(error))  # The node can still run jobs that need other devices.
+    return 0
 
 
 def _prolog(job: SlurmJob) -> None:
@@ -72,6 +57,14 @@ def _prolog(job: SlurmJob) -> None:
 
         node.after_failed_prolog(job, error)
         raise
+
+
+def _epilog(job: SlurmJob) -> None:
+    with job.failing_closed():
+        try:
+            job.end()
+        except BusyError as error:
+            syslog.complain(str(error))  # The node can still run jobs that need other devices.
 
 
 def _job(context: Context, number: str, uid: str, program: str | None, event: str) -> SlurmJob:

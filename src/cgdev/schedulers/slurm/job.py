@@ -18,7 +18,7 @@ from cgdev.model.devices import Device, Request
 from cgdev.model.faults import as_line
 from cgdev.plan import placement
 from cgdev.schedulers.lifecycle import BatchJob, on_this_host
-from cgdev.schedulers.slurm import NAME, hostlist, notes, slurmd
+from cgdev.schedulers.slurm import NAME, hostlist, slurmd, task_variables
 from cgdev.schedulers.slurm.conf import Conf
 from cgdev.schedulers.slurm.controller import (
     Allocation,
@@ -51,7 +51,7 @@ class SlurmJob(BatchJob):
         super().__init__(context, number, None, uid)
         self.node, self.conf_path, self.program = node, conf, program
         self._controller = Controller(program)
-        self._told: slurmd.Order | None = None
+        self._slurmd_order: slurmd.Order | None = None
         # What its prolog has learned of the job's devices so far.
         self._allocation: Allocation = {}
         self._uuids: dict[int, str] = {}
@@ -64,11 +64,12 @@ class SlurmJob(BatchJob):
         """Where a host runs several slurmd, one job can have a lease from each, as JOB@NODE."""
         names = f"{self.own_id}@{self.node}", self.own_id
         # A job that has begun keeps its name, whatever slurm.conf says by now.
-        for has_begun in () if is_new else (self.lease, self.stage):
-            for self.id in names:
-                with suppress(CgdevError, OSError):
-                    if has_begun():
-                        return
+        if not is_new:
+            for has_begun in (self.lease, self.stage):
+                for self.id in names:
+                    with suppress(CgdevError, OSError):
+                        if has_begun():
+                            return
         # Whatever needs the file reports its error.
         with suppress(CgdevError):
             self.id = names[0] if self.conf.shares_host else names[1]
@@ -97,11 +98,11 @@ class SlurmJob(BatchJob):
         self.asked = f"gpu:{gpus}" if gpus else ""
         self.start()
         try:
-            self._allocation = allocation = {GPU: hostlist.numbers(gpus)}
+            self._allocation = {GPU: hostlist.numbers(gpus)}
         except ValueError as error:
             raise BadInputError(f"SLURM_JOB_GPUS: {error}") from None
-        self._uuids = _uuids(allocation[GPU])
-        self._told = slurmd.for_prolog(
+        self._uuids = _uuids(self._allocation[GPU])
+        self._slurmd_order = slurmd.for_prolog(
             self.context, self.node, self.conf_path, self.conf.prolog_limit / 2
         )
         inventory = self.context.scan()
@@ -114,12 +115,12 @@ class SlurmJob(BatchJob):
                 # Slurm drains the node for a prolog that it has to cut short.
                 patience = LAST_CHANCE_SECONDS if self._is_last_chance() else PROLOG_SECONDS
                 seconds = min(patience, self.conf.prolog_limit / 2)
-                told = self._controller.allocation(self.own_id, self.node, seconds)
-                self._allocation = allocation = {**told, GPU: allocation[GPU] + told.get(GPU, [])}
+                whole = self._controller.allocation(self.own_id, self.node, seconds)
+                self._allocation = {**whole, GPU: self._allocation[GPU] + whole.get(GPU, [])}
             except ControllerError as error:
                 if not self._may_lease_part(error):
                     return
-        self._begin(inventory, gres, allocation)
+        self._begin(inventory, gres, self._allocation)
 
     def _is_last_chance(self) -> bool:
         """With the scripts, no later call asks again. But only the guard goes by their leases."""
@@ -148,7 +149,7 @@ class SlurmJob(BatchJob):
         given: dict[str, list[str]] = {}
         with suppress(CgdevError):
             inventory = self.context.scan(remember=False)
-            gres, named = self._gres(inventory), self._named(inventory)
+            gres, named = self._gres(inventory), self._named_gpus(inventory)
             given[""] = [device.nodes[0].path for device in named.values() if device.nodes]
             for name in (GPU, *gres.others()):
                 indexes = set(self._allocation.get(name, ())) - set(named if name == GPU else ())
@@ -159,9 +160,7 @@ class SlurmJob(BatchJob):
                     )
         return given
 
-    def check_startable(
-        self, given: Mapping[str, Sequence[str]], spared: Container[str] = ()
-    ) -> None:
+    def check_startable(self, given: Mapping[str, Sequence[str]], withheld: Container[str]) -> None:
         """Raise what a prolog would for those of these files that Slurm still hands out."""
         inventory, ledger = self.context.scan(), release.current_ledger(self.context)
         gres = self._gres(inventory)
@@ -175,8 +174,8 @@ class SlurmJob(BatchJob):
                 found = [(device, i) for i in indexes for device in gres.devices(name, [i])]
             else:
                 named = placement.named(inventory.devices, files) if files else []
-                found = [(d, 0) for d in named if not gres.is_told or gres.lists_any([d])]
-            devices += [device for device, _ in found if device.name not in spared]
+                found = [(d, 0) for d in named if not gres.is_from_slurmd or gres.lists_any([d])]
+            devices += [device for device, _ in found if device.name not in withheld]
             shared |= {device.id for device, index in found if gres.is_shared(name or GPU, index)}
         wanted = tuple({device.id for device in devices})
         known = ledger.annotate(inventory.devices)
@@ -192,26 +191,21 @@ class SlurmJob(BatchJob):
         return self._begin(inventory, gres, allocation)
 
     def _gres(self, inventory: Inventory) -> NodeGres:
-        told = self._told or slurmd.last_told(self.context, self.node)
-        return NodeGres(self.conf, inventory, told, self._controller.release)
+        slurmd_order = self._slurmd_order or slurmd.saved_order(self.context, self.node)
+        return NodeGres(self.conf, inventory, slurmd_order, self._controller.release)
 
-    def _named(self, inventory: Inventory) -> dict[int, Device]:
+    def _named_gpus(self, inventory: Inventory) -> dict[int, Device]:
         """UUIDs outrank the indexes, of which a controller can leave a lost GPU's empty."""
         by_uuid = {device.uuid: device for device in inventory.devices if device.working}
         return {index: by_uuid[uuid] for index, uuid in self._uuids.items() if uuid in by_uuid}
 
-    def _begin(
-        self,
-        inventory: Inventory,
-        gres: NodeGres,
-        allocation: Allocation,
-    ) -> Lease | None:
+    def _begin(self, inventory: Inventory, gres: NodeGres, allocation: Allocation) -> Lease | None:
         def assigned(scan: Inventory) -> list[str]:
             return [device.id for device in self._gres(scan).devices(GPU, allocation.get(GPU, []))]
 
         if (again := self.rescan_if_slow(inventory, assigned)) is not inventory:
             inventory, gres = again, self._gres(again)
-        named = self._named(inventory)
+        named = self._named_gpus(inventory)
         devices, shared = _devices(gres, allocation, named)
         ids = dict.fromkeys(device.id for device in devices)
 
@@ -231,15 +225,15 @@ class SlurmJob(BatchJob):
             f for i in others if not gres.devices(GPU, [i]) for f in gres.slots(GPU)[i].files
         ]
         if unknown:
-            syslog.complain(f"job={self.id}: {notes.about_unknown_gpus(unknown)}")
-        found = notes.for_steps(inventory, gres, set(ids), named, unknown)
+            syslog.complain(f"job={self.id}: {task_variables.about_unknown_gpus(unknown)}")
+        data = task_variables.step_data(inventory, gres, set(ids), named, unknown)
         if self.is_audited() and self.conf.constrains_devices() and (files := gres.files()):
-            found["denied"] = files
+            data["denied"] = files
         options = GrantOptions(
             may_share=lambda device, _: device.id in shared,
             is_accounted_for=is_in_a_job,
             extras=_extras(self.conf, inventory),
-            notes=found,
+            notes=data,
         )
         return self.begin(Request(ids=tuple(ids)), inventory, options)
 
@@ -256,17 +250,18 @@ class SlurmJob(BatchJob):
         idle = [x for x in bare if (has_lost_its_cgroups(x) if x.cgroups else x.granted < before)]
         return idle[:-MOST_IDLE]
 
-    def notes_of(self, lease: Lease) -> Mapping[str, Any]:
+    def step_data(self, lease: Lease) -> Mapping[str, Any]:
         """A lease of format 1 has none, so they come from today's files, if those can be read."""
         if lease.settings is not None:
             return lease.notes
         try:
             inventory = self.context.scan(libraries=_has_partitions(lease.devices), lease=lease)
-            found = notes.for_steps(inventory, self._gres(inventory), {d.id for d in lease.devices})
+            ids = {device.id for device in lease.devices}
+            data = task_variables.step_data(inventory, self._gres(inventory), ids)
         except CgdevError as error:
             syslog.complain(f"every task of job {self.id} gets the whole job's variables: {error}")
             return {}
-        return found and {**found, "config": inventory.config.for_lease()}
+        return data and {**data, "config": inventory.config.for_lease()}
 
 
 def _has_partitions(devices: list[Device]) -> bool:
@@ -294,9 +289,8 @@ def _devices(
         if name != GPU and name in allocation:
             gres.slots(name)  # This rejects a GRES that is only counted.
         for index in dict.fromkeys(allocation.get(name, [])):
-            found = (
-                [named[index]] if name == GPU and index in named else gres.devices(name, [index])
-            )
+            is_named = name == GPU and index in named
+            found = [named[index]] if is_named else gres.devices(name, [index])
             devices += found
             shared |= {device.id for device in found if gres.is_shared(name, index)}
     return list(dict.fromkeys(devices)), shared

@@ -53,7 +53,7 @@ def plan(command: list[str], directory: str | None) -> Installation:
             "white space or any of # * ? [ \\"
         )
     prefix = _slurm_prefix()
-    asker = template(f"slurm_hooks/{JOB_GRES}.c")
+    job_gres = template(f"slurm_hooks/{JOB_GRES}.c")
     path = ":".join(dict.fromkeys([*([f"{prefix}/bin"] if prefix else []), *SYSTEM_PATH]))
     options = dict(word.split("=", 1) for word in command if word.startswith("--"))
     plugin = template(
@@ -65,16 +65,13 @@ def plan(command: list[str], directory: str | None) -> Installation:
     )
     script = {"PATH": shlex.quote(path), "COMMAND": shlex.join(command)}
     files = [
-        File(JOB_GRES, asker, 0o755, lambda: _compile(asker, prefix, plugin=False)),
+        File(JOB_GRES, job_gres, 0o755, lambda: _compile(job_gres, prefix, plugin=False)),
         File(PLUGIN, plugin, 0o644, lambda: _compile(plugin, prefix, plugin=True)),
         File("cgdev.conf", template("slurm_hooks/cgdev.conf", PLUGIN=f"{directory}/{PLUGIN}")),
-        *(
-            File(
-                f"cgdev-{k}", template("slurm_hooks/script.sh", EVENT=k, PURPOSE=v, **script), 0o755
-            )
-            for k, v in SCRIPTS.items()
-        ),
     ]
+    for event, purpose in SCRIPTS.items():
+        text = template("slurm_hooks/script.sh", EVENT=event, PURPOSE=purpose, **script)
+        files.append(File(f"cgdev-{event}", text, 0o755))
     return Installation(files, INSTRUCTIONS.format(directory=directory), needs_timer=True)
 
 

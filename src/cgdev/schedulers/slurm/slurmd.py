@@ -28,7 +28,7 @@ Order = dict[str, list[Slot]]
 # slurmd waits 20 s for a file that is absent.
 SECONDS = 30.0
 LINE = r"Gres Name=(\S+) Type=(\S+) Count=(\d+)(?: Index=\d+)? ID=\d+(?: File=(\S+))?"
-# The name under which the answer is kept of a slurmd that finds its own. It is alone on its host.
+# The name under which the answer is saved of a slurmd that finds its own. It is alone on its host.
 UNNAMED = "@host"
 
 
@@ -37,53 +37,55 @@ def at_start(context: Context, conf: str) -> None:
     if daemon is None:
         raise NodeFaultError("only slurmd can call this hook")
     if daemon.node is None:
-        for name in _kept_names(context):
+        for name in _saved_names(context):
             os.unlink(_path(context, name))
     # Only the prolog is told the name that the controller has given a dynamic future node.
     if not daemon.has_flag("F"):
         # slurmd may fork once more after this call, and the plugin calls at each start anyway.
-        _ask_and_keep(context, daemon, None, daemon.node, conf, SECONDS)
+        _ask_and_save(context, daemon, None, daemon.node, conf, SECONDS)
 
 
 def for_prolog(context: Context, node: str, conf: str, seconds: float) -> Order | None:
-    kept = _load(context, node)
-    if kept and not _is_reloaded(kept, conf, min(seconds, SECONDS) / 2):
-        return _order(kept)
+    saved = _load(context, node)
+    if saved and not _is_reloaded(saved, conf, min(seconds, SECONDS) / 2):
+        return _order(saved)
     daemon = Daemon.above_this_process()
     if daemon is None:
-        return _order(kept)
-    keeper = kept["keeper"] if kept else processes.find(daemon.pid)
-    return _ask_and_keep(context, daemon, keeper, node, conf, min(seconds, SECONDS))
+        return _order(saved)
+    keeper = saved["keeper"] if saved else processes.find(daemon.pid)
+    return _ask_and_save(context, daemon, keeper, node, conf, min(seconds, SECONDS))
 
 
-def last_told(context: Context, node: str) -> Order | None:
+def saved_order(context: Context, node: str) -> Order | None:
     """None where the slurmd that runs now has not been asked, or could not be."""
     return _order(_load(context, node))
 
 
 def only_name(context: Context) -> str | None:
     """The NodeName that a prolog has given for this host's one slurmd, if any has."""
-    names = set(_kept_names(context)) - {UNNAMED}
+    names = set(_saved_names(context)) - {UNNAMED}
     return names.pop() if len(names) == 1 else None
 
 
 def may_hand_out(context: Context, card: Device) -> bool:
     """False if every slurmd here has told its GRES, and the card's files are not among them."""
-    slots = [slot for order in all_told(context) for each in order.values() for slot in each]
+    slots = [
+        slot for order in all_saved_orders(context) for each in order.values() for slot in each
+    ]
     listed = {os.path.realpath(file) for slot in slots for file in slot.files}
     paths = {*(node.path for node in card.nodes), *card.former_paths}
     return not (listed and paths) or not paths.isdisjoint(listed)
 
 
-def all_told(context: Context) -> list[Order]:
+def all_saved_orders(context: Context) -> list[Order]:
     """The answers of all of this host's slurmd."""
-    return [*filter(None, (last_told(context, name) for name in _kept_names(context)))]
+    return [*filter(None, (saved_order(context, name) for name in _saved_names(context)))]
 
 
-def _is_reloaded(kept: Any, conf: str, seconds: float) -> bool:
+def _is_reloaded(saved: Any, conf: str, seconds: float) -> bool:
     """Before 23.11, `scontrol reconfigure` has slurmd read gres.conf again with no new start."""
-    changed = _changed(conf)
-    if changed == kept["changed"]:
+    changed = _gres_conf_ctime(conf)
+    if changed == saved["changed"]:
         return False
     env = {**os.environ, "SLURM_TIME_FORMAT": "%s"}
     with suppress(NodeFaultError):
@@ -93,17 +95,18 @@ def _is_reloaded(kept: Any, conf: str, seconds: float) -> bool:
     return False
 
 
-def _changed(conf: str) -> float:
+def _gres_conf_ctime(conf: str) -> float:
     with suppress(OSError):
         return os.stat(os.path.join(os.path.dirname(conf), "gres.conf")).st_ctime
     return 0.0
 
 
 def parse(printed: str) -> Order:
-    if printed.count("Gres Name=") != len(re.findall(LINE, printed)):
+    lines = re.findall(LINE, printed)
+    if printed.count("Gres Name=") != len(lines):
         raise ValueError("slurmd -G prints its GRES in a form that cgdev does not know")
     order: Order = {}
-    for name, kind, count, files in re.findall(LINE, printed):
+    for name, kind, count, files in lines:
         if count == "0":
             continue
         paths = hostlist.expand(files) if files else []
@@ -114,7 +117,7 @@ def parse(printed: str) -> Order:
     return order
 
 
-def _ask_and_keep(
+def _ask_and_save(
     context: Context,
     daemon: Daemon,
     keeper: Process | None,
@@ -125,7 +128,7 @@ def _ask_and_keep(
     """The answer holds for as long as `keeper` lives."""
     from cgdev.schedulers.slurm import print_gres
 
-    order, changed = None, _changed(conf)
+    order, changed = None, _gres_conf_ctime(conf)
     try:
         make_directory(context.run_directory)
         # Silence is no proof that the node has no GRES, and the files tell that as well.
@@ -146,7 +149,7 @@ def _path(context: Context, node: str | None) -> str:
     return f"{_directory(context)}/{node or UNNAMED}"
 
 
-def _kept_names(context: Context) -> list[str]:
+def _saved_names(context: Context) -> list[str]:
     try:
         return os.listdir(_directory(context))
     except FileNotFoundError:
@@ -155,13 +158,13 @@ def _kept_names(context: Context) -> list[str]:
 
 def _load(context: Context, node: str) -> Any:
     for name in (node, None):
-        kept = cache.load(_path(context, name), boot_id())
-        if kept and not (kept["keeper"] and processes.is_gone(Process(*kept["keeper"]))):
-            return kept
+        saved = cache.load(_path(context, name), boot_id())
+        if saved and not (saved["keeper"] and processes.is_gone(Process(*saved["keeper"]))):
+            return saved
     return None
 
 
-def _order(kept: Any) -> Order | None:
-    if not kept or kept["order"] is None:
+def _order(saved: Any) -> Order | None:
+    if not saved or saved["order"] is None:
         return None
-    return {n: [Slot(t, tuple(files)) for t, files in slots] for n, slots in kept["order"].items()}
+    return {n: [Slot(t, tuple(files)) for t, files in slots] for n, slots in saved["order"].items()}

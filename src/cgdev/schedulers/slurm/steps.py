@@ -14,9 +14,8 @@ from cgdev.jobs import confine
 from cgdev.model.variables import NO_CHANGES
 from cgdev.model.whitelist import BASELINE, Whitelist
 from cgdev.plan import policy
-from cgdev.schedulers.slurm import question
+from cgdev.schedulers.slurm import task_variables
 from cgdev.schedulers.slurm.job import SlurmJob, has_lost_its_cgroups
-from cgdev.schedulers.slurm.notes import about_unknown_gpus
 from cgdev.system import processes
 
 
@@ -37,25 +36,23 @@ def begin(job: SlurmJob, kind: str, stepd: int, rdma: bool) -> None:
     watch = ["%"] if is_watched else []
     if variables is NO_CHANGES:
         if watch:
-            question.reply(watch)
+            task_variables.reply(watch)
         return
 
     rdma = rdma or bool(lease and lease.rdma)
     is_narrowed = kind == "srun" and bool(lease and lease.devices)
-    notes = job.notes_of(lease) if lease and (is_narrowed or rdma or lease.notes) else {}
-    lines = variables.without(notes.get("spared", ())).as_lines()
-    if lease and notes and (is_narrowed or (rdma and notes["adapters_vary"])):
-        from cgdev.schedulers.slurm.tasks import Answers
-
-        facts = question.facts(lease, notes, is_narrowed, rdma)
-        own = (os.environ.get(f"CGDEV_STEP_{name}", "") for name in ("GPUS", "ADAPTERS"))
-        lines = [*question.lines(lease, facts), *Answers(facts).table(*own)]
-    if unknown := notes.get("unknown_gpus"):
-        job.notices.append(f"{about_unknown_gpus(unknown)}; tell an administrator if it is none")
+    data = job.step_data(lease) if lease and (is_narrowed or rdma or lease.notes) else {}
+    lines = variables.without(data.get("spared", ())).as_lines()
+    if lease and data and (is_narrowed or (rdma and data["adapters_vary"])):
+        spec = task_variables.task_spec(lease, data, is_narrowed, rdma)
+        lines = task_variables.plugin_records(lease, spec)
+    if unknown := data.get("unknown_gpus"):
+        problem = task_variables.about_unknown_gpus(unknown)
+        job.notices.append(f"{problem}; tell an administrator if it is none")
     if rdma:
         # The tasks inherit the limit, unless Slurm then sets that of the shell that submitted them.
         lines.append("-SLURM_RLIMIT_MEMLOCK")
-    question.reply([*lines, *watch, *(f"#{notice}" for notice in job.notices)])
+    task_variables.reply([*lines, *watch, *(f"#{notice}" for notice in job.notices)])
 
 
 def close(context: Context, stepd: int) -> None:
@@ -76,7 +73,7 @@ def _extern(job: SlurmJob, path: str) -> None:
             confine.confine(job.context, job.id, path, lease.token)
     except CgdevError:
         if not job.is_audited():
-            _shut(job.context, path)
+            _deny_accelerators(job.context, path)
         raise
 
 
@@ -95,7 +92,7 @@ def _cgroup_of(context: Context, stepd: int) -> str:
     )
 
 
-def _shut(context: Context, path: str) -> None:
+def _deny_accelerators(context: Context, path: str) -> None:
     """Slurm 22.05 lets a failed extern step adopt ssh sessions. Give those no accelerator."""
     try:
         inventory = context.scan(remember=False)

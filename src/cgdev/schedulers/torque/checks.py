@@ -17,13 +17,10 @@ from cgdev.schedulers.torque import NAME, STARTER, mom, probe, setup
 def inspect(context: Context, pid: int) -> Report:
     mom_priv = psutil.Process(pid).cwd()
     hooks = {name: installed(f"{mom_priv}/{name}") for name in setup.SCRIPTS}
-    # OpenPBS's daemon has the same name.
-    if os.path.isdir(f"{mom_priv}/hooks") or not is_ours(
-        context, next(filter(None, hooks.values()), None)
-    ):
+    is_openpbs = os.path.isdir(f"{mom_priv}/hooks")  # Its daemon has the same name.
+    if is_openpbs or not is_ours(context, next(filter(None, hooks.values()), None)):
         return
-    absent = [name for name, hook in hooks.items() if hook is None]
-    if absent:
+    if absent := [name for name, hook in hooks.items() if hook is None]:
         message = (
             f"{mom_priv} lacks cgdev's {some(absent)}, so jobs are not confined or not released"
         )

@@ -15,7 +15,7 @@ from cgdev.state import store
 from cgdev.state.lease import Lease
 from cgdev.system import serial
 
-NOTE = "rejected"
+LEASE_KEY = "rejected"
 MOST_KEPT = 256
 
 
@@ -26,8 +26,8 @@ class Rejection(NamedTuple):
 
 
 def reason_for(context: Context, lease: Lease) -> str | None:
-    kept = load(context).get(lease.job) if lease.settings is None else None
-    return kept.reason if kept and kept.token == lease.token else lease.notes.get(NOTE)
+    saved = load(context).get(lease.job) if lease.settings is None else None
+    return saved.reason if saved and saved.token == lease.token else lease.notes.get(LEASE_KEY)
 
 
 def is_first(context: Context, job: str, reason: str) -> bool:
@@ -42,7 +42,7 @@ def is_first(context: Context, job: str, reason: str) -> bool:
 
 def load(context: Context) -> dict[str, Rejection]:
     def parse(document: dict[str, Any]) -> dict[str, Rejection]:
-        return {job: serial.load(Rejection, kept) for job, kept in document["jobs"].items()}
+        return {job: serial.load(Rejection, saved) for job, saved in document["jobs"].items()}
 
     return store.load(_path(context), parse, "run cgdev check --repair") or {}
 

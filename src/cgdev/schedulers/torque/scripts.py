@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import os
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from cgdev.cgroups import mounts
 from cgdev.context import Context
@@ -25,13 +24,12 @@ from cgdev.hardware.inventory import Inventory
 from cgdev.jobs import events, release
 from cgdev.jobs.draft import GrantOptions
 from cgdev.model.devices import Device, Request
+from cgdev.schedulers.client import NoCommandError, host_name
 from cgdev.schedulers.lifecycle import BatchJob
 from cgdev.schedulers.torque import NAME, assignment, mom, probe, qstat, rejections, slots
+from cgdev.schedulers.torque.node import Node
 from cgdev.state.lease import Lease
 from cgdev.system import processes, syslog
-
-if TYPE_CHECKING:
-    from cgdev.schedulers.torque.node import Node
 
 PROLOGUE_ARGUMENTS, EPILOGUE_ARGUMENTS = 7, 10
 
@@ -71,7 +69,7 @@ class Script(BatchJob):
         self._mom_priv, self._parent = mom_priv, parent
         # What the prologue has learned so far.
         is_first = os.environ.get("PBS_NODENUM") == "0"
-        self._given = assignment.Assignment(os.environ.get("PBS_MSHOST") if is_first else None)
+        self._assignment = assignment.Assignment(os.environ.get("PBS_MSHOST") if is_first else None)
         self._may_substitute = True
 
     def is_this_run(self, lease: Lease) -> bool:
@@ -89,11 +87,11 @@ class Script(BatchJob):
             given = assignment.on_sister(self.id, node_number, inventory, config)
         else:
             given = assignment.on_first_node(self._mom_priv, self.id)
-        self._given, gres = given, os.environ.get("PBS_RESOURCE_GRES", "")
+        self._assignment, gres = given, os.environ.get("PBS_RESOURCE_GRES", "")
         asked = [*(f"gpu/{n}" for n in given.gpus), given.mics and f"mics:{given.mics}", gres[:80]]
         self.asked = ",".join(map(str, filter(None, asked)))
         if not node_number:
-            self._tell_of_ignored(gres, inventory)
+            self._warn_of_ignored_gres(gres, inventory)
 
         own = None
         try:
@@ -125,8 +123,8 @@ class Script(BatchJob):
 
         facts = {
             "mom_priv": self._mom_priv,
-            "gpus": list(self._given.gpus),
-            "mics": self._given.mics,
+            "gpus": list(self._assignment.gpus),
+            "mics": self._assignment.mics,
             "may_substitute": self._may_substitute,
         }
         # Otherwise the cause is the job's own, or has passed.
@@ -134,23 +132,20 @@ class Script(BatchJob):
             availability.add_failed_start(node, self.id, error, facts)
 
     def _node(self) -> Node:
-        from cgdev.schedulers.client import host_name
-        from cgdev.schedulers.torque.node import Node
-
-        name = self._given.node or self.context.last_valid_config().reset_node_name
+        name = self._assignment.node or self.context.last_valid_config().reset_node_name
         return Node(self.context, name or host_name())
 
-    def _tell_of_ignored(self, gres: str, inventory: Inventory) -> None:
+    def _warn_of_ignored_gres(self, gres: str, inventory: Inventory) -> None:
         """The first node's prologue writes to the job's output."""
         listed = ""
         lacked = {device.kind for device in inventory.devices if device.exclusive}
-        lacked -= {"gpu"} if self._given.has_gpus_anywhere else set()
+        lacked -= {"gpu"} if self._assignment.has_gpus_anywhere else set()
         # A script is told nothing of a -L request.
-        if lacked and not (os.environ.get("PBS_RESOURCE_NODES") or self._given.mics):
+        if lacked and not (os.environ.get("PBS_RESOURCE_NODES") or self._assignment.mics):
             with suppress(NodeFaultError):
                 listed = qstat.ask(inventory.config.torque_qstat, self.id).listed_gres
         for text, is_listed in ((gres, False), (listed, True)):
-            if advice := assignment.ignored(text, is_listed, self._given.has_gpus_anywhere):
+            if advice := assignment.ignored(text, is_listed, self._assignment.has_gpus_anywhere):
                 warn(advice)
 
     def _begin(
@@ -161,20 +156,20 @@ class Script(BatchJob):
         settings: mom.Settings,
         rejection: str = "",
     ) -> Lease | None:
-        context, numbers = self.context, () if rejection else self._given.gpus
-        options = GrantOptions(notes={rejections.NOTE: rejection} if rejection else {})
+        context, numbers = self.context, () if rejection else self._assignment.gpus
+        options = GrantOptions(notes={rejections.LEASE_KEY: rejection} if rejection else {})
         if not numbers and self.is_exempt(request, inventory, options):
             return self.begin(request, inventory)
         if is_sister:
-            theirs = mom.cgroup_on_sister(context.cgroup_parent, self.id)
+            cgroup = mom.cgroup_on_sister(context.cgroup_parent, self.id)
         else:
             mom.require_starter(self._mom_priv, self._parent)
             here = mounts.for_jobs(context.cgroup_parent).cgroup_of(self._parent)
-            theirs = mom.cgroup_around(here, self.id)
+            cgroup = mom.cgroup_around(here, self.id)
             # A move out of Torque's cgroup would shed Torque's rules, and leave its tasks behind.
-            options = options._replace(keeper=self._parent, pid=None if theirs else self._parent)
+            options = options._replace(keeper=self._parent, pid=None if cgroup else self._parent)
         # Torque's own rules open the slot's own card, and no other.
-        self._may_substitute = theirs is None
+        self._may_substitute = cgroup is None
         if not self.is_audited():
             # The starter could only end the job.
             probe.require_service(context.run_directory, settings)
@@ -182,37 +177,38 @@ class Script(BatchJob):
         now = context.now()
         self.reap_lost_jobs(lambda lease: mom.is_forgotten(self._mom_priv, lease, now), kill=True)
         if not numbers:
-            return self.begin(request, inventory, options, theirs)
+            return self.begin(request, inventory, options, cgroup)
+        # `begin` does both too, but the binding comes first, and must see the freed cards.
         self.end_earlier_run()
         release.sweep(context)
-        inventory = self.rescan_if_slow(inventory, self._own_ids)
+        inventory = self.rescan_if_slow(inventory, self._assigned_ids)
         binding = self._bind(inventory)
         while True:
             try:
-                return self._begin_with(binding, request, inventory, options, theirs)
+                return self._begin_with(binding, request, inventory, options, cgroup)
             except (BusyError, DeviceFaultError):
                 # Under the lock, another prologue had been quicker, or a card proved to be dead.
                 tried, binding = binding, self._bind(inventory)
                 if binding == tried:
                     raise
 
-    def _own_ids(self, inventory: Inventory) -> list[str]:
+    def _assigned_ids(self, inventory: Inventory) -> list[str]:
         known = slots.cards(inventory, inventory.devices)
-        if not known.keys() >= set(self._given.gpus):
+        if not known.keys() >= set(self._assignment.gpus):
             raise NodeFaultError("a card that is slow may be the one")
-        return [gpu.id for number in self._given.gpus for gpu in known[number]]
+        return [gpu.id for number in self._assignment.gpus for gpu in known[number]]
 
     def _bind(self, inventory: Inventory) -> dict[int, list[str]]:
         ledger, config = self.context.ledger(), inventory.config
         devices = ledger.annotate(inventory.devices, with_holders=not config.audit)
         taken = slots.held(ledger, config, self._mom_priv, self.context.now())
         is_repeat = self.id in ledger.leases
-        if taken.keys() & {*self._given.gpus} and not (is_repeat or self._may_torque_share()):
+        if taken.keys() & {*self._assignment.gpus} and not (is_repeat or self._may_torque_share()):
             taken = {}
         # In audit mode the job goes by Torque's own variable.
         may_substitute = self._may_substitute and not config.audit
         binding = slots.bind(
-            self._given.gpus, slots.cards(inventory, devices), taken, may_substitute
+            self._assignment.gpus, slots.cards(inventory, devices), taken, may_substitute
         )
         return {number: [gpu.id for gpu in card] for number, card in binding.items()}
 
@@ -220,11 +216,9 @@ class Script(BatchJob):
         """Only GPUs that pbs_mom reports. Any other slot comes twice because the server forgot
         its job, when the count was below it for a while.
         """
-        from cgdev.schedulers import client
-
         try:
             return self._node().count("gpus") is None
-        except client.NoCommandError:
+        except NoCommandError:
             return True
 
     def _begin_with(
@@ -243,7 +237,8 @@ class Script(BatchJob):
             return is_same_slot and not mom.has_dropped(self._mom_priv, other, self.context.now())
 
         named = tuple(identity for ids in binding.values() for identity in ids)
-        options = options._replace(may_share=may_share, notes=slots.note(binding))
+        stored = {str(number): ids for number, ids in binding.items()}
+        options = options._replace(may_share=may_share, notes={slots.LEASE_KEY: stored})
         return self.begin(request._replace(ids=named), inventory, options, cgroup)
 
     def epilogue(self, node_number: int, session: str) -> None:

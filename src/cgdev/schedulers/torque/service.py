@@ -50,7 +50,7 @@ class Connection:
     caller: tasks.Caller
     deadline: float
     message: bytes = b""
-    whole: bool = False
+    is_complete: bool = False
 
 
 def serve(context: Context, mom_priv: str) -> int:
@@ -64,7 +64,7 @@ def serve(context: Context, mom_priv: str) -> int:
     return BusyError.status
 
 
-def _code() -> list[object]:
+def _module_stamps() -> list[object]:
     """Changes when the files of the modules in use do. A new release's state may be beyond them."""
     found: list[object] = []
     for name, module in sys.modules.items():
@@ -106,31 +106,34 @@ class Service:
         # Oldest first.
         self._connections: dict[socket.socket, Connection] = {}
         # The uids that have a worker.
-        self._served: set[int] = set()
+        self._uids_with_worker: set[int] = set()
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self._room = max(1, min(MOST_CALLERS, descriptors - SPARE_DESCRIPTORS))
+        self._most_connections = max(1, min(MOST_CALLERS, descriptors - SPARE_DESCRIPTORS))
 
     def run(self) -> None:
         """Until the package is replaced. A starter that is cut off asks again."""
-        code, resume_at = _code(), 0.0
+        stamps, resume_at = _module_stamps(), 0.0
         self._listener.setblocking(False)
         self._selector.register(self._listener, selectors.EVENT_READ, self._accept)
         while True:
             ready = self._selector.select(1.0)
-            if _code() != code:
+            if _module_stamps() != stamps:
                 return
             for key, _ in ready:
                 key.data()
             now = time.monotonic()
-            if now > resume_at and NO_USER not in self._served:
+            if now > resume_at and NO_USER not in self._uids_with_worker:
                 resume_at = now + RESUME_SECONDS
                 if availability.is_pending(self._context):
                     self._fork(NO_USER, None, lambda: availability.reconcile(self._context))
             for connection in list(self._connections.values()):
-                if not connection.whole:
+                if not connection.is_complete:
                     if now > connection.deadline:
                         self._drop(connection)
-                elif connection.caller.uid not in self._served and len(self._served) < MOST_WORKERS:
+                elif (
+                    connection.caller.uid not in self._uids_with_worker
+                    and len(self._uids_with_worker) < MOST_WORKERS
+                ):
                     self._hand_over(connection)
 
     def _accept(self) -> None:
@@ -144,11 +147,13 @@ class Service:
         connection = Connection(channel, caller, time.monotonic() + SILENT_SECONDS)
         self._connections[channel] = connection
         self._selector.register(channel, selectors.EVENT_READ, lambda: self._read(connection))
-        if len(self._connections) > self._room:
+        if len(self._connections) > self._most_connections:
             # The user with the most connections loses one, a silent one if there is any.
             everyone = self._connections.values()
             ((uid, _),) = Counter(each.caller.uid for each in everyone).most_common(1)
-            self._drop(min((c for c in everyone if c.caller.uid == uid), key=lambda c: c.whole))
+            self._drop(
+                min((c for c in everyone if c.caller.uid == uid), key=lambda c: c.is_complete)
+            )
 
     def _read(self, connection: Connection) -> None:
         if connection.channel not in self._connections:
@@ -169,10 +174,10 @@ class Service:
             self._drop(connection)
         elif not chunk:
             self._selector.unregister(connection.channel)
-            connection.whole = True
+            connection.is_complete = True
 
     def _drop(self, connection: Connection) -> None:
-        if not connection.whole:
+        if not connection.is_complete:
             self._selector.unregister(connection.channel)
         del self._connections[connection.channel]
         connection.channel.close()
@@ -204,9 +209,9 @@ class Service:
                 self._selector.unregister(watch)
                 os.close(watch)
                 os.waitpid(worker, 0)
-                self._served.remove(uid)
+                self._uids_with_worker.remove(uid)
 
-            self._served.add(uid)
+            self._uids_with_worker.add(uid)
             self._selector.register(watch, selectors.EVENT_READ, collect)
         os.close(held)
 

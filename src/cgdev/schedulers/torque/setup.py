@@ -75,22 +75,16 @@ def plan(command: list[str], directory: str | None) -> Installation:
     }
     python = {"PYTHON": _python_for_users(command[0]), "SOCKET": ascii(socket), "HOOK": ascii(hook)}
     wrapper = template("torque_hooks/wrapper", **shell)
+    ssh = template("torque_hooks/ssh", **python, STARTER=ascii(f"{directory}/{STARTER}"))
     files = [
         File(SERVICE, template("torque_hooks/service", **shell), 0o755),
         *(File(unit, template(f"torque_hooks/{unit}", **systemd)) for unit in UNITS),
         File(STARTER, template("torque_hooks/starter", **python), 0o755),
-        File(
-            SSH,
-            template("torque_hooks/ssh", **python, STARTER=ascii(f"{directory}/{STARTER}")),
-            0o755,
-        ),
-        *(
-            File(
-                name, wrapper, 0o755, if_taken=f"rename it to site-{name}, which cgdev's chains to"
-            )
-            for name in SCRIPTS
-        ),
+        File(SSH, ssh, 0o755),
     ]
+    for name in SCRIPTS:
+        advice = f"rename it to site-{name}, which cgdev's chains to"
+        files.append(File(name, wrapper, 0o755, if_taken=advice))
     instructions = INSTRUCTIONS.format(
         units=shlex.join(f"{directory}/{unit}" for unit in UNITS),
         socket=socket,

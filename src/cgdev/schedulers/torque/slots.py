@@ -7,7 +7,7 @@ would move a slot away from under a running job, and give its card two owners.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from cgdev.config import Config
 from cgdev.errors import BusyError, DeviceFaultError, some
@@ -17,7 +17,7 @@ from cgdev.schedulers.torque import NAME, mom
 from cgdev.state.lease import Lease
 from cgdev.state.ledger import Ledger
 
-NOTE = "slots"
+LEASE_KEY = "slots"
 # A whole card, or all the parts of one that is split.
 Card = list[Device]
 Binding = dict[int, Card]
@@ -47,8 +47,8 @@ def is_free(card: Card) -> bool:
 
 def of_lease(lease: Lease, numbering: str) -> dict[int, list[str]]:
     """The ids behind each of its slots. A lease with no note has its slots' own cards."""
-    if NOTE in lease.notes:
-        return {int(number): ids for number, ids in lease.notes[NOTE].items()}
+    if LEASE_KEY in lease.notes:
+        return {int(number): ids for number, ids in lease.notes[LEASE_KEY].items()}
     found: dict[int, list[str]] = {}
     for gpu in (device for device in lease.devices if device.kind == "gpu"):
         if (number := _number(gpu, numbering)) is not None:
@@ -61,10 +61,6 @@ def held(ledger: Ledger, config: Config, mom_priv: str, now: float) -> dict[int,
     leases = (x for x in ledger.active if x.scheduler == NAME and x.devices)
     running = (lease for lease in leases if not mom.has_dropped(mom_priv, lease, now))
     return {n: ids for x in running for n, ids in of_lease(x, config.torque_gpu_numbering).items()}
-
-
-def note(binding: Mapping[int, Iterable[str]]) -> dict[str, dict[str, list[str]]]:
-    return {NOTE: {str(number): list(ids) for number, ids in binding.items()}}
 
 
 def bind(

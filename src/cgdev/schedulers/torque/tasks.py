@@ -88,17 +88,17 @@ class Task(BatchJob):
     def admit_without_lease(self, rdma: bool) -> Environment:
         """For a job that has no lease of Torque's."""
         try:
-            kept = mom.job_file(self._mom_priv, self.id)
+            job_file = mom.job_file(self._mom_priv, self.id)
         except (OSError, ValueError):
-            kept = None
-        is_own, stage = kept is not None and kept.uid == self.uid, self.stage()
+            job_file = None
+        is_own, stage = job_file is not None and job_file.uid == self.uid, self.stage()
         if is_own and stage in (EXEMPT, AUDIT):
             self._require_owner()
             return self.admit(None, self._pid, rdma=rdma)
         # No stage proves little: Torque goes on after a prologue that was killed at once. A copy
         # can keep an older mtime, but the ctime says when the file came to this node.
         installed = int(os.stat(f"{self._mom_priv}/prologue").st_ctime)
-        if kept and is_own and 0 < kept.started < installed and stage is None:
+        if job_file and is_own and 0 < job_file.started < installed and stage is None:
             return self.admit(self.without_lease(stage), self._pid)
         if self.context.scan(remember=False).is_bare():
             return NO_CHANGES
