@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from torque_rig import BASE, Job
@@ -155,8 +156,9 @@ def test_recorded_qstat_and_job_file(samples, tmp_path):
     assert mom.job_file(str(tmp_path), "0.nodea") == mom.JobFile(uid=4321, started=1798166919)
     # A job's name, which its owner chooses, is no job.
     assert mom.job_file(str(tmp_path), "hold") is None
-    assert not mom.has_job(str(tmp_path), "hold")
-    assert mom.has_job(str(tmp_path / "unreadable"), "hold")
+    lease = SimpleNamespace(job="hold", keeper=None, granted=0)
+    assert mom.has_dropped(str(tmp_path), lease, now=1000)
+    assert not mom.has_dropped(str(tmp_path / "unreadable"), lease, now=1000)
 
 
 def recorded(path, home):

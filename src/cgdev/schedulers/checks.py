@@ -1,6 +1,6 @@
 """What `cgdev check` asks about the schedulers whose daemons run on this node.
 
-A daemon is found by its process, since only that tells where its files are.
+A daemon is found by its process, since only the process shows where the daemon's files are.
 """
 
 from __future__ import annotations
@@ -52,19 +52,19 @@ def inspect(context: Context) -> Inspection:
 
 
 def _audited_with_no_lease(context: Context) -> list[str]:
-    """In audit mode a job goes on after a grant that has failed."""
+    """The jobs that audit mode has let run after their grants failed."""
     with suppress(CgdevError, OSError):  # Other checks report damaged state.
         jobs = stages.jobs_in(context.run_directory, stages.AUDIT)
         if jobs and (history := context.history()) and context.recorded():
             leases = context.ledger().leases
-            # One whose lease was reaped has ended, though its scheduler may never say so.
+            # A job in the history has ended, even if its scheduler never reports the end.
             unleased = (job for job in jobs if job not in leases)
             return [job for job in unleased if all(x["job"] != job for x in history.jobs([job]))]
     return []
 
 
 def _daemons(names: set[str]) -> Iterator[tuple[str, int]]:
-    """Root's processes of these names, less their own children, which may be jobs in the making."""
+    """Root's processes of these names, but not their forks, which may be about to become jobs."""
     # psutil's `name` reads a long name from the command line, and so waits for a stuck process.
     found = {pid: processes.name_of(pid) for pid in psutil.pids() if processes.owner(pid) == 0}
     for pid, name in found.items():
@@ -81,7 +81,7 @@ def check_unit(pid: int) -> Iterator[Finding]:
     places = {controller: name for _, names, name in rows for controller in names.split(",")}
     path = places.get("name=systemd", "")
     unit = os.path.basename(path)
-    # Older versions give a unit that delegates a cgroup of its own in every hierarchy.
+    # Older versions of systemd give a delegating unit its own cgroup in every hierarchy.
     is_apart = unit in places.get("devices", unit).split("/")
     if unit.endswith((".service", ".scope")) and not (is_apart or _is_marked_as_delegated(path)):
         message = f"{unit} does not delegate, so systemd can take jobs out of their cgroups"
@@ -89,7 +89,7 @@ def check_unit(pid: int) -> Iterator[Finding]:
 
 
 def _is_marked_as_delegated(path: str) -> bool:
-    """systemd 252 gives such a unit no devices cgroup, but marks the one that it tracks it by."""
+    """systemd 252 gives a delegating unit no devices cgroup, but marks its tracking cgroup."""
     for hierarchy in ("systemd", "unified"):
         with suppress(OSError):
             return os.getxattr(f"/sys/fs/cgroup/{hierarchy}{path}", "trusted.delegate") == b"1"
@@ -106,13 +106,13 @@ def installed(path: str) -> bytes | None:
 
 
 def check_release(path: str, content: bytes, folder: str, renew: str) -> Iterator[Finding]:
-    """`content` is that of a hook, which was made from a template in `folder`."""
+    """Warn if a hook's `content` was not made from this release's templates in `folder`."""
     if signature(folder).encode() not in content:
         yield warning("hook-outdated", f"another release of cgdev wrote {path}", renew)
 
 
 def is_ours(context: Context, hook: bytes | None) -> bool:
-    """A daemon whose hooks keep their state elsewhere is another installation's to check."""
+    """Does the hook use our state directory? If not, it belongs to another installation."""
     if context.state_dir is None:
         return b"--state-dir=" not in (hook or b"")
     return os.fsencode(f"--state-dir={context.state_dir}") in (hook or b"")

@@ -31,7 +31,7 @@ def field(shown: str, pattern: str) -> str:
 def run(
     name: str, *arguments: str, env: Mapping[str, str] | None = None, seconds: float = SECONDS
 ) -> str:
-    """`env` is added to the caller's variables."""
+    """Return the command's output. `env` is added to this process's variables."""
     env = {**os.environ, **(env or {})}
     program = programs.find(name, f"{env.get('PATH', '')}:{PATH}")
     if program is None:

@@ -15,9 +15,9 @@ from cgdev.schedulers.interface import File, Installation
 from cgdev.system import programs
 from cgdev.system.files import write_atomically
 
-# Every file that cgdev installs holds these words, which is how it is known again.
+# cgdev recognises the files that it has installed by these words.
 SIGNATURE = "Installed by cgdev setup"
-# It is there while systemd runs the machine.
+# The directory exists only while systemd runs the machine.
 SYSTEMD, SYSTEMCTL_SECONDS = "/run/systemd/system", 120
 TIMER = "cgdev-health.timer"
 DATA = Path(__file__).parents[1] / "data"
@@ -26,13 +26,13 @@ START = "import gc, os; gc.disable(); from cgdev.cli import main; os._exit(main(
 
 
 def cgdev_command(options: Mapping[str, str]) -> list[str]:
-    """This cgdev with these options, as a command that no variable or directory can steer."""
+    """The command line of this cgdev. No variable or working directory can change what it runs."""
     flags = [f"{FLAGS[k]}={os.path.abspath(v)}" for k, v in options.items()]
     return [sys.executable, "-I", "-c", START, *flags]
 
 
 def signature(folder: str) -> str:
-    """It changes whenever a release changes one of the templates in this folder."""
+    """A stamp that changes whenever a release changes one of the templates in this folder."""
     files = sorted(path for path in (DATA / folder).iterdir() if path.is_file())
     return f"{SIGNATURE} {zlib.crc32(b''.join(path.read_bytes() for path in files)):08x}"
 

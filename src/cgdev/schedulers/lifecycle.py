@@ -1,7 +1,7 @@
 """A batch job's life on this node, which is the same under every scheduler: begin, admit, end.
 
-A scheduler's package turns a hook's call into a BatchJob and a request. What follows is decided
-here. Once a job has begun, nothing here reads the config for it: it goes by its lease.
+A scheduler's package turns a hook's call into a BatchJob and a request, and this module does the
+rest. A job that has begun goes by its lease, and never by the current config.
 """
 
 from __future__ import annotations
@@ -34,41 +34,41 @@ class UnsafeError(CgdevError):
 
 
 class BatchJob:
-    """One job, as one call of a hook sees it. A scheduler's subclass sets the first two."""
+    """One job, as one call of a hook sees it. A subclass must set `scheduler` and `variable`."""
 
     scheduler: str
-    # The variable in which the job's processes have its id.
+    # The environment variable that holds the job's id.
     variable: str
-    # How long to wait for an earlier job's last processes, where its end can overlap a start.
+    # How long to wait for an earlier job's processes, if one job's end can overlap another's start.
     exit_seconds = 0.0
-    # What an owner can do to get an adapter, where those are leased.
+    # How a job's owner can get an RDMA adapter, on a node that leases adapters.
     adapter_advice = "this scheduler cannot ask for one"
 
     def __init__(self, context: Context, job: str, user: str | None, uid: int | None = None):
         """Either the owner's name or the uid is enough."""
         self.context, self.id, self.user, self.uid = context, job, user, uid
-        # The id as the job's own variable has it.
+        # The scheduler's id for the job. `id`, the lease's name, may have a suffix.
         self.own_id = job
         # The request in the scheduler's words, for the log line of a rejection.
         self.asked = ""
-        # For the owner of the process that was admitted. The hook puts them in the job's output.
+        # Messages for the job's owner, which the hook puts in the job's output.
         self.notices: list[str] = []
         self._stages = Stages(context.run_directory, self.scheduler)
         self._is_starting = False
 
     def is_this_run(self, lease: Lease) -> bool:
-        """At a start: is a lease of this id from a hook that was called twice, not a requeue?"""
+        """At a start: is this existing lease from a repeated hook call, and not an earlier run?"""
         return False
 
     def without_lease(self, stage: str | None) -> Lease | None:
-        """For a step of a job that should have a lease. A scheduler that can, begins it late."""
+        """Handle a step whose job lacks its lease. A subclass may grant the lease late."""
         if stage is not None:
             raise BadInputError(f"job {self.id} has no lease on this node")
         syslog.complain(f"job={self.id} is older than the hooks, so it is not confined")
         return None
 
     def lease(self) -> Lease | None:
-        """Never another owner's lease of the same id."""
+        """The job's lease. A lease of the same id that this scheduler did not grant is ignored."""
         lease = self.context.ledger().leases.get(self.id)
         return lease if lease and lease.scheduler == self.scheduler else None
 
@@ -100,21 +100,21 @@ class BatchJob:
             syslog.complain(f"mode=audit lets job={self.id} user={user} go on: {failure}")
 
     def start(self) -> None:
-        """A new run comes to this node. Call it before anything that can fail: it sets the mode."""
+        """Record a new run and its mode. Call this before anything else that can fail."""
         self._is_starting = True
         self.context.require_control("start a job")
         self._stages.write(self.id, AUDIT if self.context.config.audit else CLOSED)
         if not ledger.exists(self.context.run_directory):
-            # Until there is one, each reader searches the cgroups for leases that it has lost.
+            # Create the ledger. Without one, every reader searches the cgroups for lost leases.
             with self.context.transaction():
                 pass
 
     def rescan_if_slow(
         self, inventory: Inventory, assigned: Callable[[Inventory], Iterable[str]]
     ) -> Inventory:
-        """A scan to go by for the ids of the devices that the scheduler has `assigned`.
+        """Scan again, patiently, if a device that the scheduler has `assigned` was slow to answer.
 
-        A slow card's numbers are from the record, which may be of an earlier boot, or lack them.
+        A slow card's numbers come from the saved inventory, and may be stale or missing.
         """
         if not inventory.may_be_slow():
             return inventory
@@ -125,7 +125,7 @@ class BatchJob:
         return self.context.patient_scan()
 
     def is_exempt(self, request: Request, inventory: Inventory, options: GrantOptions) -> bool:
-        """Has the job nothing to gain or lose on this node? Then it gets no lease and no cgroup."""
+        """Is there nothing to grant or deny here? Then the job gets no lease and no cgroup."""
         return request == Request() and not options.notes and inventory.is_bare()
 
     def begin(
@@ -172,7 +172,7 @@ class BatchJob:
         return lease
 
     def end_earlier_run(self) -> None:
-        """The job was requeued, and the end of its last run is lost or still on its way."""
+        """Release the lease of a requeued job's last run, whose end hook is lost or late."""
         earlier = self.lease() if self._is_starting else None
         if earlier and not earlier.ending and not self.is_this_run(earlier):
             self._release(earlier)
@@ -180,7 +180,7 @@ class BatchJob:
     def reap_lost_jobs(self, is_over: LeaseTest, kill: bool = False) -> None:
         """End the leases of other jobs that the scheduler has lost.
 
-        Unless it is sure enough to `kill`, a lease that still has processes stays.
+        A lease that still has processes stays, unless the caller is sure enough to pass `kill`.
         """
         leases = self.context.ledger().leases.values()
         others = (x for x in leases if x.scheduler == self.scheduler and x.job != self.id)
@@ -195,7 +195,7 @@ class BatchJob:
             release.sweep(self.context, lambda lease: lease in lost)
 
     def park_idle_leases(self, idle: list[Lease]) -> None:
-        """Keep these leases, which have no device, out of the ledger until their next steps."""
+        """Move these leases, which have no device, out of the ledger until their next steps."""
         for lease in idle:
             if self._stages.read(lease.job) == LEASED:
                 self._stages.write(lease.job, IDLE, parked=lease)
@@ -212,9 +212,9 @@ class BatchJob:
         return None if stage in (EXEMPT, AUDIT) else self.without_lease(stage)
 
     def _unpark(self) -> Lease | None:
-        """The job gets its own lease back, whatever the config says by now."""
+        """Put the job's parked lease back into the ledger, whatever the config says by now."""
         if (parked := self._stages.parked(self.id)) is None:
-            return self.begin(Request(), self.context.scan())  # Its stage file has only the word.
+            return self.begin(Request(), self.context.scan())  # An earlier release parked no lease.
         token = os.urandom(4).hex()
         again = parked._replace(
             token=token,
@@ -231,7 +231,7 @@ class BatchJob:
     def admit(
         self, lease: Lease | None, pid: int, cgroup: str | None = None, rdma: bool = False
     ) -> Environment:
-        """Confine a process, or the scheduler's `cgroup` that it is in. Returns its variables."""
+        """Confine a process, or the scheduler's `cgroup` around it. Return the job's variables."""
         if lease and cgroup:
             lease = confine.confine(self.context, self.id, cgroup, lease.token)
         elif lease:
@@ -245,7 +245,7 @@ class BatchJob:
             problem = "CGDEV_RDMA=1 gives no adapter, as those are leased here"
             self.notices.append(f"{problem}; {self.adapter_advice}")
         has_rdma_lease = bool(lease and lease.rdma)
-        # A join has lifted the limit already, if the lease has RDMA on.
+        # If the lease has RDMA on, `confine.join` has already lifted the limit on locked memory.
         is_lifted = has_rdma_lease and not cgroup
         if (rdma or has_rdma_lease) and not is_lifted:
             processes.unlimit_locked_memory(pid)
@@ -254,7 +254,7 @@ class BatchJob:
         return lease.env if lease else NO_CHANGES
 
     def _rdma_variables(self, lease: Lease | None) -> Environment:
-        """For a job with no lease, or with one of format 1, they must be worked out now."""
+        """Work out the RDMA variables for a job with no lease, or a lease of format 1."""
         try:
             inventory = self.context.scan(remember=False, lease=lease)
         except CgdevError as error:
@@ -264,14 +264,14 @@ class BatchJob:
         return environment.for_job(inventory, devices, inventory.config, True)
 
     def end(self, is_this_run: LeaseTest | None = None) -> None:
-        """Kill what is left in cgdev's own cgroups, and free the devices. It may come twice."""
+        """Kill what is left in cgdev's own cgroups, and free the devices. Safe to call twice."""
         self.context.require_control("release a job")
         try:
             lease = self.lease()
         except NodeFaultError as error:
             if self.stage() != AUDIT:
                 raise
-            # No hook comes again, and `check` would name the job for good.
+            # No hook will come again, and `check` would report the job for ever.
             self._stages.write(self.id, None)
             syslog.complain(f"mode=audit lets job={self.id} end: {error}")
             return
@@ -279,7 +279,7 @@ class BatchJob:
             return  # The job has been requeued, and has begun here again.
         stage = closed = None
         try:
-            # First, so that a step under way does not take the job for older than the hooks.
+            # Close the stage first, or a starting step would take the job for older than the hooks.
             stage = self.stage()
             self._stages.write(self.id, CLOSED if stage in (LEASED, IDLE, CLOSED) else None)
         finally:
@@ -290,7 +290,7 @@ class BatchJob:
                     self._tell_of_faults(lease and lease.token, closed)
 
     def tell_owner(self, line: str) -> None:
-        """At the job's end. By default the hook's standard error is the job's."""
+        """Tell the owner at the job's end. By default the hook's standard error is the job's."""
         warn(line)
 
     def _tell_of_faults(self, token: str | None, closed: Lease | None) -> None:
@@ -301,7 +301,7 @@ class BatchJob:
                 syslog.complain(f"the owner of job {self.id} is not told that {line}: {error}")
 
     def _release(self, lease: Lease) -> Lease | None:
-        """By its token, so as to spare a later run."""
+        """Release the lease by its token, so that a later run of the same job is spared."""
         return self._retry_while_busy(
             lambda: release.release(self.context, lease.job, lambda now: now.token == lease.token)
         )
@@ -315,7 +315,7 @@ class BatchJob:
 
 
 def on_this_host(line: str) -> str:
-    """For a job's owner, who may hear from several nodes."""
+    """Add the host's name, since a job's owner may get lines from several nodes."""
     from cgdev.schedulers.client import host_name
 
     return f"on {host_name()}, {line}"

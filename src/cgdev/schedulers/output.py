@@ -12,7 +12,7 @@ SECONDS = 10
 
 
 def add(user: str, paths: Sequence[str], line: str) -> None:
-    """To the first of these files that exists. The owner chose them, and so does the writing."""
+    """Append to the first of `paths` that exists. Write as `user`, who chose the paths."""
 
     def write() -> None:
         if (owner := accounts.find(user)) is None:

@@ -50,7 +50,7 @@ def _check_pbs_cgroups(
     context: Context, path: Path, name: str, is_later: bool, order: int
 ) -> Iterator[Finding]:
     if mounts.for_jobs(context.cgroup_parent).version != 1:
-        return  # It knows only v1.
+        return  # pbs_cgroups works only on cgroup v1.
     try:
         section = json.loads(path.read_bytes())["cgroup"].get("devices", {})
         is_on, allowed = section.get("enabled", False), section.get("allow", [])

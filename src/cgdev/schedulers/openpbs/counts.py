@@ -1,7 +1,7 @@
 """How many devices each vnode may hand out, and which ones.
 
-The server does not tell who has set a count. So cgdev remembers its own, takes any other for the
-site's, and never goes above that. It asks the server only when something may have changed.
+The server does not say who set a count. So cgdev remembers the counts that it set, takes any other
+count for the site's, and never exceeds the site's. It asks the server only after a likely change.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from cgdev.schedulers.openpbs import server
 from cgdev.schedulers.openpbs.protocol import SCHEDULER
 from cgdev.schedulers.openpbs.server import RESOURCES, Vnode
 
-# By vnode.
+# The devices of each vnode.
 Shares = dict[str, list[Device]]
 
 
@@ -61,7 +61,7 @@ def plan(
             if now in kept.get("ours", {}).get(name, {}).get(resource, ()):
                 now = kept["sites"][name].get(resource, now if len(shown) > 1 else None)
             elif len(shown) == 1 and now in (len(of_kind), None if kept else left):
-                now = None  # It may be an earlier release's, and must follow the cards.
+                now = None  # An earlier release may have set this count, so it follows the cards.
             if now is not None:
                 sites[name][resource] = now
         own = _shares(found, kind, _by_vnode(sites, resource))
@@ -69,7 +69,7 @@ def plan(
             own, usable, left, _by_vnode(sites, resource), [*shown]
         ).items():
             now = shown[name].counts.get(resource)
-            # The old one stays ours until the server is seen to have the new.
+            # The old count stays cgdev's until the server is seen to have the new count.
             ours[name][resource] = [count] if now is None else [count, now]
             if now != count and (count or now is not None):
                 wanted[name][resource] = count
@@ -81,12 +81,12 @@ def plan(
     return CountPlan(changes, set(), document, document)
 
 
-def knows(context: Context, vnode: str, resource: str) -> bool:
+def has_site_count(context: Context, vnode: str, resource: str) -> bool:
     return resource in _load(context).get("sites", {}).get(vnode, {})
 
 
 def shares(context: Context, devices: Sequence[Device], resource: str) -> Shares:
-    """Each vnode's own devices, on a host that is split and where that can be told."""
+    """Each vnode's own devices. Empty unless the host is split in a way that cgdev can follow."""
     return _shares(
         devices, RESOURCES[resource], _by_vnode(_load(context).get("sites", {}), resource)
     )
@@ -105,7 +105,7 @@ def _available(
 
 
 def _shares(found: Sequence[Device], kind: str, sites: Mapping[str, int]) -> Shares:
-    """Deal them out in the order of their NUMA nodes, or else take HOST[k] for NUMA node k."""
+    """Deal the devices out in the order of their NUMA nodes, or else give HOST[k] NUMA node k."""
     numbers = ((re.search(r"\[(\d+)\]$", name), name) for name in sites)
     vnodes = dict(sorted((int(number[1]), name) for number, name in numbers if number))
     devices = [device for device in countable(found) if device.kind == kind]

@@ -1,6 +1,6 @@
-"""Gives a job that PBS has held after too many rejections their cause, as its comment.
+"""Puts the cause into the comment of a job that PBS has held after too many rejections.
 
-A hook cannot set a comment, and the server writes its own with the hold. So that is done later.
+A hook cannot set a comment, and the hold overwrites any comment. So a later periodic event sets it.
 """
 
 from __future__ import annotations
@@ -33,15 +33,15 @@ def set_comments(context: Context, running: set[str]) -> None:
         if _set_comment(job, reason) or context.now() - at > KEPT_SECONDS:
             done.add(job)
     if rejected:
-        # Those that still wait go to the back of the line.
+        # The jobs that were asked about and still wait go to the back of the line.
         left = sorted(_load(context).items(), key=lambda item: item[0] in asked)
         cache.save(_path(context), None, {job: why for job, why in left if job not in done})
 
 
 def _set_comment(job: str, reason: str) -> bool:
-    """False while the job may yet be held."""
+    """Return False if the job is still queued, and so may yet be held."""
     shown = ""
-    with suppress(NodeFaultError):  # It has ended.
+    with suppress(NodeFaultError):  # The job has ended.
         shown = server.run("qstat", "-fw", job)
     if client.field(shown, "comment = (.*)").startswith("job held, too many failed"):
         try:

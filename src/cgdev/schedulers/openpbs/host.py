@@ -1,4 +1,4 @@
-"""The events of the host: keep PBS from sending what it cannot run, and clear up after PBS."""
+"""The host's events: keep PBS from sending jobs that cannot run here, and end lost jobs."""
 
 from __future__ import annotations
 

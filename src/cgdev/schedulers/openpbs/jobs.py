@@ -34,7 +34,7 @@ class PbsJob(BatchJob):
             from cgdev.schedulers.openpbs import vnodes
 
             self.end_earlier_run()
-            # A count is a promise of PBS's, and a vnode's own devices are only better.
+            # Prefer the vnodes' own devices. PBS promises only a count, so any others will do.
             with suppress(BusyError, NodeFaultError, BadInputError):
                 return self._begin(
                     lambda: vnodes.request(self.context, self._call, inventory), inventory
@@ -45,34 +45,34 @@ class PbsJob(BatchJob):
         try:
             return self.begin(request(), inventory)
         except BusyError:
-            # A begin that a later hook has rejected gets no end. Some other job may not have been
-            # saved yet, but that one gets its lease again at its launch.
+            # A job that a later hook rejected gets no end event. This may also reap a job that
+            # pbs_mom has not saved yet, but such a job gets its lease again at its launch.
             self.reap_lost_jobs(lambda lease: not _is_saved(lease.job))
             return self.begin(request(), inventory)
 
     def tell_owner(self, line: str) -> None:
-        """By the end event, PBS has delivered the file.
+        """Append to the job's error file, which PBS has delivered by the end event.
 
-        An epilogue hook would be in time, but PBS then runs no epilogue script of the site's.
+        An epilogue hook would run before the delivery, but PBS then skips the site's epilogue.
         """
         from cgdev.schedulers import output
 
         output.add(self._call.user, self._call.outputs, f"cgdev: {line}")
 
     def without_lease(self, stage: str | None) -> Lease | None:
-        # The job lives, and PBS still counts the devices as its own.
+        # The job is running, and PBS still counts its devices as assigned.
         return self.lease_devices() if stage == LEASED else super().without_lease(stage)
 
 
 def _is_saved(job: str) -> bool:
-    """Has pbs_mom a file for it? It runs the hooks in mom_priv/hooks/tmp. Unknown means yes."""
+    """Does pbs_mom have the job's file? Hooks run in mom_priv/hooks/tmp. If unsure, say yes."""
     return not os.path.isdir("../../jobs") or os.path.exists(f"../../jobs/{job}.JB")
 
 
 def begin(context: Context, call: HookCall) -> None:
     job = PbsJob(context, call)
     with job.failing_closed():
-        with suppress(CgdevError):  # The start reports it.
+        with suppress(CgdevError):  # `job.start` reports a bad config.
             protocol.answer(audit=context.config.audit)
         job.start()
         job.lease_devices()
@@ -89,7 +89,7 @@ def launch(context: Context, call: HookCall) -> None:
 
 
 def attach(context: Context, call: HookCall) -> None:
-    """The pid is a user's word, which PBS checks only after the hook has run."""
+    """Confine a process for pbs_attach. A user chose the pid, and PBS checks it only later."""
     job = PbsJob(context, call)
     with job.failing_closed():
         protocol.answer(audit=job.is_audited())
@@ -110,12 +110,12 @@ def attach(context: Context, call: HookCall) -> None:
 
 
 def end(context: Context, call: HookCall) -> None:
-    """Both end and abort, of which a node may get either or both."""
+    """Handle the end and the abort event. A node may get either one, or both."""
     PbsJob(context, call).end(protocol.known_to_hook(context, call))
 
 
 def crash(context: Context, call: HookCall) -> None:
-    """The hook's report of a call that died before it could log or undo anything."""
+    """Log, and perhaps undo, an earlier call that died before it could do so itself."""
     events.rejected(call.job, call.user, "", call.reason)
     if call.undo:
         PbsJob(context, call).end()

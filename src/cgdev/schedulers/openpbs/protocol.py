@@ -1,4 +1,4 @@
-"""What the hook says about an event, what that asks of this node, and the way to answer."""
+"""The hook's call: how it is parsed, which devices it asks for, and how cgdev answers."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class HookCall(NamedTuple):
     pid: int = 0
     # The job has CGDEV_RDMA=1.
     rdma: bool = False
-    # Its own UCX_NET_DEVICES.
+    # The job's own UCX_NET_DEVICES.
     adapters: str = ""
     # The hook's own pid.
     hook: int = 0
@@ -39,7 +39,7 @@ class HookCall(NamedTuple):
     vnodes: Sequence[str] = ()
     # Where the job's standard error may be, once it has ended.
     outputs: Sequence[str] = ()
-    # How an earlier call died, and whether to take back what it did.
+    # How an earlier call died, and whether to release what that call granted.
     reason: str = ""
     undo: bool = False
 
@@ -105,14 +105,14 @@ def asked(call: HookCall) -> str:
 def known_to_hook(context: Context, call: HookCall) -> Callable[[Lease], bool]:
     """A test for the leases that PBS had when it forked the hook.
 
-    The end and periodic hooks run beside the daemon, which may begin a job meanwhile, even one
-    of the same id. Their word does not bear on that job.
+    The end and periodic hooks run beside the daemon, which may begin a job meanwhile, even one of
+    the same id. These hooks know nothing of the new job, and must not end its lease.
     """
     process = processes.find(call.hook)
     if process is None:
         raise BadInputError(f"the hook, pid {call.hook}, has exited")
-    # The start is counted in whole ticks. No begin is quick enough to fit into the rest of one.
+    # The start is counted in whole ticks. Round up: no begin is quick enough to fit into a tick.
     started = (process.start + 1) / os.sysconf("SC_CLK_TCK")
     forked = clock.booted(context.run_directory) + started
-    # A grant that lies in the future came before the clock's own file was lost.
+    # A grant that seems to lie in the future was made before clock.json was lost, and so is old.
     return lambda x: x.scheduler == SCHEDULER and not forked < x.granted <= context.now()

@@ -20,12 +20,12 @@ SECONDS = 10
 class Vnode(NamedTuple):
     is_offline: bool = False
     comment: str = ""
-    # Of `RESOURCES`, those that have a value.
+    # The counts of `RESOURCES` that are set on this vnode.
     counts: Mapping[str, int] = {}
 
 
 def vnodes(host: str) -> dict[str, Vnode]:
-    """`host` may be a node's name too, which `pbsnodes -H` does not take. That fetches all too."""
+    """`host` may be a node's name, which `pbsnodes -H` refuses. -H fetches all nodes anyway."""
     shown = dict(re.findall(r"(?m)^(\S+)\n((?:[ \t].*\n?)*)", run("pbsnodes", "-av")))
     hosts = {
         n: client.field(text, r"resources_available\.host = (.*)") for n, text in shown.items()
@@ -41,7 +41,7 @@ def _vnode(text: str) -> Vnode:
     comment = client.field(text, "comment = (.*)")
     return Vnode(
         "offline" in client.field(text, r"state = (\S+)").split(","),
-        # The server takes its own comment away by itself, but would keep our copy for good.
+        # The server clears its own comment, but would keep a copy from cgdev for ever.
         "" if comment.startswith(("node down: ", "node down for provisioning: ")) else comment,
         {resource: int(count) for resource, count in counts.items() if count},
     )

@@ -13,7 +13,7 @@ from cgdev.schedulers.openpbs import counts, host, protocol
 
 
 def request(context: Context, call: protocol.HookCall, inventory: Inventory) -> Request:
-    """It names the devices of each kind whose vnodes are known, and counts the others."""
+    """A request that names devices where the vnodes' shares are known, and otherwise counts."""
     devices = release.current_ledger(context).annotate(inventory.devices)
     gpus: Counter[str] = Counter()
     npus: Counter[str] = Counter()
@@ -22,7 +22,7 @@ def request(context: Context, call: protocol.HookCall, inventory: Inventory) -> 
         npus += Counter({vnode: nnpus})
 
     asked = [*((vnode, "ngpus") for vnode in gpus), *((vnode, "nnpus") for vnode in npus)]
-    if not all(counts.knows(context, *each) for each in asked):
+    if not all(counts.has_site_count(context, *each) for each in asked):
         # The site has given the vnode its count since the server was last asked.
         host.publish(context, call, must_ask=True)
 

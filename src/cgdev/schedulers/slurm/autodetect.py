@@ -1,7 +1,7 @@
-"""The order of a node's GPUs under AutoDetect, for where slurmd cannot be asked.
+"""The order of a node's GPUs under AutoDetect, for when `slurmd -G` gives no answer.
 
-It matches the GPUs that it detects with those configured, in the order of their files' names. Then
-it sorts them as the vendor's library does, if it has used one.
+slurmd matches the detected GPUs with the configured ones, in the order of their files' names. If it
+used a vendor's library to detect the GPUs, it then sorts them as that library does.
 """
 
 from __future__ import annotations
@@ -61,7 +61,7 @@ def _detected(inventory: Inventory, families: set[str]) -> dict[Files, Device]:
 
 def _chosen(configured: list[Slot], detected: dict[Files, Device]) -> list[Files]:
     spare = _by_name(detected)
-    # Where every GPU is counted, the types decide nothing. A partition's is not always known.
+    # If every GPU is counted, ignore the types, since a partition's type is not always known.
     if len(configured) in (0, len(spare)) and not any(slot.files for slot in configured):
         return spare
     chosen = []

@@ -1,4 +1,4 @@
-"""The settings of a Slurm node that defeat confinement, and the jobs that it has forgotten."""
+"""For `cgdev check`: a Slurm node's harmful settings, wrong GRES and forgotten jobs."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from cgdev.schedulers.slurm.job import is_in_a_job as is_in_a_job
 from cgdev.schedulers.slurm.task_variables import about_unknown_gpus
 from cgdev.system.files import read_bytes, read_text
 
-# The first is slurmd's own link to what a configless node was sent.
+# Where slurm.conf may be. The first is slurmd's link to the files sent to a configless node.
 PLACES = ("/run/slurm/conf", "/etc/slurm", "/etc/slurm-llnl")
 CONFIGLESS_CACHE = "conf-cache"
 ON_THE_CONTROLLER = (
@@ -110,7 +110,7 @@ def _check_gres(context: Context, conf: Conf) -> Iterator[Finding]:
 def _listed(gres: NodeGres) -> Iterator[Device]:
     for name in (GPU, *gres.others()):
         for slot in gres.slots(name):
-            with suppress(CgdevError):  # It has its own finding.
+            with suppress(CgdevError):  # `_check_gres` has reported this slot.
                 yield from gres.at(slot, name)
 
 

@@ -12,10 +12,10 @@ from cgdev.errors import ConfigError, NodeFaultError, failing_as
 from cgdev.schedulers.slurm import hostlist
 from cgdev.system.files import closing
 
-# It starts only at a word's start, or a long word would take quadratic time.
+# A match starts only at the start of a word, or a long word would take quadratic time.
 PAIR = r'(?<![\w.])([\w.]+)\s*[-*+/]?=\s*(?:"([^"]*)"|(\S+))'
 DEEPEST_INCLUDE = 20
-# For all of the files together, for one line, and for what is kept of them.
+# The limits on all files together, on one line, and on the number of settings.
 MAX_BYTES, LONGEST_LINE, MOST_KEPT = 64 << 20, 4 << 20, 1_000_000
 REMEDY = "`cgdev export gres` prints lines that leave no doubt"
 # The keys of a node's line under which slurmd confines itself to some cores.
@@ -25,16 +25,16 @@ SPECIALIZATION = ("corespeccount", "cpuspeclist")
 Release = tuple[int, ...]
 
 
-def release_in(said: str) -> Release:
-    """From what one of Slurm's programs prints for --version."""
-    found = re.search(r"\d+(\.\d+)+", said)
+def release_in(printed: str) -> Release:
+    """Parse what one of Slurm's programs prints for --version."""
+    found = re.search(r"\d+(\.\d+)+", printed)
     if not found:
-        raise NodeFaultError(f"cannot tell Slurm's version from {said[:80]!r}")
+        raise NodeFaultError(f"cannot tell Slurm's version from {printed[:80]!r}")
     return tuple(map(int, found[0].split(".")))
 
 
 class Slot(NamedTuple):
-    """One position in a list. It has no files where only slurm.conf tells of it."""
+    """One position in a GRES list. It has no files if only slurm.conf counts it."""
 
     type: str | None
     files: tuple[str, ...]
@@ -42,7 +42,7 @@ class Slot(NamedTuple):
 
 class Line(NamedTuple):
     where: str
-    # Keys are in lower case. The first says what kind of line it is.
+    # Keys are in lower case. The first key says what kind of line this is.
     values: dict[str, str]
     # Whatever is not KEY=VALUE.
     rest: str
@@ -72,7 +72,7 @@ class Conf:
         self.settings: dict[str, str] = {}
         # The node's own line over the defaults. None for a dynamic node, which has no line.
         self.node_line: Line | None = None
-        # From 24.05 there can be several.
+        # From 24.05, slurm.conf can have several Prolog= lines.
         self.prologs: list[str] = []
         # Does any node keep cores for slurmd?
         self.reserves_cores = False
@@ -90,7 +90,7 @@ class Conf:
                 self.node_line = line._replace(values={**defaults, **line.values})
             elif "port" in line.values:
                 hosts_with_ports |= _hosts(defaults, line.values)
-            _require_few(len(self.settings) + len(defaults) + len(self.prologs), line)
+            _check_count(len(self.settings) + len(defaults) + len(self.prologs), line)
         # Nodes are given ports of their own only to run several slurmd on one host.
         own = self.node_line.values if self.node_line else {}
         self.shares_host = "port" in own or bool(hosts_with_ports & {node, *_hosts(own)})
@@ -102,12 +102,12 @@ class Conf:
         return float(text) if text.isdecimal() and int(text) else float("inf")
 
     def has(self, key: str, word: str, default: str = "") -> bool:
-        """Does a setting such as PrologFlags or TaskPlugin name this?"""
+        """Does a list setting, such as PrologFlags or TaskPlugin, contain `word`?"""
         return word in re.split("[,/]", self.settings.get(key, default).lower())
 
     @property
     def has_extern_steps(self) -> bool:
-        """Then a job has its extern step's cgroup from start to end."""
+        """With extern steps, a job has a cgroup from its start to its end."""
         return any(self.has("prologflags", flag) for flag in ("contain", "runinjob", "x11"))
 
     def constrains_devices(self) -> bool:
@@ -117,7 +117,7 @@ class Conf:
         return is_set and self.has("taskplugin", "cgroup")
 
     def require_step_cgroups(self, version: int) -> None:
-        """Better one drained node with a reason than every job failing on it."""
+        """Fail the prolog on bad settings. A drain with a reason beats every job failing here."""
         if not self.has("proctracktype", "cgroup", default="cgroup"):
             raise ConfigError("the plugin needs ProctrackType=proctrack/cgroup in slurm.conf")
         if version == 1 and not self.constrains_devices():
@@ -132,7 +132,7 @@ class Conf:
             )
 
     def _has_user_namespaces(self) -> bool:
-        """By namespace.yaml, whose entry for a node overrides the defaults key by key."""
+        """Read namespace.yaml, where a node's entry overrides the defaults key by key."""
         path = os.path.join(self.directory, "namespace.yaml")
         if not (self.has("namespacetype", "linux") and os.path.exists(path)):
             return False
@@ -154,7 +154,7 @@ class Conf:
         self._bytes_left, lines, kept = MAX_BYTES, [], 0
         for line in self._lines(path):
             lines.append(line)
-            _require_few(kept := kept + 1 + len(line.values), line)
+            _check_count(kept := kept + 1 + len(line.values), line)
         return lines
 
     def _lines(self, path: str, depth: int = 0) -> Iterator[Line]:
@@ -169,7 +169,7 @@ class Conf:
                 raise ConfigError(f"{where}: the files include each other without end")
             elif "*" not in words[1]:  # Slurm skips a pattern.
                 name = words[1].replace("%c", self.settings.get("clustername", "").lower())
-                # Up to 22.05 a relative path counts from the file that has it.
+                # Up to 22.05, a relative path starts from the including file.
                 places = [
                     os.path.join(top, name) for top in (self.directory, os.path.dirname(path))
                 ]
@@ -191,7 +191,7 @@ class Conf:
         return content.decode("utf-8-sig", "surrogateescape")
 
 
-def _require_few(count: int, line: Line) -> None:
+def _check_count(count: int, line: Line) -> None:
     if count > MOST_KEPT:
         raise ConfigError(f"{line.where}: it has more than {MOST_KEPT} settings by here")
 

@@ -14,7 +14,7 @@ from cgdev.schedulers.slurm.gres import GPU, GPU_SLICES
 from cgdev.system import programs
 from cgdev.system.waiting import attempts
 
-# The indexes under each name. A GRES that is only counted has none.
+# The indexes of each GRES name. A GRES that is only counted has no index.
 Allocation = dict[str, list[int]]
 
 # `npu:910b:2(IDX:0,3)`, `shard:1(0/2,1/2)` or `npu(CNT:2)`. A type can be the user's own text,
@@ -26,13 +26,13 @@ MOST_OUTPUT = 1 << 30
 
 
 class ControllerError(CgdevError):
-    """The controller is silent, or does not say for sure. That is not the node's fault."""
+    """The controller's answer is missing or unclear. The node is not at fault."""
 
     status = 75
 
 
 class SilentControllerError(ControllerError):
-    """Unlike an answer that is not clear, this is nothing that a job's owner can bring about."""
+    """The controller gave no answer. A job's owner can cause an unclear answer, but not this."""
 
 
 class Controller:
@@ -44,7 +44,8 @@ class Controller:
     def allocation(self, job: str, node: str, seconds: float) -> Allocation:
         self._deadline = time.monotonic() + seconds
         try:
-            return parse(self._through_api(job, node) if self._program else self._text(job, node))
+            ask = self._through_api if self._program else self._through_scontrol
+            return parse(ask(job, node))
         except ValueError as error:
             raise ControllerError(f"cannot tell which GRES job {job} has: {error}") from None
 
@@ -62,11 +63,11 @@ class Controller:
             raise ValueError(f"it has {len(names)} nodes, but the GRES of {len(details) - 1}")
         return details[names.index(node)] if len(details) > 1 else ""
 
-    def _text(self, job: str, node: str) -> str:
-        """The job's owner can add lines to scontrol's text, but cannot take the true one away."""
+    def _through_scontrol(self, job: str, node: str) -> str:
+        """Ask scontrol. The job's owner can add false lines, but cannot remove the true line."""
         text = self._run("scontrol", "--details", "show", "job", job)
         if re.match(rf"JobId=\d+ ArrayJobId={job} ", text):
-            # This id also stands for the whole array, and where one task's text ends can be forged.
+            # This id also means the whole array, and an owner can forge where one task's text ends.
             tasks = self._run("squeue", "--noheader", "--array", "--format=%A %K", f"--jobs={job}")
             task = re.search(rf"(?m)^{job} (\d+)$", tasks)
             if not task:
@@ -88,7 +89,7 @@ class Controller:
                 if not done.status:
                     return done.output
                 failure = done.last_words
-                if done.status == 127:  # The dynamic linker's, as after an upgrade of Slurm.
+                if done.status == 127:  # The dynamic linker failed, as after an upgrade of Slurm.
                     raise NodeFaultError(f"cannot run {command[0]}: {failure}")
         raise SilentControllerError(f"cannot ask slurmctld about the job: {failure}")
 

@@ -9,9 +9,9 @@ from cgdev.schedulers.slurm import DAEMON
 from cgdev.system import processes
 from cgdev.system.files import read_text
 
-# The prolog's hook is its child, or its grandchild through slurmstepd or a site's script.
+# The prolog's hook is slurmd's child, or a descendant through slurmstepd or a site's script.
 MOST_GENERATIONS = 6
-# Its flags that take no value. Another can follow them in the same word, as in -DZ.
+# slurmd's flags that take no value. Another flag can follow them in one word, as in -DZ.
 PLAIN_FLAGS = "-[bcDMsvZ]*"
 
 

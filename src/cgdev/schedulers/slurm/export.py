@@ -55,7 +55,7 @@ def gres_conf(context: Context) -> str:
     sockets = _sockets(inventory.root)
     for name, types in groups.items():
         devices = [device for group in types.values() for device in group]
-        # Slurm insists on the same flags for all, and with none it sets every vendor's variable.
+        # Slurm needs the same flags on all lines, and with no flag it sets every vendor's variable.
         flags = sorted({inventory.providers[d.family].gres_flags or "" for d in devices} - {""})
         tail = f" Flags={','.join(flags) or 'no_gpu_env'}" if name == GPU else ""
         lines += [f"{_line(inventory, d, sockets)}{tail}  # {d.name}" for d in devices]
@@ -97,7 +97,7 @@ def _sockets(root: Sysroot) -> list[tuple[set[int], int]]:
     sockets: dict[str, tuple[set[int], set[str | None]]] = {}
     for cpu in root.numbered(CPUS, "cpu"):
         package = root.text(f"{CPUS}/cpu{cpu}/topology/physical_package_id")
-        if package is not None:  # An offline CPU has none.
+        if package is not None:  # An offline CPU has no package id.
             numa, cores = sockets.setdefault(package, (set(), set()))
             numa.update(node for node, mask in masks.items() if mask >> cpu & 1)
             cores.add(root.text(f"{CPUS}/cpu{cpu}/topology/thread_siblings"))

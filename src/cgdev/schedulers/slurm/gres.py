@@ -1,8 +1,8 @@
 """Which devices Slurm means by an index.
 
-An index is a position in a list that slurmd builds for each GRES name. Where slurmd has not told
-that list, it is worked out: the types in the order of the node's Gres= in slurm.conf and, for each,
-gres.conf's Name= lines and then its NodeName= lines, until there is the count.
+An index is a position in a list that slurmd builds for each GRES name. If `slurmd -G` gave no
+answer, the list is worked out from Slurm's files. The types come in the order of the node's Gres=
+in slurm.conf. Each type is filled up to its count from the Name= and then the NodeName= lines.
 """
 
 from __future__ import annotations
@@ -14,13 +14,13 @@ from collections.abc import Callable, Iterable
 
 from cgdev.errors import ConfigError, DeviceFaultError, NodeFaultError, some
 from cgdev.hardware.inventory import Inventory
-from cgdev.model.devices import Device
+from cgdev.model.devices import Device, DeviceNode
 from cgdev.schedulers.slurm import autodetect
 from cgdev.schedulers.slurm.conf import REMEDY, Conf, Line, Release, Slot
 from cgdev.schedulers.slurm.slurmd import Order
 
 GPU = "gpu"
-# Slices of GPUs. Their indexes are those of the GPUs that they are on.
+# These GRES are slices of GPUs. A slice has the index of its GPU.
 GPU_SLICES = ("mps", "shard")
 
 
@@ -82,11 +82,11 @@ class NodeGres:
         return len(self._counts.get(GPU, {})) > 1
 
     def others(self) -> list[str]:
-        """The names, GPUs apart, under which Slurm hands out devices that only a lease opens."""
+        """The GRES names, other than gpu, whose devices a job can open only with a lease."""
         return [n for n in self.names if n not in (GPU, *GPU_SLICES) and self._is_ours(n)]
 
     def files(self) -> list[str]:
-        """Those that Slurm itself can deny a job."""
+        """The device files that Slurm itself can deny a job."""
         lists = [self.slots(GPU) if GPU in self.names else [], *self._listed.values()]
         return sorted({file for slots in lists for slot in slots for file in slot.files})
 
@@ -96,7 +96,7 @@ class NodeGres:
         return any((n.major, n.minor) in listed for device in devices for n in device.nodes)
 
     def devices(self, name: str, indexes: Iterable[int]) -> list[Device]:
-        """The devices at these positions. Those that all jobs may open anyway are left out."""
+        """The devices at these positions, except for the devices that all jobs share."""
         indexes = list(indexes)
         slots = self.slots(name) if indexes else []
         found = []
@@ -120,7 +120,7 @@ class NodeGres:
         if self._slurmd_order is not None:
             slots = self._slurmd_order.get(name, [])
         elif self._counts is None:
-            # A dynamic node gets its Gres= from slurmd's command line, which is out of sight.
+            # A dynamic node's Gres= is on slurmd's command line, which this class does not read.
             if len({slot.type for slot in listed}) > 1:
                 raise ConfigError(
                     f"cannot tell the order of the {name} types, since node {self._conf.node} "
@@ -140,17 +140,17 @@ class NodeGres:
         return slots
 
     def at(self, slot: Slot, name: str = "") -> list[Device]:
-        """The devices behind a slot's files. `name` is that of its GRES."""
+        """The devices behind a slot's files. `name` is the slot's GRES name."""
         inventory = self._inventory
         sharers = []
         for file in slot.files:
             number = self._number(file)
             if number is None:
                 raise NodeFaultError(f"{file} is gone, or is no character device")
-            owners = [d for d in inventory.devices if number in _numbers(d)]
-            # The record of a lost card may hold numbers that another has been given since.
+            owners = [d for d in inventory.devices if number in _numbers(d.nodes)]
+            # A lost card's recorded numbers may since have been given to a working card.
             sharers.append([device for device in owners if device.working] or owners)
-        # A partition's files include its card's, which alone stands for all partitions.
+        # A partition's files include its card's file. The card's file alone means all partitions.
         chosen = [owners[0] for owners in sharers if len(owners) == 1]
         for owners in sharers:
             if not any(device in chosen for device in owners):
@@ -165,16 +165,14 @@ class NodeGres:
         for file in slot.files:
             number = self._number(file)
             withheld = number and number[0] in self._inventory.withheld
-            if withheld and number not in {
-                (n.major, n.minor) for n in self._inventory.non_accelerators()
-            }:
+            if withheld and number not in _numbers(self._inventory.non_accelerators()):
                 raise NodeFaultError(f"no working device is behind {file}; see `cgdev list`")
 
     def _reject_if_no_gpu(self, slot: Slot) -> None:
-        """Any other file may be that of a GPU which cgdev does not know, and so leaves open."""
+        """Reject control files and consoles. Any other file may be a GPU unknown to cgdev."""
         inventory = self._inventory
         shared = [node for nodes in inventory.control_files.values() for node in nodes]
-        no_gpus = {(node.major, node.minor) for node in (*shared, *inventory.consoles())}
+        no_gpus = _numbers([*shared, *inventory.consoles()])
         if all(self._number(file) in no_gpus for file in slot.files):
             raise NodeFaultError(f"{some(slot.files)} is no GPU that a job can compute on")
 
@@ -200,12 +198,12 @@ class NodeGres:
             if stat.S_ISCHR(status.st_mode):
                 return os.major(status.st_rdev), os.minor(status.st_rdev)
             if stat.S_ISBLK(status.st_mode):
-                return 0, 0  # No character device has this, and cgdev leases no other kind.
+                return 0, 0  # No character device is 0:0, and cgdev leases no block device.
         return None
 
 
-def _numbers(device: Device) -> set[tuple[int, int]]:
-    return {(node.major, node.minor) for node in device.nodes}
+def _numbers(nodes: Iterable[DeviceNode]) -> set[tuple[int, int]]:
+    return {(node.major, node.minor) for node in nodes}
 
 
 def _slots(line: Line) -> list[Slot]:
@@ -225,14 +223,14 @@ def _counts(line: Line) -> dict[str, dict[str | None, int]]:
         if fields and fields[-1][:1].isdigit():
             found = re.fullmatch(r"([0-9]+)([kmgtp]i?b?)?", fields.pop())
             if not found:
-                continue  # As slurmd does, with a line in its log.
-            # A suffix is for bandwidth and the like, of which no list is ever made.
+                continue  # slurmd skips such an entry too, and logs it.
+            # A suffix is for GRES such as bandwidth, which have no files, so a rough count will do.
             count = min(int(found[1]) << 10 * bool(found[2]), 1 << 16)
         if name and count:
             types = counts.setdefault(name, {})
             kind = fields[0] if fields else None
             types[kind] = types.get(kind, 0) + count
-    # Slurm ignores a count with no type beside those that have one.
+    # Slurm ignores an untyped count if the same name has typed counts.
     return {
         name: {kind: count for kind, count in types.items() if kind} or types
         for name, types in counts.items()

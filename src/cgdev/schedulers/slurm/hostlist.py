@@ -21,7 +21,7 @@ def expand(text: str) -> list[str]:
 
 
 def contains(text: str, name: str) -> bool:
-    """This expands nothing, as it is asked of every node's line at every job's start."""
+    """Match without expanding, since every job's start tests every node's line."""
     if "[" not in text:
         return name in text.replace(",", " ").split()
     return any(_matches(pieces, name) for pieces in _patterns(text))
@@ -48,7 +48,7 @@ def _matches(pieces: list[str], name: str) -> bool:
 
 
 def _patterns(text: str) -> list[list[str]]:
-    """Each name's pieces: text, then ranges and text by turns."""
+    """Split each name at its brackets. The pieces are text and ranges by turns, text first."""
     pattern = r"(?:[^\s,\[\]]+|\[[^\[\]]*\])+"
     if re.sub(pattern, "", text).replace(",", "").strip():
         raise ValueError(f"{text[:80]!r} has an unmatched bracket")

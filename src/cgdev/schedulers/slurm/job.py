@@ -1,4 +1,4 @@
-"""A Slurm job: which devices Slurm gave it, and what its steps will need to know."""
+"""A Slurm job: which devices Slurm gave it, and how it gets its lease."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ from cgdev.system.files import read_text
 # How long the controller may take. A step tries again if the prolog got no answer.
 PROLOG_SECONDS = 30.0
 STEP_SECONDS = 10.0
-# Where no step can ask again, the prolog waits out an outage, as its failure drains the node.
+# If no step can ask again, the prolog waits out an outage, since a failed prolog drains the node.
 LAST_CHANCE_SECONDS = 3600.0
 MOST_IDLE, FIRST_STEP_SECONDS = 16, 600
 
@@ -47,12 +47,12 @@ class SlurmJob(BatchJob):
     def __init__(
         self, context: Context, number: str, uid: int, node: str, conf: str, program: str | None
     ) -> None:
-        """`program` is the plugin's way to the controller. The scripts have none."""
+        """`program` is the plugin's cgdev-job-gres. It is None under the Prolog scripts."""
         super().__init__(context, number, None, uid)
         self.node, self.conf_path, self.program = node, conf, program
         self._controller = Controller(program)
         self._slurmd_order: slurmd.Order | None = None
-        # What its prolog has learned of the job's devices so far.
+        # What the prolog has learned of the job's devices so far.
         self._allocation: Allocation = {}
         self._uuids: dict[int, str] = {}
 
@@ -70,7 +70,7 @@ class SlurmJob(BatchJob):
                     with suppress(CgdevError, OSError):
                         if has_begun():
                             return
-        # Whatever needs the file reports its error.
+        # Any code that really needs slurm.conf will report the error.
         with suppress(CgdevError):
             self.id = names[0] if self.conf.shares_host else names[1]
 
@@ -84,7 +84,7 @@ class SlurmJob(BatchJob):
         owner.after_end(self.own_id, str(self.uid), f"cgdev: {line}")
 
     def comment_on_faults(self) -> None:
-        """At a step's end. The epilog tells the owner in any case, and reports what fails then."""
+        """Comment at a step's end. Errors are ignored: the epilog tries again and reports them."""
         from cgdev.jobs import faults
         from cgdev.schedulers.slurm import owner
 
@@ -94,7 +94,7 @@ class SlurmJob(BatchJob):
                 owner.while_running(self.own_id, f"cgdev: {on_this_host(as_line(lease.faults))}")
 
     def prolog(self, gpus: str) -> None:
-        """`gpus` is its SLURM_JOB_GPUS."""
+        """Lease the job's devices. `gpus` is the prolog's SLURM_JOB_GPUS."""
         self.asked = f"gpu:{gpus}" if gpus else ""
         self.start()
         try:
@@ -109,7 +109,7 @@ class SlurmJob(BatchJob):
         gres = self._gres(inventory)
         self._require_settings()
 
-        # Of a job that asks for GPUs of several types, the variable tells only one type's.
+        # If a job asks for GPUs of several types, SLURM_JOB_GPUS lists only one type.
         if gres.others() or (gpus and gres.has_gpu_types()):
             try:
                 # Slurm drains the node for a prolog that it has to cut short.
@@ -123,15 +123,15 @@ class SlurmJob(BatchJob):
         self._begin(inventory, gres, self._allocation)
 
     def _is_last_chance(self) -> bool:
-        """With the scripts, no later call asks again. But only the guard goes by their leases."""
+        """Under the scripts no step asks again, but a lease then matters only to the guard."""
         return not self.program and self.context.guard_is_on() and not self.is_audited()
 
     def _may_lease_part(self, error: ControllerError) -> bool:
-        """The controller has not told all of the job's devices. No job may start with only some."""
+        """After the controller has failed, may the job get a lease of only its known devices?"""
         self.end_earlier_run()
         if self.lease():
             return False
-        if self.program:
+        if self.program:  # Under the plugin, no job may start with only some of its devices.
             later = "has no lease yet, and runs only if it gets one"
             syslog.complain(f"job {self.own_id} {later}: {error}")
             return False
@@ -145,7 +145,7 @@ class SlurmJob(BatchJob):
             self.conf.require_step_cgroups(mounts.for_jobs(self.context.cgroup_parent).version)
 
     def files_given(self) -> dict[str, list[str]]:
-        """By GRES name, and under "" those known by UUID. They outlast a change of indexes."""
+        """The job's files, which outlast its indexes, by GRES name. "" has GPUs known by UUID."""
         given: dict[str, list[str]] = {}
         with suppress(CgdevError):
             inventory = self.context.scan(remember=False)
@@ -161,7 +161,7 @@ class SlurmJob(BatchJob):
         return given
 
     def check_startable(self, given: Mapping[str, Sequence[str]], withheld: Container[str]) -> None:
-        """Raise what a prolog would for those of these files that Slurm still hands out."""
+        """Raise what a prolog would for the files in `given` that Slurm still hands out."""
         inventory, ledger = self.context.scan(), release.current_ledger(self.context)
         gres = self._gres(inventory)
         self._require_settings()
@@ -195,7 +195,7 @@ class SlurmJob(BatchJob):
         return NodeGres(self.conf, inventory, slurmd_order, self._controller.release)
 
     def _named_gpus(self, inventory: Inventory) -> dict[int, Device]:
-        """UUIDs outrank the indexes, of which a controller can leave a lost GPU's empty."""
+        """GPUs by their UUIDs, which outrank indexes: a controller may skip a lost GPU's index."""
         by_uuid = {device.uuid: device for device in inventory.devices if device.working}
         return {index: by_uuid[uuid] for index, uuid in self._uuids.items() if uuid in by_uuid}
 
@@ -211,8 +211,8 @@ class SlurmJob(BatchJob):
 
         self.park_idle_leases(self._long_idle())
 
-        # Slurm runs no epilog for a job that it ended while it thought the node down. To be wrong
-        # here does no harm: a lease that has processes stays, and a step with none gets one.
+        # Slurm runs no epilog for a job that it ended while it thought the node was down. A wrong
+        # guess is harmless: a lease with processes stays, and a step with no lease gets a new one.
         def is_over(lease: Lease) -> bool:
             is_replaced = any(d.id in ids and d.id not in shared for d in lease.devices)
             return is_replaced or is_forgotten(self.conf, lease)
@@ -238,9 +238,9 @@ class SlurmJob(BatchJob):
         return self.begin(Request(ids=tuple(ids)), inventory, options)
 
     def _long_idle(self) -> list[Lease]:
-        """All but the latest of the jobs that have neither a device nor a step.
+        """The leases that have neither a device nor a step, except for the newest MOST_IDLE.
 
-        Without extern steps, nothing tells such a job from one whose epilog was lost.
+        Without extern steps, an idle job looks the same as a job whose epilog was lost.
         """
         leases = self.context.ledger().active
         bare = [lease for lease in leases if lease.scheduler == NAME and not lease.devices]
@@ -251,7 +251,7 @@ class SlurmJob(BatchJob):
         return idle[:-MOST_IDLE]
 
     def step_data(self, lease: Lease) -> Mapping[str, Any]:
-        """A lease of format 1 has none, so they come from today's files, if those can be read."""
+        """A lease of format 1 has no step data, so it is worked out from the current files."""
         if lease.settings is not None:
             return lease.notes
         try:
@@ -265,13 +265,13 @@ class SlurmJob(BatchJob):
 
 
 def _has_partitions(devices: list[Device]) -> bool:
-    """Only its UUID picks one out of several, and only the vendor's library knows that."""
+    """Only a UUID selects one of several partitions, and only the vendor's library knows it."""
     return sum(device.card is not None for device in devices) > 1
 
 
 def _uuids(indexes: list[int]) -> dict[int, str]:
-    """From 25.11 slurmd puts them in a vendor's variable, in the order of SLURM_JOB_GPUS."""
-    # No other name will do: a job's owner can add any that starts with SPANK_.
+    """From 25.11, slurmd puts the UUIDs in a vendor's variable, in SLURM_JOB_GPUS's order."""
+    # Trust only these names: a job's owner can add any variable that starts with SPANK_.
     for name in ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"):
         entries = os.environ.get(name, "").split(",")
         if len(entries) == len(indexes) and "-" in entries[0]:
@@ -308,7 +308,7 @@ def _extras(conf: Conf, inventory: Inventory) -> Extras:
 
 
 def is_in_a_job(pid: int) -> bool:
-    """A user can make cgroups of any name, but only below their own session."""
+    """Is the process in a step's cgroup? A user can fake the name, but only below user@UID."""
     with suppress(*processes.GONE):
         for line in read_text(f"/proc/{pid}/cgroup").splitlines():
             path = line.split(":", 2)[2]

@@ -10,7 +10,7 @@ from cgdev.model.faults import VERDICTS
 from cgdev.schedulers import output
 from cgdev.schedulers.client import field, run
 
-# The epilog keeps the node from its next job meanwhile.
+# The waits are short, as the node takes no new job until the epilog ends.
 SECONDS, TRIES = 3, 3
 FIELD, RECORD = "\x1f", "\x1e"
 FIELDS = ("JobID", "ArrayJobID", "ArrayTaskID", "HetJobID", "HetJobOffset")
@@ -21,18 +21,18 @@ def while_running(job: str, line: str) -> None:
 
 
 def after_end(job: str, uid: str, line: str) -> None:
-    """Slurm refuses a change to a job that has ended, though not to one that it has requeued."""
+    """Slurm refuses to change a job that has ended, unless the job has been requeued."""
     name, comment = _read(job)
     with suppress(NodeFaultError):
         return _comment(job, line, name, comment)
-    # The owner can forge this text, but so can only choose another file of their own.
+    # The owner can forge this text, but that only selects another of the owner's own files.
     shown = run("scontrol", "show", "job", name, seconds=SECONDS)
     # From 25.11, StdErr is blank where it is the same file as StdOut.
     return output.add(uid, [field(shown, "StdErr=(.*)") or field(shown, "StdOut=(.*)")], line)
 
 
 def _comment(job: str, line: str, name: str, comment: str) -> None:
-    """Slurm cannot append: where it accepts AdminComment+=, that replaces the text.
+    """Add a line to the comment. Slurm cannot append: even AdminComment+= replaces the text.
 
     The job's other nodes may write at the same time, so the comment is read again afterwards.
     """
@@ -56,13 +56,13 @@ def with_line(comment: str, line: str) -> str:
 
 
 def _read(job: str) -> tuple[str, str]:
-    """A name for this job alone, and its comment. The job's owner can forge scontrol's text."""
+    """A name that means this job alone, and its comment. Uses squeue: scontrol can be forged."""
     columns = "".join(f"{field}:{FIELD}," for field in FIELDS) + f"admin_comment:{RECORD}"
     options = ("--noheader", "--array", "--states=all", f"--jobs={job}", f"--Format={columns}")
     for record in run("squeue", *options, seconds=SECONDS).split(f"{RECORD}\n"):
         if record.startswith(job + FIELD):
             _, array, task, leader, offset, comment = record.split(FIELD, len(FIELDS))
-            # Its number may also stand for a whole array, or for all of a job's components.
+            # A job's number may also stand for a whole array, or for all of a job's components.
             name = f"{array}_{task}" if task.isdecimal() else job
             name = f"{leader}+{offset}" if offset.isdecimal() else name
             return name, "" if comment == "(null)" else comment

@@ -1,4 +1,4 @@
-"""Runs `slurmd -G` beside the live slurmd, and lets it touch nothing of that daemon's.
+"""Runs `slurmd -G` beside the live slurmd, without disturbing that daemon.
 
 `-G` goes through most of the daemon's start before it prints. From 22.05 to 26.05, it would:
 
@@ -8,7 +8,7 @@
 - under auth/slurm, take over the socket by which the node's commands authenticate;
 - with -F, register with the controller, as a node that has no GRES.
 
-So it gets a copy of the configuration that leads to none of these.
+So `slurmd -G` gets a copy of the configuration that has none of these effects.
 """
 
 from __future__ import annotations
@@ -27,22 +27,22 @@ from cgdev.schedulers.slurm.daemon import Daemon
 from cgdev.system import forked, programs
 from cgdev.system.files import write_atomically
 
-# By these the daemon finds the vendors' libraries.
+# slurmd finds the vendors' libraries through these variables.
 INHERITED = ("PATH", "LD_LIBRARY_PATH")
-# In earlier releases the plugin for cgroup v1 serves instead, as it does nothing at its start.
+# Earlier releases get the plugin for cgroup v1 instead, which does nothing when it starts.
 CAN_DISABLE_CGROUPS = (24, 5)
 MOST_CPUS = 8192
 ROOT_CPUSETS = ("/sys/fs/cgroup/cpuset", "/sys/fs/cgroup")
 
 
 def run(daemon: Daemon, node: str | None, conf: str, scratch: str, seconds: float) -> str:
-    """All that it prints. The copy of `conf` is made below the directory `scratch`."""
+    """Return all that `slurmd -G` prints. `conf` is copied below the directory `scratch`."""
     env = {name: value for name, value in daemon.variables().items() if name in INHERITED}
     # Slurm's own way, from 25.11.3, to keep auth/slurm from making its socket.
     env["SLURM_CONFIG_FETCH"] = "1"
 
     def slurmd(*words: str) -> str:
-        # Under another name it detects no GPU.
+        # Under any other program name, slurmd detects no GPU.
         done = programs.run(
             [DAEMON, *words],
             seconds,
@@ -51,20 +51,20 @@ def run(daemon: Daemon, node: str | None, conf: str, scratch: str, seconds: floa
             executable=daemon.program,
         )
         if done.status:
-            # Its last line often says only that it has failed.
-            said = "; ".join(done.errors.splitlines()[-3:])[-400:]
-            raise NodeFaultError(f"slurmd {words[0]} failed: {said}")
+            # The last line often says only that slurmd has failed.
+            errors = "; ".join(done.errors.splitlines()[-3:])[-400:]
+            raise NodeFaultError(f"slurmd {words[0]} failed: {errors}")
         return done.output + done.errors
 
     cgroups = "disabled" if release_in(slurmd("-V")) >= CAN_DISABLE_CGROUPS else "cgroup/v1"
     with tempfile.TemporaryDirectory(prefix="slurmd-G-", dir=scratch) as directory:
-        # Without -v, SlurmdDebug can silence it.
+        # Without -v, SlurmdDebug can suppress the output.
         words = ["-G", "-v", "-L", os.devnull, "-f", _private_copy(conf, directory, cgroups)]
         words += ["-N", node] if node else []
         # A dynamic node has no line in slurm.conf.
         words += ["-Z"] if daemon.has_flag("Z") else []
         words += ["--conf", daemon.node_settings] if daemon.node_settings else []
-        if not _is_held_to_some_cores(daemon, conf):
+        if not _reserves_cores(daemon, conf):
             return slurmd(*words)
 
         def on_every_core() -> str:
@@ -75,7 +75,7 @@ def run(daemon: Daemon, node: str | None, conf: str, scratch: str, seconds: floa
 
 
 def _private_copy(conf: str, directory: str, cgroup_plugin: str) -> str:
-    """A slurm.conf among links to all that is around the real one, so that each Include holds."""
+    """Copy slurm.conf into a tree of links to its neighbours, so that each Include still works."""
     original = Path(conf).parent.resolve() / Path(conf).name
     mirror = Path(directory, "root")
     for parent, name in zip(reversed(original.parents), original.parts[1:]):
@@ -91,13 +91,13 @@ def _private_copy(conf: str, directory: str, cgroup_plugin: str) -> str:
     return str(mirror)
 
 
-def _is_held_to_some_cores(daemon: Daemon, conf: str) -> bool:
+def _reserves_cores(daemon: Daemon, conf: str) -> bool:
     is_dynamic = re.search("|".join(SPECIALIZATION), daemon.node_settings or "", re.IGNORECASE)
     return bool(is_dynamic) or Conf(conf, "").reserves_cores
 
 
 def _enter_root_cpuset() -> None:
-    """slurmd detects its GPUs before it confines itself. Slurm drops one whose cores differ."""
+    """Use all cores, as slurmd does when it detects GPUs. Slurm drops a GPU whose cores differ."""
     for root in ROOT_CPUSETS:
         if os.path.exists(f"{root}/cgroup.procs"):
             with suppress(NodeFaultError):  # A container's root takes no process.

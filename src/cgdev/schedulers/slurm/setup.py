@@ -15,7 +15,7 @@ from cgdev.schedulers.interface import File, Installation
 from cgdev.system import programs
 
 PLUGIN, JOB_GRES = "cgdev.so", "cgdev-job-gres"
-# What is printed names this, where no directory is given.
+# The printed files name this directory if none is given.
 EXAMPLE_DIRECTORY = "/usr/local/lib/cgdev"
 COMPILE_SECONDS = 600
 SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin")
@@ -76,7 +76,7 @@ def plan(command: list[str], directory: str | None) -> Installation:
 
 
 def _slurm_prefix() -> str | None:
-    """Where the Slurm that is first in PATH is installed, unless that is with the system."""
+    """The prefix of the first Slurm in PATH, or None if that is the system's prefix."""
     srun = shutil.which("srun") or shutil.which("slurmd")
     prefix = srun and str(Path(srun).resolve().parents[1])
     return None if prefix in ("/", "/usr") else prefix

@@ -1,8 +1,8 @@
 """The node's GRES in the order of their indexes, as `slurmd -G` prints them.
 
-slurmd reads its files when it starts, so it is asked once for each start. The plugin does that at
-the start itself. Otherwise the first prolog does. A step never does: inside a job's cgroup, the
-vendors' libraries would see that job's devices alone.
+slurmd reads its files when it starts, so cgdev asks once for each start and saves the answer. The
+plugin asks at the start itself. Without the plugin, the first prolog asks. A step never asks:
+inside a job's cgroup, the vendors' libraries would see only that job's devices.
 """
 
 from __future__ import annotations
@@ -22,13 +22,13 @@ from cgdev.system import cache, processes, programs, syslog
 from cgdev.system.files import boot_id, make_directory
 from cgdev.system.processes import Process
 
-# The devices under each name. A GRES that is only counted has one, with no files.
+# The slots of each GRES name. A GRES that is only counted has one slot, with no files.
 Order = dict[str, list[Slot]]
 
 # slurmd waits 20 s for a file that is absent.
 SECONDS = 30.0
 LINE = r"Gres Name=(\S+) Type=(\S+) Count=(\d+)(?: Index=\d+)? ID=\d+(?: File=(\S+))?"
-# The name under which the answer is saved of a slurmd that finds its own. It is alone on its host.
+# The file name for a slurmd that was started without -N. Such a slurmd is alone on its host.
 UNNAMED = "@host"
 
 
@@ -41,7 +41,7 @@ def at_start(context: Context, conf: str) -> None:
             os.unlink(_path(context, name))
     # Only the prolog is told the name that the controller has given a dynamic future node.
     if not daemon.has_flag("F"):
-        # slurmd may fork once more after this call, and the plugin calls at each start anyway.
+        # No keeper: slurmd may fork again after this call, and the plugin asks at every start.
         _ask_and_save(context, daemon, None, daemon.node, conf, SECONDS)
 
 
@@ -57,7 +57,7 @@ def for_prolog(context: Context, node: str, conf: str, seconds: float) -> Order 
 
 
 def saved_order(context: Context, node: str) -> Order | None:
-    """None where the slurmd that runs now has not been asked, or could not be."""
+    """None if the running slurmd has not been asked, or gave no answer."""
     return _order(_load(context, node))
 
 
@@ -68,17 +68,15 @@ def only_name(context: Context) -> str | None:
 
 
 def may_hand_out(context: Context, card: Device) -> bool:
-    """False if every slurmd here has told its GRES, and the card's files are not among them."""
-    slots = [
-        slot for order in all_saved_orders(context) for each in order.values() for slot in each
-    ]
+    """False if the saved orders list device files, and none of them is the card's."""
+    orders = all_saved_orders(context)
+    slots = [slot for order in orders for of_name in order.values() for slot in of_name]
     listed = {os.path.realpath(file) for slot in slots for file in slot.files}
     paths = {*(node.path for node in card.nodes), *card.former_paths}
     return not (listed and paths) or not paths.isdisjoint(listed)
 
 
 def all_saved_orders(context: Context) -> list[Order]:
-    """The answers of all of this host's slurmd."""
     return [*filter(None, (saved_order(context, name) for name in _saved_names(context)))]
 
 
@@ -125,13 +123,13 @@ def _ask_and_save(
     conf: str,
     seconds: float,
 ) -> Order | None:
-    """The answer holds for as long as `keeper` lives."""
+    """Run `slurmd -G`. The saved answer is valid for as long as the process `keeper` lives."""
     from cgdev.schedulers.slurm import print_gres
 
     order, changed = None, _gres_conf_ctime(conf)
     try:
         make_directory(context.run_directory)
-        # Silence is no proof that the node has no GRES, and the files tell that as well.
+        # Empty output does not prove that the node has no GRES, so Slurm's files decide then.
         order = parse(print_gres.run(daemon, node, conf, context.run_directory, seconds)) or None
     except (CgdevError, OSError, ValueError) as error:
         syslog.complain(f"the order of the GRES is worked out from Slurm's files: {error}")

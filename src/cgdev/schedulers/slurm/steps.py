@@ -1,8 +1,8 @@
 """Confines a step, before Slurm forks its tasks.
 
-The filter goes on the step's cgroup. On v2 Slurm's own program is on the job's, where a second
-one would be refused or would replace it. On v1 the step's list only gets denials. So Slurm's
-rules stay in force, and ours go away with the step.
+The filter goes on the step's cgroup. On v2, Slurm's own program is on the job's cgroup, where a
+second program would be refused or would replace Slurm's. On v1, cgdev only adds denials to the
+step's list. So Slurm's rules stay in force, and cgdev's rules go away with the step.
 """
 
 import os
@@ -27,11 +27,11 @@ def begin(job: SlurmJob, kind: str, stepd: int, rdma: bool) -> None:
     path = _cgroup_of(job.context, stepd) if lease else None
     variables = job.admit(lease, stepd, path, rdma)
     if lease and path:
-        # It is older than the plugin, or failed and Slurm went on.
+        # The extern step is unconfined if it is older than the plugin, or if its hook failed.
         extern = f"{os.path.dirname(path)}/step_extern"
         if os.path.isdir(extern) and all(cgroup.path != extern for cgroup in lease.cgroups):
             confine.confine(job.context, job.id, extern, lease.token)
-    # The call at the step's end is under its filter, and a strict one denies the kernel's log.
+    # The call at the step's end is under the filter, and a strict filter denies the kernel log.
     is_watched = lease and lease.has_accelerators and lease.policy != "strict"
     watch = ["%"] if is_watched else []
     if variables is NO_CHANGES:
@@ -56,7 +56,7 @@ def begin(job: SlurmJob, kind: str, stepd: int, rdma: bool) -> None:
 
 
 def close(context: Context, stepd: int) -> None:
-    """Deny a step that cannot be confined all but the terminal and the like. It reads no file."""
+    """Leave a step that cannot be confined only the baseline devices. This needs no state file."""
     context.require_control("confine a step")
     path = _cgroup_of(context, stepd)
     filters.enforce(mounts.containing(path).foreign(path), Whitelist(BASELINE))
@@ -65,7 +65,7 @@ def close(context: Context, stepd: int) -> None:
 def _extern(job: SlurmJob, path: str) -> None:
     try:
         lease = job.lease()
-        # It is the first step of a run, and under PrologFlags=RunInJob no prolog came before it.
+        # The extern step is a run's first, and under PrologFlags=RunInJob it precedes the prolog.
         if lease is None or has_lost_its_cgroups(lease):
             job.start()
             lease = job.without_lease(None)
@@ -93,7 +93,7 @@ def _cgroup_of(context: Context, stepd: int) -> str:
 
 
 def _deny_accelerators(context: Context, path: str) -> None:
-    """Slurm 22.05 lets a failed extern step adopt ssh sessions. Give those no accelerator."""
+    """Slurm 22.05 lets a failed extern step adopt ssh sessions, which must get no accelerator."""
     try:
         inventory = context.scan(remember=False)
         nothing = policy.whitelist(inventory, [], context.config)

@@ -29,12 +29,12 @@ from cgdev.system import serial
 
 # A device's variables depend on these fields too, which the state files do not store.
 EXTRA_FIELDS = ("exclusive", "partition", "card_uuid", "bridges", "socket", "role")
-# The verdicts and the two variables fit many times over.
+# A real report is many times shorter.
 LONGEST_REPORT = 1 << 16
-# Beyond this many GPUs, the table has each one alone and no groups of them.
+# For a step with more GPUs, the table of answers covers single GPUs and no groups.
 MOST_GROUPED = 16
 
-# The devices that a task can open, and those of them that are its own.
+# The devices that a task can open, and the ones among them that Slurm bound it to.
 Case = tuple[tuple[Device, ...], tuple[Device, ...]]
 
 
@@ -45,18 +45,18 @@ def step_data(
     named: Mapping[int, Device] | None = None,
     unknown_gpus: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """It is empty if all of the job's tasks get the lease's variables as they are.
+    """What the job's steps need. It is empty if every task gets the lease's variables unchanged.
 
     `unknown_gpus` has the files that Slurm gave the job as GPUs, and that lead to no device.
     """
     adapters = {device.id for device in inventory.devices if not device.exclusive}
     held, shared = (environment.Visible.of(inventory, ids).devices for ids in (leased, adapters))
-    # Slurm may close some adapters to a task. And among several kinds, UCX_TLS depends on those
-    # that the task itself chooses.
+    # Slurm may deny some adapters to a task. And if the node has several kinds of adapter, UCX_TLS
+    # depends on which ones the task chooses.
     adapters_vary = bool(environment.other_adapters(inventory)) or gres.lists_any(shared)
-    # pyxis and enroot read these, and add no driver without them.
+    # pyxis and enroot add no driver to a container without these variables.
     spared = {name for d in held for name in inventory.providers[d.family].container_variables}
-    # A node with no accelerator takes nothing from the job, and keeps no notes for it.
+    # A node with no accelerator denies the job nothing, so an unknown GPU needs no notice.
     unknown_gpus = () if inventory.is_bare() else unknown_gpus
     if unknown_gpus:
         selection = environment.device_selection(inventory, held, confined=True)
@@ -85,10 +85,12 @@ def about_unknown_gpus(files: Sequence[str]) -> str:
 
 
 def _indexes(gres: NodeGres, held: list[Device]) -> dict[str, int]:
+    if not held:
+        return {}
     indexes: dict[str, int] = {}
     ids = {device.id for device in held}
     try:
-        for index, slot in enumerate(gres.slots(GPU) if held else []):
+        for index, slot in enumerate(gres.slots(GPU)):
             with suppress(CgdevError):  # Another job's GPU has failed.
                 indexes.update({device.id: index for device in gres.at(slot) if device.id in ids})
     except CgdevError as error:
@@ -99,7 +101,7 @@ def _indexes(gres: NodeGres, held: list[Device]) -> dict[str, int]:
 def task_spec(
     lease: Lease, data: Mapping[str, Any], is_narrowed: bool, rdma: bool
 ) -> dict[str, Any]:
-    """It goes into a command line, so it has only what the variables depend on."""
+    """What the variables depend on, and no more, since the spec goes into a command line."""
     # A repair may have given the lease's devices other numbers since.
     now = {device.identity: serial.dump(device.nodes) for device in lease.devices}
     devices = [
@@ -155,7 +157,7 @@ class TaskVariables:
         return self._lines((openable, self._bound(openable, bound)), adapters)
 
     def table(self, step_gpus: str, adapters: str) -> Iterator[str]:
-        """For a step with these two variables: one or more reports, then their answer."""
+        """Yield the usual reports of a step's tasks. Each run of reports ends with its answer."""
         of_job = sorted(set(self._indexes.values()), key=int)
         of_step = [index for index in of_job if index in step_gpus.split(",")] or of_job
         count = len(of_step)
@@ -173,7 +175,7 @@ class TaskVariables:
                 reports.setdefault(case, []).append(f"@{verdicts} {bound} {adapters}")
         for case, keys in reports.items():
             yield from keys
-            # A run of reports ends only with an answer, so an empty one has a record that is none.
+            # Only an answer ends a run of reports, so an empty answer gets a dummy record.
             yield from (f"&{line}" for line in self._lines(case, adapters) or ["."])
 
     def _bound(self, openable: tuple[Device, ...], step_gpus: str) -> tuple[Device, ...]:
@@ -181,8 +183,8 @@ class TaskVariables:
         leased = tuple(device for device in openable if device.exclusive)
         named = set(step_gpus.split(",")) - {""}
         gpus = {self._indexes[device.id] for device in leased if device.id in self._indexes}
-        # Where a cgroup has done the binding, the variable can name another task's GPUs. And
-        # for a slice of a GPU, Slurm may not set it.
+        # If a cgroup has done the binding, SLURM_STEP_GPUS can name another task's GPUs. For a
+        # slice of a GPU, Slurm may not set the variable.
         if not named < gpus or (self._has_slices and not named):
             return leased
         return tuple(d for d in leased if self._indexes.get(d.id) in (None, *named))
@@ -206,5 +208,5 @@ def answer(spec: str) -> None:
 
 
 def reply(records: list[str]) -> None:
-    """In the form that slurm_hooks/cgdev.c describes. Nothing may be printed after it."""
+    """Answer the plugin, as slurm_hooks/cgdev.c describes. Nothing may be printed afterwards."""
     sys.stdout.buffer.write(os.fsencode("\0".join(["", *records, ""])))

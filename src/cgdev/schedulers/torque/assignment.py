@@ -21,16 +21,16 @@ SLOT_KINDS = ("gpu", "mic")
 class Assignment(NamedTuple):
     """The job's slots on this node."""
 
-    # Torque's name for the node, where it has told that.
+    # Torque's name for this node, if known.
     node: str | None
     gpus: Sequence[int] = ()
-    # Torque counts no NPUs, but it does count Xeon Phis, and their slots can stand in.
+    # Torque cannot count NPUs, so its slots for Xeon Phis stand in for them.
     mics: int = 0
     has_gpus_anywhere: bool = False
 
 
 def own_request(gres: str, config: Config) -> Request:
-    """Read a value like "npu:2+rdma". Torque checks none of it, and other names are the site's."""
+    """Parse a value like "npu:2+rdma", which Torque does not check. Skip the site's own names."""
     counts = {"npus": 0, "nics": 0}
     rdma = False
     for item in gres.replace("%", "+").replace(",", "+").split("+"):
@@ -64,7 +64,7 @@ def on_first_node(mom_priv: str, job: str) -> Assignment:
     nodefile = os.environ.get("PBS_NODEFILE") or f"{os.path.dirname(mom_priv)}/aux/{job}"
     host = os.environ.get("PBS_MSHOST")
     with failing_as("cannot read the job's GPUs", with_path=True):
-        # With none of a kind assigned there is no file.
+        # Torque writes no file for a kind of which the job has no slot.
         paths = (f"{nodefile}{kind}" for kind in SLOT_KINDS)
         slots = [slot for p in paths if os.path.lexists(p) for slot in read_text(p).split()]
         hosts = read_text(nodefile).split() if slots and os.path.exists(nodefile) else []
@@ -72,8 +72,8 @@ def on_first_node(mom_priv: str, job: str) -> Assignment:
         return Assignment(host)
     if not host:
         raise NodeFaultError("PBS_MSHOST is not set, so this node's GPUs cannot be told")
-    # The node file starts with this node, however it spells it.
-    return _on(host, slots, set(hosts) - set(hosts[:1]))
+    # The node file's first line is this node, under whatever spelling.
+    return _assignment_on(host, slots, set(hosts) - set(hosts[:1]))
 
 
 def on_sister(job: str, node_number: int, inventory: Inventory, config: Config) -> Assignment:
@@ -92,10 +92,10 @@ def on_sister(job: str, node_number: int, inventory: Inventory, config: Config) 
         names = _spellings(os.uname().nodename, names)
     if len(names) != 1:
         raise NodeFaultError(f"cannot tell which of the job's {len(placement.hosts)} nodes this is")
-    return _on(names[0], placement.slots, placement.hosts)
+    return _assignment_on(names[0], placement.slots, placement.hosts)
 
 
-def _on(host: str, slots: list[str], others: Collection[str]) -> Assignment:
+def _assignment_on(host: str, slots: list[str], others: Collection[str]) -> Assignment:
     mics = [slot for slot in slots if re.search(r"-mic\d+$", slot)]
     gpus = numbers_on(host, (slot for slot in slots if slot not in mics), others)
     return Assignment(
@@ -120,7 +120,7 @@ def numbers_on(
 
 
 def _spellings(host: str, names: Iterable[str]) -> list[str]:
-    """The name itself, or else those that differ from it only by having or lacking a domain."""
+    """The names that equal `host`, or else the names that differ from it only by a domain."""
     host = host.lower()
     lowered = {name: name.lower() for name in names}
     return [name for name, low in lowered.items() if low == host] or [
@@ -131,7 +131,7 @@ def _spellings(host: str, names: Iterable[str]) -> list[str]:
 
 
 def ignored(gres: str, is_listed: bool, has_gpus: bool) -> str | None:
-    """What to tell the owner of a request that gives no device. `is_listed` is for one under -L."""
+    """Advice for the owner of a request that gives no device. `is_listed` means gres under -L."""
     names = {re.split("[:=]", item.strip().lower())[0] for item in re.split("[%+,]", gres)}
     if names & {"gpu", "gpus"} and not has_gpus:
         return "this request gives no GPU; ask like -l nodes=1:gpus=1"

@@ -17,10 +17,10 @@ from cgdev.system.files import read_bytes, read_text
 if TYPE_CHECKING:
     from xml.etree.ElementTree import Element
 
-# Torque passes a user's control characters into its XML, and no parser takes them.
+# Torque copies a user's control characters into its XML, and no parser accepts them.
 NOT_XML = rb"[^\t\n -~]|&#x?[0-9A-Fa-f]+;"
-# A sister saves its job file only after its prologues. Another prologue can overlap with those
-# for as long as the wrapper lets it run, which is half of this.
+# A sister saves a job's file only after the job's prologues. Another job's prologue can overlap
+# with them for as long as the wrapper's time limit, which is half of this time.
 JOB_FILE_SECONDS = 120
 
 
@@ -29,23 +29,23 @@ class RootStarterError(ConfigError, UnsafeError):
 
 
 class JobFile(NamedTuple):
-    """The little that is needed of a .JB file."""
+    """What cgdev needs from a .JB file."""
 
     uid: int
     started: int
 
 
 class Settings(NamedTuple):
-    """The little that is needed of mom_priv/config."""
+    """What cgdev needs from mom_priv/config."""
 
     starter: str | None
     starter_is_root: bool
-    # Of "batch" and "interactive", those whose shell Torque would start as a login shell.
+    # The kinds of job, "batch" or "interactive", for which Torque would start a login shell.
     login_shells: list[str]
 
     @property
     def has_our_starter(self) -> bool:
-        """Itself, and not behind one of the site's."""
+        """True if $job_starter is cgdev's starter itself, and not a site's script around it."""
         return os.path.basename(self.starter or "") == STARTER
 
 
@@ -72,8 +72,8 @@ def daemons(mom_priv: str) -> set[int]:
 def require_starter(mom_priv: str, pid: int) -> None:
     """Refuse any process but the child of pbs_mom that becomes the job.
 
-    The two have one command line. To move the daemon would put every later job inside this one,
-    and the release would kill them all.
+    The child and the daemon have the same command line. Moving the daemon would put every later job
+    inside this job, and the release would kill them all.
     """
     known = daemons(mom_priv)
     status = processes.status(pid)
@@ -93,7 +93,7 @@ def require_starter(mom_priv: str, pid: int) -> None:
 
 
 def job_file(mom_priv: str, job: str) -> JobFile | None:
-    """None if pbs_mom has no such job. If that cannot be told, OSError or ValueError."""
+    """None if pbs_mom has no such job. Raises OSError or ValueError if that is unknown."""
     content = _read_job_file(mom_priv, job)
     if content is None:
         return None
@@ -104,16 +104,8 @@ def job_file(mom_priv: str, job: str) -> JobFile | None:
     return JobFile(int(document.findtext("execution_uid", "-1")), started)
 
 
-def has_job(mom_priv: str, job: str) -> bool:
-    """Unknown means yes."""
-    try:
-        return _read_job_file(mom_priv, job) is not None
-    except OSError:
-        return True
-
-
 def _read_job_file(mom_priv: str, job: str) -> bytes | None:
-    """The files' names are cut short and rewritten, so only the content tells whose one is."""
+    """Torque shortens and rewrites the files' names, so only the content identifies the job."""
     names = [name for name in os.listdir(f"{mom_priv}/jobs") if name.endswith(".JB")]
     for name in sorted(names, key=lambda name: not name.startswith(job)):
         try:
@@ -167,11 +159,15 @@ def cgroup_on_sister(cgroup_parent: str | None, job: str) -> str | None:
 
 
 def has_dropped(mom_priv: str, lease: Lease, now: float) -> bool:
+    """Is pbs_mom's file for the job gone? If the files are unreadable, assume that it is not."""
     is_due = lease.keeper is not None or now - lease.granted > JOB_FILE_SECONDS
-    return is_due and not has_job(mom_priv, lease.job)
+    try:
+        return is_due and _read_job_file(mom_priv, lease.job) is None
+    except OSError:
+        return False
 
 
 def is_forgotten(mom_priv: str, lease: Lease, now: float) -> bool:
-    is_kept = lease.keeper is not None and not processes.is_gone(lease.keeper)
+    has_live_keeper = lease.keeper is not None and not processes.is_gone(lease.keeper)
     # An ending lease has had its release, and no prologue waits for its survivors again.
-    return not is_kept and not lease.ending and has_dropped(mom_priv, lease, now)
+    return not has_live_keeper and not lease.ending and has_dropped(mom_priv, lease, now)

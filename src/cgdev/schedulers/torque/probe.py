@@ -1,4 +1,4 @@
-"""Finds out whether the join service answers. Its socket's file outlives it."""
+"""Finds out whether the join service answers. Its socket file remains after the service exits."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from cgdev.system.files import closing, read_bytes
 from cgdev.system.waiting import attempts
 
 PING = b"ping"
-# For a service that is restarting, and for one that systemd must start first.
+# How long to wait for a service that is restarting, and for one that systemd must start first.
 ABSENT_SECONDS, SILENT_SECONDS = 1.0, 10.0
 
 
 def is_needed(run_directory: str, settings: mom.Settings) -> bool:
-    """A site's own starter is taken to call cgdev's if it names that, or the service is set up."""
+    """Assume that a site's starter calls cgdev's if it names cgdev's, or if the socket exists."""
     if settings.starter is None:
         return False
     if settings.has_our_starter or os.path.lexists(f"{run_directory}/{SOCKET}"):

@@ -1,4 +1,4 @@
-"""Asks the server for a job's GPUs. During prologue.parallel a sister has no file that tells."""
+"""Asks the server for a job's GPUs. During prologue.parallel, no file on a sister lists them."""
 
 from __future__ import annotations
 
@@ -38,8 +38,8 @@ def ask(program: str | None, job: str) -> Placement:
     try:
         done = programs.run([program, "-f", "-x", job], SECONDS, env=env, most_output=MOST_OUTPUT)
         if done.status:
-            said = " ".join(done.errors.split())[:200]
-            raise NodeFaultError(f"it ended with status {done.status}: {said}")
+            errors = " ".join(done.errors.split())[:200]
+            raise NodeFaultError(f"it ended with status {done.status}: {errors}")
         return parse(os.fsencode(done.output))
     except (NodeFaultError, ValueError) as error:
         raise NodeFaultError(f"cannot learn the job's GPUs from {program} -f -x: {error}") from None

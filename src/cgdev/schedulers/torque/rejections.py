@@ -1,9 +1,9 @@
 """The jobs whose request this node can never meet, which the job starter ends.
 
-A prologue cannot do that well. When it ends a job, Torque delivers none of the job's output, and so
-not the reason. And on a sister it can only requeue the job, for ever. So such a job gets a lease
-with no device and with the reason in its notes. A sister first requeues it once, as another node
-may do, and remembers that in torque-refusals.json.
+A prologue cannot end a job well. On the first node, Torque then delivers none of the job's output,
+not even the reason. On a sister, a prologue can only requeue the job, for ever. So such a job gets
+a lease that has no device and holds the reason. A sister first requeues the job once, since another
+node may meet the request, and records the job in torque-refusals.json.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ MOST_KEPT = 256
 
 class Rejection(NamedTuple):
     reason: str
-    # That of a lease of format 1, which has no notes.
+    # Set for a lease of format 1, which cannot hold the reason itself.
     token: str | None = None
 
 
@@ -31,7 +31,7 @@ def reason_for(context: Context, lease: Lease) -> str | None:
 
 
 def is_first(context: Context, job: str, reason: str) -> bool:
-    """True only once for each job."""
+    """Record a rejection. Return True if it is the job's first on this node."""
     with context.lock():
         jobs = load(context)
         if job not in jobs:

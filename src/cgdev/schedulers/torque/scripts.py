@@ -64,7 +64,7 @@ class Script(BatchJob):
     scheduler, variable = NAME, "PBS_JOBID"
 
     def __init__(self, context: Context, job: str, user: str, mom_priv: str, parent: int) -> None:
-        """`parent` is the script's. On a sister that is pbs_mom itself."""
+        """`parent` is the pid of the script's parent. On a sister, that is pbs_mom itself."""
         super().__init__(context, job, user)
         self._mom_priv, self._parent = mom_priv, parent
         # What the prologue has learned so far.
@@ -79,7 +79,7 @@ class Script(BatchJob):
         try:
             self.start()
         finally:
-            # Audit mode excuses a failed start, and must not thereby skip this.
+            # Audit mode excuses a failed start, but a job must never run as root.
             settings = mom.settings(self._mom_priv)
             mom.require_unprivileged_starter(self._mom_priv, settings)
         inventory, config = self.context.scan(), self.context.config
@@ -103,7 +103,7 @@ class Script(BatchJob):
             lease = self._begin(request, inventory, node_number > 0, settings)
         except BadInputError as error:
             if own == Request() and not given.mics:
-                # Torque chose all that cgdev was asked for, so the job must not end for it.
+                # The owner asked cgdev for nothing, so requeue the job and do not end it.
                 raise NodeFaultError(str(error)) from None
             if config.audit or not (node_number or settings.has_our_starter):
                 raise
@@ -127,7 +127,7 @@ class Script(BatchJob):
             "mics": self._assignment.mics,
             "may_substitute": self._may_substitute,
         }
-        # Otherwise the cause is the job's own, or has passed.
+        # If the node can start such a job now, the cause was the job's own, or has passed.
         if not (node := self._node()).is_startable(facts):
             availability.add_failed_start(node, self.id, error, facts)
 
@@ -136,7 +136,7 @@ class Script(BatchJob):
         return Node(self.context, name or host_name())
 
     def _warn_of_ignored_gres(self, gres: str, inventory: Inventory) -> None:
-        """The first node's prologue writes to the job's output."""
+        """Warn of a request that gives no device. On the first node, the job's owner sees this."""
         listed = ""
         lacked = {device.kind for device in inventory.devices if device.exclusive}
         lacked -= {"gpu"} if self._assignment.has_gpus_anywhere else set()
@@ -171,7 +171,7 @@ class Script(BatchJob):
         # Torque's own rules open the slot's own card, and no other.
         self._may_substitute = cgroup is None
         if not self.is_audited():
-            # The starter could only end the job.
+            # Without the join service, the starter could only end the job.
             probe.require_service(context.run_directory, settings)
 
         now = context.now()
@@ -187,7 +187,7 @@ class Script(BatchJob):
             try:
                 return self._begin_with(binding, request, inventory, options, cgroup)
             except (BusyError, DeviceFaultError):
-                # Under the lock, another prologue had been quicker, or a card proved to be dead.
+                # Another prologue took a card first, or a card proved to be dead. Bind again.
                 tried, binding = binding, self._bind(inventory)
                 if binding == tried:
                     raise
@@ -213,8 +213,8 @@ class Script(BatchJob):
         return {number: [gpu.id for gpu in card] for number, card in binding.items()}
 
     def _may_torque_share(self) -> bool:
-        """Only GPUs that pbs_mom reports. Any other slot comes twice because the server forgot
-        its job, when the count was below it for a while.
+        """Torque shares only GPUs that pbs_mom reports. Any other slot is assigned twice only if
+        the server forgot the slot's job, while the node's count was too low to include the slot.
         """
         try:
             return self._node().count("gpus") is None

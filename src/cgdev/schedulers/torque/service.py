@@ -1,8 +1,8 @@
 """The join service: a root process that the job starter asks to be confined.
 
-Any user can connect. So one loop reads all callers without waiting for any, and each whole request
-is answered in a child process: one at a time for each user, who can thus delay no one else.
-The service keeps no state, and can be restarted under running jobs. As it is always there, it also
+Any user can connect. So one loop reads from all callers without blocking, and a child process
+answers each complete request. A user has one child at a time, and so cannot delay other users. The
+service keeps no state, and can be restarted under running jobs. Since it always runs, it also
 brings back a node that a prologue has taken offline.
 """
 
@@ -55,17 +55,17 @@ class Connection:
 
 def serve(context: Context, mom_priv: str) -> int:
     context.require_control("run the join service")
-    gc.enable()  # Hooks start without it, but this one lives long.
+    gc.enable()  # Hooks start with the collector off, but the service runs for a long time.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     with _listen(context.run_directory) as listener:
         Service(context, os.path.abspath(mom_priv), listener).run()
     syslog.log(syslog.WARNING, "the join service exits, as cgdev has been replaced; start it again")
-    # Not 0, so that a supervisor which restarts only after a failure does so.
+    # Exit with a failure, since some supervisors restart a service only after one.
     return BusyError.status
 
 
 def _module_stamps() -> list[object]:
-    """Changes when the files of the modules in use do. A new release's state may be beyond them."""
+    """Stamps of the loaded modules' files. Old code may not understand a new release's state."""
     found: list[object] = []
     for name, module in sys.modules.items():
         if name.partition(".")[0] == "cgdev":
@@ -87,7 +87,7 @@ def _listen(directory: str) -> socket.socket:
         with socket.socket(socket.AF_UNIX) as probe:
             if probe.connect_ex(path) == 0:
                 raise BusyError(f"another join service is listening on {directory}/{SOCKET}")
-        # Bound under another name, so that the socket works from the moment that it is there.
+        # Bind under another name first, so that the socket works as soon as it appears.
         draft = f"{path}.{os.getpid()}"
         listener.bind(draft)
         os.chmod(draft, 0o666)
@@ -105,13 +105,13 @@ class Service:
         self._selector = selectors.PollSelector()
         # Oldest first.
         self._connections: dict[socket.socket, Connection] = {}
-        # The uids that have a worker.
-        self._uids_with_worker: set[int] = set()
+        # The uids that have a worker now.
+        self._served: set[int] = set()
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._most_connections = max(1, min(MOST_CALLERS, descriptors - SPARE_DESCRIPTORS))
 
     def run(self) -> None:
-        """Until the package is replaced. A starter that is cut off asks again."""
+        """Serve until the package is replaced. A starter that is cut off asks again."""
         stamps, resume_at = _module_stamps(), 0.0
         self._listener.setblocking(False)
         self._selector.register(self._listener, selectors.EVENT_READ, self._accept)
@@ -122,7 +122,7 @@ class Service:
             for key, _ in ready:
                 key.data()
             now = time.monotonic()
-            if now > resume_at and NO_USER not in self._uids_with_worker:
+            if now > resume_at and NO_USER not in self._served:
                 resume_at = now + RESUME_SECONDS
                 if availability.is_pending(self._context):
                     self._fork(NO_USER, None, lambda: availability.reconcile(self._context))
@@ -130,10 +130,7 @@ class Service:
                 if not connection.is_complete:
                     if now > connection.deadline:
                         self._drop(connection)
-                elif (
-                    connection.caller.uid not in self._uids_with_worker
-                    and len(self._uids_with_worker) < MOST_WORKERS
-                ):
+                elif connection.caller.uid not in self._served and len(self._served) < MOST_WORKERS:
                     self._hand_over(connection)
 
     def _accept(self) -> None:
@@ -151,9 +148,8 @@ class Service:
             # The user with the most connections loses one, a silent one if there is any.
             everyone = self._connections.values()
             ((uid, _),) = Counter(each.caller.uid for each in everyone).most_common(1)
-            self._drop(
-                min((c for c in everyone if c.caller.uid == uid), key=lambda c: c.is_complete)
-            )
+            users_own = (each for each in everyone if each.caller.uid == uid)
+            self._drop(min(users_own, key=lambda each: each.is_complete))
 
     def _read(self, connection: Connection) -> None:
         if connection.channel not in self._connections:
@@ -184,7 +180,7 @@ class Service:
 
     def _hand_over(self, connection: Connection) -> None:
         def answer() -> None:
-            # The parent never reads the config file, so each worker that needs it sees today's.
+            # The parent never reads the config file, so each worker sees the current config.
             reply = tasks.answer(
                 self._context, self._mom_priv, connection.caller, connection.message
             )
@@ -209,9 +205,9 @@ class Service:
                 self._selector.unregister(watch)
                 os.close(watch)
                 os.waitpid(worker, 0)
-                self._uids_with_worker.remove(uid)
+                self._served.remove(uid)
 
-            self._uids_with_worker.add(uid)
+            self._served.add(uid)
             self._selector.register(watch, selectors.EVENT_READ, collect)
         os.close(held)
 

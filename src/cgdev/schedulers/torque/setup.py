@@ -116,7 +116,7 @@ def _python_for_users(own: str) -> str:
 
 
 def other_scripts(directory: str) -> list[str]:
-    """Those that a user can have Torque run in place of cgdev's."""
+    """The site's scripts that a user can have Torque run in place of cgdev's."""
     try:
         return sorted(
             entry.name
@@ -126,7 +126,7 @@ def other_scripts(directory: str) -> list[str]:
             and not (entry.is_symlink() and os.readlink(entry) in SCRIPTS)
         )
     except OSError:
-        return []  # Only printing, on a machine that is no Torque node.
+        return []  # The setup is only being printed, on a machine that is no Torque node.
 
 
 def _about_other_scripts(directory: str) -> str:

@@ -1,8 +1,8 @@
 """Binds Torque's GPU numbers, its slots, to cards.
 
 Torque hands out its lowest free slot, and a lower count only drops the highest. So a slot whose own
-card is out of service takes another. The lease keeps the binding: to number the good cards anew
-would move a slot away from under a running job, and give its card two owners.
+card is out of service takes another card. The lease stores the binding, since renumbering the good
+cards would move a running job's slot, and give its card two owners.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ def cards(inventory: Inventory, devices: Sequence[Device]) -> Binding:
 
 
 def good(known: Binding) -> Binding:
-    """The cards that are in service, and that a count of GPUs means."""
+    """The cards that are in service, and that a request for a number of GPUs can get."""
     counted = {gpu.id for gpu in countable(gpu for card in known.values() for gpu in card)}
     return {
         n: card for n, card in known.items() if all(g.in_service and g.id in counted for g in card)
@@ -46,7 +46,7 @@ def is_free(card: Card) -> bool:
 
 
 def of_lease(lease: Lease, numbering: str) -> dict[int, list[str]]:
-    """The ids behind each of its slots. A lease with no note has its slots' own cards."""
+    """The device ids of each slot. A lease with no stored binding has its slots' own cards."""
     if LEASE_KEY in lease.notes:
         return {int(number): ids for number, ids in lease.notes[LEASE_KEY].items()}
     found: dict[int, list[str]] = {}
@@ -66,7 +66,7 @@ def held(ledger: Ledger, config: Config, mom_priv: str, now: float) -> dict[int,
 def bind(
     numbers: Sequence[int], known: Binding, taken: Mapping[int, list[str]], may_substitute: bool
 ) -> Binding:
-    """`taken` has the slots that are to be shared if Torque assigns them again."""
+    """Choose a card for each slot. A slot in `taken` shares the card that it already has."""
     usable, binding = good(known), {}
     for number in numbers:
         shared = [card for card in known.values() if [g.id for g in card] == taken.get(number)]
@@ -77,10 +77,10 @@ def bind(
     for number in (number for number in numbers if number not in binding):
         own = known.get(number, [])
         free = (card for card in usable.values() if is_free(card) and card not in binding.values())
-        # The highest is the one that a lower count has left without a slot.
+        # Prefer the same model, then the highest card, which a lower count leaves without a slot.
         spare = sorted(free, key=lambda card: card[0].model in {gpu.model for gpu in own})
         if not spare and number >= sum(card[0].role == "compute" for card in known.values()):
-            # The site counts its display card too, and that one's slot has taken a better card.
+            # The site counts its display card too, and that card's slot took a compute card.
             shown = (card for card in known.values() if card[0].role == "display")
             spare = [card for card in shown if is_free(card) and card not in binding.values()]
         if spare and may_substitute:
@@ -102,10 +102,12 @@ def _failure(number: int, known: Binding, count: int, may_substitute: bool) -> E
     causes = (
         bad if may_substitute and bad else [g for g in known.get(number, []) if g.state != "free"]
     )
-    said = some([*map(state, causes)], most=3) or "no GPU here has that number"
-    rest = f"no other is free, of {count} good" if may_substitute else "its cgroup allows no other"
+    reasons = some([*map(state, causes)], most=3) or "no GPU here has that number"
+    rest = f"no other GPU is free ({count} in service)"
+    if not may_substitute:
+        rest = "its cgroup allows no other"
     failure = DeviceFaultError if bad or not causes else BusyError
-    return failure(f"Torque assigned GPU {number}, but {said}, and {rest}")
+    return failure(f"Torque assigned GPU {number}, but {reasons}, and {rest}")
 
 
 def _number(gpu: Device, numbering: str) -> int | None:
@@ -115,7 +117,7 @@ def _number(gpu: Device, numbering: str) -> int | None:
 
 
 def numbered_gpus(inventory: Inventory, devices: Sequence[Device]) -> list[Device]:
-    """Torque has one row of numbers, and each family counts from 0. So it counts one family."""
+    """The GPUs of one family: Torque has one row of numbers, but each family counts from 0."""
 
     def rank(gpu: Device) -> tuple[bool, bool, bool, int]:
         is_left_out = not (gpu.working or gpu.has_worked)
@@ -130,7 +132,7 @@ def numbered_gpus(inventory: Inventory, devices: Sequence[Device]) -> list[Devic
     gpus = [gpu for gpu in gpus if gpu.family == first.family]
     if first.role == "integrated":
         return gpus
-    # Torque's row has no gap where the vendor's tool counts a GPU inside the CPU.
+    # The vendor's tool numbers integrated GPUs too, but Torque's numbers leave no gap for them.
     inside = [gpu for gpu in gpus if gpu.role == "integrated"]
     gaps = [gpu.vendor_index for gpu in inside if gpu.vendor_index is not None]
 

@@ -1,6 +1,6 @@
 """Decides whether a process that the job starter runs in may go on, and confines it.
 
-What the caller says is a user's word. Its pid and uid are the kernel's.
+The caller's message comes from a user and is not trusted. Its pid and uid come from the kernel.
 """
 
 from __future__ import annotations
@@ -29,11 +29,11 @@ class ForeignJobError(BadInputError, UnsafeError):
 
 
 class UnknownJobError(NodeFaultError, UnsafeError):
-    """Nothing shows that the job which the caller names is its own."""
+    """Nothing shows that the named job belongs to the caller."""
 
 
 def answer(context: Context, mom_priv: str, caller: Caller, message: bytes) -> bytes:
-    """Words with a NUL after each. torque_hooks/starter is the other end.
+    """Answer torque_hooks/starter. Each word of the message and the answer ends with a NUL.
 
     message: JOB, KIND (batch, interactive or task), RDMA (1 or 0), UCX_NET_DEVICES
     answer:  stop, STATUS, REASON, end
@@ -82,11 +82,10 @@ class Task(BatchJob):
         # pbs_mom starts nothing in a user's own cgroups, whose names and number that user chooses.
         if os.stat(here).st_uid != 0:
             raise BadInputError(f"pid {self._pid} is in a cgroup that is not root's")
-        # Torque's own is confined again, as a prologue that was killed may have left it open.
+        # Confine Torque's cgroup again, as a prologue that was killed may have left it open.
         return self.admit(lease, self._pid, mom.cgroup_around(here, self.id), rdma)
 
     def admit_without_lease(self, rdma: bool) -> Environment:
-        """For a job that has no lease of Torque's."""
         try:
             job_file = mom.job_file(self._mom_priv, self.id)
         except (OSError, ValueError):
@@ -95,8 +94,8 @@ class Task(BatchJob):
         if is_own and stage in (EXEMPT, AUDIT):
             self._require_owner()
             return self.admit(None, self._pid, rdma=rdma)
-        # No stage proves little: Torque goes on after a prologue that was killed at once. A copy
-        # can keep an older mtime, but the ctime says when the file came to this node.
+        # A missing stage does not prove the job older than the hooks: Torque goes on after a killed
+        # prologue. So compare with the prologue's ctime, since a copy can keep an older mtime.
         installed = int(os.stat(f"{self._mom_priv}/prologue").st_ctime)
         if job_file and is_own and 0 < job_file.started < installed and stage is None:
             return self.admit(self.without_lease(stage), self._pid)
@@ -108,13 +107,13 @@ class Task(BatchJob):
         raise failure(f"job {self.id} has no lease on this node; its prologue did not finish")
 
     def _require_owner(self) -> None:
-        """The caller may have left its socket to another process, and its pid to a stranger."""
+        """The caller may have passed its socket on and exited, and its pid may be reused."""
         if processes.uids(self._pid) != {self.uid}:
             raise BadInputError(f"pid {self._pid} is not a process of uid {self.uid}")
 
 
 def is_exempt(context: Context) -> bool:
-    """For the starter, when the service is down, and for the wrapper, when the hook has crashed."""
+    """May the job run unconfined? Asked if the join service is down, or the hook has crashed."""
     job = Task(context, os.environ.get("PBS_JOBID") or "-", "", Caller(os.getpid(), os.getuid()))
     if lease := job.lease():
         return not lease.enforced and lease.uid == job.uid
