@@ -1,7 +1,7 @@
-"""The order of a node's GPUs under AutoDetect, for where slurmd cannot be asked.
+"""The order of a node's GPUs under AutoDetect, for when `slurmd -G` gives no answer.
 
-It matches the GPUs that it detects with those configured, in the order of their files' names. Then
-it sorts them as the vendor's library does, if it has used one.
+slurmd matches the detected GPUs with the configured ones, in the order of their files' names. If it
+used a vendor's library to detect the GPUs, it then sorts them as that library does.
 """
 
 from __future__ import annotations
@@ -31,10 +31,10 @@ def order(
         if any(device.card for device in detected.values()) and release() < PARTITIONS_LAST:
             raise ValueError("before 23.02.7, Slurm sorts partitions in no way that is known")
         chosen = _by_name(_chosen(configured, detected))
-    except ValueError as doubt:
+    except ValueError as error:
         raise ConfigError(
             f"slurmd -G gave no answer, and cgdev cannot tell the order of the GPUs under "
-            f"AutoDetect={mode}: {doubt}. Set AutoDetect=off; {REMEDY}"
+            f"AutoDetect={mode}: {error}. Set AutoDetect=off; {REMEDY}"
         ) from None
 
     def place(files: Files) -> tuple[bool, int]:
@@ -61,14 +61,15 @@ def _detected(inventory: Inventory, families: set[str]) -> dict[Files, Device]:
 
 def _chosen(configured: list[Slot], detected: dict[Files, Device]) -> list[Files]:
     spare = _by_name(detected)
-    # Where every GPU is counted, the types decide nothing. A partition's is not always known.
+    # If every GPU is counted, ignore the types, since a partition's type is not always known.
     if len(configured) in (0, len(spare)) and not any(slot.files for slot in configured):
         return spare
     chosen = []
     for slot in sorted(configured, key=lambda slot: not slot.files):
         fitting = (f for f in spare if slot.files in ((), f) and _has_type(detected[f], slot.type))
         if (files := next(fitting, None)) is None:
-            raise ValueError(f"none of the {len(detected)} is left for {_described(slot)}")
+            wanted = " ".join(filter(None, (slot.type, *slot.files))) or "the count in slurm.conf"
+            raise ValueError(f"none of the {len(detected)} is left for {wanted}")
         chosen.append(files)
         spare.remove(files)
     return chosen
@@ -76,10 +77,6 @@ def _chosen(configured: list[Slot], detected: dict[Files, Device]) -> list[Files
 
 def _has_type(device: Device, kind: str | None) -> bool:
     return (kind or "") in device.model.lower().replace(" ", "_")
-
-
-def _described(slot: Slot) -> str:
-    return " ".join(filter(None, (slot.type, *slot.files))) or "the count in slurm.conf"
 
 
 def _by_name(all_files: Iterable[Files]) -> list[Files]:

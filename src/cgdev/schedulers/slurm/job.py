@@ -1,4 +1,4 @@
-"""A Slurm job: which devices Slurm gave it, and what its steps will need to know."""
+"""A Slurm job: which devices Slurm gave it, and how it gets its lease."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from cgdev.model.devices import Device, Request
 from cgdev.model.faults import as_line
 from cgdev.plan import placement
 from cgdev.schedulers.lifecycle import BatchJob, on_this_host
-from cgdev.schedulers.slurm import NAME, hostlist, notes, slurmd
+from cgdev.schedulers.slurm import NAME, hostlist, slurmd, task_variables
 from cgdev.schedulers.slurm.conf import Conf
 from cgdev.schedulers.slurm.controller import (
     Allocation,
@@ -34,7 +34,7 @@ from cgdev.system.files import read_text
 # How long the controller may take. A step tries again if the prolog got no answer.
 PROLOG_SECONDS = 30.0
 STEP_SECONDS = 10.0
-# Where no step can ask again, the prolog waits out an outage, as its failure drains the node.
+# If no step can ask again, the prolog waits out an outage, since a failed prolog drains the node.
 LAST_CHANCE_SECONDS = 3600.0
 MOST_IDLE, FIRST_STEP_SECONDS = 16, 600
 
@@ -47,12 +47,12 @@ class SlurmJob(BatchJob):
     def __init__(
         self, context: Context, number: str, uid: int, node: str, conf: str, program: str | None
     ) -> None:
-        """`program` is the plugin's way to the controller. The scripts have none."""
+        """`program` is the plugin's cgdev-job-gres. It is None under the Prolog scripts."""
         super().__init__(context, number, None, uid)
         self.node, self.conf_path, self.program = node, conf, program
         self._controller = Controller(program)
-        self._told: slurmd.Order | None = None
-        # What its prolog has learned of the job's devices so far.
+        self._slurmd_order: slurmd.Order | None = None
+        # What the prolog has learned of the job's devices so far.
         self._allocation: Allocation = {}
         self._uuids: dict[int, str] = {}
 
@@ -64,12 +64,13 @@ class SlurmJob(BatchJob):
         """Where a host runs several slurmd, one job can have a lease from each, as JOB@NODE."""
         names = f"{self.own_id}@{self.node}", self.own_id
         # A job that has begun keeps its name, whatever slurm.conf says by now.
-        for has_begun in () if is_new else (self.lease, self.stage):
-            for self.id in names:
-                with suppress(CgdevError, OSError):
-                    if has_begun():
-                        return
-        # Whatever needs the file reports its error.
+        if not is_new:
+            for has_begun in (self.lease, self.stage):
+                for self.id in names:
+                    with suppress(CgdevError, OSError):
+                        if has_begun():
+                            return
+        # Any code that really needs slurm.conf will report the error.
         with suppress(CgdevError):
             self.id = names[0] if self.conf.shares_host else names[1]
 
@@ -83,7 +84,7 @@ class SlurmJob(BatchJob):
         owner.after_end(self.own_id, str(self.uid), f"cgdev: {line}")
 
     def comment_on_faults(self) -> None:
-        """At a step's end. The epilog tells the owner in any case, and reports what fails then."""
+        """Comment at a step's end. Errors are ignored: the epilog tries again and reports them."""
         from cgdev.jobs import faults
         from cgdev.schedulers.slurm import owner
 
@@ -93,44 +94,44 @@ class SlurmJob(BatchJob):
                 owner.while_running(self.own_id, f"cgdev: {on_this_host(as_line(lease.faults))}")
 
     def prolog(self, gpus: str) -> None:
-        """`gpus` is its SLURM_JOB_GPUS."""
+        """Lease the job's devices. `gpus` is the prolog's SLURM_JOB_GPUS."""
         self.asked = f"gpu:{gpus}" if gpus else ""
         self.start()
         try:
-            self._allocation = allocation = {GPU: hostlist.numbers(gpus)}
+            self._allocation = {GPU: hostlist.numbers(gpus)}
         except ValueError as error:
             raise BadInputError(f"SLURM_JOB_GPUS: {error}") from None
-        self._uuids = _uuids(allocation[GPU])
-        self._told = slurmd.for_prolog(
+        self._uuids = _uuids(self._allocation[GPU])
+        self._slurmd_order = slurmd.for_prolog(
             self.context, self.node, self.conf_path, self.conf.prolog_limit / 2
         )
         inventory = self.context.scan()
         gres = self._gres(inventory)
         self._require_settings()
 
-        # Of a job that asks for GPUs of several types, the variable tells only one type's.
+        # If a job asks for GPUs of several types, SLURM_JOB_GPUS lists only one type.
         if gres.others() or (gpus and gres.has_gpu_types()):
             try:
                 # Slurm drains the node for a prolog that it has to cut short.
                 patience = LAST_CHANCE_SECONDS if self._is_last_chance() else PROLOG_SECONDS
                 seconds = min(patience, self.conf.prolog_limit / 2)
-                told = self._controller.allocation(self.own_id, self.node, seconds)
-                self._allocation = allocation = {**told, GPU: allocation[GPU] + told.get(GPU, [])}
+                whole = self._controller.allocation(self.own_id, self.node, seconds)
+                self._allocation = {**whole, GPU: self._allocation[GPU] + whole.get(GPU, [])}
             except ControllerError as error:
                 if not self._may_lease_part(error):
                     return
-        self._begin(inventory, gres, allocation)
+        self._begin(inventory, gres, self._allocation)
 
     def _is_last_chance(self) -> bool:
-        """With the scripts, no later call asks again. But only the guard goes by their leases."""
+        """Under the scripts no step asks again, but a lease then matters only to the guard."""
         return not self.program and self.context.guard_is_on() and not self.is_audited()
 
     def _may_lease_part(self, error: ControllerError) -> bool:
-        """The controller has not told all of the job's devices. No job may start with only some."""
+        """After the controller has failed, may the job get a lease of only its known devices?"""
         self.end_earlier_run()
         if self.lease():
             return False
-        if self.program:
+        if self.program:  # Under the plugin, no job may start with only some of its devices.
             later = "has no lease yet, and runs only if it gets one"
             syslog.complain(f"job {self.own_id} {later}: {error}")
             return False
@@ -144,11 +145,11 @@ class SlurmJob(BatchJob):
             self.conf.require_step_cgroups(mounts.for_jobs(self.context.cgroup_parent).version)
 
     def files_given(self) -> dict[str, list[str]]:
-        """By GRES name, and under "" those known by UUID. They outlast a change of indexes."""
+        """The job's files, which outlast its indexes, by GRES name. "" has GPUs known by UUID."""
         given: dict[str, list[str]] = {}
         with suppress(CgdevError):
             inventory = self.context.scan(remember=False)
-            gres, named = self._gres(inventory), self._named(inventory)
+            gres, named = self._gres(inventory), self._named_gpus(inventory)
             given[""] = [device.nodes[0].path for device in named.values() if device.nodes]
             for name in (GPU, *gres.others()):
                 indexes = set(self._allocation.get(name, ())) - set(named if name == GPU else ())
@@ -159,10 +160,8 @@ class SlurmJob(BatchJob):
                     )
         return given
 
-    def check_startable(
-        self, given: Mapping[str, Sequence[str]], spared: Container[str] = ()
-    ) -> None:
-        """Raise what a prolog would for those of these files that Slurm still hands out."""
+    def check_startable(self, given: Mapping[str, Sequence[str]], withheld: Container[str]) -> None:
+        """Raise what a prolog would for the files in `given` that Slurm still hands out."""
         inventory, ledger = self.context.scan(), release.current_ledger(self.context)
         gres = self._gres(inventory)
         self._require_settings()
@@ -175,8 +174,8 @@ class SlurmJob(BatchJob):
                 found = [(device, i) for i in indexes for device in gres.devices(name, [i])]
             else:
                 named = placement.named(inventory.devices, files) if files else []
-                found = [(d, 0) for d in named if not gres.is_told or gres.lists_any([d])]
-            devices += [device for device, _ in found if device.name not in spared]
+                found = [(d, 0) for d in named if not gres.is_from_slurmd or gres.lists_any([d])]
+            devices += [device for device, _ in found if device.name not in withheld]
             shared |= {device.id for device, index in found if gres.is_shared(name or GPU, index)}
         wanted = tuple({device.id for device in devices})
         known = ledger.annotate(inventory.devices)
@@ -192,33 +191,28 @@ class SlurmJob(BatchJob):
         return self._begin(inventory, gres, allocation)
 
     def _gres(self, inventory: Inventory) -> NodeGres:
-        told = self._told or slurmd.last_told(self.context, self.node)
-        return NodeGres(self.conf, inventory, told, self._controller.release)
+        slurmd_order = self._slurmd_order or slurmd.saved_order(self.context, self.node)
+        return NodeGres(self.conf, inventory, slurmd_order, self._controller.release)
 
-    def _named(self, inventory: Inventory) -> dict[int, Device]:
-        """UUIDs outrank the indexes, of which a controller can leave a lost GPU's empty."""
+    def _named_gpus(self, inventory: Inventory) -> dict[int, Device]:
+        """GPUs by their UUIDs, which outrank indexes: a controller may skip a lost GPU's index."""
         by_uuid = {device.uuid: device for device in inventory.devices if device.working}
         return {index: by_uuid[uuid] for index, uuid in self._uuids.items() if uuid in by_uuid}
 
-    def _begin(
-        self,
-        inventory: Inventory,
-        gres: NodeGres,
-        allocation: Allocation,
-    ) -> Lease | None:
+    def _begin(self, inventory: Inventory, gres: NodeGres, allocation: Allocation) -> Lease | None:
         def assigned(scan: Inventory) -> list[str]:
             return [device.id for device in self._gres(scan).devices(GPU, allocation.get(GPU, []))]
 
         if (again := self.rescan_if_slow(inventory, assigned)) is not inventory:
             inventory, gres = again, self._gres(again)
-        named = self._named(inventory)
+        named = self._named_gpus(inventory)
         devices, shared = _devices(gres, allocation, named)
         ids = dict.fromkeys(device.id for device in devices)
 
         self.park_idle_leases(self._long_idle())
 
-        # Slurm runs no epilog for a job that it ended while it thought the node down. To be wrong
-        # here does no harm: a lease that has processes stays, and a step with none gets one.
+        # Slurm runs no epilog for a job that it ended while it thought the node was down. A wrong
+        # guess is harmless: a lease with processes stays, and a step with no lease gets a new one.
         def is_over(lease: Lease) -> bool:
             is_replaced = any(d.id in ids and d.id not in shared for d in lease.devices)
             return is_replaced or is_forgotten(self.conf, lease)
@@ -231,22 +225,22 @@ class SlurmJob(BatchJob):
             f for i in others if not gres.devices(GPU, [i]) for f in gres.slots(GPU)[i].files
         ]
         if unknown:
-            syslog.complain(f"job={self.id}: {notes.about_unknown_gpus(unknown)}")
-        found = notes.for_steps(inventory, gres, set(ids), named, unknown)
+            syslog.complain(f"job={self.id}: {task_variables.about_unknown_gpus(unknown)}")
+        data = task_variables.step_data(inventory, gres, set(ids), named, unknown)
         if self.is_audited() and self.conf.constrains_devices() and (files := gres.files()):
-            found["denied"] = files
+            data["denied"] = files
         options = GrantOptions(
             may_share=lambda device, _: device.id in shared,
             is_accounted_for=is_in_a_job,
             extras=_extras(self.conf, inventory),
-            notes=found,
+            notes=data,
         )
         return self.begin(Request(ids=tuple(ids)), inventory, options)
 
     def _long_idle(self) -> list[Lease]:
-        """All but the latest of the jobs that have neither a device nor a step.
+        """The leases that have neither a device nor a step, except for the newest MOST_IDLE.
 
-        Without extern steps, nothing tells such a job from one whose epilog was lost.
+        Without extern steps, an idle job looks the same as a job whose epilog was lost.
         """
         leases = self.context.ledger().active
         bare = [lease for lease in leases if lease.scheduler == NAME and not lease.devices]
@@ -256,27 +250,28 @@ class SlurmJob(BatchJob):
         idle = [x for x in bare if (has_lost_its_cgroups(x) if x.cgroups else x.granted < before)]
         return idle[:-MOST_IDLE]
 
-    def notes_of(self, lease: Lease) -> Mapping[str, Any]:
-        """A lease of format 1 has none, so they come from today's files, if those can be read."""
+    def step_data(self, lease: Lease) -> Mapping[str, Any]:
+        """A lease of format 1 has no step data, so it is worked out from the current files."""
         if lease.settings is not None:
             return lease.notes
         try:
             inventory = self.context.scan(libraries=_has_partitions(lease.devices), lease=lease)
-            found = notes.for_steps(inventory, self._gres(inventory), {d.id for d in lease.devices})
+            ids = {device.id for device in lease.devices}
+            data = task_variables.step_data(inventory, self._gres(inventory), ids)
         except CgdevError as error:
             syslog.complain(f"every task of job {self.id} gets the whole job's variables: {error}")
             return {}
-        return found and {**found, "config": inventory.config.for_lease()}
+        return data and {**data, "config": inventory.config.for_lease()}
 
 
 def _has_partitions(devices: list[Device]) -> bool:
-    """Only its UUID picks one out of several, and only the vendor's library knows that."""
+    """Only a UUID selects one of several partitions, and only the vendor's library knows it."""
     return sum(device.card is not None for device in devices) > 1
 
 
 def _uuids(indexes: list[int]) -> dict[int, str]:
-    """From 25.11 slurmd puts them in a vendor's variable, in the order of SLURM_JOB_GPUS."""
-    # No other name will do: a job's owner can add any that starts with SPANK_.
+    """From 25.11, slurmd puts the UUIDs in a vendor's variable, in SLURM_JOB_GPUS's order."""
+    # Trust only these names: a job's owner can add any variable that starts with SPANK_.
     for name in ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"):
         entries = os.environ.get(name, "").split(",")
         if len(entries) == len(indexes) and "-" in entries[0]:
@@ -294,9 +289,8 @@ def _devices(
         if name != GPU and name in allocation:
             gres.slots(name)  # This rejects a GRES that is only counted.
         for index in dict.fromkeys(allocation.get(name, [])):
-            found = (
-                [named[index]] if name == GPU and index in named else gres.devices(name, [index])
-            )
+            is_named = name == GPU and index in named
+            found = [named[index]] if is_named else gres.devices(name, [index])
             devices += found
             shared |= {device.id for device in found if gres.is_shared(name, index)}
     return list(dict.fromkeys(devices)), shared
@@ -314,7 +308,7 @@ def _extras(conf: Conf, inventory: Inventory) -> Extras:
 
 
 def is_in_a_job(pid: int) -> bool:
-    """A user can make cgroups of any name, but only below their own session."""
+    """Is the process in a step's cgroup? A user can fake the name, but only below user@UID."""
     with suppress(*processes.GONE):
         for line in read_text(f"/proc/{pid}/cgroup").splitlines():
             path = line.split(":", 2)[2]

@@ -1,8 +1,8 @@
 """Confines a step, before Slurm forks its tasks.
 
-The filter goes on the step's cgroup. On v2 Slurm's own program is on the job's, where a second
-one would be refused or would replace it. On v1 the step's list only gets denials. So Slurm's
-rules stay in force, and ours go away with the step.
+The filter goes on the step's cgroup. On v2, Slurm's own program is on the job's cgroup, where a
+second program would be refused or would replace Slurm's. On v1, cgdev only adds denials to the
+step's list. So Slurm's rules stay in force, and cgdev's rules go away with the step.
 """
 
 import os
@@ -14,9 +14,8 @@ from cgdev.jobs import confine
 from cgdev.model.variables import NO_CHANGES
 from cgdev.model.whitelist import BASELINE, Whitelist
 from cgdev.plan import policy
-from cgdev.schedulers.slurm import question
+from cgdev.schedulers.slurm import task_variables
 from cgdev.schedulers.slurm.job import SlurmJob, has_lost_its_cgroups
-from cgdev.schedulers.slurm.notes import about_unknown_gpus
 from cgdev.system import processes
 
 
@@ -28,38 +27,36 @@ def begin(job: SlurmJob, kind: str, stepd: int, rdma: bool) -> None:
     path = _cgroup_of(job.context, stepd) if lease else None
     variables = job.admit(lease, stepd, path, rdma)
     if lease and path:
-        # It is older than the plugin, or failed and Slurm went on.
+        # The extern step is unconfined if it is older than the plugin, or if its hook failed.
         extern = f"{os.path.dirname(path)}/step_extern"
         if os.path.isdir(extern) and all(cgroup.path != extern for cgroup in lease.cgroups):
             confine.confine(job.context, job.id, extern, lease.token)
-    # The call at the step's end is under its filter, and a strict one denies the kernel's log.
+    # The call at the step's end is under the filter, and a strict filter denies the kernel log.
     is_watched = lease and lease.has_accelerators and lease.policy != "strict"
     watch = ["%"] if is_watched else []
     if variables is NO_CHANGES:
         if watch:
-            question.reply(watch)
+            task_variables.reply(watch)
         return
 
     rdma = rdma or bool(lease and lease.rdma)
     is_narrowed = kind == "srun" and bool(lease and lease.devices)
-    notes = job.notes_of(lease) if lease and (is_narrowed or rdma or lease.notes) else {}
-    lines = variables.without(notes.get("spared", ())).as_lines()
-    if lease and notes and (is_narrowed or (rdma and notes["adapters_vary"])):
-        from cgdev.schedulers.slurm.tasks import Answers
-
-        facts = question.facts(lease, notes, is_narrowed, rdma)
-        own = (os.environ.get(f"CGDEV_STEP_{name}", "") for name in ("GPUS", "ADAPTERS"))
-        lines = [*question.lines(lease, facts), *Answers(facts).table(*own)]
-    if unknown := notes.get("unknown_gpus"):
-        job.notices.append(f"{about_unknown_gpus(unknown)}; tell an administrator if it is none")
+    data = job.step_data(lease) if lease and (is_narrowed or rdma or lease.notes) else {}
+    lines = variables.without(data.get("spared", ())).as_lines()
+    if lease and data and (is_narrowed or (rdma and data["adapters_vary"])):
+        spec = task_variables.task_spec(lease, data, is_narrowed, rdma)
+        lines = task_variables.plugin_records(lease, spec)
+    if unknown := data.get("unknown_gpus"):
+        problem = task_variables.about_unknown_gpus(unknown)
+        job.notices.append(f"{problem}; tell an administrator if it is none")
     if rdma:
         # The tasks inherit the limit, unless Slurm then sets that of the shell that submitted them.
         lines.append("-SLURM_RLIMIT_MEMLOCK")
-    question.reply([*lines, *watch, *(f"#{notice}" for notice in job.notices)])
+    task_variables.reply([*lines, *watch, *(f"#{notice}" for notice in job.notices)])
 
 
 def close(context: Context, stepd: int) -> None:
-    """Deny a step that cannot be confined all but the terminal and the like. It reads no file."""
+    """Leave a step that cannot be confined only the baseline devices. This needs no state file."""
     context.require_control("confine a step")
     path = _cgroup_of(context, stepd)
     filters.enforce(mounts.containing(path).foreign(path), Whitelist(BASELINE))
@@ -68,7 +65,7 @@ def close(context: Context, stepd: int) -> None:
 def _extern(job: SlurmJob, path: str) -> None:
     try:
         lease = job.lease()
-        # It is the first step of a run, and under PrologFlags=RunInJob no prolog came before it.
+        # The extern step is a run's first, and under PrologFlags=RunInJob it precedes the prolog.
         if lease is None or has_lost_its_cgroups(lease):
             job.start()
             lease = job.without_lease(None)
@@ -76,7 +73,7 @@ def _extern(job: SlurmJob, path: str) -> None:
             confine.confine(job.context, job.id, path, lease.token)
     except CgdevError:
         if not job.is_audited():
-            _shut(job.context, path)
+            _deny_accelerators(job.context, path)
         raise
 
 
@@ -95,8 +92,8 @@ def _cgroup_of(context: Context, stepd: int) -> str:
     )
 
 
-def _shut(context: Context, path: str) -> None:
-    """Slurm 22.05 lets a failed extern step adopt ssh sessions. Give those no accelerator."""
+def _deny_accelerators(context: Context, path: str) -> None:
+    """Slurm 22.05 lets a failed extern step adopt ssh sessions, which must get no accelerator."""
     try:
         inventory = context.scan(remember=False)
         nothing = policy.whitelist(inventory, [], context.config)

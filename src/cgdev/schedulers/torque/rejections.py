@@ -1,9 +1,9 @@
 """The jobs whose request this node can never meet, which the job starter ends.
 
-A prologue cannot do that well. When it ends a job, Torque delivers none of the job's output, and so
-not the reason. And on a sister it can only requeue the job, for ever. So such a job gets a lease
-with no device and with the reason in its notes. A sister first requeues it once, as another node
-may do, and remembers that in torque-refusals.json.
+A prologue cannot end a job well. On the first node, Torque then delivers none of the job's output,
+not even the reason. On a sister, a prologue can only requeue the job, for ever. So such a job gets
+a lease that has no device and holds the reason. A sister first requeues the job once, since another
+node may meet the request, and records the job in torque-refusals.json.
 """
 
 from __future__ import annotations
@@ -15,23 +15,23 @@ from cgdev.state import store
 from cgdev.state.lease import Lease
 from cgdev.system import serial
 
-NOTE = "rejected"
+LEASE_KEY = "rejected"
 MOST_KEPT = 256
 
 
 class Rejection(NamedTuple):
     reason: str
-    # That of a lease of format 1, which has no notes.
+    # Set for a lease of format 1, which cannot hold the reason itself.
     token: str | None = None
 
 
 def reason_for(context: Context, lease: Lease) -> str | None:
-    kept = load(context).get(lease.job) if lease.settings is None else None
-    return kept.reason if kept and kept.token == lease.token else lease.notes.get(NOTE)
+    saved = load(context).get(lease.job) if lease.settings is None else None
+    return saved.reason if saved and saved.token == lease.token else lease.notes.get(LEASE_KEY)
 
 
 def is_first(context: Context, job: str, reason: str) -> bool:
-    """True only once for each job."""
+    """Record a rejection. Return True if it is the job's first on this node."""
     with context.lock():
         jobs = load(context)
         if job not in jobs:
@@ -42,7 +42,7 @@ def is_first(context: Context, job: str, reason: str) -> bool:
 
 def load(context: Context) -> dict[str, Rejection]:
     def parse(document: dict[str, Any]) -> dict[str, Rejection]:
-        return {job: serial.load(Rejection, kept) for job, kept in document["jobs"].items()}
+        return {job: serial.load(Rejection, saved) for job, saved in document["jobs"].items()}
 
     return store.load(_path(context), parse, "run cgdev check --repair") or {}
 

@@ -1,8 +1,8 @@
 """The join service: a root process that the job starter asks to be confined.
 
-Any user can connect. So one loop reads all callers without waiting for any, and each whole request
-is answered in a child process: one at a time for each user, who can thus delay no one else.
-The service keeps no state, and can be restarted under running jobs. As it is always there, it also
+Any user can connect. So one loop reads from all callers without blocking, and a child process
+answers each complete request. A user has one child at a time, and so cannot delay other users. The
+service keeps no state, and can be restarted under running jobs. Since it always runs, it also
 brings back a node that a prologue has taken offline.
 """
 
@@ -50,22 +50,22 @@ class Connection:
     caller: tasks.Caller
     deadline: float
     message: bytes = b""
-    whole: bool = False
+    is_complete: bool = False
 
 
 def serve(context: Context, mom_priv: str) -> int:
     context.require_control("run the join service")
-    gc.enable()  # Hooks start without it, but this one lives long.
+    gc.enable()  # Hooks start with the collector off, but the service runs for a long time.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     with _listen(context.run_directory) as listener:
         Service(context, os.path.abspath(mom_priv), listener).run()
     syslog.log(syslog.WARNING, "the join service exits, as cgdev has been replaced; start it again")
-    # Not 0, so that a supervisor which restarts only after a failure does so.
+    # Exit with a failure, since some supervisors restart a service only after one.
     return BusyError.status
 
 
-def _code() -> list[object]:
-    """Changes when the files of the modules in use do. A new release's state may be beyond them."""
+def _module_stamps() -> list[object]:
+    """Stamps of the loaded modules' files. Old code may not understand a new release's state."""
     found: list[object] = []
     for name, module in sys.modules.items():
         if name.partition(".")[0] == "cgdev":
@@ -87,7 +87,7 @@ def _listen(directory: str) -> socket.socket:
         with socket.socket(socket.AF_UNIX) as probe:
             if probe.connect_ex(path) == 0:
                 raise BusyError(f"another join service is listening on {directory}/{SOCKET}")
-        # Bound under another name, so that the socket works from the moment that it is there.
+        # Bind under another name first, so that the socket works as soon as it appears.
         draft = f"{path}.{os.getpid()}"
         listener.bind(draft)
         os.chmod(draft, 0o666)
@@ -105,19 +105,19 @@ class Service:
         self._selector = selectors.PollSelector()
         # Oldest first.
         self._connections: dict[socket.socket, Connection] = {}
-        # The uids that have a worker.
+        # The uids that have a worker now.
         self._served: set[int] = set()
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self._room = max(1, min(MOST_CALLERS, descriptors - SPARE_DESCRIPTORS))
+        self._most_connections = max(1, min(MOST_CALLERS, descriptors - SPARE_DESCRIPTORS))
 
     def run(self) -> None:
-        """Until the package is replaced. A starter that is cut off asks again."""
-        code, resume_at = _code(), 0.0
+        """Serve until the package is replaced. A starter that is cut off asks again."""
+        stamps, resume_at = _module_stamps(), 0.0
         self._listener.setblocking(False)
         self._selector.register(self._listener, selectors.EVENT_READ, self._accept)
         while True:
             ready = self._selector.select(1.0)
-            if _code() != code:
+            if _module_stamps() != stamps:
                 return
             for key, _ in ready:
                 key.data()
@@ -127,7 +127,7 @@ class Service:
                 if availability.is_pending(self._context):
                     self._fork(NO_USER, None, lambda: availability.reconcile(self._context))
             for connection in list(self._connections.values()):
-                if not connection.whole:
+                if not connection.is_complete:
                     if now > connection.deadline:
                         self._drop(connection)
                 elif connection.caller.uid not in self._served and len(self._served) < MOST_WORKERS:
@@ -144,11 +144,12 @@ class Service:
         connection = Connection(channel, caller, time.monotonic() + SILENT_SECONDS)
         self._connections[channel] = connection
         self._selector.register(channel, selectors.EVENT_READ, lambda: self._read(connection))
-        if len(self._connections) > self._room:
+        if len(self._connections) > self._most_connections:
             # The user with the most connections loses one, a silent one if there is any.
             everyone = self._connections.values()
             ((uid, _),) = Counter(each.caller.uid for each in everyone).most_common(1)
-            self._drop(min((c for c in everyone if c.caller.uid == uid), key=lambda c: c.whole))
+            users_own = (each for each in everyone if each.caller.uid == uid)
+            self._drop(min(users_own, key=lambda each: each.is_complete))
 
     def _read(self, connection: Connection) -> None:
         if connection.channel not in self._connections:
@@ -169,17 +170,17 @@ class Service:
             self._drop(connection)
         elif not chunk:
             self._selector.unregister(connection.channel)
-            connection.whole = True
+            connection.is_complete = True
 
     def _drop(self, connection: Connection) -> None:
-        if not connection.whole:
+        if not connection.is_complete:
             self._selector.unregister(connection.channel)
         del self._connections[connection.channel]
         connection.channel.close()
 
     def _hand_over(self, connection: Connection) -> None:
         def answer() -> None:
-            # The parent never reads the config file, so each worker that needs it sees today's.
+            # The parent never reads the config file, so each worker sees the current config.
             reply = tasks.answer(
                 self._context, self._mom_priv, connection.caller, connection.message
             )
