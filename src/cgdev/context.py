@@ -121,9 +121,9 @@ class Context:
 
     def config_of(self, lease: Lease) -> Config:
         """The settings that a job began with, as far as its lease has them."""
-        if lease.settings is not None:
-            return config.restore(lease.settings)
-        return self.config._replace(mode=lease.mode, policy=lease.policy)
+        if lease.is_format_1:
+            return self.config._replace(mode=lease.mode, policy=lease.policy)
+        return config.restore(lease.settings or {})
 
     def ledger(self) -> Ledger:
         """For a reader, which needs no lock."""
@@ -251,7 +251,7 @@ class Context:
         except NodeFaultError as error:
             # A card may be missing, and the others would then answer to the wrong names.
             found = Inventory(root, functions, settings, [], thorough=thorough)
-            found.put_in_doubt(str(error))
+            found.take_all_offline(str(error))
             return found
         found = Inventory(root, functions, settings, recorded, thorough=thorough)
         if remember and not (found.record == recorded and record.names_this_machine):

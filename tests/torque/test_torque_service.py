@@ -64,7 +64,7 @@ def test_a_pid_that_is_no_longer_the_callers_is_not_moved(one_mom):
     before = stranger.shell.cgroup()
     caller = tasks.Caller(stranger.shell.pid, pwd.getpwnam(ALICE).pw_uid)
     context = Context(**one_mom.bench.keywords)
-    reply = tasks.answer(context, str(one_mom.priv), caller, f"{job.id}\0task\0000\0".encode())
+    reply = tasks.answer(context, str(one_mom.priv), caller, f"{job.id}\0task\0000\0\0".encode())
     assert reply.startswith(b"stop\0")
     assert b"is not a process of uid" in reply
     assert stranger.shell.cgroup() == before

@@ -86,13 +86,17 @@ class Mom:
 
     def serve(self, *prefix):
         self.socket.unlink(missing_ok=True)
-        self.service = subprocess.Popen([*prefix, self.priv / "cgdev-service"])
+        self.service = subprocess.Popen(
+            [*prefix, self.priv / "cgdev-service"], start_new_session=True
+        )
         wait_until(self.socket.exists)
         return self
 
     def stop_service(self):
         if self.service:
-            self.service.kill()
+            # With its workers, as systemd would.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.service.pid, signal.SIGKILL)
             self.service.wait()
 
     def logged(self):

@@ -10,7 +10,7 @@ from cgdev.errors import BadInputError
 from cgdev.jobs import confine, grant, release, run
 from cgdev.model.devices import Request
 from cgdev.plan import placement
-from cgdev.state.lease import is_called
+from cgdev.state.lease import matches_job_id
 from cgdev.system.files import read_bytes
 
 
@@ -130,7 +130,7 @@ def _jobs(arguments: argparse.Namespace) -> None:
     leases = release.current_ledger(context).leases
     ids = list(leases)
     if (given := arguments.job) is not None:
-        ids = [given] if given in leases else [job for job in ids if is_called(job, given)]
+        ids = [given] if given in leases else [job for job in ids if matches_job_id(job, given)]
         if not ids:
             raise BadInputError(f"job {given} has no lease on this node; see cgdev history")
     jobs = [api.Job(context, leases[job]).as_json() for job in ids]

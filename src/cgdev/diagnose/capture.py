@@ -75,10 +75,10 @@ class _Recorder(Sysroot):
             self.keep(path, os.fsencode(re.sub(PRIVATE_LINE, "", text) + "\n"))
         return text
 
-    def read_apart(
+    def read_in_child(
         self, driver: str, files: dict[str, list[str]], skip_dead: bool = False
     ) -> dict[str, list[Content]]:
-        found = super().read_apart(driver, files, skip_dead)
+        found = super().read_in_child(driver, files, skip_dead)
         # A child process read the files, so read them again here to record them.
         read = (each for card in found for each in zip(files[card], found[card]))
         for path in (path for path, content in read if not isinstance(content, OSError)):

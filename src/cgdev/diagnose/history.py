@@ -14,7 +14,7 @@ from cgdev.health import offline
 from cgdev.jobs import release
 from cgdev.plan.placement import UnknownNameError
 from cgdev.state.history import Entry, History
-from cgdev.state.lease import is_called
+from cgdev.state.lease import matches_job_id
 from cgdev.system import accounts
 
 
@@ -51,7 +51,7 @@ def ask(context: Context, query: Query) -> Answer:
     cards = {each.partition("/")[0] for each in ids}
     jobs = history.jobs([query.job] if query.job else cards if len(cards) == 1 else ())
     if query.job is not None:
-        jobs = [x for x in jobs if is_called(x["job"], query.job)]
+        jobs = [x for x in jobs if matches_job_id(x["job"], query.job)]
     if user is not None or uid is not None:
         jobs = [x for x in jobs if (user and x["user"] == user) or x["uid"] == uid is not None]
     if query.since or query.until:

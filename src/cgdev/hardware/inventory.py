@@ -142,8 +142,8 @@ class Inventory:
             dead = {d.pci for d in devices if any(map(self.root.is_dead, d.function_directories))}
             self._set([off_the_bus(d) if d.pci in dead else d for d in self._named])
 
-    def put_in_doubt(self, reason: str) -> None:
-        self._set([device.in_doubt(reason) for device in self._named])
+    def take_all_offline(self, reason: str) -> None:
+        self._set([device.offline_for_bad_state(reason) for device in self._named])
 
     def _set(self, named: list[Device]) -> None:
         self._named = named

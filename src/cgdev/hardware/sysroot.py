@@ -70,7 +70,7 @@ class Sysroot:
             seconds, start_seconds = min(seconds, SECONDS["brief"]), 0
         return self._each(library, start, items, seconds, start_seconds)
 
-    def read_apart(
+    def read_in_child(
         self, driver: str, files: dict[str, list[str]], skip_dead: bool = False
     ) -> dict[str, list[Content]]:
         """Read each card's files in a child. A card whose reads hang is left out.

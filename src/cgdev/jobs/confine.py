@@ -46,7 +46,7 @@ def prepare_for_child(context: Context, job: str, token: str) -> tuple[Lease, st
         return _set_up(ledger, lease, cgroup, None), None if is_inside else cgroup.path
 
 
-def note_joined(context: Context, job: str, token: str, pid: int) -> Lease:
+def record_joined(context: Context, job: str, token: str, pid: int) -> Lease:
     """Record a process that has entered the job's cgroup by itself."""
     process = processes.find(pid)
     with context.transaction() as ledger:

@@ -45,7 +45,7 @@ def popen(
             lease, child = _start(context, job, token, args, options)
             # The program runs, so no trouble with the ledger may fail the call now.
             with suppress(CgdevError):
-                lease = confine.note_joined(context, job, token, child.pid)
+                lease = confine.record_joined(context, job, token, child.pid)
         return lease, child
     except BaseException:
         # A signal handler has raised, and the caller would never learn of the program.

@@ -191,7 +191,7 @@ class Device(NamedTuple):
         """Mark the device as faulty, not as left out on purpose, even if it has never worked."""
         return self._replace(state="unusable", reason=reason, has_worked=True)
 
-    def in_doubt(self, reason: str) -> Device:
+    def offline_for_bad_state(self, reason: str) -> Device:
         """Keep the device from new jobs because a state file cannot be read."""
         is_offered = self.exclusive and self.in_service
         return self._replace(state="offline", reason=reason) if is_offered else self

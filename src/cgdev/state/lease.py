@@ -174,7 +174,7 @@ def load_lease(stored: dict[str, Any], state_format: int) -> Lease:
     return lease
 
 
-def is_called(job: str, given: str) -> bool:
+def matches_job_id(job: str, given: str) -> bool:
     """Does `given` name this job? People omit the server in JOB.SERVER and the node in JOB@NODE."""
     return job == given or job.startswith((f"{given}.", f"{given}@"))
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from cgdev.errors import BadInputError, NodeFaultError, cause_with_path
 from cgdev.model.devices import Device, follower
 from cgdev.state import lock, store
-from cgdev.state.lease import Lease, check_job_id, is_called, load_lease
+from cgdev.state.lease import Lease, check_job_id, load_lease, matches_job_id
 from cgdev.state.marks import Marks, MarksFile
 from cgdev.system import serial
 from cgdev.system.files import boot_id
@@ -178,7 +178,11 @@ class Ledger:
 
     def full_id(self, given: str) -> str | None:
         """The full id of the one job that `given` can mean, or None."""
-        found = [given] if given in self.leases else [j for j in self.leases if is_called(j, given)]
+        found = (
+            [given]
+            if given in self.leases
+            else [j for j in self.leases if matches_job_id(j, given)]
+        )
         return found[0] if len(found) == 1 else None
 
     def live(self, job: str, token: str | None = None) -> Lease:
@@ -186,7 +190,7 @@ class Ledger:
         lease = self.leases.get(job)
         if lease is None or lease.ending or token not in (None, lease.token):
             # On a host with several scheduler daemons, a job has one lease from each daemon.
-            others = [each.job for each in self.active if is_called(each.job, job)]
+            others = [each.job for each in self.active if matches_job_id(each.job, job)]
             others = [other for other in others if other != job]
             hint = f"; did you mean {' or '.join(others)}?" if others else ""
             raise BadInputError(f"job {job} has no lease on this node{hint}")
@@ -237,7 +241,7 @@ class Ledger:
             marks = marks_filter(self.marks) if marks_filter else self.marks
             annotated = [*map(marks.applied_to, annotated)]
         except NodeFaultError as error:
-            annotated = [device.in_doubt(str(error)) for device in annotated]
+            annotated = [device.offline_for_bad_state(str(error)) for device in annotated]
         return [
             d._replace(state="busy", reason=clashes[d.id])
             if d.id in clashes and d.state == "free"

@@ -99,7 +99,9 @@ class Rdma(Provider):
             if (function.vendor, function.device) == SWITCH_BRIDGE and is_new:
                 wanted[f"{function.address}/vpd"] = [f"{function.directory}/vpd"]
         # Each of these reads is a call to the adapter's firmware.
-        contents = root.read_apart("rdma", {key: paths for key, paths in wanted.items() if paths})
+        contents = root.read_in_child(
+            "rdma", {key: paths for key, paths in wanted.items() if paths}
+        )
 
         found = []
         for adapter in adapters:

@@ -252,7 +252,7 @@ class SlurmJob(BatchJob):
 
     def step_data(self, lease: Lease) -> Mapping[str, Any]:
         """A lease of format 1 has no step data, so it is worked out from the current files."""
-        if lease.settings is not None:
+        if not lease.is_format_1:
             return lease.notes
         try:
             inventory = self.context.scan(libraries=_has_partitions(lease.devices), lease=lease)

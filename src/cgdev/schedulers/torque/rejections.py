@@ -26,7 +26,7 @@ class Rejection(NamedTuple):
 
 
 def reason_for(context: Context, lease: Lease) -> str | None:
-    saved = load(context).get(lease.job) if lease.settings is None else None
+    saved = load(context).get(lease.job) if lease.is_format_1 else None
     return saved.reason if saved and saved.token == lease.token else lease.notes.get(LEASE_KEY)
 
 

@@ -30,7 +30,7 @@ def information(root: Sysroot, addresses: list[str]) -> dict[str, Content]:
     found.update({a: text for a, (stamp, text) in usable.items() if stamps.get(a) == stamp})
     if wanted := {address: [path_of(address)] for address in addresses if address not in found}:
         # For a card that is off the bus, driver 535 can spin forever while it holds its lock.
-        read = root.read_apart("nvidia", wanted, skip_dead=True)
+        read = root.read_in_child("nvidia", wanted, skip_dead=True)
         found.update({address: content for address, (content,) in read.items()})
         lasting = {
             address: [stamps[address], text]
