@@ -1,12 +1,15 @@
 """The node is out for as long as any cause lasts, and no longer, under every scheduler."""
 
 import itertools
+import json
 import os
 import random
 
 import pytest
 import scheduler_rigs
 
+from cgdev.health.monitor import HealthCheck
+from cgdev.schedulers import health_check
 from support.bench import run
 from support.marks import IS_FULL, only_usual
 
@@ -28,6 +31,10 @@ def fatal(real):
 store.save, programs.output = fatal(store.save), fatal(programs.output)
 main({words})
 """
+
+
+def under(scheduler):
+    return pytest.mark.parametrize("site", [scheduler], indirect=True)
 
 
 class Site:
@@ -55,6 +62,12 @@ class Site:
     def kill_a_health_check(self, points):
         words = [*self.rig.bench.options, "reset", "--auto"]
         run(self.rig.bench.python(KILLED.format(points=points, words=words)), None)
+
+    def let_the_drain_age(self):
+        path = self.rig.bench.state / "availability.json"
+        state = json.loads(path.read_text())
+        told = [{**each, "drained_at": 1.0} for each in state["told"]]
+        path.write_text(json.dumps({**state, "told": told}))
 
     def settle(self):
         self.rig.bench.cgdev("reset", "--auto", status=None)
@@ -106,3 +119,72 @@ def test_a_damaged_record_stops_no_drain_and_the_repair_sets_it_aside(site):
     (bench.state / "availability.json").write_text("damaged")
     site.add("card"), site.settle()
     site.remove("card"), site.settle()
+
+
+@under("Slurm")
+def test_a_failed_start_whose_record_is_lost_waits_for_an_administrator(site):
+    site.add("start")
+    (site.rig.bench.state / "availability.json").write_text("damaged")
+    site.settle(), site.settle()
+    site.remove("start")
+    site.rig.node.scontrol.set(node="IDLE|")
+    site.settle()
+
+
+@under("Slurm")
+def test_a_record_that_cannot_be_read_stops_no_drain_and_is_left_as_it_is(site):
+    site.settle()
+    (record := site.rig.bench.state / "availability.json").write_text('{"format": 99}')
+    site.add("start")
+    assert "|cgdev: job 10" in site.rig.node_state()
+    assert record.read_text() == '{"format": 99}'
+
+
+@under("Slurm")
+def test_a_later_job_that_holds_the_gpu_is_not_taken_for_the_old_cause(site):
+    site.add("start"), site.remove("start")
+    site.rig.node.scontrol.set(node="IDLE|")
+    assert site.rig.begin("8", [3])
+    site.settle()
+
+
+@under("Slurm")
+def test_with_no_valid_config_nothing_is_resumed(site):
+    site.add("card"), site.settle()
+    site.rig.configure('[reset]\ndrain = "slurm"\ntypo = 1')
+    for path in site.rig.bench.state.glob("last-config*"):
+        path.unlink()
+    site.rig.node.hook("resume")
+    assert "DRAIN|cgdev: " in site.rig.node_state()
+
+
+@under("Slurm")
+def test_a_resume_between_a_health_checks_drain_and_its_mark_is_put_right(site, monkeypatch):
+    def finish(check, progress, real=HealthCheck.finish):
+        site.rig.node.hook("resume")
+        return real(check, progress)
+
+    monkeypatch.setattr(HealthCheck, "finish", finish)
+    site.add("card")
+    health_check.run(site.rig.node.context, False, print)
+    assert "DRAIN|cgdev: gpu0" in site.rig.node_state()
+
+
+@under("OpenPbs")
+def test_a_resume_that_never_reached_the_server_is_sent_again(site):
+    site.settle(), site.add("start")
+    drained = site.settle()
+    site.let_the_drain_age(), site.remove("start")
+    call = json.dumps({"hook": os.getpid(), "node": "n1", "vnodes": ["n1"], "jobs": []})
+    answer = site.rig.bench.cgdev("hook", "openpbs", "periodic", input=call).stdout
+    assert "online" in answer
+    assert site.rig.node_state() == drained
+    site.settle()
+
+
+@under("OpenPbs")
+def test_a_card_that_stays_out_does_not_have_the_whole_cluster_listed_each_period(site):
+    site.rig.bench.cgdev("offline", "gpu0", "--reason", "fan")
+    site.settle(), site.rig.host.server.calls()
+    site.settle()
+    assert site.rig.host.server.calls() == []

@@ -163,6 +163,8 @@ def test_a_job_from_before_the_install_goes_on_with_its_gpu(rig):
 def test_on_a_node_with_no_accelerators_a_job_needs_no_lease_whatever_is_edited(kernel, make_rig):
     families.adapter(kernel.empty_machine(), "0000:10:00.0", "mlx5_0", 0)
     rig = make_rig()
+    if isinstance(rig, scheduler_rigs.Slurm):
+        rig.node.needs_restart = False  # slurmd would wait for the GPUs of its gres.conf.
     assert rig.begin("7", [])
     assert rig.step("7", **RDMA).env["UCX_NET_DEVICES"] == "mlx5_0:1"
     rig.configure('policy = "strict"')

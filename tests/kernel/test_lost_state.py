@@ -10,10 +10,10 @@ import cgdev
 from cgdev.context import Context
 from cgdev.demo.machine import Machine
 from cgdev.diagnose import repair
-from cgdev.health import monitor, offline
+from cgdev.health import offline
 from cgdev.jobs import grant
 from cgdev.model.devices import Request
-from cgdev.schedulers import checks
+from cgdev.schedulers import checks, health_check
 from support import scratch
 from support.marks import only_v2
 
@@ -103,7 +103,7 @@ def test_a_device_is_taken_out_while_var_is_full(kernel):
         offline.offline(context, "gpu0", "fan")
         card = kernel.machine.root / "sys/bus/pci/devices" / kernel.devices()["gpu1"].pci
         (card / "aer_dev_fatal").write_text("TOTAL_ERR_FATAL 1\n")
-        monitor.automatic(context, False, None, print)
+        health_check.run(context, False, print)
         for name in ("gpu0", "gpu1"):
             with pytest.raises(cgdev.NodeFaultError, match="is offline"):
                 grant.by_hand(context, "j", Request(devices=(name,)), None)
