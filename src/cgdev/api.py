@@ -128,7 +128,7 @@ class Job:
         if not token:
             return  # A dry run has leased nothing.
         try:
-            closed = release.release(context, self.id, lambda lease: lease.token == token)
+            closed = release.release(context, self.id, token)
         except BusyError:
             if (lease := context.ledger().leases.get(self.id)) and lease.token == token:
                 self._lease = lease
@@ -178,13 +178,7 @@ class Node:
         state_dir: PathArgument = None,
         cgroup_parent: PathArgument = None,
     ) -> None:
-        self._context = Context(
-            sysroot=sysroot,
-            topology=topology,
-            config=config,
-            state_dir=state_dir,
-            cgroup_parent=cgroup_parent,
-        )
+        self._context = Context(sysroot, topology, config, state_dir, cgroup_parent)
         _ = self._context.config
 
     @_uninterrupted

@@ -50,12 +50,12 @@ FLAGS = {name: f"--{name.replace('_', '-')}" for name in OPTIONS}
 class Context:
     def __init__(
         self,
-        *,
         sysroot: PathArgument = None,
         topology: PathArgument = None,
         config: PathArgument = None,
         state_dir: PathArgument = None,
         cgroup_parent: PathArgument = None,
+        *,
         on_fallback: Callable[[str], None] | None = None,
     ) -> None:
         """With `on_fallback`, which is then told, the last valid config replaces an invalid one."""

@@ -91,7 +91,7 @@ def _explain(arguments: argparse.Namespace) -> int:
     if job is not None and device is None:
         if arguments.pid is not None:
             job, device = None, job
-        elif parser.context(arguments).ledger().full_id(job) is None:
+        elif len(parser.context(arguments).ledger().matching(job)) != 1:
             with suppress(UnknownNameError):
                 return _show_answer(node.explain(device=job), job, arguments.json)
     return _show_answer(node.explain(job, pid=arguments.pid, device=device), device, arguments.json)

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from contextlib import suppress
 
 from cgdev.cli import output, parser
 from cgdev.errors import NodeFaultError, printable
@@ -40,14 +41,13 @@ def add_commands(add: parser.Add) -> None:
     command.add_argument("--json", action="store_true", help="print JSON")
 
 
-def _health(arguments: argparse.Namespace) -> int:
+def _health(arguments: argparse.Namespace) -> None:
     devices = parser.node(arguments).health()
     if arguments.json:
         output.print_json(devices=[{**d.as_json(), **health.as_json()} for d, health in devices])
-        return 0
+        return
     rows = [(d.name, d.state, h.level, ",".join(h.codes), _detail(d, h)) for d, h in devices]
     output.print_table(("NAME", "STATE", "LEVEL", "CODES", "DETAIL"), rows)
-    return 0
 
 
 def _detail(device: Device, health: Health) -> str:
@@ -57,14 +57,12 @@ def _detail(device: Device, health: Health) -> str:
     return marked if now in marked else joined([now, marked])
 
 
-def _offline(arguments: argparse.Namespace) -> int:
+def _offline(arguments: argparse.Namespace) -> None:
     output.print_states(parser.node(arguments).offline(arguments.device, reason=arguments.reason))
-    return 0
 
 
-def _online(arguments: argparse.Namespace) -> int:
+def _online(arguments: argparse.Namespace) -> None:
     output.print_states(parser.node(arguments).online(arguments.device, force=arguments.force))
-    return 0
 
 
 def _reset(arguments: argparse.Namespace) -> int:
@@ -78,8 +76,6 @@ def _reset(arguments: argparse.Namespace) -> int:
 
 
 def _show(text: str) -> None:
-    try:
+    with suppress(OSError):  # The terminal has gone, and the reset goes on.
         if os.isatty(2):
             os.write(2, (CLEAR_LINE + printable(text)).encode())
-    except OSError:
-        pass  # The terminal has gone, and the reset goes on.

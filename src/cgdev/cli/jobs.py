@@ -10,7 +10,6 @@ from cgdev.errors import BadInputError
 from cgdev.jobs import confine, grant, release, run
 from cgdev.model.devices import Request
 from cgdev.plan import placement
-from cgdev.state.lease import matches_job_id
 from cgdev.system.files import read_bytes
 
 
@@ -127,13 +126,11 @@ def _release(arguments: argparse.Namespace) -> None:
 
 def _jobs(arguments: argparse.Namespace) -> None:
     context = parser.context(arguments)
-    leases = release.current_ledger(context).leases
-    ids = list(leases)
-    if (given := arguments.job) is not None:
-        ids = [given] if given in leases else [job for job in ids if matches_job_id(job, given)]
-        if not ids:
-            raise BadInputError(f"job {given} has no lease on this node; see cgdev history")
-    jobs = [api.Job(context, leases[job]).as_json() for job in ids]
+    ledger, given = release.current_ledger(context), arguments.job
+    ids = list(ledger.leases) if given is None else ledger.matching(given)
+    if given is not None and not ids:
+        raise BadInputError(f"job {given} has no lease on this node; see cgdev history")
+    jobs = [api.Job(context, ledger.leases[job]).as_json() for job in ids]
     if arguments.json:
         output.print_json(jobs=jobs)
         return

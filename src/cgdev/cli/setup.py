@@ -27,7 +27,7 @@ def add_commands(add: parser.Add) -> None:
     command.epilog = "It stays on across reboots. The status is 1 if the kernel's guard is wrong."
 
 
-def _setup(arguments: argparse.Namespace) -> int:
+def _setup(arguments: argparse.Namespace) -> None:
     if arguments.remove is None:
         parser.node(arguments)  # A wrong option or config file would fail every job.
     elif parser.context(arguments).guard_is_on():
@@ -42,7 +42,7 @@ def _setup(arguments: argparse.Namespace) -> int:
     if arguments.remove is not None:
         for path in installation.remove(plan, directory):
             print(f"removed {path}")
-        return 0
+        return
     if arguments.install is not None:
         for path in installation.install(plan, directory):
             print(f"wrote {path}")
@@ -53,12 +53,10 @@ def _setup(arguments: argparse.Namespace) -> int:
         for file in plan.files:
             print(f"===== {file.name} (mode {file.mode:04o})\n{file.text}")
     print(f"\n{plan.instructions.strip()}")
-    return 0
 
 
-def _prepare(arguments: argparse.Namespace) -> int:
+def _prepare(arguments: argparse.Namespace) -> None:
     parser.node(arguments).prepare()
-    return 0
 
 
 def _guard(arguments: argparse.Namespace) -> int:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import glob
 import os
 import shlex
-import stat
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -38,7 +37,8 @@ def explain(
 
     def once() -> list[Finding]:
         ledger = context.ledger()
-        full = job and (ledger.full_id(job) or job)
+        found = ledger.matching(job) if job else []
+        full = found[0] if len(found) == 1 else job
         lease = ledger.leases.get(full or "")
         if lease and lease.ending:
             message = f"job {lease.job} has ended, and waits for its last process to exit"
@@ -304,14 +304,9 @@ class _Walk:
         return None
 
     def _check_other_file(self, path: str) -> Finding:
-        try:
-            status = os.stat(self._root.path(path))
-        except OSError:
-            status = None
-        if status is None or not (stat.S_ISCHR(status.st_mode) or stat.S_ISBLK(status.st_mode)):
+        if not (rules := self._root.rules(glob.escape(path))):
             return fault("node-missing", f"{path} is no device file", "load its driver")
-        node = DeviceNode(path, os.major(status.st_rdev), os.minor(status.st_rdev))
-        kind = "c" if stat.S_ISCHR(status.st_mode) else "b"
+        kind, node = rules[0].type, DeviceNode(path, rules[0].first, rules[0].minor or 0)
         return self._check_file(path, node, kind) or ok("device", f"{path} can be opened")
 
     def _check_other_devices(self) -> Iterator[Finding]:

@@ -31,7 +31,7 @@ from cgdev.model.findings import Finding, fault, ok, warning
 from cgdev.plan import placement
 from cgdev.state.lease import Lease
 from cgdev.state.marks import Marks
-from cgdev.system import forked, processes, syslog
+from cgdev.system import forked, processes
 from cgdev.system.accounts import Account
 
 USUAL_USER = "nobody"
@@ -178,15 +178,12 @@ class _Tester:
             try:
                 return inside(*confine.prepare_for_child(context, job, lease.token))
             finally:
-                release.release(context, job, lambda now: now.token == lease.token)
+                release.release(context, job, lease.token)
 
         def answer() -> object:
             # The findings say what the grant would warn of.
             warnings.simplefilter("ignore")
-            try:
-                return [finding.as_json() for finding in work()]
-            except Exception as error:
-                raise syslog.explained(error) from None
+            return [finding.as_json() for finding in work()]
 
         try:
             return [Finding(**f) for f in forked.Call(name, answer, detached=True).result(None)]

@@ -33,10 +33,7 @@ Progress = Callable[[str], None]
 
 def side_by_side(resets: list[GroupReset]) -> list[Finding]:
     def work(reset: GroupReset) -> object:
-        try:
-            return [finding.as_json() for finding in reset.carry_out()]
-        except Exception as error:
-            raise syslog.explained(error) from None
+        return [finding.as_json() for finding in reset.carry_out()]
 
     calls = [
         forked.Call(f"the reset of {r.names}", partial(work, r), detached=True) for r in resets

@@ -24,14 +24,14 @@ EXIT_SECONDS = 10.0
 UNKNOWN = (OSError, NodeFaultError)
 
 
-def release(context: Context, job: str, only: LeaseTest | None = None) -> Lease | None:
-    """End a job, if `only` accepts its lease. Return the lease if this call closed it."""
+def release(context: Context, job: str, token: str | None = None) -> Lease | None:
+    """End a job, unless its lease has another `token`. Return the lease if this call closed it."""
     check_job_id(job)
     context.require_control("release a job")
     with failing_as(f"cannot release job {job}", with_path=True):
         with context.transaction() as ledger:
             lease = ledger.leases.get(job)
-            if lease is None or (only and not only(lease)):
+            if lease is None or token not in (None, lease.token):
                 return None
             if _holds_caller(lease):
                 raise BadInputError(

@@ -110,7 +110,7 @@ def _signals_blocked() -> Iterator[Iterable[int]]:
 def _release(context: Context, lease: Lease) -> None:
     closed = None
     try:
-        closed = release.release(context, lease.job, lambda current: current.token == lease.token)
+        closed = release.release(context, lease.job, lease.token)
     except CgdevError as error:
         # The command's status matters more, and the next command reaps the lease.
         warn(str(error))

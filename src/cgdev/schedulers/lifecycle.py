@@ -302,9 +302,7 @@ class BatchJob:
 
     def _release(self, lease: Lease) -> Lease | None:
         """Release the lease by its token, so that a later run of the same job is spared."""
-        return self._retry_while_busy(
-            lambda: release.release(self.context, lease.job, lambda now: now.token == lease.token)
-        )
+        return self._retry_while_busy(lambda: release.release(self.context, lease.job, lease.token))
 
     def _retry_while_busy(self, action: Callable[[], T]) -> T:
         for left in attempts(self.exit_seconds, 0.02, 1.0):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from cgdev.errors import BadInputError, NodeFaultError, cause_with_path
+from cgdev.errors import BadInputError, NodeFaultError, failing_as
 from cgdev.model.devices import Device, follower
 from cgdev.state import lock, store
 from cgdev.state.lease import Lease, check_job_id, load_lease, matches_job_id
@@ -176,14 +176,10 @@ class Ledger:
         counts = self.fault_counts.setdefault(card, {})
         counts[blame] = counts.get(blame, 0) + 1
 
-    def full_id(self, given: str) -> str | None:
-        """The full id of the one job that `given` can mean, or None."""
-        found = (
-            [given]
-            if given in self.leases
-            else [j for j in self.leases if matches_job_id(j, given)]
-        )
-        return found[0] if len(found) == 1 else None
+    def matching(self, given: str) -> list[str]:
+        """The full ids of the jobs that `given` can mean."""
+        jobs = [job for job in self.leases if matches_job_id(job, given)]
+        return [given] if given in jobs else jobs
 
     def live(self, job: str, token: str | None = None) -> Lease:
         check_job_id(job)
@@ -297,12 +293,9 @@ def recover(directory: str) -> str | None:
                 raise NodeFaultError(message) from None
         backup = Ledger(directory, from_backup=True)
         kept = f"{directory}/{NAME}.damaged-{os.urandom(4).hex()}"
-        try:
+        with failing_as("cannot keep the damaged ledger", with_path=True):
             # Link the file in place of renaming it, so that there is never a moment with no ledger.
             os.link(f"{directory}/{NAME}", kept)
-        except OSError as error:
-            reason = cause_with_path(error)
-            raise NodeFaultError(f"cannot keep the damaged ledger: {reason}") from None
         backup.save()
         return kept
 

@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
 
 from cgdev.errors import NodeFaultError, cause_with_path
-from cgdev.system import forks, processes, signals
+from cgdev.system import forks, processes, signals, syslog
 from cgdev.system.files import closing
 from cgdev.system.waiting import attempts
 
@@ -107,8 +107,8 @@ class Call:
     def __init__(
         self, what: str, function: Callable[[], Any], detached: bool = False, streams: bool = False
     ) -> None:
-        """A `detached` child leads a new session, keeps its standard error, and outlives a wait
-        that is interrupted. A function that `streams` yields several replies."""
+        """A `detached` child leads a new session, keeps its standard error, logs a bug's traceback,
+        and outlives an interrupted wait. A function that `streams` yields several replies."""
         self._what, self._started, self._is_detached = what, time.monotonic(), detached
         self._received = bytearray()
         self.has_ended = self._is_reaped = False
@@ -196,7 +196,8 @@ def _answer(replies: Callable[[], Iterable[Any]], writer: int, detached: bool) -
                     pipe.write(json.dumps([True, reply]).encode() + b"\n")
                     pipe.flush()
             except Exception as error:
-                pipe.write(json.dumps([False, cause_with_path(error)]).encode() + b"\n")
+                failure = syslog.explained(error) if detached else error
+                pipe.write(json.dumps([False, cause_with_path(failure)]).encode() + b"\n")
     finally:
         os._exit(0)
 

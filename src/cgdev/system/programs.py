@@ -9,7 +9,7 @@ import stat
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import IO, TYPE_CHECKING, NamedTuple
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 from cgdev._linux import ffi, lib
 from cgdev.errors import ConfigError, NodeFaultError, cause, failing_as
@@ -71,15 +71,9 @@ def _with_parents(path: str) -> Iterator[tuple[str, str]]:
         path = parent
 
 
-def output(
-    command: Sequence[str],
-    seconds: float,
-    given: bytes = b"",
-    env: Mapping[str, str] | None = None,
-    most_output: int = MOST_OUTPUT,
-) -> str:
+def output(command: Sequence[str], seconds: float, given: bytes = b"", **options: Any) -> str:
     """As `run`, for a program that must succeed."""
-    done = run(command, seconds, given, env, most_output=most_output)
+    done = run(command, seconds, given, **options)
     if done.status:
         how = "was killed by signal" if done.status < 0 else "exited with status"
         said = f": {done.last_words}" if done.last_words else ""
