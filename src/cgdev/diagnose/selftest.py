@@ -101,7 +101,7 @@ class _Tester:
         self._command = os.getpid()
 
     def with_device(self, device: Device, is_named: bool) -> list[Finding]:
-        runtime = self._inventory.providers[device.family].compute_runtime()
+        runtime = self._runtime(device.family)
 
         def inside(lease: Lease, cgroup: str | None) -> list[Finding]:
             # The runtime goes first, as it may be the one to make the device files.
@@ -121,7 +121,7 @@ class _Tester:
 
     def without_device(self, chosen: list[Device]) -> list[Finding]:
         families = dict.fromkeys(device.family for device in chosen)
-        runtimes = [self._inventory.providers[family].compute_runtime() for family in families]
+        runtimes = [self._runtime(family) for family in families]
 
         def inside(lease: Lease, cgroup: str | None) -> list[Finding]:
             findings = self._ask_kernel(lease)
@@ -139,6 +139,10 @@ class _Tester:
             return findings or [ok("confinement", "a job with no device is denied all of them")]
 
         return self._in_job(None, False, inside)
+
+    def _runtime(self, family: str) -> Runtime | None:
+        name = self._inventory.providers[family].compute_runtime
+        return trial.RUNTIMES[name]() if name else None
 
     def _try(
         self, runtime: Runtime, cgroup: str | None, variables: dict[str, str], copies: bool = True

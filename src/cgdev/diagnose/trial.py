@@ -11,6 +11,10 @@ from typing import Any, NamedTuple
 from cgdev._linux import lib
 from cgdev.errors import NodeFaultError
 from cgdev.hardware.providers.runtimes import AbsentError, Runtime, Seen
+from cgdev.hardware.providers.runtimes.ascendcl import AscendCl
+from cgdev.hardware.providers.runtimes.cuda import Cuda
+from cgdev.hardware.providers.runtimes.hip import Hip
+from cgdev.hardware.providers.runtimes.level_zero import LevelZero
 from cgdev.jobs import spawn
 from cgdev.system import forked
 from cgdev.system.accounts import Account
@@ -18,6 +22,7 @@ from cgdev.system.accounts import Account
 # A card with no persistence daemon takes many seconds to start.
 SECONDS = 60.0
 SIZE = 1 << 20
+RUNTIMES = {runtime.name: runtime for runtime in (AscendCl, Cuda, Hip, LevelZero)}
 
 
 class Outcome(NamedTuple):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 from cgdev.errors import NodeFaultError
 from cgdev.hardware.providers import base
@@ -21,9 +20,6 @@ from cgdev.model.devices import (
 )
 from cgdev.system import forked
 from cgdev.system.files import read_text
-
-if TYPE_CHECKING:
-    from cgdev.hardware.providers.runtimes import Runtime
 
 KFD_NODES = "/sys/class/kfd/kfd/topology/nodes"
 PLATFORM = "/sys/devices/platform"
@@ -51,6 +47,7 @@ class Amd(Provider):
     pci_drivers = ("amdgpu",)
     needed_paths = ("/dev/kfd",)
     can_reset = True
+    compute_runtime = "HIP"
     gres_flags = "amd_gpu_env"
     gres_autodetect = {"rsmi": "vendor", "amd": "vendor"}
     models = {
@@ -165,11 +162,6 @@ class Amd(Provider):
         if variables[ROCR] and variables["CUDA_VISIBLE_DEVICES"] and not variables[HIP]:
             return {HIP: base.positions(held, held)}
         return {}
-
-    def compute_runtime(self) -> Runtime:
-        from cgdev.hardware.providers.runtimes.hip import Hip
-
-        return Hip()
 
     def ucx_transports(self, device: Device) -> tuple[str, ...]:
         return "rocm_copy", "rocm_ipc"

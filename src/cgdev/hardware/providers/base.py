@@ -8,15 +8,12 @@ a default. Add the class to `registry.BUILT_IN`. intel.py is an example.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Union
+from typing import Any, NamedTuple, Union
 
 from cgdev.config import Config
 from cgdev.errors import NodeFaultError, cause_with_path
 from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import Device, DeviceNode, Health, Kind, PciFunction, PlacementRule
-
-if TYPE_CHECKING:
-    from cgdev.hardware.providers.runtimes import Runtime
 
 DRM_MAJOR = 226
 INFINIBAND_MAJOR = 231
@@ -93,6 +90,8 @@ class Provider:
     libraries: tuple[str, ...] = ()
     # What a CDI spec sets for every container.
     cdi_variables: Mapping[str, str] = {}
+    # The name, in `trial.RUNTIMES`, of the vendor's library by which `selftest` uses a device.
+    compute_runtime: str | None = None
     is_configured = False
     can_reset = False
     # Whether `health` is quick enough for `check`. If not, `check` uses the timer's marks.
@@ -242,10 +241,6 @@ class Provider:
     def config_trials(self) -> list[Callable[[], object]]:
         """Calls that raise ConfigError if a file that the config names for the family is bad."""
         return []
-
-    def compute_runtime(self) -> Runtime | None:
-        """The vendor's library by which `selftest` uses a device."""
-        return None
 
     def is_virtual(self, card: Device) -> bool:
         return "VF" in card.model.split()

@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from cgdev.hardware.providers import base
 from cgdev.hardware.providers.base import DRM_MAJOR, RENDER_FILES, Provider, ScanInput
 from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import Device, DeviceNode, PciFunction
-
-if TYPE_CHECKING:
-    from cgdev.hardware.providers.runtimes import Runtime
 
 INTEGRATED_ADDRESS = "0000:00:02.0"
 
@@ -22,6 +18,7 @@ class Intel(Provider):
     fixed_majors = (DRM_MAJOR,)
     leased_files = RENDER_FILES
     pci_drivers = ("i915", "xe")
+    compute_runtime = "Level Zero"
     gres_flags = "intel_gpu_env"
     gres_autodetect = {"oneapi": "vendor"}
     models = {
@@ -58,11 +55,6 @@ class Intel(Provider):
             "ZE_AFFINITY_MASK": base.positions(held, visible),
             "ZE_FLAT_DEVICE_HIERARCHY": "COMPOSITE",
         }
-
-    def compute_runtime(self) -> Runtime:
-        from cgdev.hardware.providers.runtimes.level_zero import LevelZero
-
-        return LevelZero()
 
     def ucx_transports(self, device: Device) -> tuple[str, ...]:
         return ("ze_copy",)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from cgdev.errors import NodeFaultError
 from cgdev.hardware.providers.ascend import boards, dcmi
@@ -12,9 +11,6 @@ from cgdev.hardware.providers.ascend.health import AscendHealth
 from cgdev.hardware.providers.base import ScanInput, numbered, positions
 from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import Device, DeviceNode, PciFunction, PlacementRule
-
-if TYPE_CHECKING:
-    from cgdev.hardware.providers.runtimes import Runtime
 
 HUAWEI = 0x19E5
 OEM_VENDORS = (0x20C6, 0x203F, 0x20E9)
@@ -37,6 +33,7 @@ class Ascend(AscendHealth):
         "/var/queue_schedule",
     )
     libraries = (f"{DRIVER}/lib64/common", f"{DRIVER}/lib64/driver")
+    compute_runtime = "AscendCL"
     needed_paths = ("/dev/davinci_manager",)
     # Only these ids count. Huawei's BMC display chip has its vendor id, and Kunpeng's ZIP
     # engine has an NPU's class as well.
@@ -161,11 +158,6 @@ class Ascend(AscendHealth):
             for device in held
             if device.card and not device.model.startswith("Ascend 950")
         ]
-
-    def compute_runtime(self) -> Runtime:
-        from cgdev.hardware.providers.runtimes.ascendcl import AscendCl
-
-        return AscendCl()
 
     def path_in_container(self, node: DeviceNode) -> str:
         # The driver looks for a container's chips by this name alone.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from errno import ENODEV
-from typing import TYPE_CHECKING
 
 from cgdev.errors import cause_with_path
 from cgdev.hardware.providers import base
@@ -13,9 +12,6 @@ from cgdev.hardware.providers.nvidia import boot, nvml, procfs, userland
 from cgdev.hardware.providers.nvidia.health import NvidiaHealth
 from cgdev.hardware.sysroot import Content, Sysroot, as_fields
 from cgdev.model.devices import Device, DeviceNode, PciFunction, PlacementRule, Pool
-
-if TYPE_CHECKING:
-    from cgdev.hardware.providers.runtimes import Runtime
 
 MAJOR = 195
 CARD_MINORS = 248  # The rest belong to nvidiactl and the like.
@@ -37,6 +33,7 @@ class Nvidia(NvidiaHealth):
     runtimes = ("runc", "crun", "runsc")
     # An image's "all" would have NVIDIA's own runtime add every GPU.
     cdi_variables = {"NVIDIA_VISIBLE_DEVICES": "void"}
+    compute_runtime = "CUDA"
     makes_files_late = True
     gres_flags = "nvidia_gpu_env"
     gres_autodetect = {"nvml": "vendor", "nvidia": "file"}
@@ -195,11 +192,6 @@ class Nvidia(NvidiaHealth):
     def driver_of(self, root: Sysroot, device: Device) -> tuple[str | None, str | None]:
         driver, version = super().driver_of(root, device)
         return driver, userland.module_version(root) or version
-
-    def compute_runtime(self) -> Runtime:
-        from cgdev.hardware.providers.runtimes.cuda import Cuda
-
-        return Cuda()
 
     def prepare(self, root: Sysroot, functions: list[PciFunction]) -> None:
         boot.prepare(self, root, functions)
