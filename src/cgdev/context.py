@@ -28,7 +28,7 @@ from cgdev.state.cards import CardRecord
 from cgdev.state.history import History
 from cgdev.state.lasting import LastingFile
 from cgdev.state.lease import Lease
-from cgdev.state.ledger import Ledger, transaction
+from cgdev.state.ledger import Ledger
 from cgdev.state.marks import MarksFile
 
 if TYPE_CHECKING:
@@ -127,16 +127,19 @@ class Context:
 
     def ledger(self) -> Ledger:
         """For a reader, which needs no lock."""
-        directory = None if self.is_elsewhere else self.run_directory
-        return self._with_lost_leases(Ledger(directory, self.marks_file()))
+        return self._load_ledger(None if self.is_elsewhere else self.run_directory)
 
     @contextmanager
     def transaction(self) -> Iterator[Ledger]:
-        with transaction(self.run_directory, self.marks_file()) as ledger:
-            yield self._with_lost_leases(ledger)
+        """Lock, load, and save what has changed. After an exception nothing more is saved."""
+        with self.lock():
+            ledger = self._load_ledger(self.run_directory)
+            yield ledger
+            ledger.save()
 
-    def _with_lost_leases(self, ledger: Ledger) -> Ledger:
-        """That the files are absent does not mean that every device is free."""
+    def _load_ledger(self, directory: str | None) -> Ledger:
+        ledger = Ledger(directory, self.marks_file())
+        # That the files are absent does not mean that every device is free.
         if ledger.is_new and os.geteuid() == 0:
             ledger.add_lost(labels.search(self.run_directory))
         return ledger

@@ -11,7 +11,7 @@ from cgdev.containers import needs
 from cgdev.context import Context
 from cgdev.errors import BadInputError, CgdevError, NodeFaultError, failing_as, warn
 from cgdev.hardware.inventory import Inventory
-from cgdev.model.devices import Device, DeviceNode
+from cgdev.model.devices import Device, DeviceNode, grouped
 from cgdev.system.files import make_directory, write_output
 
 # Under a vendor's own name the specs would clash with those of the vendor's tools.
@@ -26,7 +26,7 @@ def specs(context: Context) -> dict[str, dict[str, Any] | None]:
     inventory = context.patient_scan(libraries=True)
     found: dict[str, dict[str, Any] | None] = {}
     offered = [device for device in inventory.devices if device.working and device.is_for_jobs]
-    for family, devices in needs.by_family(offered).items():
+    for family, devices in grouped(offered, lambda device: device.family).items():
         try:
             found[f"cgdev-{family}.json"] = _spec(inventory, devices)
         except CgdevError as error:

@@ -26,10 +26,3 @@ def for_family(inventory: Inventory, devices: list[Device]) -> DriverFiles:
             raise NodeFaultError(f"{path} is absent or stale; {PREPARE}")
     controls = [n for n in inventory.control_files.get(family, []) if root.node(n.path) == n]
     return inventory.providers[family].driver_files(root, devices, controls)
-
-
-def by_family(devices: list[Device]) -> dict[str, list[Device]]:
-    families: dict[str, list[Device]] = {}
-    for device in devices:
-        families.setdefault(device.family, []).append(device)
-    return families

@@ -13,7 +13,7 @@ from cgdev.containers import bundle, needs, spec
 from cgdev.context import Context
 from cgdev.errors import BadInputError, ConfigError, NodeFaultError
 from cgdev.hardware.inventory import Inventory
-from cgdev.model.devices import Device
+from cgdev.model.devices import Device, grouped
 from cgdev.plan import environment, policy
 from cgdev.state.lease import Lease
 from cgdev.system import processes
@@ -81,7 +81,7 @@ def _edits(
 ) -> spec.Edits:
     root, held = inventory.machine, _held(context, inventory, lease)
     shared = [d for d in inventory.devices if lease.rdma and d.in_service and not d.exclusive]
-    families = needs.by_family(held + shared)
+    families = grouped(held + shared, lambda device: device.family)
     for family, (first, *_) in families.items():
         supported = inventory.providers[family].runtimes
         if runtime not in supported:

@@ -16,7 +16,7 @@ from cgdev.hardware.inventory import Inventory
 from cgdev.jobs import faults, guard, release
 from cgdev.model.findings import Finding, fault, warning
 from cgdev.state.lease import Lease
-from cgdev.state.ledger import Ledger, name_pids
+from cgdev.state.ledger import Ledger, lingering
 from cgdev.state.marks import Marks
 from cgdev.system import processes
 from cgdev.system.waiting import attempts
@@ -53,7 +53,7 @@ def examine(
     marks = marks_of(ledger)
     marks = marks._replace(resets={**resets, **marks.resets})
     inspection = inspect(context)
-    search = strays.Search(context.config, inventory, ledger, inspection.is_in_a_job)
+    search = strays.Search(inventory, ledger, inspection.is_in_a_job)
 
     def check_jobs(ledger: Ledger) -> list[Finding]:
         return [
@@ -77,7 +77,7 @@ def examine(
         *hardware.check_cards(inventory, ledger, marks, with_log.logged),
         *health.check(inventory, with_log, readings),
         *hardware.check_files(inventory, ledger.active),
-        *hardware.check_rdma(inventory, context.config, ledger.active),
+        *hardware.check_rdma(inventory, ledger.active),
         *filter(None, (_check_lease(lease, now) for lease in ledger.leases.values())),
         *state_files.check(context),
         *inspection.findings,
@@ -129,7 +129,7 @@ def _check_lease(lease: Lease, now: float) -> Finding | None:
     if release.is_finished(lease):
         message, remedy = f"job {lease.job} is over, but still has its lease on {devices}", REPAIR
     elif lease.ending and lease.survivors:
-        message = f"job {lease.job} has ended, but {name_pids(lease.survivors)} has not exited"
+        message = lingering(lease)
         remedy = f"find what it waits for; {devices} stays out of use until then"
     elif _is_idle(lease, now):
         message = f"job {lease.job} has a lease on {devices}, but no process and nothing to end it"

@@ -7,7 +7,6 @@ import os
 import stat
 from collections.abc import Iterator, Mapping
 
-from cgdev.config import Config
 from cgdev.errors import some
 from cgdev.hardware import roles
 from cgdev.hardware.inventory import Inventory
@@ -171,8 +170,8 @@ def _user_pid(lease: Lease) -> int | None:
     return next((pid for pid in pids if processes.owner(pid) and processes.find(pid)), None)
 
 
-def check_rdma(inventory: Inventory, config: Config, leases: list[Lease]) -> Iterator[Finding]:
-    root = inventory.machine
+def check_rdma(inventory: Inventory, leases: list[Lease]) -> Iterator[Finding]:
+    root, config = inventory.machine, inventory.config
     has_adapters = any(device.kind == "rdma" for device in inventory.devices)
     jobs = [lease for lease in leases if lease.rdma and has_adapters]
     everywhere = config.rdma_enable and has_adapters

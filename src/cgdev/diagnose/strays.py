@@ -6,7 +6,6 @@ import shlex
 import time
 from collections.abc import Callable, Iterator
 
-from cgdev.config import Config
 from cgdev.errors import NodeFaultError, some
 from cgdev.hardware.inventory import Inventory
 from cgdev.jobs import holders, membership, release
@@ -24,14 +23,10 @@ class Search:
     """The slow search, made without the lock. `judge` compares its results with a later ledger."""
 
     def __init__(
-        self,
-        config: Config,
-        inventory: Inventory,
-        ledger: Ledger,
-        is_in_a_job: Callable[[int], bool],
+        self, inventory: Inventory, ledger: Ledger, is_in_a_job: Callable[[int], bool]
     ) -> None:
         """`is_in_a_job` asks the schedulers about a pid, for jobs that are older than the hooks."""
-        self._audit, self._is_in_a_job = config.audit, is_in_a_job
+        self._audit, self._is_in_a_job = inventory.config.audit, is_in_a_job
         # A device file that several partitions share goes by the name of their card.
         self._devices: dict[int, str] = {}
         for device in (d for d in inventory.devices if d.exclusive and d.is_for_jobs):
@@ -39,7 +34,7 @@ class Search:
                 shared = number in self._devices
                 self._devices[number] = device.card_name if shared else device.name
 
-        exempt = accounts.service_uids(config.service_users)
+        exempt = accounts.service_uids(inventory.config.service_users)
         deadline = time.monotonic() + SEARCH_SECONDS
         owners = ((pid, processes.owner(pid) or 0) for pid in processes.every_pid())
         self._uids = {

@@ -10,7 +10,7 @@ from cgdev.hardware import links, naming, pci_ids, roles
 from cgdev.hardware.providers import non_accelerators
 from cgdev.hardware.providers.base import Provider, ScanInput, off_the_bus, silent
 from cgdev.hardware.sysroot import Sysroot
-from cgdev.model.devices import Device, DeviceNode, PciFunction, follower
+from cgdev.model.devices import Device, DeviceNode, PciFunction, file_numbers, follower
 
 # Whether to ask the vendors' libraries, or the set of families whose libraries to ask.
 Thorough = Union[bool, set[str]]
@@ -184,7 +184,7 @@ class Inventory:
         return {path: nodes.get(path) for path in self.providers[family].needed_paths}
 
     def exclusive_files(self) -> set[tuple[int, int]]:
-        return {(n.major, n.minor) for d in self.devices if d.exclusive for n in d.nodes}
+        return file_numbers(device for device in self.devices if device.exclusive)
 
     def reserved_files(self) -> set[tuple[int, int]]:
         """As `exclusive_files`, plus files that reach an accelerator but belong to no device."""

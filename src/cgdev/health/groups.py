@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections.abc import Iterable
 
-from cgdev.config import Config
 from cgdev.errors import BadInputError, cause_with_path
 from cgdev.hardware.inventory import Inventory
 from cgdev.jobs import holders
@@ -16,9 +15,7 @@ from cgdev.system import accounts, processes
 from cgdev.system.files import boot_id
 
 
-def of(
-    inventory: Inventory, config: Config, cards: dict[str, Device], card: Device
-) -> list[Device]:
+def of(inventory: Inventory, cards: dict[str, Device], card: Device) -> list[Device]:
     """The card's reset group. The first member gets the reset command.
 
     BadInputError means that the card can never be reset, and NodeFaultError that it cannot be now.
@@ -32,7 +29,7 @@ def of(
 
     if not card.exclusive:
         raise BadInputError(f"every job shares {card.name}, so it is never reset")
-    if not (provider.can_reset or config.reset_custom_hooks):
+    if not (provider.can_reset or inventory.config.reset_custom_hooks):
         raise BadInputError(f"cgdev knows no reset for {card.name}; a custom hook could do one")
     require_physical(card)
     group = provider.reset_group(root, card, [c for c in cards.values() if c.family == card.family])
@@ -63,14 +60,14 @@ def why_taken(ledger: Ledger, group: list[Device]) -> str | None:
     return None
 
 
-def why_in_use(inventory: Inventory, config: Config, group: list[Device]) -> str | None:
+def why_in_use(inventory: Inventory, group: list[Device]) -> str | None:
     """Why the group counts as in use by a process, or None. A query that fails counts as use."""
     root, provider = inventory.machine, inventory.providers[group[0].family]
     try:
         computing = provider.processes(root, [member for member in group if member.working])
     except Exception as error:
         return f"its processes cannot be listed: {cause_with_path(error)}"
-    services = accounts.service_uids(config.service_users)
+    services = accounts.service_uids(inventory.config.service_users)
     deadline = time.monotonic() + holders.SEARCH_SECONDS
     # If the vendor cannot list the computing processes, count root's processes too.
     exempt = None if computing is None else services

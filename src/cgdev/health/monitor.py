@@ -9,10 +9,10 @@ from cgdev.errors import BadInputError, BusyError, NodeFaultError
 from cgdev.hardware.inventory import Inventory
 from cgdev.health import decision, groups, offline, readings, reset
 from cgdev.jobs import faults, release
-from cgdev.model.devices import RESTART_LEVELS, Device, Health
+from cgdev.model.devices import RESTART_LEVELS, Device, Health, grouped
 from cgdev.model.findings import Finding, ok, warning
 from cgdev.state.ledger import Ledger
-from cgdev.state.marks import Marks, Reset
+from cgdev.state.marks import Marks
 from cgdev.system import syslog
 
 
@@ -24,12 +24,12 @@ def by_hand(
     inventory = context.patient_scan(libraries=True, remember=not dry_run)
     cards = readings.cards(inventory)
     device = offline.select(inventory.devices, selector)[0]
-    group = groups.of(inventory, context.config, cards, cards[device.card_identity])
+    group = groups.of(inventory, cards, cards[device.card_identity])
     planned = reset.GroupReset(context, inventory, group, reset.BY_HAND, progress)
     ledger = context.ledger() if dry_run else release.current_ledger(context)
     obstacle = groups.why_taken(ledger, group)
     if dry_run:  # A real reset looks for processes itself.
-        obstacle = obstacle or groups.why_in_use(inventory, context.config, group)
+        obstacle = obstacle or groups.why_in_use(inventory, group)
     if obstacle:
         raise BusyError(f"cannot reset {planned.names}: {obstacle}")
     if dry_run:
@@ -59,7 +59,7 @@ class HealthCheck:
             # The sweep reads the log too, and would tell no one here of records that were lost.
             self._log = faults.collect(context)
             self._ledger = release.current_ledger(context)
-        self._seen, self._obstacles = _look(context, self._inventory, self._ledger, self._cards)
+        self._seen, self._obstacles = _look(self._inventory, self._ledger, self._cards)
         # The marks that `finish` is going to save.
         self.planned = self._decide(self._ledger.marks, self._seen)[0]
         self.has_reset = False
@@ -98,7 +98,8 @@ class HealthCheck:
     ) -> list[Finding]:
         every, findings = readings.cards(self._inventory), []
         work = [([every[i] for i in group], reset.AUTOMATIC) for group in due]
-        for each, group in _unfinished(marks, every).items():
+        unfinished = (every[i] for i in marks.resets if i in every)
+        for each, group in grouped(unfinished, lambda card: marks.resets[card.identity]).items():
             if groups.is_under_way(each):
                 message = f"the session of pid {each.worker.pid} is resetting it"
                 findings.append(ok("reset", f"{groups.names(group)}: {message}"))
@@ -114,7 +115,7 @@ class HealthCheck:
 
 
 def _look(
-    context: Context, inventory: Inventory, ledger: Ledger, cards: dict[str, Device]
+    inventory: Inventory, ledger: Ledger, cards: dict[str, Device]
 ) -> tuple[decision.Observations, dict[str, str | None]]:
     """What is seen, and what each card's reset waits for. It is slow, and so needs no lock."""
     marks, every = ledger.marks, readings.cards(inventory)
@@ -125,7 +126,7 @@ def _look(
     obstacles: dict[str, str | None] = {}
     for identity in (i for i, h in marks.with_log(health).items() if h.level in RESTART_LEVELS):
         try:
-            group = groups.of(inventory, context.config, every, cards[identity])
+            group = groups.of(inventory, every, cards[identity])
         except BadInputError as error:
             found[identity] = str(error)
             continue
@@ -139,9 +140,9 @@ def _look(
             continue
         found[identity] = tuple(member.identity for member in group)
         key = frozenset(member.identity for member in group)
-        if key not in busy and context.config.reset_auto:
+        if key not in busy and inventory.config.reset_auto:
             reason = groups.why_taken(ledger, group)
-            busy[key] = reason or groups.why_in_use(inventory, context.config, group)
+            busy[key] = reason or groups.why_in_use(inventory, group)
         obstacles[identity] = busy.get(key)
     waiting = [i for i, each in marks.faults.items() if each.awaits_boot and i in cards]
     seen = decision.Observations(
@@ -152,14 +153,6 @@ def _look(
         booted=frozenset(i for i in waiting if offline.has_booted(inventory, cards[i])),
     )
     return seen, obstacles
-
-
-def _unfinished(marks: Marks, cards: dict[str, Device]) -> dict[Reset, list[Device]]:
-    found: dict[Reset, list[Device]] = {}
-    for identity, each in marks.resets.items():
-        if identity in cards:
-            found.setdefault(each, []).append(cards[identity])
-    return found
 
 
 def _changes(before: Marks, after: Marks, cards: dict[str, Device], logged: bool) -> list[Finding]:

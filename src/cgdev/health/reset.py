@@ -97,7 +97,7 @@ class GroupReset:
         if self._why != SETTLE:
             self._readings = readings.read(self._inventory, self._group)
             # No lock keeps out a process that has no lease, so check for processes last.
-            if reason := groups.why_in_use(self._inventory, context.config, self._group):
+            if reason := groups.why_in_use(self._inventory, self._group):
                 raise BusyError(reason)
         worker = processes.find(os.getpid())
         assert worker is not None

@@ -15,7 +15,7 @@ from cgdev.model import fabric
 from cgdev.model.devices import Device, Request
 from cgdev.plan import environment, placement, policy
 from cgdev.state.lease import Extras, Lease, check_job_id
-from cgdev.state.ledger import Ledger, name_pids
+from cgdev.state.ledger import Ledger, lingering
 from cgdev.state.marks import Marks
 from cgdev.system import processes
 from cgdev.system.processes import Process
@@ -188,8 +188,7 @@ def _warn_of_adapters(inventory: Inventory, request: Request, held: list[Device]
 
 def _require_same_request(earlier: Lease, asked: dict[str, object], options: GrantOptions) -> None:
     if earlier.ending:
-        survivors = name_pids(earlier.survivors)
-        raise BusyError(f"an earlier job {earlier.job} has ended, but {survivors} has not exited")
+        raise BusyError(f"an earlier {lingering(earlier)}")
     is_same = (earlier.request, earlier.user) == (asked, options.user)
     if options.fresh or not is_same or options.scheduler not in (None, earlier.scheduler):
         devices = ", ".join(device.name for device in earlier.devices) or "no device"

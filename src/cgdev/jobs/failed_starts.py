@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 
 from cgdev.context import Context
 from cgdev.hardware.inventory import Inventory
-from cgdev.model.devices import Device, whole_cards
+from cgdev.model.devices import Device, grouped, whole_cards
 from cgdev.model.faults import CANNOT_START
 from cgdev.state.marks import Marks
 
@@ -54,7 +54,7 @@ class Trial:
                 marks = marks.after_failed_start(card, CANNOT_START, self._now + RETRY_SECONDS)
         for cards in self._families:
             text = WHOLE_NODE if all_fail(marks, cards) else CANNOT_START
-            for card in (card.identity for card in cards if is_marked(marks, card)):
+            for card in (card.identity for card in cards if card.identity in marks.failed_starts()):
                 marks = marks.after_failed_start(card, text, marks.failed_starts()[card])
         return marks
 
@@ -66,19 +66,13 @@ def due_by(marks: Marks, when: float) -> list[str]:
 
 
 def by_family(devices: Iterable[Device]) -> list[list[Device]]:
-    families: dict[str, list[Device]] = {}
-    for card in whole_cards([d for d in devices if d.working and d.exclusive and d.is_for_jobs]):
-        families.setdefault(card.family, []).append(card)
-    return list(families.values())
-
-
-def is_marked(marks: Marks, card: Device) -> bool:
-    return card.identity in marks.failed_starts()
+    cards = whole_cards([d for d in devices if d.working and d.exclusive and d.is_for_jobs])
+    return list(grouped(cards, lambda card: card.family).values())
 
 
 def all_fail(marks: Marks, cards: list[Device]) -> bool:
     """Do all cards fail to start? The cause is then likely the node's, such as missing firmware."""
-    return len(cards) > 1 and all(is_marked(marks, card) for card in cards)
+    return len(cards) > 1 and all(card.identity in marks.failed_starts() for card in cards)
 
 
 def _starts(inventory: Inventory, card: Device) -> bool | None:

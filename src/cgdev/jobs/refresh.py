@@ -6,7 +6,7 @@ from cgdev.config import Config
 from cgdev.errors import BusyError
 from cgdev.hardware import roles
 from cgdev.hardware.inventory import Inventory
-from cgdev.model.devices import Device, DeviceNode
+from cgdev.model.devices import Device, DeviceNode, file_numbers
 from cgdev.model.whitelist import Rule
 from cgdev.plan import policy
 from cgdev.state.lease import Lease
@@ -25,12 +25,8 @@ def _current_device(inventory: Inventory, old: Device) -> Device:
     # A running job keeps its device files while the driver gives no answer, except for any file
     # whose number now belongs to another device.
     is_answered = now is not None and not (now.is_silent or inventory.has_failed(now.family))
-    others = {
-        (node.major, node.minor)
-        for other in inventory.devices
-        if not other.is_on_card_of(old) and not inventory.has_failed(other.family)
-        for node in other.nodes
-    }
+    elsewhere = (other for other in inventory.devices if not other.is_on_card_of(old))
+    others = file_numbers(other for other in elsewhere if not inventory.has_failed(other.family))
     own_majors = inventory.majors.get(old.family, set())
 
     def is_own(node: DeviceNode) -> bool:
@@ -91,9 +87,7 @@ def _unlisted_rules(inventory: Inventory, lease: Lease) -> list[Rule]:
         majors for family, majors in inventory.majors.items() if not inventory.has_failed(family)
     ]
     majors = set().union(*told)
-    files = inventory.exclusive_files() | {
-        (n.major, n.minor) for d in lease.devices for n in d.nodes
-    }
+    files = inventory.exclusive_files() | file_numbers(lease.devices)
     singles = (rule for rule in lease.whitelist.rules if rule.minor is not None)
     return [r for r in singles if r.first not in majors and (r.first, r.minor) not in files]
 

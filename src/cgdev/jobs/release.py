@@ -16,7 +16,7 @@ from cgdev.errors import BadInputError, BusyError, CgdevError, NodeFaultError, f
 from cgdev.jobs import denials, ended, events, guard, holders
 from cgdev.model.whitelist import Whitelist
 from cgdev.state.lease import JobCgroup, Lease, LeaseTest, check_job_id
-from cgdev.state.ledger import Ledger, name_pids
+from cgdev.state.ledger import Ledger, lingering
 from cgdev.system import processes, syslog
 
 # A GPU driver can take seconds to tear down a killed process.
@@ -45,10 +45,7 @@ def release(context: Context, job: str, token: str | None = None) -> Lease | Non
             context, ledger, [lease], holders.look(context, ledger, everywhere=True)
         )
     if left:
-        raise BusyError(
-            f"job {job} has ended, but {name_pids(left[0].survivors)} has not exited; "
-            "its devices stay out of use until then"
-        )
+        raise BusyError(f"{lingering(left[0])}; its devices stay out of use until then")
     return closed[0] if closed else None
 
 

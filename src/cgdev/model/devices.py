@@ -5,9 +5,11 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
 from cgdev.system import serial
+
+K = TypeVar("K")
 
 PCI_BUS = "/sys/bus/pci/devices"
 VIRTUAL = "/sys/devices/virtual"
@@ -225,6 +227,17 @@ def countable(devices: Iterable[Device]) -> list[Device]:
     offered = [device for device in devices if device.is_for_jobs]
     with_compute = {device.kind for device in offered if device.role == "compute"}
     return [d for d in offered if d.role == "compute" or d.kind not in with_compute]
+
+
+def grouped(devices: Iterable[Device], key: Callable[[Device], K]) -> dict[K, list[Device]]:
+    groups: dict[K, list[Device]] = {}
+    for device in devices:
+        groups.setdefault(key(device), []).append(device)
+    return groups
+
+
+def file_numbers(devices: Iterable[Device]) -> set[tuple[int, int]]:
+    return {(node.major, node.minor) for device in devices for node in device.nodes}
 
 
 def identities(cards: Iterable[Device]) -> dict[str, str]:

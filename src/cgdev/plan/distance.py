@@ -9,7 +9,7 @@ So the worst link counts first, as it does in a collective operation.
 import operator
 from collections.abc import Callable, Iterable, Sequence
 
-from cgdev.model.devices import Device
+from cgdev.model.devices import Device, grouped
 
 Place = tuple[object, ...]
 # Lower is better. Costs are added field by field, and compared in this order: the set's links, its
@@ -105,9 +105,7 @@ class Chooser:
         Pairs grow with the square of a share, so the most pairs come from taking the largest
         children whole, and the rest from one more. Only which children is left to choose.
         """
-        children: dict[Place, list[Device]] = {}
-        for device in devices:
-            children.setdefault(self._places[device.id][: len(branch) + 1], []).append(device)
+        children = grouped(devices, lambda device: self._places[device.id][: len(branch) + 1])
         if len(children) == 1:
             return self._best(next(iter(children)), devices, count)
         rest, taken = count, 0

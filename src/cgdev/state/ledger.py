@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from cgdev.errors import BadInputError, NodeFaultError, failing_as
-from cgdev.model.devices import Device, follower
+from cgdev.model.devices import Device, file_numbers, follower
 from cgdev.state import lock, store
 from cgdev.state.lease import Lease, check_job_id, load_lease, matches_job_id
 from cgdev.state.marks import Marks, MarksFile
@@ -102,8 +101,7 @@ class Ledger:
             holders = [serial.load(Process, holder) for holder in kept["holders"]]
             self.busy[identity] = serial.load(BusyFlag, kept, holders=holders)
         if document["format"] == 1:
-            devices = [device for lease in leases for device in lease.devices]
-            self.accelerators = {(n.major, n.minor) for device in devices for n in device.nodes}
+            self.accelerators = file_numbers(d for lease in leases for d in lease.devices)
         else:
             self.accelerators = {(major, minor) for major, minor in document["accelerators"]}
         return True
@@ -149,7 +147,7 @@ class Ledger:
             # A later job may have taken the lost job's id.
             job = f"{lease.job}-{lease.token}" if lease.job in self.leases else lease.job
             self.put(lease._replace(job=job))
-            self.accelerators |= {(n.major, n.minor) for d in lease.devices for n in d.nodes}
+            self.accelerators |= file_numbers(lease.devices)
 
     @property
     def marks(self) -> Marks:
@@ -268,15 +266,6 @@ class Ledger:
         return reasons
 
 
-@contextmanager
-def transaction(directory: str, marks_file: MarksFile | None) -> Iterator[Ledger]:
-    """Lock, load, and save what has changed. After an exception nothing more is saved."""
-    with lock.hold(directory):
-        ledger = Ledger(directory, marks_file)
-        yield ledger
-        ledger.save()
-
-
 def exists(directory: str) -> bool:
     return os.path.exists(f"{directory}/{NAME}")
 
@@ -323,13 +312,14 @@ def with_state(device: Device, leases: list[Lease], flag: BusyFlag | None) -> De
             return device.unusable(f"it was {leased_uuid} when job {lease.job} was given it")
     if not all(lease.ending for lease in leases):
         return device._replace(state="leased")
-    reasons = [
-        f"job {lease.job} has ended, but {name_pids(lease.survivors)} has not exited"
-        for lease in leases
-    ]
+    reasons = [*map(lingering, leases)]
     if flag:
         reasons.append(f"{name_pids([p.pid for p in flag.holders])} holds it with no lease")
     return device._replace(state="busy", reason="; ".join(reasons))
+
+
+def lingering(lease: Lease) -> str:
+    return f"job {lease.job} has ended, but {name_pids(lease.survivors)} has not exited"
 
 
 def name_pids(pids: Sequence[int]) -> str:

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from cgdev.config import Config
 from cgdev.errors import BusyError, DeviceFaultError, some
 from cgdev.hardware.inventory import Inventory
-from cgdev.model.devices import Device, countable
+from cgdev.model.devices import Device, countable, grouped
 from cgdev.schedulers.torque import NAME, mom
 from cgdev.state.lease import Lease
 from cgdev.state.ledger import Ledger
@@ -25,10 +25,7 @@ Binding = dict[int, Card]
 
 def cards(inventory: Inventory, devices: Sequence[Device]) -> Binding:
     """Each card under its own number. `devices` are the inventory's, with their states."""
-    found: Binding = {}
-    for gpu in numbered_gpus(inventory, devices):
-        if (number := _number(gpu, inventory.config.torque_gpu_numbering)) is not None:
-            found.setdefault(number, []).append(gpu)
+    found = _by_number(numbered_gpus(inventory, devices), inventory.config.torque_gpu_numbering)
     # A lost card keeps its recorded number, which the driver may have given to another.
     return {n: [gpu for gpu in card if gpu.working] or card for n, card in sorted(found.items())}
 
@@ -49,11 +46,8 @@ def of_lease(lease: Lease, numbering: str) -> dict[int, list[str]]:
     """The device ids of each slot. A lease with no stored binding has its slots' own cards."""
     if LEASE_KEY in lease.notes:
         return {int(number): ids for number, ids in lease.notes[LEASE_KEY].items()}
-    found: dict[int, list[str]] = {}
-    for gpu in (device for device in lease.devices if device.kind == "gpu"):
-        if (number := _number(gpu, numbering)) is not None:
-            found.setdefault(number, []).append(gpu.id)
-    return found
+    found = _by_number([device for device in lease.devices if device.kind == "gpu"], numbering)
+    return {number: [gpu.id for gpu in card] for number, card in found.items()}
 
 
 def held(ledger: Ledger, config: Config, mom_priv: str, now: float) -> dict[int, list[str]]:
@@ -110,10 +104,11 @@ def _failure(number: int, known: Binding, count: int, may_substitute: bool) -> E
     return failure(f"Torque assigned GPU {number}, but {reasons}, and {rest}")
 
 
-def _number(gpu: Device, numbering: str) -> int | None:
+def _by_number(gpus: list[Device], numbering: str) -> Binding:
     if numbering == "minor":
-        return gpu.nodes[0].minor if gpu.nodes else None
-    return gpu.vendor_index
+        return grouped((gpu for gpu in gpus if gpu.nodes), lambda gpu: gpu.nodes[0].minor)
+    found = grouped(gpus, lambda gpu: gpu.vendor_index)
+    return {number: card for number, card in found.items() if number is not None}
 
 
 def numbered_gpus(inventory: Inventory, devices: Sequence[Device]) -> list[Device]:

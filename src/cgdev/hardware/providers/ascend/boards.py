@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from itertools import combinations
 
-from cgdev.model.devices import Device, PlacementRule, Pool
+from cgdev.model.devices import Device, PlacementRule, Pool, grouped
 
 Chips = dict[int, str]
 
@@ -78,17 +78,15 @@ def _die_pairs(chips: Chips, free: frozenset[str], count: int) -> PlacementRule:
 
 
 def _duo(devices: Sequence[Device], free: frozenset[str], count: int) -> PlacementRule:
-    cards: dict[str | None, list[str]] = {}
-    for device in devices:
-        cards.setdefault(device.pci, []).append(device.id)
+    cards = grouped(devices, lambda device: device.pci)
     pools = []
     for whole in combinations(cards, count // 2):
-        ids = frozenset(chip for card in whole for chip in cards[card])
+        ids = frozenset(chip.id for card in whole for chip in cards[card])
         if count % 2 == 0:
             pools.append(Pool(ids))
             continue
         for card in cards:
             if card not in whole:
-                spare = [chip for chip in cards[card] if chip in free]
-                pools.append(Pool(ids | {(spare or cards[card])[0]}, len(spare)))
+                spare = [chip for chip in cards[card] if chip.id in free]
+                pools.append(Pool(ids | {(spare or cards[card])[0].id}, len(spare)))
     return PlacementRule("a 300I Duo job takes whole cards, and at most one odd chip", pools)
