@@ -33,10 +33,7 @@ Progress = Callable[[str], None]
 
 def side_by_side(resets: list[GroupReset]) -> list[Finding]:
     def work(reset: GroupReset) -> object:
-        try:
-            return [finding.as_json() for finding in reset.carry_out()]
-        except Exception as error:
-            raise syslog.explained(error) from None
+        return [finding.as_json() for finding in reset.carry_out()]
 
     calls = [
         forked.Call(f"the reset of {r.names}", partial(work, r), detached=True) for r in resets
@@ -100,7 +97,7 @@ class GroupReset:
         if self._why != SETTLE:
             self._readings = readings.read(self._inventory, self._group)
             # No lock keeps out a process that has no lease, so check for processes last.
-            if reason := groups.why_in_use(self._inventory, context.config, self._group):
+            if reason := groups.why_in_use(self._inventory, self._group):
                 raise BusyError(reason)
         worker = processes.find(os.getpid())
         assert worker is not None

@@ -16,7 +16,7 @@ from cgdev.errors import BadInputError, BusyError, CgdevError, NodeFaultError, f
 from cgdev.jobs import denials, ended, events, guard, holders
 from cgdev.model.whitelist import Whitelist
 from cgdev.state.lease import JobCgroup, Lease, LeaseTest, check_job_id
-from cgdev.state.ledger import Ledger, name_pids
+from cgdev.state.ledger import Ledger, lingering
 from cgdev.system import processes, syslog
 
 # A GPU driver can take seconds to tear down a killed process.
@@ -24,14 +24,14 @@ EXIT_SECONDS = 10.0
 UNKNOWN = (OSError, NodeFaultError)
 
 
-def release(context: Context, job: str, only: LeaseTest | None = None) -> Lease | None:
-    """End a job, if `only` accepts its lease. Return the lease if this call closed it."""
+def release(context: Context, job: str, token: str | None = None) -> Lease | None:
+    """End a job, unless its lease has another `token`. Return the lease if this call closed it."""
     check_job_id(job)
     context.require_control("release a job")
     with failing_as(f"cannot release job {job}", with_path=True):
         with context.transaction() as ledger:
             lease = ledger.leases.get(job)
-            if lease is None or (only and not only(lease)):
+            if lease is None or token not in (None, lease.token):
                 return None
             if _holds_caller(lease):
                 raise BadInputError(
@@ -45,10 +45,7 @@ def release(context: Context, job: str, only: LeaseTest | None = None) -> Lease 
             context, ledger, [lease], holders.look(context, ledger, everywhere=True)
         )
     if left:
-        raise BusyError(
-            f"job {job} has ended, but {name_pids(left[0].survivors)} has not exited; "
-            "its devices stay out of use until then"
-        )
+        raise BusyError(f"{lingering(left[0])}; its devices stay out of use until then")
     return closed[0] if closed else None
 
 

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from cgdev.errors import BadInputError, NodeFaultError, cause_with_path
-from cgdev.model.devices import Device, follower
+from cgdev.errors import BadInputError, NodeFaultError, failing_as
+from cgdev.model.devices import Device, file_numbers, follower
 from cgdev.state import lock, store
 from cgdev.state.lease import Lease, check_job_id, load_lease, matches_job_id
 from cgdev.state.marks import Marks, MarksFile
@@ -102,8 +101,7 @@ class Ledger:
             holders = [serial.load(Process, holder) for holder in kept["holders"]]
             self.busy[identity] = serial.load(BusyFlag, kept, holders=holders)
         if document["format"] == 1:
-            devices = [device for lease in leases for device in lease.devices]
-            self.accelerators = {(n.major, n.minor) for device in devices for n in device.nodes}
+            self.accelerators = file_numbers(d for lease in leases for d in lease.devices)
         else:
             self.accelerators = {(major, minor) for major, minor in document["accelerators"]}
         return True
@@ -149,7 +147,7 @@ class Ledger:
             # A later job may have taken the lost job's id.
             job = f"{lease.job}-{lease.token}" if lease.job in self.leases else lease.job
             self.put(lease._replace(job=job))
-            self.accelerators |= {(n.major, n.minor) for d in lease.devices for n in d.nodes}
+            self.accelerators |= file_numbers(lease.devices)
 
     @property
     def marks(self) -> Marks:
@@ -176,14 +174,10 @@ class Ledger:
         counts = self.fault_counts.setdefault(card, {})
         counts[blame] = counts.get(blame, 0) + 1
 
-    def full_id(self, given: str) -> str | None:
-        """The full id of the one job that `given` can mean, or None."""
-        found = (
-            [given]
-            if given in self.leases
-            else [j for j in self.leases if matches_job_id(j, given)]
-        )
-        return found[0] if len(found) == 1 else None
+    def matching(self, given: str) -> list[str]:
+        """The full ids of the jobs that `given` can mean."""
+        jobs = [job for job in self.leases if matches_job_id(job, given)]
+        return [given] if given in jobs else jobs
 
     def live(self, job: str, token: str | None = None) -> Lease:
         check_job_id(job)
@@ -272,15 +266,6 @@ class Ledger:
         return reasons
 
 
-@contextmanager
-def transaction(directory: str, marks_file: MarksFile | None) -> Iterator[Ledger]:
-    """Lock, load, and save what has changed. After an exception nothing more is saved."""
-    with lock.hold(directory):
-        ledger = Ledger(directory, marks_file)
-        yield ledger
-        ledger.save()
-
-
 def exists(directory: str) -> bool:
     return os.path.exists(f"{directory}/{NAME}")
 
@@ -297,12 +282,9 @@ def recover(directory: str) -> str | None:
                 raise NodeFaultError(message) from None
         backup = Ledger(directory, from_backup=True)
         kept = f"{directory}/{NAME}.damaged-{os.urandom(4).hex()}"
-        try:
+        with failing_as("cannot keep the damaged ledger", with_path=True):
             # Link the file in place of renaming it, so that there is never a moment with no ledger.
             os.link(f"{directory}/{NAME}", kept)
-        except OSError as error:
-            reason = cause_with_path(error)
-            raise NodeFaultError(f"cannot keep the damaged ledger: {reason}") from None
         backup.save()
         return kept
 
@@ -330,13 +312,14 @@ def with_state(device: Device, leases: list[Lease], flag: BusyFlag | None) -> De
             return device.unusable(f"it was {leased_uuid} when job {lease.job} was given it")
     if not all(lease.ending for lease in leases):
         return device._replace(state="leased")
-    reasons = [
-        f"job {lease.job} has ended, but {name_pids(lease.survivors)} has not exited"
-        for lease in leases
-    ]
+    reasons = [*map(lingering, leases)]
     if flag:
         reasons.append(f"{name_pids([p.pid for p in flag.holders])} holds it with no lease")
     return device._replace(state="busy", reason="; ".join(reasons))
+
+
+def lingering(lease: Lease) -> str:
+    return f"job {lease.job} has ended, but {name_pids(lease.survivors)} has not exited"
 
 
 def name_pids(pids: Sequence[int]) -> str:
