@@ -112,12 +112,15 @@ class Context:
         self._on_fallback(f"using the last valid config: {fault}")
         return earlier
 
-    def last_valid_config(self) -> Config:
+    def last_valid_config(self, or_raise: bool = False) -> Config:
         """For a job's end, which no edit may stop. With none, the defaults."""
         try:
             return self.config
         except ConfigError:
-            return (last_config.load(self.run_directory, self._config_path) or (b"", Config()))[1]
+            kept = last_config.load(self.run_directory, self._config_path)
+            if or_raise and not kept:
+                raise
+            return kept[1] if kept else Config()
 
     def config_of(self, lease: Lease) -> Config:
         """The settings that a job began with, as far as its lease has them."""

@@ -129,7 +129,7 @@ def test_no_task_runs_without_the_service_and_a_new_one_takes_over(one_mom):
     output = job.task("echo ran", status=69)
     assert output.startswith(f"cgdev: cannot reach the join service at {one_mom.socket}")
     stale = one_mom.socket.stat().st_ino
-    one_mom.service = subprocess.Popen([one_mom.priv / "cgdev-service"])
+    one_mom.service = subprocess.Popen([one_mom.priv / "cgdev-service"], start_new_session=True)
     wait_until(lambda: one_mom.socket.stat().st_ino != stale)
     assert job.opens() == {"nvidia0"}
 
@@ -154,7 +154,7 @@ def test_socket_activation(new_mom):
         mom.socket.chmod(0o666)
         as_systemd = 'LISTEN_PID=$$ LISTEN_FDS=1 exec /bin/sh "$0" 3<&0 </dev/null'
         command = ["/bin/sh", "-c", as_systemd, mom.priv / "cgdev-service"]
-        mom.service = subprocess.Popen(command, stdin=listener)
+        mom.service = subprocess.Popen(command, stdin=listener, start_new_session=True)
     assert Job(mom, gpus={"nodeb": [0], "nodea": [3]}).start().opens() == {"nvidia3"}
 
 

@@ -62,7 +62,6 @@ class HealthCheck:
         self._seen, self._obstacles = _look(self._inventory, self._ledger, self._cards)
         # The marks that `finish` is going to save.
         self.planned = self._decide(self._ledger.marks, self._seen)[0]
-        self.has_reset = False
 
     def _decide(
         self, marks: Marks, seen: decision.Observations
@@ -87,7 +86,7 @@ class HealthCheck:
             findings.append(warning("incomplete", self._log.warning, remedy))
         findings += _changes(before, marks, cards, logged=not self._dry_run)
         findings += self._reset(marks, due, progress)
-        marks = context.ledger().marks if self.has_reset else marks
+        marks = marks if self._dry_run else context.ledger().marks
         faulty = [identity for identity in marks.faults if identity in cards]
         return findings + [
             offline.describe(marks, cards[i], self._obstacles.get(i)) for i in faulty
@@ -110,7 +109,6 @@ class HealthCheck:
         ]
         if self._dry_run:
             return findings + [ok("reset", f"would reset {each.names}") for each in resets]
-        self.has_reset = bool(resets)
         return findings + reset.side_by_side(resets)
 
 

@@ -21,7 +21,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from cgdev.context import Context
-from cgdev.errors import CgdevError, printable, some, warn
+from cgdev.errors import BusyError, CgdevError, printable, some, warn
 from cgdev.jobs import faults
 from cgdev.model.devices import Device, whole_cards
 from cgdev.model.findings import Finding, fault, ok, warning
@@ -39,6 +39,8 @@ LONGEST_REASON = 200
 LATE_SECONDS = 120
 # Beyond this, whoever has the turn is waiting for a scheduler that is down.
 TURN_SECONDS = 15
+# The hook of a failed start has a time limit, and its drain must fit into that.
+HOOK_TURN_SECONDS = 4
 PASSED_ON = ("PATH", "SLURM_CONF", "PBS_DEFAULT", "PBS_CONF_FILE")
 OFFLINE = "offline"
 
@@ -48,22 +50,25 @@ def add_failed_start(
 ) -> list[Finding]:
     """Take the node out. With no `facts`, it stays out until an administrator resumes it."""
     start = FailedStart(reason_for(job, error), node.scheduler, node.name, facts)
-    with _turn(node.context):
+    with _turn(node.context, HOOK_TURN_SECONDS):
         return _Pass(node, None, start).run()
 
 
 def reconcile(
-    context: Context, only: Node | None = None, marks: Marks | None = None
+    context: Context, only: Node | None = None, planned: Marks | None = None
 ) -> list[Finding]:
-    """For every node that has a cause or a drain, or `only` one. `marks` are yet to be saved."""
+    """For every node that has a cause or a drain, or `only` one.
+
+    The `planned` marks are yet to be saved. They take cards out, but bring none back.
+    """
     context.require_control("tell the scheduler of this node")
     if context.availability().load().failed_starts:
         # No grant comes to a drained node, and so none tries a card that has failed to start.
         with suppress(CgdevError):
             faults.collect(context)
-    with _turn(context):
+    with _turn(context, TURN_SECONDS):
         nodes = [only] if only else _nodes(context)
-        return [finding for node in nodes for finding in _Pass(node, marks).run()]
+        return [finding for node in nodes for finding in _Pass(node, planned).run()]
 
 
 def is_pending(context: Context) -> bool:
@@ -111,14 +116,14 @@ def _nodes(context: Context) -> list[Node]:
 
 
 @contextmanager
-def _turn(context: Context) -> Iterator[None]:
+def _turn(context: Context, seconds: float) -> Iterator[None]:
     """One command at a time talks to the scheduler. No drain is left out for want of a turn."""
     with ExitStack() as stack:
         with suppress(OSError):
             make_directory(context.run_directory)
             path, flags = f"{context.run_directory}/availability.lock", os.O_RDWR | os.O_CREAT
             descriptor = stack.enter_context(forks.open_privately(path, flags, 0o600))
-            for _ in attempts(TURN_SECONDS, 0.01, 0.2):
+            for _ in attempts(seconds, 0.01, 0.2):
                 with suppress(BlockingIOError):
                     fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     break
@@ -128,8 +133,8 @@ def _turn(context: Context) -> Iterator[None]:
 class _Pass:
     """Brings one node up to date. It records each change before it sends it."""
 
-    def __init__(self, node: Node, marks: Marks | None, new: FailedStart | None = None) -> None:
-        self._node, self._context, self._marks, self._new = node, node.context, marks, new
+    def __init__(self, node: Node, planned: Marks | None, new: FailedStart | None = None) -> None:
+        self._node, self._context, self._planned, self._new = node, node.context, planned, new
         self._file, self._findings = node.context.availability(), list[Finding]()
         self._state, config = self._file.load(), node.context.last_valid_config()
         self._follows_cards = (
@@ -138,47 +143,47 @@ class _Pass:
             and node.context.record() is not None
         )
         self._starts = [start for start in self._state.failed_starts if self._is_mine(start)]
-        # Why the marks or the cards cannot be read. No device is handed out meanwhile.
+        # Why the config, the marks or the cards cannot be read. No device is handed out meanwhile.
         self._unreadable: list[str] = []
         self._was_told = next(filter(self._is_mine, self._state.told), None)
         self._told = self._was_told or Told(node.name, node.scheduler)
         if new:
             self._starts = [*(start for start in self._starts if start.facts != new.facts), new]
             env = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
-            self._told = self._told._replace(node=node.name, env=env)
+            self._told = self._told._replace(node=node.name, env=env, had_failed_start=True)
         self._seen = [*self._state.failed_starts, *self._starts]
         node.env = self._told.env
 
     def run(self) -> list[Finding]:
-        node, cards = self._node, self._cards_out() if self._follows_cards else {}
-        look = f"{boot_id()} {node.scheduler} {node.name}"
+        node, cards = self._node, self._cards_out()
+        look = f"{boot_id()} {node.scheduler} {node.key(node.name)}"
         is_first_look = self._follows_cards and self._state.checked != look
         # While all is well, the scheduler is asked once a boot.
         is_due = bool(cards or self._unreadable or self._starts or self._was_told or is_first_look)
         if is_due:
             self._save(self._told)
         follows_devices = is_due and (self._follows_cards or self._told.devices)
-        if node.publishes_counts or (follows_devices and not self._unreadable):
+        if not self._new and (node.publishes_counts or (follows_devices and not self._unreadable)):
             self._withhold(cards)
         if not is_due:
             return self._findings
-        self._starts = [start for start in self._starts if self._still_fails(start)]
+        busy = self._drop_cured_starts()
         faulty = [
             f"{card.name} {why}"
             for card, why in cards.items()
             if why != OFFLINE and card.name not in self._told.devices
         ]
-        of_cards = [some(faulty)] if faulty else self._unreadable
+        of_cards = [some(faulty)] if faulty else [] if self._starts else self._unreadable
         try:
-            self._drain_or_resume(of_cards)
+            self._drain_or_resume(of_cards, busy)
         except CgdevError as error:
             is_wanted = bool(of_cards or self._starts)
             message = f"cannot {'drain' if is_wanted else 'resume'} the node {node.name}: {error}"
             self._report((fault if is_wanted else warning)("drain", message, "it is tried again"))
+        # A change may never arrive, so the entry stays until a pass finds nothing to do or say.
+        is_open = cards or of_cards or self._starts or self._told.devices or self._findings
         is_recent = _is_recent(self._told, self._context.now())
-        has_failed = any(finding.severity != "ok" for finding in self._findings)
-        is_open = cards or of_cards or self._starts or self._told.devices or is_recent or has_failed
-        self._save(self._told if is_open else None, look if is_first_look else None)
+        self._save(self._told if is_open or is_recent else None, look if is_first_look else None)
         return self._findings
 
     def _is_mine(self, entry: FailedStart | Told) -> bool:
@@ -188,14 +193,16 @@ class _Pass:
     def _cards_out(self) -> dict[Device, str]:
         """Each with a word for why."""
         try:
-            marks = self._marks or self._context.ledger().marks
-            if not (marks.faults or marks.resets or marks.offline):
+            # The defaults would say that no card matters, and undo what was done for one.
+            self._context.last_valid_config(or_raise=self._was_told is not None)
+            why: dict[str, str] = {}
+            saved = self._context.ledger().marks if self._follows_cards else None
+            for marks in filter(None, (saved, saved and self._planned)):
+                why.update(dict.fromkeys(marks.offline, OFFLINE))
+                why.update(dict.fromkeys(marks.resets, "resetting"))
+                why.update((identity, each.level) for identity, each in marks.faults.items())
+            if not why:
                 return {}
-            why = {
-                **dict.fromkeys(marks.offline, OFFLINE),
-                **dict.fromkeys(marks.resets, "resetting"),
-                **{identity: each.level for identity, each in marks.faults.items()},
-            }
             cards = whole_cards(self._context.scan(remember=False).devices)
             return {card: why[card.identity] for card in cards if card.identity in why}
         except CgdevError as error:
@@ -225,32 +232,54 @@ class _Pass:
             for name in sorted(before - now - why.keys()):
                 self._report(ok("drain", f"resumed {name}"))
 
-    def _still_fails(self, start: FailedStart) -> bool:
+    def _drop_cured_starts(self) -> list[FailedStart]:
+        """Returns those that are left only because a device is in use."""
+        busy = []
         # The scheduler is about to act on the new failure, and must find cgdev's drain in place.
-        if start is self._new or start.facts is None:
-            return True
-        return not self._node.is_startable(start.facts, self._told.devices)
+        for start in [start for start in self._starts if start is not self._new]:
+            if start.facts is None:
+                continue
+            if not (error := self._node.obstacle(start.facts, self._told.devices)):
+                self._starts.remove(start)
+            elif isinstance(error, BusyError):
+                busy.append(start)
+        return busy
 
-    def _drain_or_resume(self, of_cards: list[str]) -> None:
-        node = self._node
-        shown = node.show()
-        if not any(each.is_out and each.comment.startswith(OURS) for each in shown.values()):
-            # An administrator has resumed the node, or has taken the drain over.
-            self._starts = [s for s in self._starts if s.facts is not None or s is self._new]
+    def _reason(self, of_cards: list[str]) -> str:
         causes = [*(start.reason for start in self._starts), *of_cards]
-        reason = (OURS + "; ".join(causes))[:LONGEST_REASON].strip() if causes else None
+        return (OURS + "; ".join(causes))[:LONGEST_REASON].strip() if causes else ""
+
+    def _drain_or_resume(self, of_cards: list[str], busy: list[FailedStart]) -> None:
+        node, told, now = self._node, self._told, self._context.now()
+        is_believed = 0 <= now - told.confirmed_at < node.believed_seconds
+        if is_believed and told.confirmed == self._reason(of_cards) and not self._new:
+            return
+        self._told, shown = told._replace(confirmed=None), node.show()
+        ours = [s.comment for s in shown.values() if s.is_out and s.comment.startswith(OURS)]
+        if not ours:
+            # An administrator has resumed the node, or has taken the drain over. A device that is
+            # in use by now may be a later job's.
+            left = [s for s in self._starts if s.facts is not None and s not in busy]
+            self._starts = [s for s in self._starts if s in left or s is self._new]
+        elif ours[0].startswith(f"{OURS}job ") and not told.had_failed_start:
+            lost = ours[0].removeprefix(OURS).partition(node.separator)[0].partition("; ")[0]
+            self._starts.append(FailedStart(lost, node.scheduler, node.name, None))
+            self._told = self._told._replace(had_failed_start=True)
+        reason = self._reason(of_cards)
         comments = {
             name: _comment(status, reason, node.separator) for name, status in shown.items()
         }
         changes = {name: comment for name, comment in comments.items() if comment is not None}
         if changes and reason:
-            self._told = self._told._replace(drained_at=self._context.now())
+            self._told = self._told._replace(drained_at=now)
             self._save(self._told)
             node.drain(changes)
             self._report(ok("drain", f"drained the node {node.name}: {reason.removeprefix(OURS)}"))
         elif changes:
             node.undrain(changes)
             self._report(ok("drain", f"resumed the node {node.name}"))
+        elif node.believed_seconds and not _is_recent(told, now):
+            self._told = self._told._replace(confirmed=reason, confirmed_at=now)
 
     def _report(self, finding: Finding) -> None:
         self._findings.append(finding)
@@ -275,14 +304,14 @@ class _Pass:
             syslog.complain(f"the node may not come back by itself: {error}")
 
 
-def _comment(status: Status, reason: str | None, separator: str) -> str | None:
-    """The comment with which to drain for `reason`, or to resume for None. None changes nothing.
+def _comment(status: Status, reason: str, separator: str) -> str | None:
+    """The comment with which to drain for `reason`, or to resume for none. None is no change.
 
     What stood in the comment before cgdev's reason is kept behind the separator, and put back.
     """
     is_ours = status.comment.startswith(OURS)
     own, _, others = status.comment.partition(separator) if is_ours else ("", "", status.comment)
-    if reason is None:
+    if not reason:
         return others if is_ours else None
     if status.is_out and (not is_ours or own == reason):
         return None

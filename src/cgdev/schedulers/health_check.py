@@ -15,7 +15,8 @@ def run(context: Context, dry_run: bool, progress: Callable[[str], None]) -> lis
     if dry_run or context.record() is None:
         return check.finish(progress)
     state_files.catch_up(context)
-    # The scheduler comes first, or it would send a job to a card that is marked already.
-    findings = availability.reconcile(context, marks=check.planned)
+    # A fault goes to the scheduler first, or it would send a job to a card that is marked.
+    has_fault = check.planned.faults or check.planned.resets
+    findings = availability.reconcile(context, planned=check.planned) if has_fault else []
     findings += check.finish(progress)
-    return findings + availability.reconcile(context) if check.has_reset else findings
+    return findings + [each for each in availability.reconcile(context) if each not in findings]

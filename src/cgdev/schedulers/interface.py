@@ -77,6 +77,8 @@ class Node:
     is_tended_by_its_hook = False
     # Then its counts follow the devices whatever the config says.
     publishes_counts = False
+    # For this long, what `show` said is believed while no cause changes.
+    believed_seconds = 0
 
     def __init__(self, context: Context, name: str) -> None:
         self.context, self.name = context, name
@@ -120,12 +122,12 @@ class Node:
         """Raise what the start of a job like that of `facts` would. No job gets `withheld`."""
         raise NotImplementedError
 
-    def is_startable(self, facts: Mapping[str, Any], withheld: Container[str] = ()) -> bool:
+    def obstacle(self, facts: Mapping[str, Any], withheld: Container[str] = ()) -> Exception | None:
         try:
             self.check_startable(facts, withheld)
-        except CgdevError:
-            return False
-        return True
+        except CgdevError as error:
+            return error
+        return None
 
 
 def load(name: str, module: str = "") -> Any:

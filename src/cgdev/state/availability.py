@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from cgdev.errors import NodeFaultError
 from cgdev.state import lock
 from cgdev.state.lasting import LastingFile
 from cgdev.state.store import DamagedError
@@ -41,6 +42,11 @@ class Told(NamedTuple):
     drained_at: float = 0.0
     # The names of the devices that the scheduler keeps from jobs without a drain of the node.
     devices: Sequence[str] = ()
+    # Without this, a drain that names a job is for a failed start whose record was lost.
+    had_failed_start: bool = False
+    # The reason, or none, that the scheduler was last seen to hold, and when.
+    confirmed: str | None = None
+    confirmed_at: float = 0.0
 
 
 class Availability(NamedTuple):
@@ -58,10 +64,10 @@ class AvailabilityFile:
         self.file = LastingFile("availability", *self._directories)
 
     def load(self) -> Availability:
-        """A damaged file must not stop a drain, so it counts as empty. `check` reports it."""
+        """A file that cannot be read must not stop a drain. `check` reports it."""
         try:
             return self.file.load(parse) or self._migrated()
-        except DamagedError:
+        except NodeFaultError:
             return Availability()
 
     def change(self, edit: Callable[[Availability], Availability]) -> None:
@@ -87,7 +93,7 @@ class AvailabilityFile:
                     continue
                 for node, (reason, facts, env) in (file.load(_parse_old_drains) or {}).items():
                     starts.append(FailedStart(reason, scheduler, node, facts))
-                    told.append(Told(node, scheduler, env))
+                    told.append(Told(node, scheduler, env, had_failed_start=True))
         return Availability(starts, told, counts)
 
 

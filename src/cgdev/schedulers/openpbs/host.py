@@ -34,7 +34,7 @@ def after_failure(context: Context, call: HookCall, error: CgdevError) -> None:
     held.remember_rejection(context, call.job, OURS + availability.reason_for(call.job, error))
     node = NodeInHook(context, call, must_ask=True)
     try:
-        if node.is_startable({}):
+        if node.obstacle({}) is None:
             publish(context, call, must_ask=True)
         else:
             availability.warn_of(availability.add_failed_start(node, call.job, error, {}))

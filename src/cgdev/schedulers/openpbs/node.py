@@ -18,6 +18,8 @@ class Node(interface.Node):
 
     scheduler = protocol.SCHEDULER
     is_tended_by_its_hook = True
+    # To find a host's vnodes, the server must list the whole cluster.
+    believed_seconds = 600
 
     def show(self) -> dict[str, Status]:
         vnodes = server.vnodes(self.name)

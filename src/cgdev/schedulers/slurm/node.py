@@ -75,7 +75,7 @@ def after_failed_prolog(job: SlurmJob, error: CgdevError) -> None:
     facts = {"conf": job.conf_path, "program": job.program, "given": job.files_given()}
     may_pass = isinstance(error, (DeviceFaultError, BusyError, SilentControllerError))
     # A cause that cannot be seen from outside a job would seem gone, and hold job after job.
-    can_be_seen = may_pass or not node.is_startable(facts)
+    can_be_seen = may_pass or node.obstacle(facts) is not None
     findings = availability.add_failed_start(
         node, job.own_id, error, facts if can_be_seen else None
     )

@@ -128,7 +128,7 @@ class Script(BatchJob):
             "may_substitute": self._may_substitute,
         }
         # If the node can start such a job now, the cause was the job's own, or has passed.
-        if not (node := self._node()).is_startable(facts):
+        if (node := self._node()).obstacle(facts):
             availability.add_failed_start(node, self.id, error, facts)
 
     def _node(self) -> Node:
