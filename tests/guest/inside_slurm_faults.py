@@ -67,8 +67,8 @@ def test_the_note_the_drain_the_reset_the_selftest_and_the_return(rig, monkeypat
     assert shown.count(told) == 1
     assert "xid" not in (HOME / f"slurm-{job}_1.out").read_text()
 
-    bench.node.tend()
-    assert slurm.ask("sinfo", "-hRo%E") == "cgdev: gpu0 restart-device"
+    findings = bench.node.tend()
+    assert slurm.ask("sinfo", "-hRo%E") == "cgdev: gpu0 restart-device", str(findings)
     slurm.sbatch("--gres=gpu:1", "test -e was-reset && probe next")
     slurm.wait(lambda: "resumed the node n1" in [f.message for f in bench.node.tend()])
     assert slurm.seen("next").opens == {"nvidia2"}

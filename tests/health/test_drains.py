@@ -90,7 +90,7 @@ def test_slurm_keeps_what_it_adds_to_the_reason_and_a_drain_for_a_reboot(after):
 
 @pytest.mark.parametrize("scheduler", ["slurm"])
 def test_a_node_that_has_lost_its_state_undoes_its_drain_and_then_asks_no_more(host, after):
-    assert after("0", "IDLE+DRAIN|cgdev: npu2 isolated") == "IDLE|"
+    assert after("0", "IDLE+DRAIN|cgdev: npu2 isolated") == "IDLE|" == after("0")
     (host.scripts / "calls").unlink()
     after("0")
     assert not (host.scripts / "calls").exists()
