@@ -67,7 +67,7 @@ def published(found: Iterable[devices.Device]) -> list[Device]:
     """Convert the model's devices. Each result has its own copy of `details`."""
     results = []
     for device in found:
-        members = {key: getattr(device, key) for key in device.as_json()}
+        members = {key: getattr(device, key) for key in devices.PUBLIC_FIELDS}
         members["nodes"] = tuple(DeviceNode(*node) for node in device.nodes)
         members["details"] = dict(device.details)
         results.append(Device(**members, _id=device.id))

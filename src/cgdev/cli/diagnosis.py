@@ -14,6 +14,7 @@ from cgdev.config import InvalidConfigError
 from cgdev.diagnose import repair, settings, topo
 from cgdev.errors import printable
 from cgdev.jobs import shell_env
+from cgdev.model.devices import whole_cards
 from cgdev.model.findings import Finding, fault
 from cgdev.plan.placement import UnknownNameError, selectors
 from cgdev.schedulers import checks
@@ -117,7 +118,8 @@ def _env(arguments: argparse.Namespace) -> None:
 
 
 def _topo(arguments: argparse.Namespace) -> None:
-    cards = topo.cards(api.list_devices(parser.context(arguments)))
+    devices = api.list_devices(parser.context(arguments))
+    cards = whole_cards([device for device in devices if device.state != "missing"])
     if not cards:
         print("no accelerator and no RDMA adapter")
         return

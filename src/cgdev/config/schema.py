@@ -3,7 +3,7 @@
 import difflib
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, get_args
 
 from cgdev.config import Config, CustomFamily, ExternalSettings, decoded
@@ -99,14 +99,12 @@ def _environment(value: Any) -> Any:
 
 
 def _blames(value: Any) -> Any:
-    blames = {}
     for code, blame in _table(value).items():
         if not re.fullmatch(FAULT_CODE, code):
             raise ValueError(f"has {code!r}, which is no code like 'xid-94' or 'amdgpu-timeout'")
         if blame not in get_args(Blame):
             raise ValueError(f"must give {code} 'card', 'job' or 'unknown', not {blame!r}")
-        blames[code] = blame
-    return blames
+    return value
 
 
 def _pci_id(value: Any) -> Any:
@@ -273,8 +271,7 @@ def _checked(table: dict[str, Any], keys: dict[str, Check], prefix: str = "") ->
     return fields
 
 
-def _suggestion(key: str, known: Iterable[str]) -> str:
-    known = list(known)
+def _suggestion(key: str, known: list[str]) -> str:
     leaf = key.rpartition(".")[2]
     # A top-level key that is added at the end of the file lands in the table above it.
     if leaf in known:

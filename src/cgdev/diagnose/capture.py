@@ -126,10 +126,8 @@ class _Recorder(Sysroot):
             raise
         return self.answers[library][1]
 
-    def ask_each(self, library: str, *arguments: Any, **keywords: Any) -> dict[str, Any]:
-        return dict(
-            self._record(library, partial(super().ask_each, library, *arguments, **keywords))
-        )
+    def ask_each(self, library: str, *arguments: Any, **keywords: Any) -> Any:
+        return self._record(library, partial(super().ask_each, library, *arguments, **keywords))
 
 
 def _public(answer: Any) -> Any:

@@ -93,7 +93,6 @@ class _Walk:
             for old, now in zip(leased, map(inventory.current, leased))
         ]
         self._asked, self._path = self._choose(selector)
-        self._has_selector = selector is not None
         self._filters = filter_chain.Filters(self._target, ledger)
         self._denials = self._lease and filters.denials(self._lease)
         try:
@@ -170,7 +169,7 @@ class _Walk:
             message = f"job {self._lease.job} asked for no {nouns} on this node"
             return replace(has, message=message, remedy=f"to get one, ask with {options}")
         is_proved = is_sound and self._held and self._target.is_inside
-        is_proved = is_proved and not (self._target.is_remote or self._has_selector)
+        is_proved = is_proved and not (self._target.is_remote or self._asked or self._path)
         if is_proved:
             pronoun = "it" if len(self._held) == 1 else "them"
             return replace(has, message=f"{has.message}, and can open {pronoun}")

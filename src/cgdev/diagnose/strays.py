@@ -142,16 +142,14 @@ class Search:
             yield warning("older-job", message, "let that job end", device=device)
         for (device, uid, job, is_allowed), group in sorted(groups.items(), key=lambda g: g[0][:2]):
             status = "no job has leased" if job is None else f"job {job} has leased"
+            remedy = "end the process"
+            if not job:
+                remedy += "; cgdev check --repair keeps the device from new jobs until then"
             yield (warning if is_allowed else fault)(
                 "stray-holder",
                 f"{device}, which {status}, is held {'from outside it ' if job else ''}"
                 f"by {_labels(sorted(group))} of {self._names[uid]}",
-                "end the process"
-                + (
-                    ""
-                    if job
-                    else "; cgdev check --repair keeps the device from new jobs until then"
-                ),
+                remedy,
                 job=job,
                 device=device,
             )

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cgdev.model.devices import Device, whole_cards
+from cgdev.model.devices import Device
 from cgdev.plan import distance
 
 # By the number of levels that two devices share. The words are those of nvidia-smi topo.
@@ -16,10 +16,6 @@ LEGEND = {
     "NODE": "between the host bridges of one NUMA node",
     "SYS": "between NUMA nodes",
 }
-
-
-def cards(devices: list[Device]) -> list[Device]:
-    return whole_cards([device for device in devices if device.state != "missing"])
 
 
 def link(one: Device, other: Device) -> str:

@@ -44,12 +44,9 @@ def decide(
     }
     faults = {}
     for card, health in seen.health.items():
-        old = marks.faults.get(card)
-        fault = (
-            old
-            if card in marks.resets
-            else _fault(old, health, card in waived, card in seen.booted)
-        )
+        fault = marks.faults.get(card)
+        if card not in marks.resets:
+            fault = _fault(fault, health, card in waived, card in seen.booted)
         if fault:
             faults[card] = fault
 

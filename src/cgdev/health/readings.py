@@ -77,13 +77,9 @@ def _readings(inventory: Inventory, wanted: list[Device]) -> dict[str, list[Read
 def _seen_in_scan(inventory: Inventory, card: Device) -> list[Reading]:
     root, provider = inventory.machine, inventory.providers[card.family]
     if card.is_silent:
-        is_hung = root.pace == "patient"
-        message = card.reason
-        return [
-            Health("pre-isolated", ("no-answer",), message)
-            if is_hung
-            else Health("unknown", (), message)
-        ]
+        if root.pace == "patient":
+            return [Health("pre-isolated", ("no-answer",), card.reason)]
+        return [Health("unknown", (), card.reason)]
     if not card.working:
         return [Health("isolated", (card.state,), card.reason)]
     found: list[Reading] = []

@@ -10,7 +10,6 @@ import json
 import os
 import time
 from collections.abc import Callable
-from functools import partial
 
 from cgdev.context import Context
 from cgdev.errors import BusyError, CgdevError, cause_with_path
@@ -32,12 +31,7 @@ Progress = Callable[[str], None]
 
 
 def side_by_side(resets: list[GroupReset]) -> list[Finding]:
-    def work(reset: GroupReset) -> object:
-        return [finding.as_json() for finding in reset.carry_out()]
-
-    calls = [
-        forked.Call(f"the reset of {r.names}", partial(work, r), detached=True) for r in resets
-    ]
+    calls = [reset.start() for reset in resets]
     findings = []
     for call in calls:
         try:
@@ -71,11 +65,15 @@ class GroupReset:
         self._hook_failed_good_reset = False
         self.names = groups.names(group)
 
-    def carry_out(self) -> list[Finding]:
+    def start(self) -> forked.Call:
+        """The worker's result is the findings, as JSON."""
+        return forked.Call(f"the reset of {self.names}", self._carry_out, detached=True)
+
+    def _carry_out(self) -> list[dict[str, str | None]]:
         try:
             self._mark()
         except BusyError as error:
-            return [ok("reset-put-off", f"{self.names} not reset: {error}")]
+            return [ok("reset-put-off", f"{self.names} not reset: {error}").as_json()]
         syslog.log(syslog.WARNING, f"reset devices={self.names.replace(' ', '')}: {self._why}")
         if self._why == SETTLE:
             failure = self._wait_for_boot()
@@ -90,7 +88,7 @@ class GroupReset:
         self._run_hooks("after", failure)
         outcome = self._finish(failure)
         syslog.log(syslog.ERROR if outcome.severity == "fault" else syslog.INFO, outcome.message)
-        return [*self._findings, outcome]
+        return [finding.as_json() for finding in (*self._findings, outcome)]
 
     def _mark(self) -> None:
         context, ids = self._context, [member.identity for member in self._group]

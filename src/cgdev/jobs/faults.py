@@ -43,9 +43,6 @@ class LogBatch(NamedTuple):
     warning: str | None = None
 
 
-NOT_READ = LogBatch()
-
-
 def read(context: Context, ledger: Ledger) -> LogBatch:
     """Read the log's new faults, without the lock. No scan is made: a failed card can hang one."""
     try:
@@ -69,7 +66,7 @@ def _read(context: Context, position: int | None) -> LogBatch:
         for address in (card.pci, card.pci[:-2])
     }
     if not cards:
-        return NOT_READ
+        return LogBatch()
     log = kmsg.read(Sysroot(context.sysroot).path("/dev/kmsg"), position or 0)
     if position is None:
         # An older release, which read no log, has run jobs here. Skip the faults logged so far.

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 from cgdev._linux import ffi, lib
@@ -192,12 +193,10 @@ def _look_up(context: Context, inventory: Inventory, more: dict[int, str | None]
 
 def _subuids(owners: dict[int, str | None]) -> dict[str, list[list[int]]]:
     """The ranges of subordinate uids that each user's rootless containers run as."""
-    try:
-        content = read_bytes(SUBUID) if owners else b""
-    except FileNotFoundError:
-        content = b""
-    except OSError as error:
-        raise NodeFaultError(f"cannot read {SUBUID}: {cause(error)}") from None
+    content = b""
+    if owners:
+        with failing_as(f"cannot read {SUBUID}"), suppress(FileNotFoundError):
+            content = read_bytes(SUBUID)
     uids = {os.fsencode(name): uid for uid, user in owners.items() for name in _names(uid, user)}
     ranges: dict[str, list[list[int]]] = {str(uid): [] for uid in owners}
     for name, start, count in re.findall(rb"(?m)^([^:\n]+):(\d{1,10}):(\d{1,10})\s*$", content):

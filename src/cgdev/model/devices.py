@@ -37,6 +37,10 @@ Level = Literal[
 LEVELS: tuple[Level, ...] = get_args(Level)
 IN_SERVICE = LEVELS[: LEVELS.index("unknown")]
 RESTART_LEVELS = tuple(level for level in LEVELS if level.startswith("restart-"))
+PUBLIC_FIELDS = (
+    *("name", "kind", "vendor", "model", "pci", "uuid", "numa", "state", "reason"),
+    *("jobs", "users", "job_indexes", "nodes", "vendor_index", "details"),
+)
 
 
 class DeviceNode(NamedTuple):
@@ -71,7 +75,7 @@ class PciFunction(NamedTuple):
 class Device(NamedTuple):
     """A card, a chip or a partition: the smallest thing that a job can be given.
 
-    The attributes that `as_json` reports are public. The rest are cgdev's own.
+    The attributes in PUBLIC_FIELDS are public. The rest are cgdev's own.
     """
 
     # Its place, usually its PCI address. Leases refer to it, but a reboot can give it to another.
@@ -199,23 +203,9 @@ class Device(NamedTuple):
         return self._replace(state="offline", reason=reason) if is_offered else self
 
     def as_json(self) -> dict[str, Any]:
-        return {
-            "name": self.name,
-            "kind": self.kind,
-            "vendor": self.vendor,
-            "model": self.model,
-            "pci": self.pci,
-            "uuid": self.uuid,
-            "numa": list(self.numa),
-            "state": self.state,
-            "reason": self.reason,
-            "jobs": list(self.jobs),
-            "users": list(self.users),
-            "job_indexes": list(self.job_indexes),
-            "nodes": [{"path": n.path, "major": n.major, "minor": n.minor} for n in self.nodes],
-            "vendor_index": self.vendor_index,
-            "details": dict(self.details),
-        }
+        members = {name: getattr(self, name) for name in PUBLIC_FIELDS}
+        members.update(nodes=[node._asdict() for node in self.nodes], details=dict(self.details))
+        return {name: list(v) if isinstance(v, tuple) else v for name, v in members.items()}
 
 
 def counted(count: int, kind: str) -> str:

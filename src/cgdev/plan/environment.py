@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Union
+from typing import NamedTuple, Union
 
 from cgdev.config import Config
 from cgdev.hardware.inventory import Inventory
@@ -14,12 +14,11 @@ from cgdev.model.variables import ADAPTERS, TRANSPORTS, Environment
 from cgdev.plan import placement
 
 
-class Visible:
+class Visible(NamedTuple):
     """The part of an inventory that one process can open, each family in its vendor's order."""
 
-    def __init__(self, providers: dict[str, Provider], devices: list[Device]) -> None:
-        self.providers = providers
-        self.devices = devices
+    providers: dict[str, Provider]
+    devices: list[Device]
 
     @classmethod
     def of(cls, inventory: Inventory, ids: set[str]) -> Visible:

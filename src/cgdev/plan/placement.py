@@ -56,8 +56,7 @@ def knows_names(devices: Sequence[Device], request: Request) -> bool:
     return True
 
 
-def selectors(devices: str | Iterable[str]) -> tuple[str, ...]:
-    given = [devices] if isinstance(devices, str) else devices
+def selectors(given: Iterable[str]) -> tuple[str, ...]:
     return tuple(part.strip() for item in given for part in str(item).split(","))
 
 

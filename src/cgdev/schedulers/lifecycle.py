@@ -104,7 +104,7 @@ class BatchJob:
         self._is_starting = True
         self.context.require_control("start a job")
         self._stages.write(self.id, AUDIT if self.context.config.audit else CLOSED)
-        if not ledger.exists(self.context.run_directory):
+        if not os.path.exists(f"{self.context.run_directory}/{ledger.NAME}"):
             # Create the ledger. Without one, every reader searches the cgroups for lost leases.
             with self.context.transaction():
                 pass

@@ -266,10 +266,6 @@ class Ledger:
         return reasons
 
 
-def exists(directory: str) -> bool:
-    return os.path.exists(f"{directory}/{NAME}")
-
-
 def recover(directory: str) -> str | None:
     """Replace a damaged ledger with its backup. Return the path of the damaged copy."""
     with lock.hold(directory):

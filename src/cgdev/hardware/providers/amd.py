@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from cgdev.errors import NodeFaultError
 from cgdev.hardware.providers import base
-from cgdev.hardware.providers.base import DRM_MAJOR, Provider, Reading, ScanInput
+from cgdev.hardware.providers.base import DRM_MAJOR, RESET_SECONDS, Provider, Reading, ScanInput
 from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import (
     PCI_BUS,
@@ -34,7 +34,6 @@ RAS_ERRORS: tuple[tuple[str, Level, str], ...] = (
     ("de", "sub-healthy", "deferred"),
     ("ce", "not-handled", "corrected"),
 )
-RESET_SECONDS = 120
 SELECTORS = (ROCR, HIP, "GPU_DEVICE_ORDINAL")
 
 
@@ -48,6 +47,7 @@ class Amd(Provider):
     needed_paths = ("/dev/kfd",)
     can_reset = True
     compute_runtime = "HIP"
+    memory_transports = ("rocm_copy", "rocm_ipc")
     gres_flags = "amd_gpu_env"
     gres_autodetect = {"rsmi": "vendor", "amd": "vendor"}
     models = {
@@ -162,9 +162,6 @@ class Amd(Provider):
         if variables[ROCR] and variables["CUDA_VISIBLE_DEVICES"] and not variables[HIP]:
             return {HIP: base.positions(held, held)}
         return {}
-
-    def ucx_transports(self, device: Device) -> tuple[str, ...]:
-        return "rocm_copy", "rocm_ipc"
 
     def health(self, root: Sysroot, cards: list[Device]) -> dict[str, Reading]:
         return base.read_each(root, "amdgpu", cards, lambda card: _ras_errors(root, card))

@@ -21,6 +21,7 @@ ACCEL_MAJOR = 261
 RENDER_FILES = {"/dev/dri/renderD{index}": range(128, 256)}
 VGA = 0x0300
 SYSFS_SECONDS = 10
+RESET_SECONDS = 120
 # A card's health, or why there is no means to read it.
 Reading = Union[Health, str]
 
@@ -92,6 +93,8 @@ class Provider:
     cdi_variables: Mapping[str, str] = {}
     # The name, in `trial.RUNTIMES`, of the vendor's library by which `selftest` uses a device.
     compute_runtime: str | None = None
+    # What UCX_TLS must name for UCX to use an accelerator's memory.
+    memory_transports: tuple[str, ...] = ()
     is_configured = False
     can_reset = False
     # Whether `health` is quick enough for `check`. If not, `check` uses the timer's marks.
@@ -198,7 +201,7 @@ class Provider:
 
     def ucx_transports(self, device: Device) -> tuple[str, ...]:
         """What UCX_TLS must name for UCX to use this adapter, or this accelerator's memory."""
-        return ()
+        return self.memory_transports
 
     def placement_rule(
         self, devices: Sequence[Device], free: frozenset[str], count: int

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from cgdev.hardware.providers.base import (
     ACCEL_MAJOR,
+    RESET_SECONDS,
     Provider,
     Reading,
     ScanInput,
@@ -25,7 +26,6 @@ LEVELS: dict[str, Level] = {
     "needs reset": "restart-device",
     "disabled": "isolated",
 }
-RESET_SECONDS = 120
 
 
 class Gaudi(Provider):

@@ -19,6 +19,7 @@ class Intel(Provider):
     leased_files = RENDER_FILES
     pci_drivers = ("i915", "xe")
     compute_runtime = "Level Zero"
+    memory_transports = ("ze_copy",)
     gres_flags = "intel_gpu_env"
     gres_autodetect = {"oneapi": "vendor"}
     models = {
@@ -55,6 +56,3 @@ class Intel(Provider):
             "ZE_AFFINITY_MASK": base.positions(held, visible),
             "ZE_FLAT_DEVICE_HIERARCHY": "COMPOSITE",
         }
-
-    def ucx_transports(self, device: Device) -> tuple[str, ...]:
-        return ("ze_copy",)

@@ -15,6 +15,7 @@ from cgdev.errors import NodeFaultError
 from cgdev.hardware.providers.base import Provider, ScanInput
 from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import Device, PciFunction, PlacementRule, Pool, format_pci
+from cgdev.system.files import closing
 
 CLASS = "/sys/class/neuron_device"
 # _IOR('N', 106, a pointer), on a relative index (in), domain, bus, slot and function.
@@ -120,11 +121,8 @@ def _addresses(root: Sysroot, numbers: list[int]) -> dict[int, str]:
 def _ask(number: int) -> str | None:
     try:
         # To this driver, write-only means a query: it takes no process slot and waits for no reset.
-        descriptor = os.open(f"/dev/neuron{number}", os.O_WRONLY)
-        try:
+        with closing(os.open(f"/dev/neuron{number}", os.O_WRONLY)) as descriptor:
             reply = fcntl.ioctl(descriptor, ASK_ADDRESS, bytes(struct.calcsize(ADDRESS_LAYOUT)))
-        finally:
-            os.close(descriptor)
     except OSError:
         return None  # The device works without an address; only its place is unknown.
     return format_pci(*struct.unpack(ADDRESS_LAYOUT, reply)[1:])

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import sys
-from types import ModuleType
 
 from cgdev.context import Context
 from cgdev.errors import BadInputError, printable
+from cgdev.schedulers import interface
 from cgdev.schedulers.openpbs import jobs, protocol
 from cgdev.system import syslog
 
@@ -23,12 +23,6 @@ EVENTS = {
 HOST_EVENTS = ("startup", "periodic")
 
 
-def _host() -> ModuleType:
-    from cgdev.schedulers.openpbs import host
-
-    return host
-
-
 def run(context: Context, words: list[str]) -> int:
     if len(words) != 1 or words[0] not in EVENTS:
         raise BadInputError(
@@ -39,14 +33,15 @@ def run(context: Context, words: list[str]) -> int:
     needed = EVENTS[words[0]]
     call = protocol.parse(sys.stdin.buffer.read(), needed.split())
     try:
-        getattr(_host() if words[0] in HOST_EVENTS else jobs, words[0])(context, call)
+        handlers = interface.load(protocol.SCHEDULER, "host") if words[0] in HOST_EVENTS else jobs
+        getattr(handlers, words[0])(context, call)
     except Exception as error:
         failure = syslog.explained(error)
         if not call.chunks:  # The rejection of a job has been logged.
             syslog.log(syslog.ERROR, f"{words[0]} failed: {failure}")
         protocol.answer(refusal=printable(str(failure)))
         if words[0] == "begin":
-            _host().after_failure(context, call, failure)
+            interface.load(protocol.SCHEDULER, "host").after_failure(context, call, failure)
         return failure.status
     protocol.answer(done=True)
     return 0

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -68,8 +67,7 @@ def _is_chunk(chunk: Any) -> bool:
 
 def answer(**facts: object) -> None:
     # A vendor's library may have left a line unfinished.
-    sys.stdout.write(f"\n{json.dumps(facts)}\n")
-    sys.stdout.flush()
+    print(f"\n{json.dumps(facts)}", flush=True)
 
 
 def request(call: HookCall) -> Request:

@@ -46,8 +46,7 @@ def _ask(directory: str) -> bytes:
     try:
         channel.settimeout(SILENT_SECONDS)
         # A socket's address holds only 107 bytes.
-        handle = os.open(directory, os.O_PATH)
-        with closing(handle):
+        with closing(os.open(directory, os.O_PATH)) as handle:
             channel.connect(f"/proc/self/fd/{handle}/{SOCKET}")
         channel.sendall(PING)
         channel.shutdown(_socket.SHUT_WR)

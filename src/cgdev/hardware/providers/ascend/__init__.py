@@ -10,7 +10,7 @@ from cgdev.hardware.providers.ascend.chips import Chip, from_record, from_sysfs
 from cgdev.hardware.providers.ascend.health import AscendHealth
 from cgdev.hardware.providers.base import ScanInput, numbered, positions
 from cgdev.hardware.sysroot import Sysroot
-from cgdev.model.devices import Device, DeviceNode, PciFunction, PlacementRule
+from cgdev.model.devices import Device, DeviceNode, PciFunction
 
 HUAWEI = 0x19E5
 OEM_VENDORS = (0x20C6, 0x203F, 0x20E9)
@@ -34,6 +34,7 @@ class Ascend(AscendHealth):
     )
     libraries = (f"{DRIVER}/lib64/common", f"{DRIVER}/lib64/driver")
     compute_runtime = "AscendCL"
+    placement_rule = staticmethod(boards.rule)
     needed_paths = ("/dev/davinci_manager",)
     # Only these ids count. Huawei's BMC display chip has its vendor id, and Kunpeng's ZIP
     # engine has an NPU's class as well.
@@ -166,11 +167,6 @@ class Ascend(AscendHealth):
     def huge_page_bytes(self, device: Device) -> int:
         # A 910B host cannot register more shared memory than this in ordinary pages.
         return 20 << 30 if device.model.startswith("Ascend 910B") else 0
-
-    def placement_rule(
-        self, devices: Sequence[Device], free: frozenset[str], count: int
-    ) -> PlacementRule | None:
-        return boards.rule(devices, free, count)
 
 
 def _chips_behind(function: PciFunction) -> int:

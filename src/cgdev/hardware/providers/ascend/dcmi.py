@@ -226,10 +226,8 @@ class Dcmi:
         return [physical for physical, other in self._places.items() if other[0] in cards]
 
     def processes(self, place: Place) -> list[int]:
-        found, count = (
-            self._ffi.new("struct process_info[]", MOST_PROCESSES),
-            self._ffi.new("int *"),
-        )
+        found = self._ffi.new("struct process_info[]", MOST_PROCESSES)
+        count = self._ffi.new("int *")
         name = self._name("get_device_resource_info", "get_device_proc_mem_info")
         self._call(name, *place, found, count)
         if not 0 <= count[0] <= MOST_PROCESSES:

@@ -9,13 +9,12 @@ from functools import partial
 
 from cgdev.errors import ConfigError, NodeFaultError
 from cgdev.hardware.providers.ascend import dcmi, faults
-from cgdev.hardware.providers.base import Provider, Reading, no_answer
+from cgdev.hardware.providers.base import RESET_SECONDS, Provider, Reading, no_answer
 from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import Device, Health
 
 # 910B boards with no HCCS links: two of the Atlas 300I A2, and two of the Atlas 800I A2.
 UNLINKED_BOARDS = (0x28, 0x29, 0x33, 0x3C)
-RESET_SECONDS = 120
 VERSION_FILE = "/usr/local/Ascend/driver/version.info"
 
 

@@ -33,7 +33,9 @@ class Nvidia(NvidiaHealth):
     runtimes = ("runc", "crun", "runsc")
     # An image's "all" would have NVIDIA's own runtime add every GPU.
     cdi_variables = {"NVIDIA_VISIBLE_DEVICES": "void"}
+    prepare = boot.prepare
     compute_runtime = "CUDA"
+    memory_transports = ("cuda_copy", "cuda_ipc")
     makes_files_late = True
     gres_flags = "nvidia_gpu_env"
     gres_autodetect = {"nvml": "vendor", "nvidia": "file"}
@@ -175,9 +177,6 @@ class Nvidia(NvidiaHealth):
     def main_files(self, device: Device) -> tuple[DeviceNode, ...]:
         return device.nodes if device.card else device.nodes[:1]
 
-    def ucx_transports(self, device: Device) -> tuple[str, ...]:
-        return "cuda_copy", "cuda_ipc"
-
     def placement_rule(
         self, devices: Sequence[Device], free: frozenset[str], count: int
     ) -> PlacementRule | None:
@@ -192,9 +191,6 @@ class Nvidia(NvidiaHealth):
     def driver_of(self, root: Sysroot, device: Device) -> tuple[str | None, str | None]:
         driver, version = super().driver_of(root, device)
         return driver, userland.module_version(root) or version
-
-    def prepare(self, root: Sysroot, functions: list[PciFunction]) -> None:
-        boot.prepare(self, root, functions)
 
     def driver_files(
         self, root: Sysroot, held: list[Device], controls: list[DeviceNode]

@@ -10,13 +10,12 @@ from typing import Any
 
 from cgdev.errors import NodeFaultError
 from cgdev.hardware import links
-from cgdev.hardware.providers.base import Provider, Reading, no_answer
+from cgdev.hardware.providers.base import RESET_SECONDS, Provider, Reading, no_answer
 from cgdev.hardware.providers.nvidia import nvml, procfs
 from cgdev.hardware.sysroot import Sysroot
 from cgdev.model.devices import Device, Health, Level
 from cgdev.system import programs
 
-RESET_SECONDS = 120
 # Ampere's lowest PCI device id. From Ampere on, a GPU with NVLink can be reset alone.
 AMPERE = 0x2000
 MPS = ("nvidia-cuda-mps-control", "nvidia-cuda-mps-server")

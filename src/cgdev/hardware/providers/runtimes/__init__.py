@@ -38,6 +38,7 @@ class Runtime:
     declarations: str
     # The statuses that mean that there is no device.
     no_device: tuple[int, ...]
+    status_format = "d"
 
     def __init__(self) -> None:
         self.ffi = cffi.FFI()
@@ -85,7 +86,7 @@ class Runtime:
 
     def require(self, function: str, status: int) -> None:
         if status:
-            raise NodeFaultError(f"{function} returned {status}")
+            raise NodeFaultError(f"{function} returned {status:{self.status_format}}")
 
     def address(self, text: Any) -> str | None:
         return pci_address(os.fsdecode(self.ffi.string(text)))

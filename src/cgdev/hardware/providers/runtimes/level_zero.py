@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from cgdev.errors import NodeFaultError
 from cgdev.hardware.providers.runtimes import Runtime, Seen
 from cgdev.model.devices import format_pci
 
@@ -46,10 +45,7 @@ class LevelZero(Runtime):
     """
     # The loader gives the same status when it finds no driver.
     no_device = (0x78000001,)
-
-    def require(self, function: str, status: int) -> None:
-        if status:
-            raise NodeFaultError(f"{function} returned {status:#x}")
+    status_format = "#x"
 
     def devices(self) -> list[Seen]:
         if not self.finds("zeInit", GPUS_ONLY):
