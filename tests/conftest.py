@@ -1,6 +1,7 @@
 import compileall
 import os
 import pwd
+import re
 import select
 import shutil
 import signal
@@ -36,12 +37,11 @@ def pytest_configure():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Of the tests that start processes in cgroups, the quick levels have those of the core."""
+    """Outside the kernel's own tests, a case on cgroup v1 is slow if v2 has the same one."""
+    ids = {item.nodeid for item in items}
     for item in items:
-        folder = item.path.parent.name
-        version = getattr(item, "callspec", None) and item.callspec.params.get("version")
-        is_core = folder == "kernel" or (folder in ("contract", "diagnose") and version != 1)
-        if not is_core and {"cgroup", "any_cgroup", "usual_cgroup", "host"} & {*item.fixturenames}:
+        twin = re.sub(r"(?<=[\[-])v1(?=[\]-])", "v2", item.nodeid)
+        if item.path.parent.name != "kernel" and twin != item.nodeid and twin in ids:
             item.add_marker("slow")
 
 

@@ -282,6 +282,7 @@ ACCEPTED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:the adapter vendor is disabled")
 @pytest.mark.parametrize("name", [*REFUSED, *ACCEPTED])
 def test_each_wrong_reply(kernel, monkeypatch, name):

@@ -219,6 +219,7 @@ def mounting(source, destination, *options):
     return lambda spec, root: spec["mounts"].append({**mount, "source": f"{root}{source}"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "said"),
     [

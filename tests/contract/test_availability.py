@@ -86,6 +86,7 @@ def site(request, kernel, monkeypatch):
     rig.close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("added", [("start", "card"), ("card", "start")], ids="-".join)
 @pytest.mark.parametrize("removed", [("start", "card"), ("card", "start")], ids="-".join)
 def test_with_two_causes_in_any_order_the_node_is_out_until_the_last_is_gone(site, added, removed):
@@ -110,6 +111,7 @@ def test_random_causes_and_kills_never_leave_the_node_wrongly_in_or_out(site, se
         site.settle()
 
 
+@pytest.mark.slow
 def test_a_damaged_record_stops_no_drain_and_the_repair_sets_it_aside(site):
     bench = site.rig.bench
     site.settle()

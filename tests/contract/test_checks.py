@@ -44,6 +44,7 @@ def warnings(kernel, **options):
     )
 
 
+@pytest.mark.slow
 @only_v2
 def test_torque(kernel, monkeypatch):
     home = kernel.directory / "mom_priv"
@@ -174,6 +175,7 @@ def test_a_lease_whose_epilog_is_on_its_way_is_no_finding(kernel, monkeypatch):
         assert warnings(kernel) == ""
 
 
+@pytest.mark.slow
 @only_v2
 @pytest.mark.parametrize("flags", ["Contain", "X11", "RunInJob"])
 def test_check_finds_a_job_that_slurm_has_forgotten_wherever_the_prolog_would(kernel, flags):

@@ -52,6 +52,7 @@ def test_two_jobs_get_a_gpu_each_and_give_it_back(rig):
     assert rig.leases() == {}
 
 
+@pytest.mark.slow
 def test_a_confined_job_stays_as_it_was_when_the_mode_turns_to_audit(rig):
     assert rig.begin("6", [0]) and rig.begin("7", [3])
     rig.configure(AUDIT)
@@ -61,6 +62,7 @@ def test_a_confined_job_stays_as_it_was_when_the_mode_turns_to_audit(rig):
     assert rig.step("7") is None
 
 
+@pytest.mark.slow
 def test_an_audited_job_stays_so_when_the_mode_turns_to_enforce(rig):
     rig.configure(AUDIT)
     assert rig.begin("7", [3])
@@ -105,6 +107,7 @@ def test_a_typo_with_nothing_to_fall_back_on_starts_no_job(rig):
     assert "'polcy'" in rig.log and rig.leases() == {}
 
 
+@pytest.mark.slow
 def test_a_requeued_job_gets_what_it_asks_now(rig):
     assert rig.begin("7", [0, 1, 2])
     assert len(rig.step("7").gpus) == 3
@@ -113,6 +116,7 @@ def test_a_requeued_job_gets_what_it_asks_now(rig):
     assert_confined(rig, "7")
 
 
+@pytest.mark.slow
 def test_a_requeued_job_begins_in_the_mode_of_the_day(rig):
     rig.configure(AUDIT)
     assert rig.begin("7", [3])
@@ -130,6 +134,7 @@ def test_a_requeued_job_does_not_inherit_audit_mode_past_a_broken_config(rig):
     assert not rig.begin("7", [3])
 
 
+@pytest.mark.slow
 def test_a_job_whose_epilogue_is_lost_does_not_keep_its_devices(rig):
     assert rig.begin("7", [0, 1, 2, 3])
     assert rig.step("7").gpus == EVERY_GPU
@@ -160,6 +165,7 @@ def test_a_job_from_before_the_install_goes_on_with_its_gpu(rig):
     assert rig.leases() == {}
 
 
+@pytest.mark.slow
 def test_on_a_node_with_no_accelerators_a_job_needs_no_lease_whatever_is_edited(kernel, make_rig):
     families.adapter(kernel.empty_machine(), "0000:10:00.0", "mlx5_0", 0)
     rig = make_rig()
@@ -210,6 +216,7 @@ def test_the_fourth_scheduler_takes_under_100_lines():
     assert len(Path(__file__).with_name("fourth_scheduler.py").read_text().splitlines()) < 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", [2], ids=["v2"])
 @pytest.mark.parametrize("is_damaged_at_its_end", [False, True])
 def test_an_audited_job_that_got_no_lease_is_named_until_it_ends(rig, is_damaged_at_its_end):

@@ -59,6 +59,7 @@ def test_a_denial_above_the_job_is_no_lost_confinement(kernel):
     assert problems(kernel.node.check()) == [("warning", "filter-changed")]
 
 
+@pytest.mark.slow
 @only_v1
 def test_a_repaired_list_is_still_sound_when_its_cgroup_is_empty(kernel):
     job, task = kernel.node.grant("7", devices="gpu0"), kernel.prober()

@@ -216,6 +216,7 @@ def test_the_alerts_that_wait_by_promtool(tmp_path, alert, name, quiet, bad):
     run(["promtool", "test", "rules", tmp_path / "tests.yml"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "said"),
     [

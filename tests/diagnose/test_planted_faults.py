@@ -201,6 +201,7 @@ def problems(scene, command):
     return [finding for finding in findings if finding.severity != "ok"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("plant", "command", "severity", "cause", "said"),
     FAULTS,
@@ -221,6 +222,7 @@ def test_the_cause_is_named(kernel, plant, command, severity, cause, said):
     assert all(finding.remedy for finding in found)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "plant",
     [

@@ -99,6 +99,7 @@ def test_a_sound_node_passes_and_a_running_job_is_left_alone(node, monkeypatch):
     assert bench.findings() == [("warning", "device-offline", "npu3")]
 
 
+@pytest.mark.slow
 @only_v2
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_runtime_proves_a_sound_card_and_no_other(node, monkeypatch, family):
@@ -110,6 +111,7 @@ def test_each_runtime_proves_a_sound_card_and_no_other(node, monkeypatch, family
         assert bad(found(bench, name, status=1)) == [("fault", cause, name)]
 
 
+@pytest.mark.slow
 @only_v2
 @pytest.mark.parametrize(
     ("planted", "cause", "words"),
@@ -170,6 +172,7 @@ def test_the_usual_user_has_the_devices_group_and_a_named_one_only_their_own(nod
     assert bad(found(bench, "gpu0", "--user=daemon", status=1)) == [("fault", "node-mode", "gpu0")]
 
 
+@pytest.mark.slow
 @only_v2
 def test_a_runtime_that_hangs_is_ended(node, monkeypatch):
     bench = node("cuda")

@@ -41,6 +41,7 @@ def after(host, monkeypatch, scheduler):
     return after
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheduler", ["torque", "openpbs"])
 def test_a_pbs_node_is_drained_and_resumed_and_anothers_drain_is_left(host, after):
     assert after(ISOLATED, "free|rack 7") == "offline|cgdev: npu2 isolated | rack 7"
@@ -55,6 +56,7 @@ def test_a_pbs_node_is_drained_and_resumed_and_anothers_drain_is_left(host, afte
     assert host.states() == "ffofffff"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheduler", ["torque", "openpbs"])
 def test_a_change_that_the_server_refuses_is_reported_and_tried_again(host, after):
     for health, before, verb in ((ISOLATED, "free|", "drain"), ("0", None, "resume")):

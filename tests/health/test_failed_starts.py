@@ -106,6 +106,7 @@ def test_an_open_that_tells_nothing_leaves_the_card_out(kernel):
     assert (granted(kernel, gpus=1), list(out(kernel))) == (["gpu1"], ["gpu0"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["grant", "health check", "online", "Slurm's timer"])
 def test_a_card_that_starts_later_comes_back(kernel, driver, monkeypatch, way):
     monkeypatch.setattr(failed_starts, "RETRY_SECONDS", 300 * (way == "online"))

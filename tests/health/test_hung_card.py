@@ -25,6 +25,7 @@ def no_long_wait(monkeypatch):
     monkeypatch.delitem(sysroot.SECONDS, "patient")
 
 
+@pytest.mark.slow
 @only_v2
 @pytest.mark.parametrize("is_recorded", [False, True])
 def test_everything_else_goes_on(kernel, no_long_wait, is_recorded):
@@ -41,6 +42,7 @@ def test_everything_else_goes_on(kernel, no_long_wait, is_recorded):
     assert [device.name for device in kernel.node.offline("gpu1", reason="hung")] == ["gpu1"]
 
 
+@pytest.mark.slow
 @only_v2
 @pytest.mark.parametrize("buses", [["3b"], ["18", "3b", "86", "af"]], ids=["one", "all"])
 def test_the_timer_takes_it_out_and_puts_it_back(kernel, monkeypatch, buses):

@@ -56,6 +56,7 @@ def test_a_mark_for_what_the_bus_showed_is_cleared_without_nvml(gpus):
     assert [finding.cause for finding in gpus.node.tend()] == ["recovered"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("answers", "health"),
     [
@@ -104,6 +105,7 @@ def test_a_card_that_the_callers_cgroup_hides_is_not_blamed(kernel):
     assert [row.split()[2] for row in shown.splitlines()[1:5]] == ["healthy", *["unknown"] * 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "slow", [{"Init": {"sleep": 1.6}}, {"Handle": {"sleep": 0.4, "in turn": True}}], ids=str
 )
@@ -112,6 +114,7 @@ def test_cards_that_are_slow_to_attach_are_not_hung(in_process, slow):
     assert [health.level for _, health in in_process.node.health()] == ["healthy"] * 4
 
 
+@pytest.mark.slow
 def test_a_card_that_hangs_among_slow_ones_is_the_only_one_out(in_process):
     slow, hung = {"sleep": 0.4, "in turn": True}, {"sleep": 100}
     nvml.install(in_process, {"all": {"Handle": slow}, "10": {"Handle": hung}})

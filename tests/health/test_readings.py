@@ -67,6 +67,7 @@ def test_a_file_that_no_driver_makes_later_is_a_fault(root_bench):
     assert root_bench.planned(gpus=1) == ["gpu1"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["aca_umc", "umc_err_count"])
 @pytest.mark.parametrize(
     ("content", "health", "finding"),

@@ -61,6 +61,7 @@ def test_automatic_reset_is_off_by_default_and_a_fault_that_passes_is_cleared(ho
     assert (said(host.tend()), host.states()) == ("ok: npu5 is healthy again", "ffffffof")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "scripts", "faulty", "call", "names"),
     [
@@ -170,6 +171,7 @@ def test_tokens_run_out_and_an_operator_gives_new_ones(host):
     assert host.resets() == [4] * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hanging", ["health.2", "health", "processes", "reset"])
 def test_a_call_that_hangs_is_cut_off_and_no_jobs_start_waits_for_it(host, monkeypatch, hanging):
     monkeypatch.setattr(dcmi, "SECONDS", 1)
@@ -261,6 +263,7 @@ def test_forcing_a_chip_whose_health_is_unknown_accepts_no_later_fault(host):
     assert "npu0 is out of service (isolated)" in said(host.tend())
 
 
+@pytest.mark.slow
 def test_a_killed_pass_leaves_its_group_out_and_the_next_settles_it(host):
     bench = host.build().bench
     stuck = host.hook("stuck", "echo $PPID $$ >pids.new; mv pids.new pids; exec sleep 600")
@@ -286,6 +289,7 @@ def test_a_killed_pass_leaves_its_group_out_and_the_next_settles_it(host):
     assert (host.states(), host.resets(), (host.scripts / "after").exists()) == ("f" * 8, [5], True)
 
 
+@pytest.mark.slow
 def test_by_hand_with_progress_on_a_terminal_and_new_nodes(host, cgroup):
     bench = host.build().bench
     dev = bench.machine.root / "dev"

@@ -83,6 +83,7 @@ def test_on_new_cgroups(kernel, ask):
     assert 0.1 < answers.count("ok") / len(answers) < 0.9
 
 
+@pytest.mark.slow
 def test_after_each_update_of_one_cgroup(kernel, ask):
     job = kernel.parent / "job"
     job.mkdir()
@@ -92,6 +93,7 @@ def test_after_each_update_of_one_cgroup(kernel, ask):
         assert ask(job) == foretold(whitelist), seed
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::cgdev.CgdevWarning")
 @pytest.mark.parametrize("order", ["below", "narrowed"])
 def test_two_whitelists_give_what_both_allow(kernel, ask, order):

@@ -40,6 +40,7 @@ def snapshot(kernel):
     return files, scratch.children(kernel.parent)
 
 
+@pytest.mark.slow
 @only_v2
 @pytest.mark.parametrize(("words", "said"), BAD_INPUT, ids=[said[:20] for _, said in BAD_INPUT])
 def test_bad_input_is_named_and_changes_nothing(kernel, words, said):

@@ -270,6 +270,7 @@ def test_a_damaged_ledger_is_kept_and_never_read_as_free(kernel, damage, said):
     assert path.read_text() == content
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("removed", [False, True], ids=["damaged", "removed"])
 def test_a_ledger_is_restored_with_its_running_jobs(kernel, removed):
     job, path = kernel.start("a", gpus=4), kernel.state / "leases.json"

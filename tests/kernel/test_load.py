@@ -157,6 +157,7 @@ def test_200_grants_at_once_and_then_200_releases_on_two_busy_cores(kernel):
     assert (kernel.node.jobs(), scratch.children(kernel.parent)) == ([], [])
 
 
+@pytest.mark.slow
 def test_more_leftover_processes_than_descriptors_are_all_killed(kernel):
     job = kernel.start("j", gpus=1)
     for _ in range(40):
@@ -165,6 +166,7 @@ def test_more_leftover_processes_than_descriptors_are_all_killed(kernel):
     assert scratch.children(kernel.parent) == []
 
 
+@pytest.mark.slow
 @only_usual
 @pytest.mark.parametrize("is_removed", [True, False], ids=["removed", "left-empty"])
 def test_joins_from_short_lived_cgroups_do_not_grow_the_ledger(kernel, is_removed):

@@ -50,6 +50,7 @@ def wait_for_tickets(state, count):
     scratch.wait_until(lambda: tickets() == count)
 
 
+@pytest.mark.slow
 def test_waiters_are_served_in_order_and_none_fails_while_the_queue_moves(state, monkeypatch):
     monkeypatch.setattr(lock, "STALL_SECONDS", 2)
     monkeypatch.setattr(lock, "TURN_SECONDS", 2)

@@ -22,6 +22,7 @@ def causes(findings):
     return [(finding.severity, finding.cause) for finding in findings]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("owner", ["cgdev", "caller"])
 def test_a_job_keeps_its_devices_when_the_state_is_deleted(kernel, owner):
     task, job = kernel.prober(), kernel.node.grant("j", devices="gpu0", user="alice")
@@ -41,6 +42,7 @@ def test_a_job_keeps_its_devices_when_the_state_is_deleted(kernel, owner):
     assert causes(kernel.node.check()) == [("ok", "healthy")]
 
 
+@pytest.mark.slow
 def test_a_lost_job_can_be_restored_joined_and_released(kernel):
     first, second = kernel.start("j", devices="gpu0"), kernel.prober()
     before = kernel.json("jobs")
@@ -64,6 +66,7 @@ def test_check_finds_a_job_that_an_older_copy_of_the_ledger_lacks(kernel):
     assert kernel.devices()["gpu0"].jobs == ("j",)
 
 
+@pytest.mark.slow
 def test_the_job_of_another_state_directory_is_not_ours(kernel):
     task = kernel.start("j", devices="gpu0")
     other = cgdev.Node(**{**kernel.keywords, "state_dir": kernel.directory / "other"})
@@ -72,6 +75,7 @@ def test_the_job_of_another_state_directory_is_not_ours(kernel):
     assert task.access("/dev/null") == "ok"
 
 
+@pytest.mark.slow
 @only_v2
 @pytest.mark.parametrize("name", ["inventory.json", "marks.json"])
 def test_a_damaged_file_costs_only_new_accelerators_until_a_repair(kernel, name):
@@ -119,6 +123,7 @@ def test_a_device_is_taken_out_while_var_is_full(kernel):
         subprocess.run(["umount", var], check=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "file", ["sys/class/dmi/id/product_uuid", "sys/class/dmi/id/product_name", "etc/machine-id"]
 )

@@ -53,6 +53,7 @@ def test_not_even_a_lease_opens_what_the_parent_refuses(kernel, recwarn):
     assert ["denies c 195:0" in text for text in said] == [True] * (kernel.version == 1)
 
 
+@pytest.mark.slow
 @only_v1
 def test_a_parents_denial_of_whole_majors_or_of_mknod_is_kept(kernel):
     kernel.machine.node("other", 63, 0)
@@ -64,6 +65,7 @@ def test_a_parents_denial_of_whole_majors_or_of_mknod_is_kept(kernel):
     assert job.ask("mknod", kernel.directory / "new", "c", 10, 229) == "EPERM"
 
 
+@pytest.mark.slow
 @only_v2
 def test_an_ancestors_override_filter_is_not_hidden(kernel):
     filters.refuse(kernel.parent, 2, 195, 0, bpf.ALLOW_OVERRIDE)
@@ -82,6 +84,7 @@ def test_below_a_filter_with_no_flag_the_job_is_refused(kernel):
     assert (scratch.children(kernel.parent), kernel.node.jobs()) == ([], [])
 
 
+@pytest.mark.slow
 def test_a_job_is_made_below_the_cgroup_that_its_process_is_in(kernel):
     if kernel.version == 2 and scratch.own_cgroup(1):
         # A hybrid host uses v1, so hide that from one command.
@@ -150,10 +153,12 @@ def reapply_under_fire(kernel, rounds):
         assert len(v1.read(job.cgroup)) < 20
 
 
+@pytest.mark.slow
 def test_two_hundred_updates_give_no_wrong_answer_and_leave_one_filter(kernel):
     reapply_under_fire(kernel, 200)
 
 
+@pytest.mark.slow
 @only_v2
 def test_updates_work_where_the_kernel_has_no_replace(kernel, monkeypatch):
     real, tried = bpf.attach, []

@@ -40,6 +40,7 @@ def readable(kernel):
     return f"for n in 0 1 2 3; do test -r {kernel.machine.root}/dev/nvidia$n && echo $n; done; :"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "count", [40, pytest.param(1000 if IS_FULL else 200, marks=pytest.mark.slow)]
 )
@@ -132,6 +133,7 @@ def test_the_limit_for_rdma_is_lifted_before_root_is_dropped(kernel):
         resource.setrlimit(resource.RLIMIT_MEMLOCK, (soft, hard))
 
 
+@pytest.mark.slow
 def test_check_notices_a_child_that_was_taken_out_of_its_job(kernel):
     with kernel.node.grant("j", gpus=1).popen(["cat"], stdin=subprocess.PIPE) as child:
         (kernel.parent / "cgroup.procs").write_text(str(child.pid))

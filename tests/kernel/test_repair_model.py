@@ -136,6 +136,7 @@ class World:
         assert [finding for finding in again if finding.cause == "repaired"] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "seed",
     [

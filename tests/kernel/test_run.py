@@ -100,6 +100,7 @@ def test_what_the_command_leaves_running_is_ended(kernel):
     assert_released(kernel)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["TERM", "INT", "HUP", "USR1", "ABRT"])
 def test_signals_are_passed_on(kernel, name):
     script = f"trap 'exit 42' {name}; echo; sleep 1000 & wait"
@@ -193,6 +194,7 @@ def running(kernel, script):
                 os.killpg(job.pid, signal.SIGKILL)
 
 
+@pytest.mark.slow
 @only_v2
 @pytest.mark.parametrize("pause", ["stop", "freeze"])
 def test_a_pause_of_two_seconds_changes_nothing(kernel, pause):

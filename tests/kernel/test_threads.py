@@ -64,6 +64,7 @@ workers[0].kill()
     assert run(kernel.python(program)).stdout == "True\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("threads", [0, 1])
 def test_control_c_at_any_moment_leaves_no_lock_held_and_no_descriptor_open(kernel, threads):
     program = f"""

@@ -62,6 +62,7 @@ def test_no_machine_is_left_out(samples):
     assert sorted(truth(samples)) == sorted([*MACHINES, FORMAT_3])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MACHINES)
 def test_a_machine_lists_as_it_is(samples, tmp_path, name):
     source = ["--topology", samples / "topologies" / name]

@@ -35,6 +35,7 @@ def test_an_amd_job_gets_one_selection_variable(bench):
     assert [env[name] for name in [*SELECTORS, "GPU_DEVICE_ORDINAL"]] == [None, "0,1", None, None]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["enforce", "audit"])
 @pytest.mark.parametrize("names", [None, SELECTORS[:1], SELECTORS[:2]])
 @pytest.mark.parametrize("wanted", [["gpu6", "gpu7"], ["gpu1", "gpu5", "gpu7"], ["gpu1"]])

@@ -54,6 +54,7 @@ def on_path(kernel):
     assert not (kernel.directory / "ran").exists()
 
 
+@pytest.mark.slow
 @only_v2
 def test_bash_completes_commands_files_devices_jobs_and_columns(share, on_path):
     def completed(line):

@@ -46,6 +46,7 @@ def test_periodic_reaps_only_what_pbs_has_lost_and_kills_nothing(any_host):
     assert sorted(os.listdir(stages)) == ["0.server.job", "2.server.job"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("event", "rerun"), [("periodic", False), ("end", False), ("end", True)])
 def test_a_slow_hook_spares_a_job_that_began_after_it(any_host, event, rerun):
     if rerun:

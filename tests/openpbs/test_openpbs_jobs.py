@@ -194,6 +194,7 @@ def test_a_job_with_a_memory_limit_is_confined_and_keeps_the_limit(any_host):
         assert f"Max address space {size} {size} bytes" in " ".join(file.read().split())
 
 
+@pytest.mark.slow
 @only_usual
 @pytest.mark.parametrize("where", ["error", "joined", "directory", "link"])
 def test_a_fault_is_added_to_the_delivered_output_by_its_owner(make_host, cgroup, version, where):

@@ -124,6 +124,7 @@ def test_a_job_that_is_held_gets_the_cause_as_its_comment(any_host):
     assert any_host.server.calls() == []
 
 
+@pytest.mark.slow
 def test_jobs_that_still_wait_keep_no_held_one_from_its_comment(any_host):
     with any_host.server.changed() as server:
         for number in range(9):
@@ -134,6 +135,7 @@ def test_jobs_that_still_wait_keep_no_held_one_from_its_comment(any_host):
     assert "cannot give 9 NPUs" in any_host.server["jobs"]["0.server"]["comment"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("counts", "where", "names"),
     [
@@ -182,6 +184,7 @@ def test_a_vnodes_count_leaves_its_own_offline_devices_out(any_host):
     assert any_host.counts() == {"n1": None, "n1[0]": 2, "n1[1]": 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("role", "name"), [("batch", "-sh"), ("task", "sh")])
 @pytest.mark.parametrize(("limit", "blocks"), [("1024kb", 2048), ("8gb", 16 << 20), (None, None)])
 def test_a_file_limit_hangs_no_launch_and_the_job_still_has_it(any_host, role, name, limit, blocks):

@@ -131,6 +131,7 @@ def damaged(draw, text):
     return text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PARSERS)
 @seeded
 @given(data=st.data())

@@ -102,6 +102,7 @@ def test_the_state_of_every_format_opens_whole(context, number):
         assert has_all(stored(name), {**old, "format": store.FORMAT}), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "path"), [(n, p) for n, paths in RECORDS.items() for p in paths])
 def test_a_key_that_a_later_release_added_is_kept(context, name, path):
     documents = json.loads(json.dumps(SAMPLES[store.FORMAT]))

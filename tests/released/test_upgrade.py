@@ -80,12 +80,14 @@ def test_every_owner_and_state_is_as_it_was_and_check_finds_no_fault(kernel, old
     assert [f for f in kernel.node.check(repair=True) if f.cause == "repaired"] == []
 
 
+@pytest.mark.slow
 def test_cards_that_wait_for_an_operator_go_on_waiting(kernel, old):
     before = {name: kernel.devices()[name].reason for name in ("npu1", "npu2", "npu3")}
     kernel.node.tend()
     assert {name: kernel.devices()[name].reason for name in before} == before
 
 
+@pytest.mark.slow
 def test_a_slurm_job_starts_steps_and_tasks_and_ends(kernel, old):
     slurm = old.slurm
     batch, srun = slurm.stepd("job_7/step_batch"), slurm.stepd("job_7/step_1")
@@ -113,6 +115,7 @@ def test_the_history_goes_on(kernel, old):
     assert list(jobs)[-1] == "4.server"
 
 
+@pytest.mark.slow
 def test_each_node_that_5fdecf4_drained_comes_back_with_the_sites_own_counts(kernel):
     mom, host = Mom(kernel, "nodea", kernel.parent), pbs_host.Host(kernel, "n1")
     try:
@@ -141,6 +144,7 @@ def test_each_node_that_5fdecf4_drained_comes_back_with_the_sites_own_counts(ker
         mom.close()
 
 
+@pytest.mark.slow
 def test_torque_jobs_start_tasks_and_end(kernel, old):
     assert old.first.opens(shell=True) == old.first.opens() == {"nvidia2"}
     assert old.sister.opens() == {"nvidia3"}
@@ -175,6 +179,7 @@ def test_a_slurm_step_learns_the_unleased_devices_that_v1_must_deny_one_by_one(k
     assert [195, 9] in json.loads((kernel.state / "leases.json").read_text())["accelerators"]
 
 
+@pytest.mark.slow
 def test_an_openpbs_job_starts_tasks_and_ends(kernel, old):
     task = old.host.launch(PBS_JOB, "task", env={"CGDEV_RDMA": "1"})
     assert (task.opens, task.env["UCX_NET_DEVICES"]) == ({"davinci0"}, "mlx5_0:1")

@@ -23,6 +23,7 @@ def test_each_chip_of_a_duo_goes_to_its_own_job(kernel):
     assert slurm.leases() == {"1": ["npu0"], "2": ["npu1"], "3": ["npu2", "npu3"]}
 
 
+@pytest.mark.slow
 @only_v2
 @pytest.mark.parametrize("is_recorded", [False, True])
 def test_a_split_card_that_is_slow_does_not_fail_the_prolog(slurm, is_recorded):

@@ -53,6 +53,7 @@ def test_a_split_card_is_left_out_only_in_the_instances_that_are_not_listed(slur
     assert "leave out gpu1.2, which" in finding
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", ["/dev/dri/card0", "/dev/nvidiactl", "/dev/nvidia7"])
 def test_a_file_that_is_no_gpu_is_a_fault_and_no_job_starts_with_it(slurm, findings, file):
     add_console(slurm.bench.machine)

@@ -120,6 +120,7 @@ def test_a_gpu_that_cgdev_does_not_know_is_left_alone_and_its_job_is_told(slurm)
     assert "dxg" in task.opens(slurm.bench.machine) and slurm.opens(task) == set()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("switch", ["nvidia_imex", "none"])
 def test_an_imex_channel_that_slurm_makes_later_is_open(slurm, switch):
     machine = slurm.bench.machine
@@ -185,6 +186,7 @@ def test_closing_a_step_needs_neither_the_state_nor_the_config(slurm):
     assert stepd.opens(slurm.bench.machine) == set() and stepd.ask("pty") == "ok"
 
 
+@pytest.mark.slow
 @only_v2
 @pytest.mark.parametrize("denied", [(), (1, 3), (0, 1, 2), (0, 1, 2, 3)])
 def test_the_steps_table_has_the_answer_for_each_usual_binding(slurm, denied):
@@ -225,6 +227,7 @@ def test_a_job_of_one_of_several_slurmd_is_found_by_its_number(slurm):
     assert "did you mean 4@n1?" in slurm.bench.cgdev("env", "4", status=65).stderr
 
 
+@pytest.mark.slow
 @only_v2
 @pytest.mark.parametrize(
     ("config", "gpus", "is_watched"),

@@ -18,6 +18,7 @@ from support.bench import run
 from support.marks import only_v1, only_v2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "path",
     [
@@ -137,6 +138,7 @@ def test_shards_share_a_gpu_but_a_lease_from_outside_slurm_is_not_shared(
         in_process("prolog", job=9, SLURM_JOB_GPUS="1")
 
 
+@pytest.mark.slow
 @only_v2
 @pytest.mark.parametrize("flags", ["Alloc,Contain", "RunInJob", "X11"])
 def test_under_contain_a_lease_is_over_when_its_extern_step_is(slurm, flags):
@@ -204,6 +206,7 @@ def test_audit_mode_refuses_nothing_but_a_job_that_started_confined_stays_so(slu
     slurm.step(6, astray, status=69)
 
 
+@pytest.mark.slow
 @only_v2
 @pytest.mark.parametrize(
     ("words", "env", "complaint"),
@@ -248,6 +251,7 @@ def test_an_extern_step_does_not_take_over_the_lease_of_an_earlier_run(mixed):
         mixed.vanish(7, extern)
 
 
+@pytest.mark.slow
 @only_v2
 @pytest.mark.parametrize("gres", ["gpu:4", "gpu:4,shard:8", "gpu:no_consume:4"])
 def test_a_gpu_that_live_processes_have_is_shared_only_where_slurm_shares(
@@ -304,6 +308,7 @@ def test_a_second_prolog_under_a_running_job_ends_nothing(slurm):
     assert variables(slurm.step(7, running))["CUDA_VISIBLE_DEVICES"] == "0"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gres.conf", "slurm.conf"])
 @pytest.mark.parametrize("text", ["Name=gpu File=/dev/nvid", "Nam", "Include absent", ""])
 def test_a_half_written_file_of_slurms_stops_no_step_of_a_running_job(slurm, name, text):
@@ -369,6 +374,7 @@ def test_cpu_jobs_that_lose_their_epilog_do_not_grow_the_ledger(slurm, in_proces
     assert (slurm.opens(stepd), slurm.opens(running)) == (set(), set())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["inventory.json", "marks.json"])
 def test_an_empty_state_file_stops_neither_a_cpu_job_nor_a_running_one(slurm, name):
     slurm.prolog(7, "0")

@@ -79,6 +79,7 @@ def daemon(slurm):
     daemon.stop()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("counts", "gres", "order", "prepare"), LAYOUTS)
 def test_slurmd_and_the_fallback_give_the_same_order(root_bench, counts, gres, order, prepare):
     slurm = SlurmNode(root_bench)
@@ -93,6 +94,7 @@ def test_slurmd_and_the_fallback_give_the_same_order(root_bench, counts, gres, o
     assert slurm.order() == order
 
 
+@pytest.mark.slow
 @only_v2
 @pytest.mark.parametrize("plugin", [True, False], ids=["plugin", "scripts"])
 def test_slurmd_is_asked_once_for_each_start_so_a_pushed_file_changes_nothing(daemon, plugin):

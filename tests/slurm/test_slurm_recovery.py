@@ -123,6 +123,7 @@ def test_a_controller_that_is_down_is_tried_again(failed):
     assert "resumed the node n1" in failed.hook("resume").stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("queue", "env", "expected"),
     [

@@ -188,6 +188,7 @@ def test_the_stand_in_calls_scripts_as_torque_did(samples, new_mom):
         assert script["argv"][1 + where] == arguments[where]
 
 
+@pytest.mark.slow
 def test_recorded_calls(samples, one_mom):
     wanted = {
         "plain": (0, 0),

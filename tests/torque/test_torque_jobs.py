@@ -31,6 +31,7 @@ def has_exited(pid):
         return True
 
 
+@pytest.mark.slow
 @both_builds
 def test_batch_and_interactive_jobs_and_their_tasks_get_only_their_devices(mom):
     batch = Job(mom, "1.server", {"nodea": [3, 0], "nodeb": [1, 2]}, gres="npu:2").start()
@@ -52,6 +53,7 @@ def test_batch_and_interactive_jobs_and_their_tasks_get_only_their_devices(mom):
     assert made_by_cgdev(mom) == []
 
 
+@pytest.mark.slow
 @both_builds
 def test_tasks_on_a_sister_get_only_that_nodes_devices(mom):
     job = Job(mom, gpus={"nodea0": [0, 1], "nodea": [2], "nodea-gpu1": [3]}).start()

@@ -23,6 +23,7 @@ def is_back(mom):
     return wait_until(lambda: mom.server.shown("nodea").startswith("free"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gpus", [[], SISTER], ids=["first", "sister"])
 def test_with_the_service_dead_a_job_is_requeued_and_the_node_is_out_until_it_is_back(
     one_mom, gpus
@@ -36,6 +37,7 @@ def test_with_the_service_dead_a_job_is_requeued_and_the_node_is_out_until_it_is
     assert is_back(one_mom.serve()) and one_mom.server.shown("nodea") == "free|rack 7"
 
 
+@pytest.mark.slow
 def test_a_service_that_hangs_is_as_bad_as_a_dead_one(one_mom):
     one_mom.patch("import cgdev.schedulers.torque.probe as p; p.SILENT_SECONDS = 0.3")
     os.kill(one_mom.service.pid, signal.SIGSTOP)
@@ -45,6 +47,7 @@ def test_a_service_that_hangs_is_as_bad_as_a_dead_one(one_mom):
     assert is_back(one_mom)
 
 
+@pytest.mark.slow
 def test_a_node_that_may_not_take_itself_out_still_requeues_and_says_why(one_mom):
     one_mom.server.switch(operator=False)
     one_mom.stop_service()
@@ -52,6 +55,7 @@ def test_a_node_that_may_not_take_itself_out_still_requeues_and_says_why(one_mom
     assert "one of its operators?" in one_mom.logged()[-1]
 
 
+@pytest.mark.slow
 def test_an_administrators_offline_stays(one_mom):
     one_mom.stop_service()
     Job(one_mom).start(status=2)
@@ -184,6 +188,7 @@ def test_a_count_that_was_refused_or_reset_is_lowered_again(one_mom, timer):
     assert timer() == (3, "free|")
 
 
+@pytest.mark.slow
 def test_a_slot_that_the_server_has_forgotten_under_its_job_is_not_shared(one_mom):
     first = Job(one_mom, "1.server", [3]).start()
     Job(one_mom, "2.server", [3], user=BOB).start()
@@ -230,6 +235,7 @@ def test_a_display_card_is_given_last_and_only_where_the_site_counts_it():
     assert 2 not in bound([2])
 
 
+@pytest.mark.slow
 def test_a_sites_starter_that_calls_ours_needs_the_service_too(one_mom):
     own = one_mom.priv / "site-starter"
     own.write_text(f'#!/bin/sh\nexec {one_mom.starter} "$@"\n')
