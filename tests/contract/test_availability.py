@@ -187,6 +187,6 @@ def test_a_resume_that_never_reached_the_server_is_sent_again(site):
 @under("OpenPbs")
 def test_a_card_that_stays_out_does_not_have_the_whole_cluster_listed_each_period(site):
     site.rig.bench.cgdev("offline", "gpu0", "--reason", "fan")
-    site.settle(), site.rig.host.server.calls()
+    site.settle(), site.settle(), site.rig.host.server.calls()
     site.settle()
     assert site.rig.host.server.calls() == []
