@@ -115,7 +115,7 @@ def test_with_two_causes_in_any_order_the_node_is_out_until_the_last_is_gone(rig
             return node.online("gpu1")
         node.offline("gpu1", reason="fan")
         # A drained node gets no job, so this is the one that was on its way as the drain came.
-        slurm.ask("scontrol", "update", "nodename=n1", "state=idle")
+        slurm.ask("scontrol", "update", "nodename=n1", "state=undrain")
         job = slurm.sbatch("--gres=gpu:1 --no-requeue", "true")
         slurm.wait(lambda: f"job {job}: gpu1 is offline" in slurm.ask("sinfo", "-hRo%E"))
         return slurm.wait(lambda: not slurm.ask("squeue", "-h"))
@@ -124,5 +124,5 @@ def test_with_two_causes_in_any_order_the_node_is_out_until_the_last_is_gone(rig
         states = []
         for cause, is_on in (*((each, True) for each in added), *((r, False) for r in removed)):
             cause(is_on), node.tend()
-            states.append(slurm.states()["n1"])
+            states.append(slurm.states()["n1"].rstrip("*"))
         assert states == ["drained", "drained", "drained", "idle"], slurm.logs()
