@@ -307,7 +307,8 @@ class Node:
     def _marked(self, devices: list[ModelDevice]) -> list[Device]:
         from cgdev.schedulers import availability
 
-        availability.after_marking(self._context)
+        if self._context.record():
+            availability.warn_of(availability.reconcile(self._context))
         return published(devices)
 
     @_uninterrupted

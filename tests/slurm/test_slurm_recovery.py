@@ -4,7 +4,7 @@ import pytest
 from slurm_node import GPUS, NVML
 
 from cgdev.health import offline
-from cgdev.schedulers import availability
+from cgdev.state import availability
 from support import families
 from support.marks import only_v2
 

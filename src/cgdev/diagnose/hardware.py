@@ -32,15 +32,11 @@ def cards(inventory: Inventory) -> dict[str, int]:
     working = {
         (device.kind, device.card_id)
         for device in inventory.devices
-        if device.working and not _has_lost_its_links(device)
+        if device.working and (fabric.active_ports(device) or not fabric.lost_ports(device))
         if device.id in counted_ids or device.role == "integrated"
     }
     counts = {kind: sum(kind == each for each, _ in working) for kind in NOUNS}
     return {kind: count for kind, count in counts.items() if count}
-
-
-def _has_lost_its_links(device: Device) -> bool:
-    return bool(fabric.lost_ports(device)) and not fabric.active_ports(device)
 
 
 def check_cards(

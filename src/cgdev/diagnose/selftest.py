@@ -147,10 +147,7 @@ class _Tester:
     def _try(
         self, runtime: Runtime, cgroup: str | None, variables: dict[str, str], copies: bool = True
     ) -> trial.Outcome:
-        return trial.run(runtime, cgroup, self._account, variables, copies, self._command_is_alive)
-
-    def _command_is_alive(self) -> bool:
-        return os.getppid() == self._command
+        return trial.run(runtime, cgroup, self._account, variables, copies, self._command)
 
     def _ask_kernel(self, lease: Lease) -> list[Finding]:
         who = target.for_cgroup(lease, self._account)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -43,9 +43,9 @@ def run(
     account: Account,
     variables: Mapping[str, str],
     copies: bool,
-    is_wanted: Callable[[], bool],
+    command_pid: int,
 ) -> Outcome:
-    """The process is killed as soon as its outcome is no longer wanted."""
+    """The process is killed as soon as the command that started this worker is gone."""
     parent = os.getpid()
 
     def steps() -> Iterator[dict[str, Any]]:
@@ -69,7 +69,8 @@ def run(
 
     seen = None
     try:
-        with closing(forked.stream("it", steps, SECONDS, is_wanted)) as replies:
+        replies = forked.stream("it", steps, SECONDS, lambda: os.getppid() == command_pid)
+        with closing(replies):
             if "absent" in (first := next(replies)):
                 return Outcome(**first)
             seen = [Seen(*device) for device in first["seen"]]

@@ -35,8 +35,6 @@ from cgdev.system.files import boot_id, make_directory
 from cgdev.system.waiting import attempts
 
 LONGEST_REASON = 200
-# For this long, a drain may still arrive: from a command that was killed, or through a hook.
-LATE_SECONDS = 120
 # Beyond this, whoever has the turn is waiting for a scheduler that is down.
 TURN_SECONDS = 15
 # The hook of a failed start has a time limit, and its drain must fit into that.
@@ -74,17 +72,7 @@ def reconcile(
 def is_pending(context: Context) -> bool:
     """Is a failed start, or a drain that may still arrive, to be watched? It asks no one."""
     state, now = context.availability().load(), context.now()
-    return bool(state.failed_starts) or any(_is_recent(told, now) for told in state.told)
-
-
-def _is_recent(told: Told, now: float) -> bool:
-    return 0 <= now - told.drained_at < LATE_SECONDS
-
-
-def after_marking(context: Context) -> None:
-    """For `offline` and `online`, which succeed whatever the scheduler does."""
-    if context.record():
-        warn_of(reconcile(context))
+    return bool(state.failed_starts) or any(told.is_recent(now) for told in state.told)
 
 
 def warn_of(findings: list[Finding]) -> None:
@@ -152,7 +140,8 @@ class _Pass:
             env = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
             self._told = self._told._replace(node=node.name, env=env, had_failed_start=True)
         self._seen = [*self._state.failed_starts, *self._starts]
-        node.env = self._told.env
+        # Given a config file that has gone since, a scheduler's command would fail for ever.
+        node.env = {k: v for k, v in self._told.env.items() if "CONF" not in k or os.path.exists(v)}
 
     def run(self) -> list[Finding]:
         node, cards = self._node, self._cards_out()
@@ -182,7 +171,7 @@ class _Pass:
             self._report((fault if is_wanted else warning)("drain", message, "it is tried again"))
         # A change may never arrive, so the entry stays until a pass finds nothing to do or say.
         is_open = cards or of_cards or self._starts or self._told.devices or self._findings
-        is_recent = _is_recent(self._told, self._context.now())
+        is_recent = self._told.is_recent(self._context.now())
         self._save(self._told if is_open or is_recent else None, look if is_first_look else None)
         return self._findings
 
@@ -215,10 +204,10 @@ class _Pass:
         try:
             now = node.drain_devices(cards)
             if plan := node.plan_counts(cards, self._state.counts.get(node.scheduler, {})):
-                self._keep_counts(plan.meanwhile)
+                self._file.keep_counts(node.scheduler, plan.meanwhile)
                 if plan.counts:
                     node.set_counts(plan.counts)
-                self._keep_counts(plan.afterwards)
+                self._file.keep_counts(node.scheduler, plan.afterwards)
                 now |= plan.withheld
         except CgdevError as error:
             message = f"cannot keep single devices from jobs: {error}"
@@ -278,16 +267,12 @@ class _Pass:
         elif changes:
             node.undrain(changes)
             self._report(ok("drain", f"resumed the node {node.name}"))
-        elif node.believed_seconds and not _is_recent(told, now):
+        elif node.believed_seconds and not told.is_recent(now):
             self._told = self._told._replace(confirmed=reason, confirmed_at=now)
 
     def _report(self, finding: Finding) -> None:
         self._findings.append(finding)
         syslog.log(syslog.ERROR if finding.severity == "fault" else syslog.WARNING, finding.message)
-
-    def _keep_counts(self, kept: Mapping[str, Any]) -> None:
-        scheduler = self._node.scheduler
-        self._file.change(lambda state: state._replace(counts={**state.counts, scheduler: kept}))
 
     def _save(self, told: Told | None, checked: str | None = None) -> None:
         def edit(state: Availability) -> Availability:

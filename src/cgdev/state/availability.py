@@ -16,6 +16,8 @@ from cgdev.state.lasting import LastingFile
 from cgdev.state.store import DamagedError
 from cgdev.system import serial, syslog
 
+# For this long, a drain may still arrive: from a command that was killed, or through a hook.
+LATE_SECONDS = 120
 # The files that held this before, each with its scheduler.
 OLD_DRAINS = {f"{name}-drains": name for name in ("slurm", "torque", "openpbs")}
 OLD_COUNTS = {"torque-count": "torque", "openpbs-counts": "openpbs"}
@@ -47,6 +49,9 @@ class Told(NamedTuple):
     # The reason, or none, that the scheduler was last seen to hold, and when.
     confirmed: str | None = None
     confirmed_at: float = 0.0
+
+    def is_recent(self, now: float) -> bool:
+        return 0 <= now - self.drained_at < LATE_SECONDS
 
 
 class Availability(NamedTuple):
@@ -83,17 +88,21 @@ class AvailabilityFile:
                 with suppress(OSError):
                     os.unlink(LastingFile(name, *self._directories).path)
 
+    def keep_counts(self, scheduler: str, kept: Mapping[str, Any]) -> None:
+        self.change(lambda state: state._replace(counts={**state.counts, scheduler: kept}))
+
     def _migrated(self) -> Availability:
         starts, told, counts = [], [], {}
         for name, scheduler in {**OLD_DRAINS, **OLD_COUNTS}.items():
-            with suppress(DamagedError):
+            with suppress(DamagedError, LookupError, TypeError):
                 file = LastingFile(name, *self._directories)
                 if name in OLD_COUNTS:
                     counts[scheduler] = file.load(dict) or {}
                     continue
-                for node, (reason, facts, env) in (file.load(_parse_old_drains) or {}).items():
-                    starts.append(FailedStart(reason, scheduler, node, facts))
-                    told.append(Told(node, scheduler, env, had_failed_start=True))
+                for node, kept in (file.load(lambda old: dict(old["nodes"])) or {}).items():
+                    reason = kept["reasons"][-1].removeprefix("cgdev: ")
+                    starts.append(FailedStart(reason, scheduler, node, kept["facts"]))
+                    told.append(Told(node, scheduler, kept["env"], had_failed_start=True))
         return Availability(starts, told, counts)
 
 
@@ -104,10 +113,3 @@ def parse(document: dict[str, Any]) -> Availability:
         dict(document["counts"]),
         document["checked"],
     )
-
-
-def _parse_old_drains(document: dict[str, Any]) -> dict[str, tuple[str, Any, Any]]:
-    return {
-        node: (kept["reasons"][-1].removeprefix("cgdev: "), kept["facts"], kept["env"])
-        for node, kept in document["nodes"].items()
-    }

@@ -91,7 +91,7 @@ class SlurmJob(BatchJob):
         with suppress(CgdevError, OSError):
             lease = faults.preview(self.context, retry=False)[0].leases.get(self.id)
             if lease and lease.faults:
-                owner.while_running(self.own_id, f"cgdev: {on_this_host(as_line(lease.faults))}")
+                owner.add_comment(self.own_id, f"cgdev: {on_this_host(as_line(lease.faults))}")
 
     def prolog(self, gpus: str) -> None:
         """Lease the job's devices. `gpus` is the prolog's SLURM_JOB_GPUS."""

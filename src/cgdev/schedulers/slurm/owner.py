@@ -16,26 +16,23 @@ FIELD, RECORD = "\x1f", "\x1e"
 FIELDS = ("JobID", "ArrayJobID", "ArrayTaskID", "HetJobID", "HetJobOffset")
 
 
-def while_running(job: str, line: str) -> None:
-    _comment(job, line, *_read(job))
-
-
 def after_end(job: str, uid: str, line: str) -> None:
     """Slurm refuses to change a job that has ended, unless the job has been requeued."""
     name, comment = _read(job)
     with suppress(NodeFaultError):
-        return _comment(job, line, name, comment)
+        return add_comment(job, line, (name, comment))
     # The owner can forge this text, but that only selects another of the owner's own files.
     shown = run("scontrol", "show", "job", name, seconds=SECONDS)
     # From 25.11, StdErr is blank where it is the same file as StdOut.
     return output.add(uid, [field(shown, "StdErr=(.*)") or field(shown, "StdOut=(.*)")], line)
 
 
-def _comment(job: str, line: str, name: str, comment: str) -> None:
+def add_comment(job: str, line: str, read: tuple[str, str] | None = None) -> None:
     """Add a line to the comment. Slurm cannot append: even AdminComment+= replaces the text.
 
     The job's other nodes may write at the same time, so the comment is read again afterwards.
     """
+    name, comment = read or _read(job)
     for _ in range(TRIES):
         if line in comment:
             return
