@@ -18,7 +18,7 @@ from cgdev.diagnose.check import Inspection, audited
 from cgdev.diagnose.drift import REPAIR
 from cgdev.errors import CgdevError, cause_with_path
 from cgdev.model.findings import Finding, warning
-from cgdev.schedulers import interface
+from cgdev.schedulers import client, interface
 from cgdev.schedulers.installation import SIGNATURE, signature
 from cgdev.state import stages
 from cgdev.system import processes
@@ -79,21 +79,17 @@ def check_unit(pid: int) -> Iterator[Finding]:
     """On v1, systemd moves a service's processes back to where it thinks that they belong."""
     rows = (line.split(":", 2) for line in read_text(f"/proc/{pid}/cgroup").splitlines())
     places = {controller: name for _, names, name in rows for controller in names.split(",")}
-    path = places.get("name=systemd", "")
-    unit = os.path.basename(path)
-    # Older versions of systemd give a delegating unit its own cgroup in every hierarchy.
-    is_apart = unit in places.get("devices", unit).split("/")
-    if unit.endswith((".service", ".scope")) and not (is_apart or _is_marked_as_delegated(path)):
+    unit = os.path.basename(places.get("name=systemd", ""))
+    if "devices" in places and unit.endswith((".service", ".scope")) and not _delegates(unit):
         message = f"{unit} does not delegate, so systemd can take jobs out of their cgroups"
         yield setting(message, "run the daemon from a service that has Delegate=yes")
 
 
-def _is_marked_as_delegated(path: str) -> bool:
-    """systemd 252 gives a delegating unit no devices cgroup, but marks its tracking cgroup."""
-    for hierarchy in ("systemd", "unified"):
-        with suppress(OSError):
-            return os.getxattr(f"/sys/fs/cgroup/{hierarchy}{path}", "trusted.delegate") == b"1"
-    return False
+def _delegates(unit: str) -> bool:
+    """The cgroups do not show it: where one unit limits devices, all in its slice get a cgroup."""
+    with suppress(CgdevError):  # In a container, the unit is the host's, and none can be asked.
+        return client.run("systemctl", "show", "--property=Delegate", unit).strip() != "Delegate=no"
+    return True
 
 
 def installed(path: str) -> bytes | None:
