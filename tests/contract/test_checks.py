@@ -16,6 +16,7 @@ from cgdev.model.devices import Request
 from cgdev.schedulers.installation import signature
 from cgdev.schedulers.openpbs.setup import EVENTS
 from cgdev.schedulers.slurm import checks
+from cgdev.schedulers.slurm import checks as slurm_checks
 from cgdev.schedulers.torque import probe
 from support import released
 from support.marks import only_v2
@@ -207,3 +208,11 @@ def test_a_hook_that_another_release_wrote_is_named_with_its_remedy(kernel):
         released.install(kernel, "prologue", home / "prologue")
         (finding,) = outdated()
         assert f"{home}/prologue; run cgdev setup torque --install {home}" in finding
+
+
+def test_a_slurmd_that_only_prints_is_not_taken_for_the_daemon(root_bench):
+    shutil.copy("/bin/sh", program := root_bench.directory / "slurmd")
+    command = [program, "-c", "echo; read line", "-G"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env={}) as asked:
+        asked.stdout.readline()
+        assert [*slurm_checks.inspect(Context(**root_bench.keywords), asked.pid)] == []

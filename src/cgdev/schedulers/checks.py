@@ -41,7 +41,7 @@ def inspect(context: Context) -> Inspection:
                     message = f"{name} has no job {each.job} any more, but its lease is still there"
                     findings.append(warning("lease-without-job", message, REPAIR, job=each.job))
             except (CgdevError, OSError, ValueError, psutil.Error) as error:
-                if processes.find(pid):
+                if os.path.exists(f"/proc/{pid}/exe"):  # A process that is exiting has none.
                     message = f"cannot read the settings of {name}: {cause_with_path(error)}"
                     findings.append(warning("incomplete", message, "check them by hand"))
     if context.config.expect_hooks:

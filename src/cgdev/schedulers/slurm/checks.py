@@ -37,6 +37,8 @@ SSHD = "/etc/pam.d/sshd"
 
 def inspect(context: Context, pid: int) -> Report:
     daemon = Daemon(pid)
+    if not read_bytes(f"/proc/{pid}/cmdline") or any(map(daemon.has_flag, "CGV")):
+        return  # It is starting or exiting, or it only prints something, perhaps for a prolog.
     conf = Conf(_conf_of(daemon), daemon.node or slurmd.only_name(context) or host_name())
     stack = os.path.join(conf.directory, conf.settings.get("plugstackconfig", "plugstack.conf"))
     plugins = [(need, path) for need, path in _plugins(stack) if installed(path)]
